@@ -1,0 +1,64 @@
+"""Every error that a user can meet. The class decides the exit code.
+
+OrchestratorError
+├── Refused    1  the answer is no
+├── BadInput   2  the input or the configuration is wrong
+└── Failure    3  the engine, the network or the machine failed
+"""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+
+class OrchestratorError(Exception):
+    """`cause` is a stable name for programs; `said` quotes the tool that failed; `hint` is the fix."""
+
+    exit_code = 3
+
+    def __init__(
+        self, cause: str, message: str, hint: str | None = None, *, said: str | None = None, log: Path | None = None
+    ) -> None:
+        super().__init__(message)
+        self.cause = cause
+        self.message = message
+        self.hint = hint
+        self.said = said
+        self.log = log
+
+    def __str__(self) -> str:
+        details = {"It said": self.said, "Fix": self.hint, "Log": self.log}
+        return "\n".join([self.message, *(f"  {label}: {text}" for label, text in details.items() if text)])
+
+    def as_dict(self) -> dict[str, str | None]:
+        log = str(self.log) if self.log else None
+        return {"cause": self.cause, "message": self.message, "hint": self.hint, "said": self.said, "log": log}
+
+
+class Refused(OrchestratorError):
+    exit_code = 1
+
+
+class BadInput(OrchestratorError):
+    exit_code = 2
+
+
+class Failure(OrchestratorError):
+    exit_code = 3
+
+
+def from_os_error(error: OSError) -> Failure:
+    import errno
+
+    message = f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}."
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return Failure("disk_full", message, "Free some space, then run it again; `smoke --resume` keeps what is done.")
+    return Failure("os_error", message, "Check that the path exists and that you may use it.")
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    from difflib import get_close_matches
+
+    known = sorted(choices)
+    if close := get_close_matches(word.lower(), known, n=1):
+        return f"Did you mean {close[0]}?"
+    return f"Use one of: {', '.join(known[:12])}{', …' if len(known) > 12 else '.'}" if known else "None is defined."

@@ -1,0 +1,1 @@
+"""The state folder: paths, atomic writes and format versions."""

@@ -1,0 +1,79 @@
+"""Stored records. Each carries the format version, and each layer defines its own types."""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from orchestrator.errors import BadInput
+from orchestrator.textfile import write_atomically
+
+FORMAT = 1
+
+T = TypeVar("T")
+
+
+def to_plain(value: object) -> Any:
+    return msgspec.to_builtins(value, enc_hook=os.fspath)
+
+
+def fingerprint(*parts: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(to_plain(parts), order="sorted")).hexdigest()[:16]
+
+
+def encode(record: msgspec.Struct) -> bytes:
+    return msgspec.json.encode({"format": FORMAT, **to_plain(record)})
+
+
+def decode(data: bytes | str, kind: type[T], where: object) -> T:
+    try:
+        fields = msgspec.json.decode(data, type=dict[str, Any])
+        version = fields.get("format", FORMAT)
+        if isinstance(version, int) and version > FORMAT:
+            message = f"{where} has format {version}, and this release reads formats up to {FORMAT}."
+            raise BadInput("newer_format", message, "Upgrade llm-orchestrator.")
+        return msgspec.convert(fields, kind, dec_hook=lambda path_type, text: path_type(text))
+    except (msgspec.MsgspecError, UnicodeDecodeError) as error:
+        raise BadInput(
+            "bad_record", f"{where} is not a valid record: {error}.", "Restore it or move it away."
+        ) from None
+
+
+def write_record(path: Path, record: msgspec.Struct) -> None:
+    write_atomically(path, msgspec.json.format(encode(record)) + b"\n")
+
+
+def read_record(path: Path, kind: type[T]) -> T | None:
+    try:
+        return decode(path.read_bytes(), kind, path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def write_rows(path: Path, rows: list[Any]) -> None:
+    write_atomically(path, b"".join(encode(row) + b"\n" for row in rows))
+
+
+def append_row(path: Path, row: msgspec.Struct) -> None:
+    """Add one line, or leave the file as it was."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab", buffering=0) as file:
+        size_before = file.tell()
+        unwritten = encode(row) + b"\n"
+        try:
+            while unwritten:
+                unwritten = unwritten[file.write(unwritten) :]
+            os.fsync(file.fileno())
+        except OSError:
+            file.truncate(size_before)
+            raise
+
+
+def read_rows(path: Path, kind: type[T]) -> list[T]:
+    """The complete lines. A last line that a power cut tore was never recorded."""
+    if not path.exists():
+        return []
+    lines = path.read_bytes().split(b"\n")[:-1]
+    return [decode(line, kind, f"{path}:{number}") for number, line in enumerate(lines, 1)]

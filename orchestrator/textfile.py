@@ -1,0 +1,83 @@
+"""Text files as people save them, written back the same way and never half-written."""
+
+import codecs
+import os
+import shutil
+from pathlib import Path
+
+from msgspec import Struct
+
+from orchestrator.errors import BadInput
+from orchestrator.units import format_bytes
+
+_MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
+
+
+class TextFile(Struct, frozen=True):
+    """`text` has the file's own line ends, so whatever an edit leaves alone is written back byte for byte."""
+
+    path: Path
+    text: str
+    encoding: str = "utf-8"
+    mark: bytes = b""
+
+    @property
+    def newline(self) -> str:
+        crlf = self.text.count("\r\n")
+        counts = {"\n": self.text.count("\n") - crlf, "\r\n": crlf, "\r": self.text.count("\r") - crlf}
+        return max(counts, key=counts.__getitem__)
+
+    @property
+    def unix_text(self) -> str:
+        return self.text.replace("\r\n", "\n").replace("\r", "\n")
+
+    def save(self, text: str) -> None:
+        write_atomically(self.path, self.mark + text.encode(self.encoding, errors="xmlcharrefreplace"))
+
+
+def read_text_file(path: Path, what: str, limit_bytes: int) -> TextFile:
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit_bytes + 1)
+    except OSError as error:
+        raise BadInput(
+            "unreadable_file", f"Cannot read the {what} {path}: {error.strerror}.", "Check the path."
+        ) from None
+    if len(data) > limit_bytes:
+        message = f"{path} is over the limit of {format_bytes(limit_bytes)} for a {what}."
+        raise BadInput("too_large", message, "Check that it is the right file.")
+    mark = next((mark for mark in _MARKS if data.startswith(mark)), b"")
+    for encoding in [_MARKS[mark]] if mark else _likely_encodings(data):
+        try:
+            return TextFile(path, data[len(mark) :].decode(encoding), encoding, mark)
+        except UnicodeDecodeError:
+            continue
+    raise BadInput("unreadable_file", f"The {what} {path} is not text.", "Save it as UTF-8.")
+
+
+def _likely_encodings(data: bytes) -> list[str]:
+    if b"\0" in data[:2]:
+        return ["utf-16-be" if data[0] == 0 else "utf-16-le"]
+    return ["utf-8", "cp1252"]
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """After a crash or a full disk the file is the old one or the new one."""
+    path = path.resolve()  # a symbolic link stays one
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
+    try:
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def printable(text: str) -> str:
+    """Text from a model, a log or a user, without the control characters that a terminal would obey."""
+    return "".join(c if c.isprintable() or c == "\n" else " " if c.isspace() else "\ufffd" for c in text)
