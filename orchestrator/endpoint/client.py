@@ -1,0 +1,120 @@
+"""The one HTTP client for a served model. A failed request is a Reply with an error, never an exception."""
+
+import time
+from types import TracebackType
+from typing import Any, Self
+
+import httpx
+import msgspec
+
+from orchestrator import settings
+from orchestrator.endpoint.stream import MAX_EVENT_BYTES, ReplyReader, error_text
+from orchestrator.endpoint.values import Endpoint, Reply
+from orchestrator.host.ports import is_private
+
+DEFAULT_TIMEOUT_S = 1800.0  # a cold 110K-token prompt takes five minutes on a GB10
+
+
+class Client:
+    """Safe to share between threads. `timeout_s` is the longest that the server may stay silent."""
+
+    def __init__(self, endpoint: Endpoint, timeout_s: float = DEFAULT_TIMEOUT_S) -> None:
+        self.endpoint = endpoint
+        self.timeout_s = timeout_s
+        self._key = settings.api_key(endpoint.api_key_env)
+        self._http = httpx.Client(
+            headers={"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {self._key}"} if self._key else {}),
+            # Some llama.cpp builds drop a kept-alive connection after a stream, which fails the next request.
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+            verify=endpoint.base_url.startswith("https:"),  # plain HTTP need not pay for loading certificates
+            trust_env=endpoint.base_url.startswith("https:") or not is_private(endpoint.host),
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self._http.close()
+
+    def chat(self, prompt: str, *, stream: bool = True, **fields: Any) -> Reply:
+        body = {"model": self.endpoint.model, "messages": self.endpoint.messages(prompt), "stream": stream}
+        body |= {"stream_options": {"include_usage": True}} if stream else {}
+        body |= self.endpoint.request_fields | fields
+        reader, clock = ReplyReader(), _Clock()
+        try:
+            with self._http.stream(
+                "POST",
+                f"{self.endpoint.base_url}/chat/completions",
+                content=msgspec.json.encode(body),
+                headers={"Content-Type": "application/json"},
+                timeout=httpx.Timeout(self.timeout_s, connect=10),
+                extensions={"trace": clock.start_on_send},
+            ) as response:
+                if response.status_code != httpx.codes.OK:
+                    reader.fail("http", f"HTTP {response.status_code}: {error_text(_body(response))}")
+                elif stream:
+                    self._read_stream(response, reader, clock)
+                else:
+                    reader.take_event(_body(response), clock.ms())
+        except httpx.ConnectTimeout:
+            reader.fail("connection", "no connection in 10 s")
+        except httpx.TimeoutException:
+            reader.fail("timeout", f"the server was silent for {self.timeout_s:g} s")
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            reader.fail("cut" if reader.events else "connection", str(error) or type(error).__name__)
+        reply = reader.finish(clock.ms())
+        if reply.error and self._key:
+            reply.error = reply.error.replace(self._key, "[key]")
+        return reply
+
+    def _read_stream(self, response: httpx.Response, reader: ReplyReader, clock: "_Clock") -> None:
+        events, last_event_ms = 0, 0.0
+        for data in response.iter_raw():
+            now_ms = clock.ms()
+            reader.feed(data, now_ms)
+            if reader.events > events:
+                events, last_event_ms = reader.events, now_ms
+            elif now_ms - last_event_ms > self.timeout_s * 1000:  # keep-alive comments are not progress
+                raise httpx.ReadTimeout("only comments")
+            if reader.reply.error:
+                return
+
+    def ask(self, path: str, body: object = None, timeout_s: float = 60) -> httpx.Response | None:
+        """GET, or POST with a body, relative to the server's root. None if it did not answer."""
+        url = self.endpoint.base_url + path[3:] if path.startswith("/v1/") else self.endpoint.root_url + path
+        try:
+            return self._http.request("GET" if body is None else "POST", url, json=body, timeout=timeout_s)
+        except (httpx.HTTPError, httpx.InvalidURL):
+            return None
+
+    def ask_json(self, path: str, body: object = None, timeout_s: float = 60) -> dict[str, Any]:
+        """The object at an optional path, or an empty one from a server that lacks it."""
+        response = self.ask(path, body, timeout_s)
+        try:
+            found = response.json() if response is not None and response.is_success else {}
+        except ValueError:
+            return {}
+        return found if isinstance(found, dict) else {}
+
+
+class _Clock:
+    """Starts when the request leaves, so that connecting and our own encoding are not charged to the server."""
+
+    def __init__(self) -> None:
+        self._start = time.perf_counter()
+
+    def start_on_send(self, event: str, _: object) -> None:
+        if event.endswith("send_request_body.started"):
+            self._start = time.perf_counter()
+
+    def ms(self) -> float:
+        return (time.perf_counter() - self._start) * 1000
+
+
+def _body(response: httpx.Response) -> bytes:
+    body = bytearray()
+    for data in response.iter_bytes():
+        body += data
+        if len(body) > MAX_EVENT_BYTES:
+            break
+    return bytes(body)

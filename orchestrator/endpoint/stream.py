@@ -1,0 +1,190 @@
+"""Bytes of a chat reply, streamed or plain, turned into a Reply. No I/O: the caller gives the clock."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from orchestrator.endpoint.values import Reply, ToolCall
+from orchestrator.units import MIB
+
+MAX_REPLY_BYTES = 256 * MIB  # room for a million tokens, each in a chunk of its own
+MAX_EVENT_BYTES = 16 * MIB
+
+
+class _Function(Struct):
+    name: str | None = None
+    arguments: Any = None
+
+
+class _CallPart(Struct):
+    index: int | None = None
+    function: _Function | None = None
+
+
+class _Text(Struct):
+    content: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[_CallPart] | None = None
+
+
+class _Choice(Struct):
+    delta: _Text | None = None
+    message: _Text | None = None
+    finish_reason: str | None = None
+
+
+class _Details(Struct):
+    cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
+
+
+class _Usage(Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_cache_hit_tokens: int | None = None
+    prompt_tokens_details: _Details | None = None
+    completion_tokens_details: _Details | None = None
+
+
+class _Timings(Struct):
+    cache_n: int | None = None
+    draft_n: int | None = None
+    draft_n_accepted: int | None = None
+    prompt_per_second: float | None = None
+    predicted_per_second: float | None = None
+
+
+class _Event(Struct):
+    choices: list[_Choice] | None = None
+    model: str | None = None
+    usage: _Usage | None = None
+    timings: _Timings | None = None
+    error: Any = None
+
+
+_decode_event = msgspec.json.Decoder(_Event).decode
+
+
+def error_text(body: bytes) -> str:
+    """The message in an error body, however deep the server nested it."""
+    try:
+        found = msgspec.json.decode(body)
+    except (msgspec.MsgspecError, UnicodeDecodeError):
+        found = body.decode(errors="replace")
+    while isinstance(found, dict) and (inner := found.get("error") or found.get("message")):
+        found = inner
+    return " ".join(str(found).split())[:400]
+
+
+class ReplyReader:
+    def __init__(self) -> None:
+        self.reply = Reply()
+        self._unread = bytearray()
+        self._size = 0
+        self._content: list[str] = []
+        self._reasoning: list[str] = []
+        self._calls: dict[int, ToolCall] = {}
+        self._usage, self._timings = _Usage(), _Timings()
+        self._chunks = self._characters = self._first_characters = 0
+        self._last_token_ms = 0.0
+        self.events = 0
+
+    def feed(self, data: bytes, at_ms: float) -> None:
+        """Take the next bytes of a server-sent event stream."""
+        self._size += len(data)
+        self._unread += data
+        if self._size > MAX_REPLY_BYTES or len(self._unread) > MAX_EVENT_BYTES:
+            self.fail("too_large", "the reply passed the limit of 256 MiB, or 16 MiB in one event")
+        elif b"\n" in data:
+            *lines, self._unread = self._unread.split(b"\n")
+            for line in lines:
+                if line.startswith(b"data:") and (payload := line[5:].strip()) and payload != b"[DONE]":
+                    self.take_event(bytes(payload), at_ms)
+                elif line.startswith(b"error:"):  # older llama.cpp, after it has already sent HTTP 200
+                    self.fail("stream", error_text(bytes(line[6:])))
+
+    def take_event(self, payload: bytes, at_ms: float) -> None:
+        """Take one JSON event, or the whole body of a plain reply."""
+        self.events += 1
+        try:
+            event = _decode_event(payload)
+        except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
+            self.fail("stream", f"the reply is not a chat completion: {error}")
+            return
+        if event.error:
+            self.fail("stream", error_text(payload))
+        self.reply.model = event.model or self.reply.model
+        self._usage = event.usage or self._usage
+        self._timings = event.timings or self._timings
+        if event.choices:
+            choice = event.choices[0]
+            self.reply.finish_reason = choice.finish_reason or self.reply.finish_reason
+            if text := choice.delta or choice.message:
+                self._take_text(text, at_ms)
+
+    def _take_text(self, text: _Text, at_ms: float) -> None:
+        characters = 0
+        if thought := text.reasoning_content or text.reasoning:
+            self.reply.reasoning_field = "reasoning_content" if text.reasoning_content else "reasoning"
+            self._reasoning.append(thought)
+            characters += len(thought)
+        if text.content:
+            if not self._content:
+                self.reply.first_answer_ms = at_ms
+            self._content.append(text.content)
+            characters += len(text.content)
+        for position, part in enumerate(text.tool_calls or ()):
+            call = self._calls.setdefault(position if part.index is None else part.index, ToolCall())
+            if part.function:
+                arguments = part.function.arguments or ""
+                call.name += part.function.name or ""
+                call.arguments += arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
+            characters += 1
+        if characters:
+            if not self._chunks:
+                self.reply.ttft_ms, self._first_characters = at_ms, characters
+            self._chunks += 1
+            self._characters += characters
+            self._last_token_ms = at_ms
+
+    def fail(self, kind: str, message: str) -> None:
+        if self.reply.error is None:
+            self.reply.error_kind, self.reply.error = kind, message
+
+    def finish(self, at_ms: float) -> Reply:
+        if self._unread and not self.reply.error:
+            self.feed(b"\n", at_ms)
+        reply, usage, timings = self.reply, self._usage, self._timings
+        if reply.finish_reason is None:
+            self.fail("cut", "the stream ended before a finish_reason")
+        elif reply.finish_reason in ("error", "abort"):
+            self.fail("stream", f"the server ended the reply with finish_reason {reply.finish_reason}")
+        reply.content, reply.reasoning = "".join(self._content), "".join(self._reasoning)
+        reply.tool_calls = list(self._calls.values())
+        reply.prompt_tokens, reply.completion_tokens = usage.prompt_tokens, usage.completion_tokens
+        reply.reasoning_tokens = (usage.completion_tokens_details or _Details()).reasoning_tokens
+        for field, cached in (
+            ("timings.cache_n", timings.cache_n),
+            ("usage.prompt_cache_hit_tokens", usage.prompt_cache_hit_tokens),
+            ("usage.prompt_tokens_details.cached_tokens", (usage.prompt_tokens_details or _Details()).cached_tokens),
+        ):
+            if cached is not None:
+                reply.cached_tokens_field, reply.cached_tokens = field, cached
+        reply.drafted_tokens, reply.accepted_tokens = timings.draft_n, timings.draft_n_accepted
+        reply.server_prefill_tps, reply.server_decode_tps = timings.prompt_per_second, timings.predicted_per_second
+        reply.tpot_ms, reply.e2e_ms = self._tpot_ms(), at_ms
+        return reply
+
+    def _tpot_ms(self) -> float | None:
+        """The time after the first chunk, over the tokens that came after it."""
+        tokens, first_ms = self.reply.completion_tokens, self.reply.ttft_ms
+        if not tokens or first_ms is None or self._chunks < 2:
+            return None
+        # A batching server's first chunk is as full as the rest; a speculating one's holds a single token.
+        per_chunk = max(1, round(tokens / self._chunks))
+        by_length = tokens * self._first_characters / self._characters
+        in_first_chunk = per_chunk if by_length > (1 + per_chunk) / 2 else 1
+        later = tokens - in_first_chunk
+        return (self._last_token_ms - first_ms) / later if later > 0 else None

@@ -1,0 +1,1 @@
+"""This machine: memory, GPUs, processes, and all that differs by operating system."""

@@ -1,0 +1,73 @@
+"""Who listens on a port, and which addresses stay on this machine."""
+
+import errno
+import ipaddress
+import socket
+import sys
+from contextlib import suppress
+
+import psutil
+
+
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
+
+
+def is_private(host: str) -> bool:
+    """Whether the name alone shows a host to be on this machine or its network. Nothing is looked up."""
+    with suppress(ValueError):
+        return not ipaddress.ip_address(host).is_global
+    return "." not in host or host.endswith((".local", ".lan", ".internal", ".home.arpa", ".ts.net", ".localhost"))
+
+
+def url_for(host: str, port: int) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _bind_error(host: str, port: int) -> OSError | None:
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            if sys.platform != "win32":  # there it would allow binding over a live listener
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind((host, port))
+    except OSError as error:
+        return error
+    return None
+
+
+def is_taken(host: str, port: int) -> bool:
+    error = _bind_error(host, port)
+    return error is not None and error.errno == errno.EADDRINUSE
+
+
+def is_ours(host: str) -> bool:
+    """Whether `host` is an address of this machine."""
+    return _bind_error(host, 0) is None
+
+
+def listeners(host: str, port: int) -> set[int | None]:
+    """The pids that would answer on this address. None stands for another user's process."""
+    anywhere = ("0.0.0.0", "::")
+    with suppress(OSError):
+        host = socket.gethostbyname(host)
+    try:
+        return {
+            found.pid
+            for found in psutil.net_connections("tcp")
+            if found.status == psutil.CONN_LISTEN
+            and found.laddr
+            and found.laddr.port == port
+            and (host in anywhere or found.laddr.ip in (host, *anywhere))
+        }
+    except psutil.AccessDenied:
+        return {None}
+
+
+def describe_holder(host: str, port: int) -> str:
+    for pid in filter(None, listeners(host, port)):
+        with suppress(psutil.Error):
+            return f"{psutil.Process(pid).name()} (pid {pid})"
+    return "another user's process"

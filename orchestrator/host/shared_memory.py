@@ -1,0 +1,36 @@
+"""Files in /dev/shm that a killed engine leaves behind. They hold RAM until someone removes them."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_SHM = Path("/dev/shm")
+
+
+def existing() -> dict[int, Path]:
+    """By inode, because a semaphore is mapped under a temporary name and then linked to its real one."""
+    files = {}
+    for path in _SHM.glob("*"):
+        with suppress(OSError):
+            files[path.stat().st_ino] = path
+    return files
+
+
+def mapped_by(pids: Iterable[int]) -> set[int]:
+    inodes = set()
+    for pid in pids:
+        with suppress(OSError), Path(f"/proc/{pid}/maps").open("rb") as maps:
+            inodes |= {int(line.split()[4]) for line in maps if b" /dev/shm/" in line}
+    return inodes
+
+
+def remove_abandoned(ours: set[int]) -> None:
+    """Remove those of our files that no living process has mapped."""
+    if not ours:
+        return
+    files = existing()
+    for inode in (ours & files.keys()) - mapped_by(psutil.pids()):
+        with suppress(OSError):
+            files[inode].unlink()

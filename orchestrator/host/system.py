@@ -1,0 +1,51 @@
+"""System settings that decide whether a server lives through the night. Everything here only reads."""
+
+import getpass
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+
+def logout_risk(root: Path = Path("/")) -> str | None:
+    """Why logging out would kill a server started from here, with the fix. None if it would not."""
+    membership = root / "proc/self/cgroup"
+    cgroup = membership.read_text() if membership.exists() else ""
+    user = getpass.getuser() if "user.slice" in cgroup else ""
+    if re.search(r"session-\w+\.scope", cgroup) and _kills_user_processes(root, user):
+        return (
+            "logind has KillUserProcesses=yes, so logging out kills this server. "
+            "Fix: run it as a system unit (`orchestrator unit NAME`), or set KillUserProcesses=no in logind.conf."
+        )
+    if re.search(r"user@\d+\.service", cgroup) and not (root / "var/lib/systemd/linger" / user).exists():
+        return (
+            "systemd stops your user manager, and this server with it, when you log out. "
+            f"Fix: `loginctl enable-linger {user}`, or run it as a system unit (`orchestrator unit NAME`)."
+        )
+    return None
+
+
+def _kills_user_processes(root: Path, user: str) -> bool:
+    drop_ins = [
+        path for base in ("usr/lib", "run", "etc") for path in root.glob(f"{base}/systemd/logind.conf.d/*.conf")
+    ]
+    values = {"KillUserProcesses": "no", "KillExcludeUsers": "root"}
+    for path in (root / "etc/systemd/logind.conf", *sorted(drop_ins, key=lambda path: path.name)):
+        with suppress(OSError):
+            values |= dict(re.findall(r"^\s*(\w+)\s*=\s*(.*?)\s*$", path.read_text(), re.MULTILINE))
+    return values["KillUserProcesses"].lower() in ("yes", "true", "1", "on") and (
+        user not in values["KillExcludeUsers"].split()
+    )
+
+
+def swap_devices(root: Path = Path("/")) -> list[str] | None:
+    """None where the system does not say."""
+    swaps = root / "proc/swaps"
+    return [line.split()[0] for line in swaps.read_text().splitlines()[1:]] if swaps.exists() else None
+
+
+def earlyoom_arguments() -> list[str] | None:
+    """None when it is not running."""
+    processes = psutil.process_iter(["name", "cmdline"])
+    return next((p.info["cmdline"] or [] for p in processes if p.info["name"] == "earlyoom"), None)
