@@ -1,0 +1,1 @@
+"""models.toml, read into frozen values and edited with its comments kept."""

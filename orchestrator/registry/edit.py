@@ -1,0 +1,66 @@
+"""Changes to a registry that keep its comments, encoding and line ends. None is saved unless the result loads."""
+
+from collections.abc import Callable
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+
+from orchestrator.errors import BadInput
+from orchestrator.host.ports import is_taken
+from orchestrator.registry.load import packaged_registry, resolve
+from orchestrator.registry.source import MAX_REGISTRY_BYTES, Source
+from orchestrator.registry.values import NOTHINK, Registry
+from orchestrator.runs.locks import locked
+from orchestrator.textfile import read_text_file, write_atomically
+
+_FIRST_PORT = 8080
+
+
+def write_starter(path: Path, halo: bool) -> None:
+    if path.exists():
+        raise BadInput("exists", f"{path} already exists.", "Add to it with `orchestrator add`, or move it away.")
+    write_atomically(path, packaged_registry(halo).read_bytes())
+
+
+def set_value(registry: Registry, name: str, key: str, value: int) -> Registry:
+    """Set one key. An implicit twin has no table of its own, so its base entry takes the change."""
+    name = name if name in registry.models else name.removesuffix(NOTHINK)
+
+    def change(text: str) -> str:
+        document: Any = tomlkit.parse(text)
+        table = document["models"]
+        for part in [name] if name in table else name.split("."):
+            table = table[part]
+        table[key] = value
+        return tomlkit.dumps(document)
+
+    return _edit(registry, change)
+
+
+def add_model(registry: Registry, name: str, values: dict[str, Any], twin: bool) -> Registry:
+    entries = {name: values | {"port": values.get("port") or _free_port(registry)}}
+    if twin:
+        entries[name]["reasoning"] = "on"
+        entries[name + NOTHINK] = {"extends": name, "reasoning": "off"}
+    for taken in entries.keys() & registry.models.keys():
+        raise BadInput("duplicate", f"{taken} is already at {registry.models[taken].where}.", "Choose another name.")
+    tables = "".join(f"\n[models.{tomlkit.string(n).as_string()}]\n{tomlkit.dumps(v)}" for n, v in entries.items())
+    return _edit(registry, lambda text: (text if text.endswith("\n") else f"{text}\n") + tables)
+
+
+def _free_port(registry: Registry) -> int:
+    used = {model.port for model in registry.models.values()}
+    return next(port for port in count(_FIRST_PORT) if port not in used and not is_taken("127.0.0.1", port))
+
+
+def _edit(registry: Registry, change: Callable[[str], str]) -> Registry:
+    if registry.packaged:
+        raise BadInput("no_registry", "There is no registry here to change.", "Run `orchestrator init` first.")
+    with locked("registry", "editing a registry"):
+        file = read_text_file(registry.path, "registry", MAX_REGISTRY_BYTES)
+        text = change(file.unix_text)
+        edited = resolve(Source(registry.path, text))
+        file.save(text.replace("\n", file.newline))
+    return edited
