@@ -1,0 +1,1 @@
+"""Hub and local model files: finding, reading, downloading and converting them."""

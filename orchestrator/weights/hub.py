@@ -1,0 +1,112 @@
+"""The Hugging Face hub: what a repository holds, the start of a file, and whole files."""
+
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from pathlib import PurePosixPath
+
+import httpx
+from huggingface_hub import HfApi, constants, hf_hub_url
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.hf_api import RepoFile
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+from orchestrator.errors import BadInput, Failure, OrchestratorError
+from orchestrator.host.disk import free_bytes
+from orchestrator.progress import Progress
+from orchestrator.runs.locks import locked
+from orchestrator.runs.records import fingerprint
+from orchestrator.units import GIB, MIB, format_bytes
+from orchestrator.weights.download import TIMEOUT, download, partial_path, retrying
+from orchestrator.weights.values import WeightFile, Weights
+
+_SPARE_DISK_BYTES = 1 * GIB
+
+
+@contextmanager
+def _explained(repo: str) -> Iterator[None]:
+    try:
+        yield
+    except OrchestratorError:
+        raise
+    except HFValidationError:
+        raise BadInput("bad_repo", f"{repo} is not a repository name.", "Write it as OWNER/NAME.") from None
+    except Exception as error:  # the hub client's HTTP library, and so its error types, vary by release
+        if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
+            raise  # our own disk
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status in (401, 403):
+            message = f"The hub refuses {repo} (HTTP {status}): it is gated or private, or the name is wrong."
+            hint = "Check the name. If it is gated, accept its terms on the hub and set HF_TOKEN."
+            raise BadInput("gated_repo", message, hint) from None
+        if status == 404:
+            message = f"The hub does not have {repo}, or not this revision or file of it."
+            raise BadInput("not_on_hub", message, "Check repo, revision and file.") from None
+        said = str(error).partition("\n")[0] or type(error).__name__
+        hint = "Check the network and HF_ENDPOINT, then try again: downloads resume."
+        raise Failure("hub_unreachable", f"Cannot fetch {repo} from the hub.", hint, said=said) from None
+
+
+def list_files(repo: str, revision: str | None) -> tuple[str, list[WeightFile]]:
+    """The commit that `revision` names, and its files."""
+    with _explained(repo):
+        api = HfApi()
+        commit = str(api.model_info(repo, revision=revision, timeout=20).sha)
+        files = [
+            WeightFile(entry.path, entry.size, entry.lfs.sha256 if entry.lfs else None)
+            for entry in api.list_repo_tree(repo, revision=commit, recursive=True)
+            if isinstance(entry, RepoFile) and _stays_inside(entry.path)
+        ]
+    if not commit.isalnum():
+        raise Failure("hub_unreachable", f"The hub gave {commit!r} as the commit of {repo}.", "Check HF_ENDPOINT.")
+    return commit, files
+
+
+def _stays_inside(name: str) -> bool:
+    return not (name.startswith("/") or ".." in PurePosixPath(name).parts or "\\" in name or ":" in name)
+
+
+def _url(weights: Weights, file: WeightFile) -> str:
+    if constants.HF_HUB_OFFLINE:
+        raise Failure("hub_unreachable", f"{file.name} is not here, and HF_HUB_OFFLINE is set.", "Unset it.")
+    return hf_hub_url(str(weights.repo), file.name, revision=weights.revision)
+
+
+def read_start(weights: Weights, file: WeightFile) -> Generator[bytes]:
+    """A file's bytes from the start, fetched only as they are drawn."""
+    with _explained(str(weights.repo)), httpx.Client(follow_redirects=True, timeout=TIMEOUT) as http:
+        url, offset, step = _url(weights, file), 0, MIB // 4
+
+        def open_range() -> httpx.Response:
+            wanted = {"Range": f"bytes={offset}-{min(offset + step, file.size_bytes) - 1}"}
+            request = http.build_request("GET", url, headers=build_hf_headers() | wanted)
+            return http.send(request, stream=True).raise_for_status()
+
+        while offset < file.size_bytes:
+            response = retrying()(open_range)
+            try:
+                if response.status_code == httpx.codes.PARTIAL_CONTENT:
+                    yield response.read()
+                    offset, step = offset + step, 2 * MIB
+                    continue
+                # This server ignores Range and is sending everything; closing the response stops it.
+                for data in response.iter_bytes():
+                    if data[offset:]:
+                        yield data[offset:]
+                    offset = max(offset - len(data), 0)
+                return
+            finally:
+                response.close()
+
+
+def fetch(weights: Weights, progress: Progress) -> None:
+    with locked(f"weights-{fingerprint(weights.folder)}", f"downloading {weights.repo}", progress):
+        missing = weights.missing
+        partials = [partial_path(weights.folder / file.name) for file in missing]
+        needed = sum(file.size_bytes for file in missing) - sum(p.stat().st_size for p in partials if p.exists())
+        if needed + min(needed, _SPARE_DISK_BYTES) > (free := free_bytes(weights.folder)):
+            message = f"{weights.repo} needs {format_bytes(needed)} of disk, and {format_bytes(free)} is free."
+            raise Failure("disk_full", message, f"Free space at {weights.folder}, or set LOCAL_LLM_MODELS_DIR.")
+        for file in missing:
+            with _explained(str(weights.repo)):
+                url, path, headers = _url(weights, file), weights.folder / file.name, build_hf_headers()
+                download(url, path, progress, size_bytes=file.size_bytes, sha256=file.sha256, headers=headers)

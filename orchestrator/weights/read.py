@@ -1,0 +1,74 @@
+"""Headers and configuration of a model, from disk or by range request, cached by revision."""
+
+import json
+from collections.abc import Generator
+from contextlib import closing
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from orchestrator import settings
+from orchestrator.errors import BadInput
+from orchestrator.runs.records import fingerprint
+from orchestrator.textfile import write_atomically
+from orchestrator.units import MIB
+from orchestrator.weights.gguf_header import MAX_HEADER_BYTES, Header, read_header
+from orchestrator.weights.values import WeightFile, Weights
+
+
+def shard_headers(weights: Weights) -> list[Header]:
+    return [_header(weights, file, _modified_ns(weights, file)) for file in weights.files]
+
+
+def whole_header(weights: Weights) -> Header:
+    """The first shard's metadata with every shard's tensors."""
+    shards = shard_headers(weights)
+    return Header(shards[0].metadata, [tensor for shard in shards for tensor in shard.tensors])
+
+
+def read_json(weights: Weights, name: str) -> dict[str, Any]:
+    """A small JSON file of a safetensors model, or an empty dict if it has none of that name."""
+    file = next((file for file in weights.files if file.name == name), None)
+    if file is None:
+        return {}
+    data = b"".join(_chunks(weights, file)) if file.size_bytes <= MAX_HEADER_BYTES else b""
+    try:
+        found = json.loads(data)
+    except ValueError:
+        found = None
+    if not isinstance(found, dict):
+        raise BadInput("bad_config", f"{name} of {weights.label} is not a JSON object.", "Download it again.")
+    _remember(weights, file, data)
+    return found
+
+
+def _modified_ns(weights: Weights, file: WeightFile) -> int:
+    return (weights.folder / file.name).stat().st_mtime_ns if weights.has(file) else 0
+
+
+@lru_cache(maxsize=16)
+def _header(weights: Weights, file: WeightFile, _version: int) -> Header:
+    with closing(_chunks(weights, file)) as chunks:
+        header = read_header(chunks, file.size_bytes, file.name)
+    _remember(weights, file, header.raw)
+    return header
+
+
+def _cached(weights: Weights, file: WeightFile) -> Path:
+    return settings.cache_dir() / "headers" / fingerprint(weights.repo, weights.revision, file)
+
+
+def _remember(weights: Weights, file: WeightFile, data: bytes) -> None:
+    if not weights.has(file) and not _cached(weights, file).exists():
+        write_atomically(_cached(weights, file), data)
+
+
+def _chunks(weights: Weights, file: WeightFile) -> Generator[bytes]:
+    path = weights.folder / file.name if weights.has(file) else _cached(weights, file)
+    if path.exists():
+        with path.open("rb") as stream:
+            yield from iter(lambda: stream.read(MIB), b"")
+    else:
+        from orchestrator.weights import hub
+
+        yield from hub.read_start(weights, file)
