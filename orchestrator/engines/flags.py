@@ -1,0 +1,133 @@
+"""A command line as flags with values, so that a later flag can replace an earlier one however each is spelled."""
+
+import json
+import re
+from collections.abc import Callable, Iterable
+from pathlib import PurePath
+from typing import Any
+
+from msgspec import Struct
+
+from orchestrator.errors import BadInput
+from orchestrator.registry.values import NOTHINK, Model, Switch
+from orchestrator.weights.locate import Wanted, wanted_from
+
+_THINKING_KEYS = ("enable_thinking", "thinking")
+
+
+class Flag(Struct, frozen=True):
+    name: str  # the same for every spelling
+    words: tuple[str, ...]
+
+    @property
+    def value(self) -> str:
+        return self.words[1] if len(self.words) > 1 else self.words[0].partition("=")[2]
+
+
+class Flags:
+    def __init__(self, words: Iterable[object], canonical: Callable[[str], str], where: str) -> None:
+        self._canonical, self._where = canonical, where
+        self.items: list[Flag] = []
+        for word in map(str, words):
+            if re.match(r"--?[A-Za-z]", word) or not self.items:
+                self.items.append(Flag(canonical(word.partition("=")[0]), (word,)))
+            else:
+                self.items[-1] = Flag(self.items[-1].name, (*self.items[-1].words, word))
+
+    def _like(self, words: Iterable[object]) -> "Flags":
+        return Flags(words, self._canonical, self._where)
+
+    @property
+    def words(self) -> list[str]:
+        return [word for flag in self.items for word in flag.words]
+
+    def __contains__(self, name: str) -> bool:
+        return self.find(name) is not None
+
+    def find(self, name: str) -> Flag | None:
+        return next((flag for flag in reversed(self.items) if flag.name == name), None)
+
+    def get(self, name: str) -> str | None:
+        flag = self.find(name)
+        return flag.value if flag else None
+
+    def number(self, name: str, parse: Callable[[str], int] = int) -> int | None:
+        value = self.get(name)
+        try:
+            return None if value is None else parse(value)
+        except ValueError:
+            raise self.error(f"{name} needs a whole number, not {value!r}.") from None
+
+    def json(self, name: str) -> dict[str, Any]:
+        try:
+            found = json.loads(self.get(name) or "{}")
+        except ValueError:
+            found = None
+        if not isinstance(found, dict):
+            raise self.error(f"{name} needs a JSON object, not {self.get(name)!r}.")
+        return found
+
+    def without(self, *names: str) -> "Flags":
+        return self._like(word for flag in self.items if flag.name not in names for word in flag.words)
+
+    def then(self, *words: object) -> "Flags":
+        """These flags followed by others, which replace any of the same name."""
+        later = self._like(words)
+        return self._like([*self.without(*(flag.name for flag in later.items)).words, *later.words])
+
+    def with_json(self, name: str, value: dict[str, Any]) -> "Flags":
+        return self.then(name, json.dumps(value)) if value else self.without(name)
+
+    def tuning(self, *apart_from: str) -> dict[str, str]:
+        """The flags that shape a run, by name, with no path of this machine: for cards and comparisons."""
+        kept = self.without("--host", "--port", *apart_from).items
+        return {
+            f.name: " ".join(PurePath(word).name if PurePath(word).is_absolute() else word for word in f.words)
+            for f in kept
+        }
+
+    def error(self, message: str, hint: str = "Correct it in extra_args.") -> BadInput:
+        return BadInput("bad_argument", f"{self._where}: {message}", hint)
+
+
+def pairs(values: dict[str, object]) -> list[object]:
+    """The words for those flags that have a value."""
+    return [word for flag, value in values.items() if value is not None for word in (flag, value)]
+
+
+def user_flags(model: Model, canonical: Callable[[str], str]) -> Flags:
+    flags = Flags(model.extra_args, canonical, f"{model.name} ({model.where})")
+    if "--api-key" in flags or "--api-key-file" in flags:
+        hint = 'Put the key in an environment variable and name it: api_key_env = "MY_KEY"'
+        raise flags.error("a key in extra_args would show in process lists and records.", hint)
+    return flags
+
+
+def thinking_in(template_kwargs: dict[str, Any]) -> Switch | None:
+    found = next((template_kwargs[key] for key in _THINKING_KEYS if key in template_kwargs), None)
+    return None if found is None else "on" if found else "off"
+
+
+def without_thinking(template_kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in template_kwargs.items() if key not in _THINKING_KEYS}
+
+
+def require_nothink_is_off(model: Model, reasoning: Switch) -> None:
+    if model.name.endswith(NOTHINK) and reasoning != "off":
+        message = f"{model.name} ({model.where}) is named as a thinking-off twin, but its reasoning is {reasoning}."
+        hint = 'Set reasoning = "off", and take any thinking switch out of its extra_args.'
+        raise BadInput("nothink_thinks", message, hint)
+
+
+def wanted_weights(model: Model) -> Wanted:
+    return Wanted(model.folder, model.repo, model.file, model.quant, model.revision)
+
+
+def wanted_draft(model: Model) -> Wanted | None:
+    method, draft = model.speculative.method, model.speculative.draft
+    if method == "off" and draft is None:
+        return None
+    if (draft is None and method in ("draft", "dspark", "eagle3")) or (draft and method == "ngram"):
+        message = f"{model.name} ({model.where}): speculation by {method} takes {'no' if draft else 'a'} draft model."
+        raise BadInput("bad_speculation", message, "speculative.draft is a file, OWNER/REPO or OWNER/REPO:QUANT.")
+    return wanted_from(draft, model.folder) if draft and method != "off" else None

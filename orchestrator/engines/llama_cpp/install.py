@@ -1,0 +1,115 @@
+"""Find or install the llama.cpp that an engine entry pins, and learn which flags it takes."""
+
+import os
+import re
+import shutil
+from functools import cache
+from pathlib import Path
+
+from msgspec import Struct
+
+from orchestrator import settings
+from orchestrator.engines.pins import archive, conda, git, store
+from orchestrator.engines.values import Installation
+from orchestrator.errors import BadInput, Failure
+from orchestrator.host import tools
+from orchestrator.host.processes import executable
+from orchestrator.progress import Progress
+from orchestrator.registry.values import EngineSpec
+
+SERVER, FIT_TOOL = "llama-server", "llama-fit-params"
+
+
+class Build(Struct, frozen=True):
+    """What a binary's --help says. Without one, a current build is assumed."""
+
+    help_text: str | None = None
+
+    def takes(self, flag: str) -> bool:
+        if self.help_text is None:
+            return True
+        entry = re.search(rf"^(?:-\S+,\s+)*{re.escape(flag)}(?=[,\s]).*", self.help_text, re.MULTILINE)
+        return entry is not None and "has been removed" not in entry[0]
+
+    @property
+    def speculation_types(self) -> list[str]:
+        listed = re.search(r"^--spec-type\s+(\S+)", self.help_text or "", re.MULTILINE)
+        return re.findall(r"[\w-]+", listed[1]) if listed else []
+
+
+def stray_variables() -> tuple[str, ...]:
+    """llama.cpp reads flags from these."""
+    return tuple(sorted(name for name in os.environ if name.startswith("LLAMA_") and name != "LLAMA_CACHE"))
+
+
+def clean_environment() -> dict[str, str]:
+    strays = stray_variables()
+    return {name: value for name, value in os.environ.items() if name not in strays}
+
+
+def binary(installation: Installation, name: str = SERVER) -> Path:
+    return executable(installation.bin_dir, name)
+
+
+@cache
+def build_of(installation: Installation | None, name: str = SERVER) -> Build:
+    if installation is None:
+        return Build()
+    return Build(tools.capture([binary(installation, name), "--help"], clean_environment()).text)
+
+
+def installed(spec: EngineSpec) -> Installation | None:
+    if folder := settings.llama_bin_dir():
+        return _users_own(spec, folder, must_match=False)
+    if spec.bin_dir:
+        return _users_own(spec, spec.bin_dir, must_match=True) if spec.bin_dir.exists() else None
+    if recipe := _recipe(spec):
+        return store.installed(spec, recipe)
+    on_path = None if spec.git else shutil.which(SERVER)
+    return _users_own(spec, Path(on_path).parent, must_match=True) if on_path else None
+
+
+def install(spec: EngineSpec, progress: Progress) -> Installation:
+    if found := installed(spec):
+        return found
+    if spec.bin_dir:
+        raise _no_server_in(spec.bin_dir)
+    if recipe := _recipe(spec):
+        return store.install(spec, recipe, progress)
+    if spec.git:
+        message = f'Engine "{spec.name}" ({spec.where}) names no commit of {spec.git}.'
+        raise BadInput("no_pin", message, "Set commit to the one you trust, or bin_dir to your own build of it.")
+    hint = "Set LOCAL_LLM_LLAMA_BIN_DIR, put llama-server on PATH, or pin one under [engines]."
+    raise BadInput("no_engine", f"No llama-server was found for {spec.where}.", hint)
+
+
+def _recipe(spec: EngineSpec) -> store.Recipe | None:
+    if spec.conda:
+        return conda.recipe(store.for_this_platform(spec, spec.conda))
+    if spec.archive:
+        sha256 = store.for_this_platform(spec, spec.sha256) if spec.sha256 else None
+        return archive.recipe(store.for_this_platform(spec, spec.archive), sha256)
+    return git.recipe(spec.git, spec.commit, spec.cmake_args) if spec.git and spec.commit else None
+
+
+def _no_server_in(folder: Path) -> BadInput:
+    return BadInput("no_engine", f"There is no {SERVER} in {folder}.", "Name the folder that holds it (build/bin).")
+
+
+def _users_own(spec: EngineSpec, folder: Path, must_match: bool) -> Installation:
+    server = executable(folder, SERVER)
+    if not server.is_file():
+        raise _no_server_in(folder)
+    output = tools.capture([server, "--version"], clean_environment())
+    if output.exit_code:
+        raise Failure("engine_broken", f"{server} does not run.", "Rebuild it for this machine.", said=output.last_line)
+    line = re.search(r"^version: (.*)", output.text, re.MULTILINE)
+    version = line[1].strip() if line else "unknown"
+    commits = re.findall(r"\b[0-9a-f]{7,40}\b", version)
+    pin = spec.commit or spec.version
+    matches = bool(pin) and any(c.startswith(str(pin)) or str(pin).startswith(c) for c in commits)
+    matches = matches or (spec.version or "?").removeprefix("b") in re.findall(r"[\w.]+", version)
+    if pin and must_match and not matches:
+        message = f'Engine "{spec.name}" ({spec.where}) is pinned to {pin}, but {server} is version {version}.'
+        raise Failure("pin_mismatch", message, "Rebuild it at the pin, or change the pin.")
+    return Installation(f"{'bin_dir' if matches else 'unpinned'} llama-server {version}", folder, matches)

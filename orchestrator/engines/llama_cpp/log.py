@@ -1,0 +1,119 @@
+"""llama.cpp's log, as figures. The wordings span builds from 2024 to 2026."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+from orchestrator.engines.llama_cpp.causes import CAUSES
+from orchestrator.engines.logs import LogFacts, lines_with
+
+_MIB = r"\s*(\d{1,12}(?:\.\d+)?) MiB"
+_BUFFER = re.compile(rf"(\S+) +(model|KV|RS|DSV4 \w+ state|compute) buffer size ={_MIB}")
+_KV = re.compile(rf"(?:llama_kv_cache\w*: size|KV self size) *={_MIB}")
+_STATE = re.compile(rf"(?:llama_memory_recurrent:|llama_dsv4_comp_state: .*,) size ={_MIB}")
+_PROJECTOR = re.compile(rf"load_hparams: model size:{_MIB}")
+_FREE = re.compile(r"(?:using device|- ) *((?!CPU|BLAS)\w+) .*?(\d{1,12}) MiB free")
+_LAYERS = re.compile(r"offloaded (\d{1,6})/(\d{1,6}) layers")
+_COUNTS = {
+    "ctx_size": re.compile(r": n_ctx += (\d{1,12})$"),
+    "ctx_per_slot": re.compile(r"(?:new slot, n_ctx|n_ctx_slot) = (\d{1,12})"),
+    "slots": re.compile(r"n_slots = (\d{1,12})"),
+    "ctx_per_sequence": re.compile(r"n_ctx_seq (?: *= |\()(\d{1,12})"),
+}
+_BUFFER_KINDS = {"model": "weights", "KV": "kv", "compute": "compute"}
+_PHASES = {
+    "loading model tensors": "loading weights",
+    "constructing llama_context": "allocating the KV cache",
+    "warming up": "warming up",
+}
+_KEYWORDS = (
+    *("buffer size", "size =", "size  =", "model size:", "MiB free", "offloaded", "n_ctx ", "n_ctx_seq", "n_slots"),
+    *("creating ", "fitting params", "loading model", "listening on", *_PHASES, *(cause.keyword for cause in CAUSES)),
+)
+
+
+def read(path: Path) -> LogFacts:
+    return parse(lines_with(path, _KEYWORDS))
+
+
+def parse(lines: Iterable[str]) -> LogFacts:
+    reader = _Reader()
+    for line in lines:
+        if "load_model: loading model" in line and reader.facts.phase != "starting":
+            reader = _Reader()  # the server was started again into the same file
+        reader.take(line)
+    return reader.finish()
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.facts = LogFacts(engine="llama.cpp")
+        self._buffers: dict[str, dict[str, float]] = defaultdict(dict)
+        self._counts: dict[str, int] = {}
+        self._reserved: set[str] = set()
+        self._in_trial = self._kv_unfinished = self._dsv4_unfinished = False
+
+    def take(self, line: str) -> None:
+        self.facts.note_cause(line, CAUSES)
+        if "listening on http" in line:
+            self.facts.note_ready()
+        if "fitting params to" in line:  # --fit logs a whole trial load between these lines
+            self._in_trial = "took" not in line
+        elif self.facts.phase != "ready":
+            self._take_counts(line)
+            if not self._in_trial:
+                self._take_sizes(line)
+
+    def _take_counts(self, line: str) -> None:
+        if "n_slots" in line:  # below level 4 the line that ends the trial is not printed
+            self._in_trial = False
+        for name, pattern in _COUNTS.items():
+            if not self._in_trial and (match := pattern.search(line)):
+                self._counts.setdefault(name, int(match[1]))  # the first is the model's, a second its drafter's
+
+    def _take_sizes(self, line: str) -> None:
+        facts = self.facts
+        facts.phase = next((phase for text, phase in _PHASES.items() if text in line), facts.phase)
+        if "constructing llama_context" in line:
+            self._reserved.clear()
+        elif "creating " in line and "KV cache" in line:
+            self._kv_unfinished = True
+            self._dsv4_unfinished |= "DSV4 raw" in line
+        elif match := _BUFFER.search(line):
+            self._take_buffer(line, match[1], _BUFFER_KINDS.get(match[2], "state"), float(match[3]))
+        elif match := _KV.search(line):
+            facts.kv_parts_mib.append(float(match[1]))
+            self._kv_unfinished = False
+        elif match := _STATE.search(line):
+            facts.state_mib = round((facts.state_mib or 0) + float(match[1]), 2)
+            self._dsv4_unfinished = False  # its compressor states follow its last cache
+        elif match := _PROJECTOR.search(line):
+            facts.projector_mib = float(match[1])
+        elif match := _FREE.search(line):
+            self._buffers["free"].setdefault(match[1], float(match[2]))
+        elif (match := _LAYERS.search(line)) and facts.layers_total is None:
+            facts.layers_offloaded, facts.layers_total = int(match[1]), int(match[2])
+
+    def _take_buffer(self, line: str, device: str, kind: str, mib: float) -> None:
+        if "alloc_compute_meta" in line:
+            kind = "projector_compute"
+        elif kind == "compute":
+            if device in self._reserved:  # printed again each time that a context reserves it
+                return
+            self._reserved.add(device)
+        self._buffers[kind][device] = round(self._buffers[kind].get(device, 0) + mib, 2)
+
+    def finish(self) -> LogFacts:
+        facts, counts = self.facts, self._counts
+        facts.by_device = dict(self._buffers)
+        facts.weights_mib, facts.compute_mib = (
+            round(sum(self._buffers[kind].values()), 2) if kind in facts.by_device else None
+            for kind in ("weights", "compute")
+        )
+        if facts.kv_parts_mib and not (self._kv_unfinished or self._dsv4_unfinished):
+            facts.kv_mib = round(sum(facts.kv_parts_mib), 2)
+        facts.ctx_size = facts.kv_tokens = counts.get("ctx_size")
+        facts.ctx_per_slot = counts.get("ctx_per_slot", counts.get("ctx_per_sequence"))
+        facts.slots = counts.get("slots")
+        return facts

@@ -1,0 +1,67 @@
+"""The pinned binary checks its own command line: with --version at the end it parses everything and loads nothing."""
+
+import re
+import socket
+
+from orchestrator.engines.flags import Flags
+from orchestrator.engines.llama_cpp.install import Build, binary, build_of, clean_environment
+from orchestrator.engines.logs import clean
+from orchestrator.engines.values import Installation
+from orchestrator.errors import BadInput, Failure
+from orchestrator.host import tools
+from orchestrator.registry.values import Model
+
+_REPLACEMENTS = {
+    "--no-mmap": "--load-mode none",
+    "--mmap": "--load-mode mmap",
+    "--mlock": "--load-mode mlock",
+    "--direct-io": "--load-mode dio",
+    "-dio": "--load-mode dio",
+    "--draft": "--spec-draft-n-max",
+    "--draft-max": "--spec-draft-n-max",
+    "--draft-n": "--spec-draft-n-max",
+    "--draft-min": "--spec-draft-n-min",
+    "--load-mode": "--no-mmap",
+    "--reasoning": "--reasoning-budget 0",
+}
+
+
+def check_flags(model: Model, flags: Flags, installation: Installation) -> None:
+    output = tools.capture([binary(installation), *flags.words, "--version"], clean_environment() | model.env)
+    if output.exit_code == 0:
+        return
+    lines = [clean(line) for line in output.text.splitlines()]
+    said = next((line for line in lines if line.startswith("error")), output.last_line)
+    problem, hint = _explain(said, model, build_of(installation))
+    message = f'{model.name} cannot start: engine "{model.engine_spec.name}" {problem}.'
+    raise BadInput("bad_argument", message, hint, said=said)
+
+
+def _explain(said: str, model: Model, build: Build) -> tuple[str, str]:
+    named = re.search(r'argument:? "?([^\s"]+)', said)
+    flag = named[1] if named else "its command line"
+    if kv_type := re.search(r"Unsupported cache type: (\S+)", said):
+        hint = f"Give it an engine that has that type ({model.where}), or use one of f16, q8_0, q4_0."
+        return f"does not know the KV type {kv_type[1]}", hint
+    if flag == "--reasoning-budget":
+        return (
+            "takes only -1 or 0 as a reasoning budget",
+            f"Remove reasoning_budget ({model.where}), or pin a newer build.",
+        )
+    if (instead := _REPLACEMENTS.get(flag)) and not build.takes(flag) and build.takes(instead.split()[0]):
+        return f"does not have {flag}", f"Replace it with {instead} in extra_args ({model.where})."
+    return f"does not accept {flag}", f"Correct it at {model.where}; llama-server --help lists what this build takes."
+
+
+def check_rpc_workers(model: Model, flags: Flags) -> None:
+    for worker in filter(None, (flags.get("--rpc") or "").split(",")):
+        host, _, port = worker.rpartition(":")
+        if not (host and port.isdecimal() and int(port) < 2**16):
+            raise BadInput("bad_value", f"{model.where}: {worker} is not an RPC worker's address.", "Write HOST:PORT.")
+        try:
+            socket.create_connection((host, int(port)), timeout=5).close()
+        except OSError as error:
+            hint = f"Start rpc-server there with --host {host} --port {port}."
+            raise Failure(
+                "node_unreachable", f"The RPC worker {worker} does not answer.", hint, said=str(error)
+            ) from None

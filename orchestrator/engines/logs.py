@@ -1,0 +1,114 @@
+"""What a log of any engine yields, and a scan that stays quick and small on a log of gigabytes."""
+
+import codecs
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from orchestrator.units import MIB
+
+MAX_LINE_BYTES = 8192  # the rest of a longer line is not read
+_BLOCK_BYTES = 1 * MIB
+_COLOUR = re.compile(r"[\x1b←]?\[[0-9;]{1,12}m")
+
+
+class Cause(Struct, frozen=True):
+    """A known way to fail. `summary` and `fix` may use the pattern's named groups."""
+
+    name: str
+    keyword: str  # a literal part of the pattern, which the scan looks for
+    pattern: str
+    summary: str
+    fix: str
+    fatal: bool = True
+
+
+class LogFacts(Struct, kw_only=True):
+    """What the real load printed. A figure that the log does not hold is None."""
+
+    engine: str
+    outcome: Literal["ready", "degraded", "fatal", "fragment"] = "fragment"
+    phase: str = "starting"
+    rounding_mib: float = 1  # the coarsest step in which the engine prints a size
+    weights_mib: float | None = None
+    kv_mib: float | None = None
+    state_mib: float | None = None
+    compute_mib: float | None = None
+    projector_mib: float | None = None
+    kv_parts_mib: list[float] = []
+    by_device: dict[str, dict[str, float]] = {}  # weights, kv, state, compute, projector_compute and free, in MiB
+    kv_tokens: int | None = None
+    ctx_size: int | None = None
+    ctx_per_slot: int | None = None
+    slots: int | None = None
+    layers_offloaded: int | None = None
+    layers_total: int | None = None
+    max_concurrency: float | None = None
+    block_tokens: int | None = None
+    cause: str | None = None
+    summary: str | None = None
+    said: str | None = None
+    fix: str | None = None
+    details: dict[str, str] = {}
+
+    @property
+    def mapped_mib(self) -> float:
+        """Weights that the kernel counts as page cache, and so as available."""
+        return self.by_device.get("weights", {}).get("CPU_Mapped", 0)
+
+    def note_cause(self, line: str, causes: Iterable[Cause]) -> None:
+        """The first fatal line is the root cause; those after it are its echoes."""
+        if self.outcome == "fatal":
+            return
+        for cause in causes:
+            if cause.keyword in line and (match := re.search(cause.pattern, line)):
+                self.details = {name: value for name, value in match.groupdict().items() if value}
+                self.cause, self.said = cause.name, line[:500]
+                self.summary, self.fix = (text.format(**match.groupdict("")) for text in (cause.summary, cause.fix))
+                self.outcome = "fatal" if cause.fatal else "degraded"
+                return
+
+    def note_ready(self) -> None:
+        self.phase = "ready"
+        if self.outcome == "fragment":
+            self.outcome = "ready"
+
+
+def lines_with(path: Path, keywords: Iterable[str]) -> Iterator[str]:
+    """The lines that hold any of the keywords, in order."""
+    needles = {keyword.encode() for keyword in keywords}
+    for block in _blocks(path):
+        starts = set()
+        for needle in needles:
+            found = block.find(needle)
+            while found >= 0:
+                starts.add(block.rfind(b"\n", 0, found) + 1)
+                found = block.find(needle, block.find(b"\n", found))
+        for start in sorted(starts):
+            yield clean(block[start : min(block.find(b"\n", start), start + MAX_LINE_BYTES)].decode(errors="replace"))
+
+
+def clean(line: str) -> str:
+    return _COLOUR.sub("", line).strip()
+
+
+def last_line(path: Path) -> str | None:
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - MAX_LINE_BYTES, 0))
+        return clean(file.read().decode(errors="replace").strip().rpartition("\n")[2])[:500] or None
+
+
+def _blocks(path: Path) -> Iterator[bytes]:
+    """Runs of whole lines, as UTF-8."""
+    with path.open("rb") as file:
+        utf16 = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # PowerShell's `>`
+        decoder = codecs.getincrementaldecoder("utf-16")(errors="replace")
+        rest = b""
+        while data := file.read(_BLOCK_BYTES):
+            whole, newline, rest = (rest + (decoder.decode(data).encode() if utf16 else data)).rpartition(b"\n")
+            rest = rest[:MAX_LINE_BYTES]
+            yield whole + newline
+        yield rest + b"\n"

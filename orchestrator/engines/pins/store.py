@@ -1,0 +1,134 @@
+"""One folder for each pin. Its manifest is written last, so a folder without one is an install that never finished."""
+
+import hashlib
+import platform
+import re
+import shutil
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from msgspec import Struct
+
+from orchestrator import settings
+from orchestrator.engines.values import Installation
+from orchestrator.errors import BadInput, Failure
+from orchestrator.host import tools
+from orchestrator.progress import Progress
+from orchestrator.registry.values import EngineSpec
+from orchestrator.runs.locks import locked
+from orchestrator.runs.records import fingerprint, read_record, write_record
+
+_ENGINE_FILE = re.compile(r"(?:lib)?(?:llama(?:-server|-fit-params|-common)?|ggml[\w-]*|mtmd|vllm)(?:\.[\w.]+)?")
+
+
+class _Seal(Struct, frozen=True):
+    size_bytes: int
+    modified_ns: int
+    sha256: str
+
+
+class _Manifest(Struct, frozen=True):
+    pin: str
+    bin_dir: str
+    seals: dict[str, _Seal]
+
+
+class Job:
+    """An install under way: its empty folder, and commands that are logged and shown."""
+
+    def __init__(self, spec: EngineSpec, folder: Path, progress: Progress) -> None:
+        self.spec, self.folder, self.progress = spec, folder, progress
+        self.log = folder.with_suffix(".log")
+
+    def run(self, step: str, argv: Sequence[str | Path], hint: str, env: Mapping[str, str] | None = None) -> str:
+        """Returns the last line that the command printed."""
+        label, last, first_error = f'engine "{self.spec.name}": {step}', "", ""
+        self.progress.working(label)
+        with self.log.open("a", encoding="utf-8", buffering=1) as log:
+            log.write(f"$ {' '.join(map(str, argv))}\n")
+
+            def on_line(line: str) -> None:
+                nonlocal last, first_error
+                log.write(line)
+                last = line.strip() or last
+                first_error = first_error or (last if re.search(r"(?i)\b(?:error|fatal)\b[: ]", line) else "")
+                if percent := re.match(r"\[ *(\d+)%\]", line):
+                    self.progress.working(label, int(percent[1]), 100)
+
+            exit_code = tools.stream(argv, on_line, env)
+        if exit_code:
+            message = f'Engine "{self.spec.name}" ({self.spec.where}) failed while {step}.'
+            raise Failure("install_failed", message, hint, said=first_error or last, log=self.log)
+        return last
+
+
+class Recipe(Struct, frozen=True):
+    """`key` is all that decides the result. `build` fills the job's folder."""
+
+    key: object
+    build: Callable[[Job], Installation]
+
+    @property
+    def folder(self) -> Path:
+        return settings.cache_dir() / "engines" / fingerprint(self.key, this_platform())
+
+
+def installed(spec: EngineSpec, recipe: Recipe) -> Installation | None:
+    manifest = read_record(recipe.folder / "manifest.json", _Manifest)
+    if manifest is None:
+        return None
+    for name, seal in manifest.seals.items():
+        if not _is_intact(recipe.folder / name, seal):
+            message = f'Engine "{spec.name}" is not its pin: {name} has changed since it was installed.'
+            raise Failure("pin_mismatch", message, f"Delete {recipe.folder}, and it is installed afresh.")
+    return Installation(manifest.pin, recipe.folder / manifest.bin_dir)
+
+
+def install(spec: EngineSpec, recipe: Recipe, progress: Progress) -> Installation:
+    folder = recipe.folder
+    with locked(f"engine-{folder.name}", f'installing engine "{spec.name}"', progress):
+        if found := installed(spec, recipe):
+            return found
+        # Built in place, not moved there: conda prefixes and virtual environments hold their own path.
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        try:
+            built = recipe.build(Job(spec, folder, progress))
+            bin_dir = built.bin_dir
+            files = [path for place in (bin_dir, bin_dir.parent / "lib") for path in place.glob("*") if path.is_file()]
+            seals = {str(p.relative_to(folder)): _seal(p) for p in files if _ENGINE_FILE.fullmatch(p.name)}
+            write_record(folder / "manifest.json", _Manifest(built.pin, str(bin_dir.relative_to(folder)), seals))
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+    progress.note(f'installed engine "{spec.name}": {built.pin}')
+    return built
+
+
+def _seal(path: Path) -> _Seal:
+    with path.open("rb") as file:
+        return _Seal(path.stat().st_size, path.stat().st_mtime_ns, hashlib.file_digest(file, "sha256").hexdigest())
+
+
+def _is_intact(path: Path, seal: _Seal) -> bool:
+    if not path.is_file():
+        return False
+    untouched = (path.stat().st_size, path.stat().st_mtime_ns) == (seal.size_bytes, seal.modified_ns)
+    return untouched or _seal(path).sha256 == seal.sha256
+
+
+def this_platform() -> str:
+    """In conda's spelling, such as linux-64 or linux-aarch64."""
+    system = {"win32": "win", "darwin": "osx"}.get(sys.platform, sys.platform)
+    machine = platform.machine().lower()
+    return f"{system}-{'64' if machine in ('x86_64', 'amd64') else machine}"
+
+
+def for_this_platform(spec: EngineSpec, value: str | dict[str, str]) -> str:
+    if isinstance(value, str):
+        return value
+    if this_platform() not in value:
+        message = f'Engine "{spec.name}" ({spec.where}) has no pin for {this_platform()}.'
+        raise BadInput("no_pin", message, "Add one, or use an engine that is built from git or has a bin_dir.")
+    return value[this_platform()]

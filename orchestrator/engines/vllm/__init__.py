@@ -1,0 +1,1 @@
+"""vLLM, on one box or across several."""

@@ -1,0 +1,77 @@
+"""Find or install the vLLM that an engine entry pins: a pip release, a container image, or the user's own."""
+
+import re
+import shutil
+from functools import cache
+from pathlib import Path
+
+from orchestrator.engines.pins import pip, store
+from orchestrator.engines.values import Installation
+from orchestrator.errors import BadInput, Failure
+from orchestrator.host import tools
+from orchestrator.progress import Progress
+from orchestrator.registry.values import EngineSpec
+
+# `vllm --version` imports torch, which takes many seconds.
+VERSION_CODE = "import importlib.metadata as m; print(m.version('vllm'))"
+
+
+def installed(spec: EngineSpec) -> Installation | None:
+    if spec.image and not spec.bin_dir:
+        return store.installed(spec, _image_recipe(spec.image))
+    if spec.pip and not spec.bin_dir:
+        found = store.installed(spec, pip.recipe(spec.pip))
+        return found and _verified(spec, found)
+    on_path = shutil.which("vllm")
+    folder = spec.bin_dir or (Path(on_path).parent if on_path else None)
+    if folder is None or not (folder / "vllm").is_file():
+        return None
+    pinned = bool(spec.version or spec.pip)
+    return _verified(
+        spec, Installation(f"{'bin_dir' if pinned else 'unpinned'} vllm {version_in(folder)}", folder, pinned)
+    )
+
+
+def install(spec: EngineSpec, progress: Progress) -> Installation:
+    if found := installed(spec):
+        return found
+    if spec.image and not spec.bin_dir:
+        return store.install(spec, _image_recipe(spec.image), progress)
+    if spec.pip and not spec.bin_dir:
+        return _verified(spec, store.install(spec, pip.recipe(spec.pip), progress))
+    message = f'Engine "{spec.name}" ({spec.where}) has no vllm command in {spec.bin_dir or "PATH"}.'
+    raise BadInput("no_engine", message, "Give it pip, image, or the bin_dir of an environment that holds vLLM.")
+
+
+@cache
+def version_in(bin_dir: Path) -> str:
+    output = tools.capture([bin_dir / "python", "-P", "-c", VERSION_CODE]) if (bin_dir / "python").exists() else None
+    if output is None or output.exit_code:
+        output = tools.capture([bin_dir / "vllm", "--version"], timeout_s=300)
+    version = re.search(r"^\d+\.\d+\S*", output.stdout, re.MULTILINE)
+    if output.exit_code or not version:
+        raise Failure("engine_broken", f"{bin_dir / 'vllm'} does not run.", "Reinstall it.", said=output.last_line)
+    return version[0]
+
+
+def speculative_source(installation: Installation) -> str | None:
+    """The file in which this vLLM lists its speculation methods. Importing it would load torch."""
+    found = installation.bin_dir.parent.glob("lib/*/site-packages/vllm/config/speculative.py")
+    return next((path.read_text(encoding="utf-8") for path in found), None)
+
+
+def _verified(spec: EngineSpec, installation: Installation) -> Installation:
+    wanted = spec.version or (spec.pip or "").partition("==")[2]
+    version = version_in(installation.bin_dir)
+    if wanted and wanted not in (version, version.partition("+")[0]):
+        message = f'Engine "{spec.name}" ({spec.where}) is pinned to {wanted}, but its vLLM is {version}.'
+        raise Failure("pin_mismatch", message, "Install that version, or change the pin.")
+    return installation
+
+
+def _image_recipe(image: str) -> store.Recipe:
+    def build(job: store.Job) -> Installation:
+        job.run(f"pulling {image}", ["docker", "pull", image], "Check the digest, and that you may use docker.")
+        return Installation(f"image {image}", job.folder)
+
+    return store.Recipe(["image", image], build)
