@@ -1,0 +1,1 @@
+"""Weights, engine and box, turned into a memory verdict."""

@@ -1,0 +1,42 @@
+"""What passes between a command and its supervisor. Kept apart so that the supervisor imports little."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from orchestrator.host.processes import ProcessId
+
+# Lines on the supervisor's standard input, after the job. If that closes before DETACH, the owner has died.
+READY, DETACH = b"ready\n", b"detach\n"
+
+
+class Job(Struct, frozen=True, kw_only=True):
+    """Sent through a pipe and never stored: `env` may hold a key."""
+
+    folder: str
+    argv: list[str]
+    env: dict[str, str]
+    floor_mib: float
+    remote_ranks: list[tuple[str, list[str]]] = []
+    cleanup_argv: list[str] = []
+
+
+Reason = Literal["stopped", "owner_gone", "memory_guard", "oom_killed", "rank_died", "exited", "supervisor_died"]
+
+
+class Ending(Struct, frozen=True):
+    reason: Reason
+    detail: str
+    exit_code: int | None = None
+    rank: int = 0
+
+
+class ProcessRecord(Struct, kw_only=True):
+    """`members` and `shared_memory` let another command finish the job if the supervisor itself is killed."""
+
+    engine: ProcessId | None = None
+    members: list[ProcessId] = []
+    shared_memory: list[int] = []
+    cleanup_argv: list[str] = []
+    lowest_available_mib: float | None = None
+    ending: Ending | None = None

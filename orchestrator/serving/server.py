@@ -1,0 +1,159 @@
+"""A supervised server as any command sees it, whether or not that command started it."""
+
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from orchestrator.engines import read_log
+from orchestrator.engines.logs import LogFacts, last_line
+from orchestrator.errors import Failure
+from orchestrator.host import ports, processes, shared_memory
+from orchestrator.host.box import this_box
+from orchestrator.host.memory import host_pool
+from orchestrator.host.processes import ProcessId
+from orchestrator.runs.folders import EntryFolder, StateFolder
+from orchestrator.runs.records import read_record, write_record
+from orchestrator.serving.job import Ending, ProcessRecord
+from orchestrator.serving.launch import Launch
+from orchestrator.serving.supervisor import clean_up
+
+_STOP_TIMEOUT_S = 180  # freeing 100 GB can take a while
+_SETTLED_MIB = 64
+_FIXES = {
+    "memory_guard": "Lower ctx_size or cache_ram_mib. If it is meant to run this close, lower memory_floor_mib.",
+    "oom_killed": "Lower ctx_size or cache_ram_mib, or stop what else holds memory.",
+    "rank_died": "Read that rank's log. Every rank has been stopped.",
+}
+
+
+class Server(Struct, frozen=True, kw_only=True):
+    """Also the record that `status` and `stop` find it by. `owner` is the command that it dies with."""
+
+    name: str
+    host: str
+    port: int
+    path: Path
+    supervisor: ProcessId
+    owner: ProcessId | None = None
+    dismissed: bool = False
+
+    @property
+    def folder(self) -> EntryFolder:
+        return EntryFolder(self.path)
+
+    @property
+    def launch(self) -> Launch:
+        launch = read_record(self.folder.launch, Launch)
+        if launch is None:
+            raise Failure("bad_record", f"{self.folder.launch} is gone.", f"Run `orchestrator stop {self.name}`.")
+        return launch
+
+    @property
+    def process(self) -> ProcessRecord:
+        return read_record(self.folder.process, ProcessRecord) or ProcessRecord()
+
+    @property
+    def state(self) -> Literal["loading", "ready", "ended"]:
+        if not self.supervisor.alive:
+            return "ended"
+        return "ready" if self.folder.launch.exists() and self.launch.observed else "loading"
+
+    @property
+    def ending(self) -> Ending | None:
+        if self.supervisor.alive:
+            return None
+        return self.process.ending or Ending("supervisor_died", "its supervisor was killed, or the machine restarted")
+
+    def members(self) -> list[ProcessId]:
+        return processes.family([*processes.descendants(self.supervisor), *self.process.members])
+
+    def headroom_mib(self, observed: LogFacts | None = None) -> float:
+        """Available memory now, in the fullest pool that it uses."""
+        launch, box = self.launch, this_box()
+        observed = observed or launch.observed
+        mapped = observed.mapped_mib if observed else 0
+        on_cards = launch.sizing.need_mib - launch.sizing.host_mib >= 1
+        pools = [card.available_mib for card in box.cards if on_cards]
+        return round(min([(box.host or host_pool()).available_mib - mapped, *pools]))
+
+    def failure(self) -> Failure:
+        """Why it ended, from the supervisor's record and the engine's own words."""
+        ending = self.ending or Ending("exited", "it stopped answering")
+        log = self.folder.rank_log(ending.rank)
+        if not log.exists():
+            log = self.folder.supervisor_log
+        facts, said = (read_log(log), last_line(log)) if log.exists() else (None, None)
+        if facts and facts.outcome == "fatal" and ending.reason == "exited":
+            return Failure(
+                str(facts.cause), f"{self.name} failed: {facts.summary}.", facts.fix, said=facts.said, log=log
+            )
+        hint = _FIXES.get(ending.reason, "Read the log. If something killed it, see dmesg and earlyoom's journal.")
+        said = (facts and facts.said) or said if ending.reason in ("exited", "rank_died") else None
+        cause = "engine_died" if ending.reason == "exited" else ending.reason
+        return Failure(cause, f"{self.name} is down: {ending.detail}.", hint, said=said, log=log)
+
+    def require_alive(self, patience_s: float = 0) -> None:
+        """`patience_s` lets the supervisor finish recording a death that a request has just noticed."""
+        engine = self.process.engine
+        dying = engine is not None and not engine.alive
+        if processes.wait_until(lambda: not self.supervisor.alive, _STOP_TIMEOUT_S if dying else patience_s):
+            raise self.failure()
+
+    def wait_for_end(self) -> None:
+        """Raises unless it was asked to stop."""
+        processes.wait_until(lambda: not self.supervisor.alive, float("inf"), interval_s=0.25)
+        if self.ending and self.ending.reason != "stopped":
+            raise self.failure()
+
+    def stop(self) -> None:
+        """Returns when its processes, its port and its memory are really free."""
+        was_running = self.supervisor.alive
+        processes.send(self.supervisor)
+        processes.wait_until(lambda: not self.supervisor.alive, _STOP_TIMEOUT_S)
+        record = self.process
+        if record.ending is None:  # the supervisor did not finish, so its work falls to us
+            leftovers = processes.family([self.supervisor, *self.members()])
+            if not processes.end_all(lambda: processes.family(leftovers), grace_s=0):
+                message = f"{self.name} cannot be killed: it is stuck in the kernel."
+                raise Failure("stuck", message, "Look for a GPU driver fault in dmesg; it may take a reboot.")
+            if not self.dismissed:
+                clean_up(record.cleanup_argv)
+            if leftovers:  # otherwise the machine may have restarted, and the inodes be someone else's
+                shared_memory.remove_abandoned(set(record.shared_memory))
+        if was_running:
+            _wait_for_memory_to_settle()
+
+    def dismiss(self, state: StateFolder) -> None:
+        """Stop it and take it off `status`. Its record stays, for `log`."""
+        self.stop()
+        if (current := find_server(state, self.name)) and current.supervisor == self.supervisor:
+            write_record(state.server(self.name), replace(self, dismissed=True))
+
+    def wait_for_port(self) -> None:
+        processes.wait_until(lambda: not ports.is_taken(self.host, self.port), 10)
+
+
+def _wait_for_memory_to_settle() -> None:
+    """A GPU driver gives memory back a moment after its process has gone."""
+    samples = [-float("inf")]
+
+    def settled() -> bool:
+        samples.append(host_pool().available_mib)
+        return samples[-1] - samples[-2] < _SETTLED_MIB
+
+    processes.wait_until(settled, 30, interval_s=0.1)
+
+
+def find_server(state: StateFolder, name: str) -> Server | None:
+    return read_record(state.server(name), Server)
+
+
+def all_servers(state: StateFolder) -> list[Server]:
+    """Those that run, and those that ended without being stopped."""
+    return [server for path in state.servers() if (server := read_record(path, Server)) and not server.dismissed]
+
+
+def running_servers(state: StateFolder) -> list[Server]:
+    return [server for server in all_servers(state) if server.supervisor.alive]

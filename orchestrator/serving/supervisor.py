@@ -1,0 +1,157 @@
+"""The parent of one engine. It watches memory and its owner, stops the whole tree, and records why.
+
+It is a process of its own so that it outlives `serve`, and so that it is still there when its owner is killed.
+"""
+
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from orchestrator.errors import Failure
+from orchestrator.host import processes, shared_memory, tools
+from orchestrator.host.memory import host_pool
+from orchestrator.host.parenting import adopt_descendants
+from orchestrator.host.processes import ProcessId
+from orchestrator.runs.folders import EntryFolder
+from orchestrator.runs.records import write_record
+from orchestrator.serving.job import DETACH, READY, Ending, Job, ProcessRecord
+from orchestrator.units import format_mib
+
+_POLL_S = 0.2
+_CENSUS_LOADING_S, _CENSUS_READY_S = 1, 30  # a census walks /proc, and the tree changes only while it loads
+_GRACE_S = 5  # vLLM loses a SIGTERM that arrives while it loads
+_REMOTE_EXIT_S = 15
+_SSH_FAILED = 255
+
+
+class Supervisor:
+    def __init__(self, job: Job) -> None:
+        self.job, self.folder = job, EntryFolder(Path(job.folder))
+        self.record = ProcessRecord(cleanup_argv=job.cleanup_argv)
+        self.ranks: list[subprocess.Popen[bytes]] = []
+        self.endings: queue.SimpleQueue[Ending] = queue.SimpleQueue()  # safe to put to from a signal handler
+        self.census_s = _CENSUS_LOADING_S
+        self.me = processes.this_process()
+        self.others_shared_memory = set(shared_memory.existing())
+        self.oom_kills_before = processes.oom_kill_count()
+
+    def run(self) -> None:
+        processes.ignore_hangup()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: self.endings.put(Ending("stopped", "it was asked to stop")))
+        try:
+            self._start()
+            ending = self._watch()
+        except OSError as error:
+            ending = Ending("exited", f"it could not be started: {error}")
+        self._stop(ending)
+
+    def _start(self) -> None:
+        bind_to_us = adopt_descendants()
+        for rank, argv in enumerate([self.job.argv, *(argv for _, argv in self.job.remote_ranks)]):
+            with self.folder.rank_log(rank).open("wb") as log:
+                stdin = subprocess.PIPE if rank else subprocess.DEVNULL
+                self.ranks.append(
+                    subprocess.Popen(
+                        argv, 0, None, stdin, log, log, bind_to_us, env=self.job.env, **processes.detached()
+                    )
+                )
+        self.record.engine = processes.identify(self.ranks[0].pid)
+        # Only now: forking with a preexec_fn is not safe once there are threads.
+        threading.Thread(target=self._follow_owner, daemon=True).start()
+        for rank in range(len(self.ranks)):
+            threading.Thread(target=self._follow_rank, args=[rank], daemon=True).start()
+
+    def _follow_owner(self) -> None:
+        for line in sys.stdin.buffer:
+            if line == DETACH:
+                return
+            if line == READY:
+                self.census_s = _CENSUS_READY_S
+        self.endings.put(Ending("owner_gone", "the command that started it ended"))
+
+    def _follow_rank(self, rank: int) -> None:
+        code = self.ranks[rank].wait()
+        if rank:
+            node = self.job.remote_ranks[rank - 1][0]
+            what = f"the link to {node} (rank {rank}) dropped" if code == _SSH_FAILED else f"rank {rank} on {node} died"
+            ending = Ending("rank_died", what, code, rank)
+        elif code == -9 and processes.oom_kill_count() != self.oom_kills_before:
+            ending = Ending("oom_killed", "the kernel killed it for lack of memory", code)
+        else:  # even with code 0, which is how vLLM leaves after a crash
+            ending = Ending(
+                "exited", f"it was killed by signal {-code}" if code < 0 else f"it exited with code {code}", code
+            )
+        self.endings.put(ending)
+
+    def _watch(self) -> Ending:
+        next_census = 0.0
+        while True:
+            available = host_pool().available_mib
+            self.record.lowest_available_mib = round(min(available, self.record.lowest_available_mib or available))
+            if available < self.job.floor_mib:
+                left, floor = format_mib(available), format_mib(self.job.floor_mib)
+                detail = f"available memory fell to {left}, under the floor of {floor}"
+                return Ending("memory_guard", f"the memory guard stopped it: {detail}")
+            if time.monotonic() >= next_census:
+                self._take_census()
+                next_census = time.monotonic() + self.census_s
+            for remote in self.ranks[1:]:
+                with suppress(OSError):
+                    remote.stdin and remote.stdin.write(b"\n")
+            with suppress(queue.Empty):
+                return self.endings.get(timeout=_POLL_S)
+
+    def _members(self) -> list[ProcessId]:
+        return processes.family([*processes.descendants(self.me), *self.record.members])
+
+    def _take_census(self) -> None:
+        members = sorted(self._members(), key=lambda member: member.pid)
+        mapped = shared_memory.mapped_by(member.pid for member in members) - self.others_shared_memory
+        inodes = sorted(mapped | set(self.record.shared_memory))
+        if (members, inodes) != (self.record.members, self.record.shared_memory):
+            self.record.members, self.record.shared_memory = members, inodes
+            self._save()
+
+    def _stop(self, ending: Ending) -> None:
+        if ending.reason == "memory_guard":  # there is no time to be tidy first
+            for member in self.record.members:
+                processes.send(member, kill=True)
+        self._take_census()
+        # A remote rank's ssh ends only when that node is clean, so it is waited for rather than signalled.
+        links = {remote.pid for remote in self.ranks[1:]}
+        for remote in self.ranks[1:]:
+            with suppress(OSError):
+                remote.stdin and remote.stdin.close()
+        clean_up(self.job.cleanup_argv)
+        grace_s = _GRACE_S if ending.reason in ("stopped", "owner_gone") else 0
+        processes.end_all(lambda: [member for member in self._members() if member.pid not in links], grace_s)
+        processes.wait_until(lambda: not self._members(), _REMOTE_EXIT_S)
+        processes.end_all(self._members, grace_s=0)
+        shared_memory.remove_abandoned(set(self.record.shared_memory))
+        self.record.ending = ending
+        self._save()
+
+    def _save(self) -> None:
+        with suppress(OSError):  # a full disk must not stop the guard
+            write_record(self.folder.process, self.record)
+
+
+def clean_up(argv: list[str]) -> None:
+    if argv:
+        with suppress(Failure):
+            tools.capture(argv)
+
+
+if __name__ == "__main__":
+    if (first_line := sys.stdin.buffer.readline()).endswith(b"\n"):
+        Supervisor(msgspec.json.decode(first_line, type=Job)).run()
+    os._exit(0)  # a thread may still be blocked on standard input, which would abort a normal shutdown

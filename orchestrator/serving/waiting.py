@@ -1,0 +1,121 @@
+"""Wait for a load. Ready means that our own process holds the port and has produced a result."""
+
+import time
+
+from orchestrator import settings
+from orchestrator.endpoint.client import Client
+from orchestrator.endpoint.vectors import embed, rerank
+from orchestrator.engines import read_log
+from orchestrator.engines.logs import last_line
+from orchestrator.errors import Failure
+from orchestrator.host import ports, processes
+from orchestrator.host.memory import host_pool
+from orchestrator.progress import Progress
+from orchestrator.registry.values import Model
+from orchestrator.serving.server import Server
+from orchestrator.units import MIB, format_bytes, format_seconds
+
+_POLL_S = 0.04
+_REPORT_S = 0.5
+_BUSY_SHARE = 0.2  # of one core: more than answering our own polls takes
+_MOVED_BYTES = 8 * MIB
+
+
+def wait_until_ready(server: Server, model: Model, progress: Progress, timeout_s: float | None = None) -> None:
+    timeout_s = timeout_s or settings.health_timeout_s() or model.health_timeout_s
+    load = _Load(server, progress)
+    with Client(server.launch.endpoint, model.stall_timeout_s) as client:
+        while not _is_healthy(client):
+            if not server.supervisor.alive:
+                raise server.failure()
+            load.observe()
+            if load.elapsed_s > timeout_s:
+                hint = "Raise health_timeout_s, or LOCAL_LLM_HEALTH_TIMEOUT_S."
+                raise load.failure("health_timeout", f"was not ready after {format_seconds(timeout_s)}", hint)
+            if load.idle_s > model.stall_timeout_s:
+                hint = "Look in dmesg for a driver or disk fault, or raise stall_timeout_s."
+                raise load.failure("stalled", f"made no progress for {format_seconds(model.stall_timeout_s)}", hint)
+            time.sleep(_POLL_S)
+        _require_our_port(server)
+        progress.working(f"{server.name}: waiting for its first token")
+        if problem := first_result_problem(client, model.kind):
+            server.require_alive(patience_s=1)
+            message = f"{server.name} answers /health but produces nothing."
+            raise Failure(
+                "cannot_generate", message, "The log has the reason.", said=problem, log=server.folder.server_log
+            )
+
+
+def first_result_problem(client: Client, kind: str) -> str | None:
+    if kind == "embedding":
+        return None if embed(client, ["ready?"]) else "no embedding came back"
+    if kind == "rerank":
+        return None if rerank(client, "ready?", ["yes"]) else "no ranking came back"
+    reply = client.chat("Hello", max_tokens=1, temperature=0)
+    return reply.error or (None if reply.completion_tokens or reply.ttft_ms else "the reply held no token")
+
+
+def _is_healthy(client: Client) -> bool:
+    response = client.ask("/health", timeout_s=1)
+    return response is not None and response.is_success
+
+
+def _require_our_port(server: Server) -> None:
+    """Some builds share a port in silence, and then an older server gives the answers."""
+    ours: set[int | None] = {member.pid for member in server.members()}
+    if server.process.cleanup_argv:  # a container's processes are not ours to see; the gate checks the model's name
+        return
+    holders = ports.listeners(server.host, server.port)
+    if not holders or holders - ours:
+        server.require_alive(patience_s=0 if holders else 1)
+        message = f"{server.name} cannot serve: another process also listens on port {server.port}."
+        raise Failure("port_taken", message, "Stop it, or give the model another port.", log=server.folder.server_log)
+
+
+class _Load:
+    """Progress is anything that moves: memory, disk reads, processor time or the log."""
+
+    def __init__(self, server: Server, progress: Progress) -> None:
+        self._server, self._progress = server, progress
+        self._total_bytes = sum(part.size_bytes for part in server.launch.weights.parts)
+        self._started = self._moved = self._observed = time.monotonic()
+        self._available_mib = host_pool().available_mib
+        self._cpu_s, self._bytes, self._log_bytes, self._phase = 0.0, 0.0, 0, "starting"
+
+    @property
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self._started
+
+    @property
+    def idle_s(self) -> float:
+        return self._observed - self._moved
+
+    def observe(self) -> None:
+        now = time.monotonic()
+        if now - self._observed < _REPORT_S:
+            return
+        activity = processes.activity(self._server.members())
+        # Device memory is in no process's resident size, and a container's processes are not ours.
+        taken = (self._available_mib - host_pool().available_mib) * MIB if self._server.process.cleanup_argv else 0
+        loaded = max(activity.resident_bytes, activity.read_bytes, taken)
+        busy = activity.cpu_s - self._cpu_s > _BUSY_SHARE * (now - self._observed)
+        if abs(loaded - self._bytes) > _MOVED_BYTES:
+            self._bytes, self._moved = loaded, now
+        if self._log_moved() or busy:
+            self._moved = now
+        self._observed, self._cpu_s = now, activity.cpu_s
+        done = min(loaded, self._total_bytes)
+        text = f"{self._server.name}: {self._phase}, {format_bytes(done)} of {format_bytes(self._total_bytes)}"
+        self._progress.working(text, done, self._total_bytes)
+
+    def _log_moved(self) -> bool:
+        log = self._server.folder.server_log
+        if not log.exists() or log.stat().st_size == self._log_bytes:
+            return False
+        self._log_bytes, self._phase = log.stat().st_size, read_log(log).phase
+        return "/health" not in (last_line(log) or "")  # older builds log each of our polls
+
+    def failure(self, cause: str, what: str, hint: str) -> Failure:
+        log = self._server.folder.server_log
+        message = f"{self._server.name} {what} (it was {self._phase})."
+        return Failure(cause, message, hint, said=last_line(log) if log.exists() else None, log=log)
