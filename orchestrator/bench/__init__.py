@@ -1,0 +1,1 @@
+"""The speed grid, and the rules for comparing two of them."""

@@ -1,0 +1,1 @@
+"""Filings, turned into questions and scored answers."""

@@ -1,0 +1,1 @@
+"""Rows and server facts, judged: is this healthy server also right?"""

@@ -1,0 +1,1 @@
+"""The decoding scorecard: speculation, structured output, tool calls and samplers."""

@@ -1,0 +1,71 @@
+"""Do tool calls arrive as calls?"""
+
+import re
+from collections import Counter
+from typing import Any
+
+from msgspec import Struct
+
+from orchestrator.endpoint.client import Client
+from orchestrator.endpoint.values import Reply
+from orchestrator.probe.structured import is_valid
+from orchestrator.probe.values import Dimension, measured, no_claim
+
+
+def _object(**properties: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+_TEXT = {"type": "string"}
+_PARAMETERS = {
+    "get_weather": _object(city=_TEXT),
+    "book_room": _object(guest=_object(name=_TEXT, email=_TEXT), nights={"type": "integer"}),
+}
+_TOOLS = [
+    {"type": "function", "function": {"name": name, "description": name.replace("_", " "), "parameters": parameters}}
+    for name, parameters in _PARAMETERS.items()
+]
+_MARKUP = re.compile(
+    r'</?tool_call|<function[= ]|\[TOOL_CALLS\]|DSML|tool\u2581call|"name":\s*"(?:get_weather|book_room)"'
+)
+_CALL_AS_CODE = re.compile(r"(?:get_weather|book_room)\(")
+
+
+class _Case(Struct, frozen=True):
+    prompt: str
+    calls: tuple[str, ...]
+    stream: bool = False
+
+
+_CASES = {
+    "single": _Case("What is the weather in Oslo? Use the tool.", ("get_weather",)),
+    "parallel": _Case("Get the weather in Oslo and in Lima, with both calls at once.", ("get_weather",) * 2),
+    "nested": _Case("Book a room for 2 nights for the guest Test Guest, guest@example.com.", ("book_room",)),
+    "streamed": _Case("What is the weather in Lima? Use the tool.", ("get_weather",), stream=True),
+    "none due": _Case("Without using any tool, say hello.", ()),
+}
+
+
+def outcome(reply: Reply, expected: tuple[str, ...]) -> str:
+    # Reasoning may name a call that it is about to make; markup there counts only if the call never came.
+    hidden = not reply.tool_calls and _MARKUP.search(reply.reasoning)
+    if hidden or _MARKUP.search(reply.content) or _CALL_AS_CODE.search(reply.content):
+        return "leaked"
+    if reply.error or not all(
+        c.name in _PARAMETERS and is_valid(c.arguments, _PARAMETERS[c.name]) for c in reply.tool_calls
+    ):
+        return "malformed"
+    made = tuple(call.name for call in reply.tool_calls)
+    return "parsed" if made == expected else "missed" if len(made) <= len(expected) else "unwanted"
+
+
+def tool_calls(client: Client, max_tokens: int) -> Dimension:
+    fields = {"tools": _TOOLS, "parallel_tool_calls": True, "temperature": 0, "max_tokens": max_tokens}
+    replies = {name: client.chat(case.prompt, stream=case.stream, **fields) for name, case in _CASES.items()}
+    if all(reply.error for reply in replies.values()):
+        return no_claim("tool_calls", f"the server refuses tools: {replies['single'].error}")
+    outcomes = {name: outcome(reply, _CASES[name].calls) for name, reply in replies.items()}
+    counts = dict.fromkeys(("parsed", "malformed", "leaked"), 0) | Counter(outcomes.values())
+    wrong = ", ".join(f"{name}: {kind}" for name, kind in outcomes.items() if kind != "parsed")
+    detail = ", ".join(f"{count} {kind}" for kind, count in counts.items()) + (f" ({wrong})" if wrong else "")
+    return measured("tool_calls", detail, len(outcomes), bool(wrong), cases=outcomes, **counts)
