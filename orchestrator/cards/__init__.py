@@ -1,0 +1,1 @@
+"""Recorded runs, turned into the generated parts of a model card."""

@@ -1,0 +1,84 @@
+"""Options that several verbs share."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import typer
+
+from orchestrator.errors import BadInput, OrchestratorError
+
+T = TypeVar("T")
+
+
+def _complete_name(incomplete: str) -> list[str]:
+    from orchestrator.registry.load import load_registry
+
+    with suppress(OrchestratorError):
+        return [name for name in load_registry().models if name.startswith(incomplete)]
+    return []
+
+
+def _flag(name: str, help_text: str, metavar: str | None = None) -> Any:
+    return typer.Option(name, help=help_text, metavar=metavar, show_default=False)
+
+
+def _count(name: str, help_text: str, least: int = 1) -> Any:
+    return typer.Option(name, help=help_text, metavar="N", min=least, show_default=False)
+
+
+Name = Annotated[str, typer.Argument(metavar="NAME", autocompletion=_complete_name)]
+OptionalName = Annotated[str | None, typer.Argument(metavar="[NAME]", autocompletion=_complete_name)]
+Names = Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", autocompletion=_complete_name)]
+
+Json = Annotated[bool, _flag("--json", "Print one JSON object.")]
+RegistryPath = Annotated[Path | None, _flag("--registry", "The registry, in place of ./models.toml.", "FILE")]
+
+Force = Annotated[bool, _flag("--force", "Go on though the fit or the gate says no. This can freeze the box.")]
+IgnoreGate = Annotated[bool, _flag("--ignore-gate", "Go on though the gate says no; the fit still applies.")]
+Replace = Annotated[bool, _flag("--replace", "Stop our own server that holds the port.")]
+HealthTimeout = Annotated[int | None, _count("--health-timeout", "Seconds to wait for the load.")]
+Resume = Annotated[bool, _flag("--resume", "Carry on the latest such run, skipping what is done.")]
+
+Url = Annotated[str | None, _flag("--url", "Any OpenAI-compatible server, ending in /v1.", "URL")]
+ModelId = Annotated[str | None, _flag("--model", "The model's id at that URL.", "ID")]
+ApiKeyEnv = Annotated[str | None, _flag("--api-key-env", "The variable that holds the API key.", "VARIABLE")]
+Spend = Annotated[bool, _flag("--spend", "Accept that a hosted API charges for this.")]
+SelfHosted = Annotated[bool, _flag("--self-hosted", "The public address in --url is your own server.")]
+Reasoning = Annotated[Literal["on", "off", "auto"], _flag("--reasoning", "What the server at --url should do.")]
+
+CorpusName = Annotated[Literal["builtin", "edgar", "imported"] | None, _flag("--corpus", "Which filings to ask about.")]
+PromptTokens = Annotated[str | None, _flag("--prompt-tokens", "Length of the built-in documents, such as 16K.", "N")]
+MaxTokens = Annotated[int | None, _count("--max-tokens", "The limit on each answer.")]
+Advisory = Annotated[str | None, _flag("--advisory", "Checks that only warn.", "A,B")]
+JsonSchema = Annotated[bool, _flag("--json-schema", "Hold answers to a JSON schema.")]
+RequestTimeout = Annotated[int | None, _count("--timeout", "Seconds that the server may stay silent.")]
+Junit = Annotated[Path | None, _flag("--junit", "Also write the checks as JUnit XML.", "FILE")]
+
+Preset = Annotated[Literal["quick", "full"] | None, _flag("--preset", "The grid to start from; quick by default.")]
+Lengths = Annotated[str | None, _flag("--lengths", "Prompt lengths.", "1K,8K")]
+Contents = Annotated[str | None, _flag("--contents", "Of prose, code, reasoning, json.", "A,B")]
+Streams = Annotated[str | None, _flag("--streams", "Requests in flight at once.", "1,4")]
+Repeats = Annotated[int | None, _count("--repeats", "Batches for each cell.")]
+OutputTokens = Annotated[int | None, _count("--output-tokens", "Tokens for each request to generate.", 2)]
+
+
+def words(text: str | None) -> list[str]:
+    return [word.strip().lower() for word in (text or "").split(",") if word.strip()]
+
+
+def parsed(flag: str, text: str, parse: Callable[[str], T]) -> T:
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise BadInput("usage", f"{flag}: {error}.") from None
+
+
+def positive_count(flag: str, text: str, most: int = 2**24) -> int:
+    from orchestrator.units import parse_count
+
+    count = parsed(flag, text, parse_count)
+    if not 0 < count <= most:
+        raise BadInput("usage", f"{flag} cannot be {text}.", f"Give a number from 1 to {most:,}.")
+    return count

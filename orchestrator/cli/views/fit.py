@@ -1,0 +1,84 @@
+"""A fit: the verdict, a bar against the box, the parts, and advice."""
+
+from orchestrator.cli.output import Cell, console, say, table, verdict
+from orchestrator.fit.advice import Advice, Option
+from orchestrator.fit.verdict import Fit
+from orchestrator.units import format_count, format_mib
+
+_WIDEST_BAR = 72
+
+
+def _parts(fit: Fit) -> list[tuple[str, float | None, str, str]]:
+    """Each has its own character as well as its own colour, for terminals with none."""
+    parts = [
+        ("weights", fit.weights_mib, "█", "blue"),
+        ("KV cache", fit.kv_mib, "▓", "cyan"),
+        ("recurrent state", fit.state_mib, "▓", "green"),
+        ("compute", fit.compute_mib, "▒", "magenta"),
+        ("draft model", fit.draft_mib, "▒", "blue"),
+        ("projector", fit.projector_mib, "▒", "cyan"),
+        ("later: prompt cache", fit.prompt_cache_mib, "░", "yellow"),
+        ("later: checkpoints", fit.checkpoints_mib, "░", "yellow"),
+    ]
+    return [part for part in parts if part[1] != 0]
+
+
+def _bar(fit: Fit) -> list[Cell]:
+    """The mark stands where the available memory ends."""
+    width, parts, pool = min(console().width - 4, _WIDEST_BAR), _parts(fit), fit.pools[0]
+    # Beside a card, only a share of each part is in the pool that is drawn.
+    now = pool.need_mib / max(fit.need_mib, 1)
+    later = pool.growth_mib / max(fit.prompt_cache_mib + fit.checkpoints_mib, 1)
+    mib_per_cell = max(pool.available_mib, pool.need_mib + pool.growth_mib, 1) / width
+    cells: list[Cell] = []
+    reached = 0.0
+    for name, mib, character, colour in parts:
+        reached += (mib or 0) * (later if name.startswith("later") else now)
+        cells += [(character, colour)] * (round(reached / mib_per_cell) - len(cells))
+    cells += [("·", "dim")] * (width - len(cells))
+    cells.insert(round(pool.available_mib / mib_per_cell), ("|", "bold"))
+    return cells
+
+
+def show_fit(title: str, fit: Fit, advice: Advice, quants: list[Option]) -> None:
+    say(verdict(fit.verdict.upper()), (f"  {title}", "bold"), f" on {fit.box}, by {fit.method}")
+    say("\n", *_bar(fit), "\n")
+    rows: list[list[Cell]] = [[(mark, colour), name, format_mib(mib)] for name, mib, mark, colour in _parts(fit)]
+    now = [row for row in rows if not str(row[1]).startswith("later")]
+    totals: list[list[Cell]] = [
+        ["", ("need" if not fit.unknowns else "need, at least", "bold"), (format_mib(fit.need_mib), "bold")]
+    ]
+    for pool in fit.pools:
+        where = f" ({pool.name})" if len(fit.pools) > 1 or pool.name != "memory" else ""
+        totals += [
+            ["|", f"available{where}", format_mib(pool.available_mib)],
+            ["", f"headroom{where}", format_mib(pool.headroom_mib)],
+        ]
+    table(None, [*now, *totals, *rows[len(now) :], ["", "reserve", format_mib(fit.pools[0].reserve_mib)]])
+    say()
+    for line in _advice(fit, advice):
+        say(line)
+    for heading, options in (("KV type", advice.kv_types), ("Quant", quants)):
+        if options:
+            say()
+            sizes: list[list[Cell]] = [
+                [o.name, *map(format_mib, (o.weights_mib, o.kv_mib, o.headroom_mib)), verdict(o.verdict)]
+                for o in options
+            ]
+            table((heading, "Weights", "KV", "Headroom", "Verdict"), sizes)
+
+
+def _advice(fit: Fit, advice: Advice) -> list[str]:
+    lines = [f"Not counted: {unknown}." for unknown in fit.unknowns]
+    if fit.verdict == "tight":
+        lines.append("It will launch, without room for all that grows later and the reserve.")
+    if advice.max_ctx:
+        goal = "fits" if advice.max_ctx_verdict == "fits" else "launches, tight"
+        lines.append(f"Largest context that {goal}: {format_count(advice.max_ctx)} (--apply writes it).")
+    if advice.cache_ram_mib is not None:
+        lines.append(f"It fits with the prompt cache capped: cache_ram_mib = {advice.cache_ram_mib}")
+    if advice.decode_ceiling_tps:
+        lines.append(
+            f"Decode ceiling from rated bandwidth: {advice.decode_ceiling_tps:,.0f} tokens/s. Real speed is lower."
+        )
+    return lines
