@@ -24,5 +24,6 @@ set_up() {
         tail -n 20 "$venv/install.log" >&2
         exit 3
     fi
+    "$venv/bin/python" -m compileall -q "$root/orchestrator" >&2 || true
     echo "$wanted" | tee "$venv/.installed" >"$stamp"
 }

@@ -36,6 +36,7 @@ _GROUPS: dict[str, dict[str, Callable[..., int]]] = {
         "filings": filings.filings,
     },
 }
+_VERBS = {name: verb for verbs in _GROUPS.values() for name, verb in verbs.items()}
 
 
 class _Grouped(TyperGroup):
@@ -70,12 +71,13 @@ def _root(
     """
 
 
-def build_app() -> typer.Typer:
+def build_app(wanted: str | None = None) -> typer.Typer:
+    """With only the wanted verb, if that is one: building them all takes a tenth of a quick verb's time."""
     # Plain help: drawing it with rich would double the time that it takes.
     app = typer.Typer(cls=_Grouped, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
     app.callback()(_root)
-    for verbs in _GROUPS.values():
-        for name, verb in verbs.items():
+    for name, verb in _VERBS.items():
+        if name == wanted or wanted not in _VERBS:
             app.command(name)(verb)
     return app
 
@@ -83,7 +85,7 @@ def build_app() -> typer.Typer:
 def run(arguments: list[str]) -> int:
     ours = arguments[: arguments.index("--")] if "--" in arguments else arguments
     try:
-        command = typer.main.get_command(build_app())
+        command = typer.main.get_command(build_app(next(iter(arguments), None)))
         exit_code = int(command.main(arguments or ["--help"], "orchestrator", standalone_mode=False) or 0)
         if exit_code != INTERRUPTED or ours[:1] == ["run"]:
             return exit_code
@@ -92,7 +94,7 @@ def run(arguments: list[str]) -> int:
         error = OrchestratorError("interrupted", "Interrupted. Whatever this command had started is stopped.")
         error.exit_code = INTERRUPTED
     except typer.TyperException as usage:
-        verb = [word for word in ours[:1] if any(word in verbs for verbs in _GROUPS.values())]
+        verb = [word for word in ours[:1] if word in _VERBS]
         error = BadInput("usage", usage.format_message(), f"See `{' '.join(['orchestrator', *verb])} --help`.")
     except OrchestratorError as raised:
         error = raised

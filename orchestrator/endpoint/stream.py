@@ -120,7 +120,10 @@ class ReplyReader:
         self._timings = event.timings or self._timings
         if event.choices:
             choice = event.choices[0]
-            self.reply.finish_reason = choice.finish_reason or self.reply.finish_reason
+            if choice.finish_reason and not self.reply.finish_reason:
+                self.reply.finish_reason = choice.finish_reason
+                if choice.finish_reason != "length":  # the end-of-text token is counted, and shows only as this chunk
+                    self._last_token_ms = at_ms
             if text := choice.delta or choice.message:
                 self._take_text(text, at_ms)
 
@@ -151,7 +154,7 @@ class ReplyReader:
 
     def fail(self, kind: str, message: str) -> None:
         if self.reply.error is None:
-            self.reply.error_kind, self.reply.error = kind, message
+            self.reply.error_kind, self.reply.error = kind, message or "the server gave no reason"
 
     def finish(self, at_ms: float) -> Reply:
         if self._unread and not self.reply.error:
@@ -183,7 +186,7 @@ class ReplyReader:
         if not tokens or first_ms is None or self._chunks < 2:
             return None
         # A batching server's first chunk is as full as the rest; a speculating one's holds a single token.
-        per_chunk = max(1, round(tokens / self._chunks))
+        per_chunk = max(1, round((tokens - 1) / self._chunks))  # one may be the unseen last
         by_length = tokens * self._first_characters / self._characters
         in_first_chunk = per_chunk if by_length > (1 + per_chunk) / 2 else 1
         later = tokens - in_first_chunk

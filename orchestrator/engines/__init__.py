@@ -5,6 +5,7 @@ from pathlib import Path
 
 from orchestrator.engines.logs import LogFacts
 from orchestrator.engines.protocol import Engine
+from orchestrator.engines.values import Knobs
 from orchestrator.errors import BadInput
 from orchestrator.registry.values import Model
 
@@ -14,6 +15,17 @@ def engine_for(model: Model) -> Engine:
     from orchestrator.engines.vllm.engine import Vllm
 
     return Vllm(model) if model.engine_spec.kind == "vllm" else LlamaCpp(model)
+
+
+def knobs_for(model: Model) -> Knobs:
+    """`engine_for(model).knobs()`, without importing all that installs and sizes an engine. For `list`."""
+    from orchestrator.engines.llama_cpp import argv as llama_argv
+    from orchestrator.engines.llama_cpp.build import Build
+    from orchestrator.engines.vllm import argv as vllm_argv
+
+    if model.engine_spec.kind == "vllm":
+        return vllm_argv.knobs_of(model, vllm_argv.serve_flags(model))
+    return llama_argv.knobs_of(llama_argv.server_flags(model, None, Build()))
 
 
 def read_log(path: Path) -> LogFacts:

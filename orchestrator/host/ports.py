@@ -45,7 +45,7 @@ def is_taken(host: str, port: int) -> bool:
 
 def is_ours(host: str) -> bool:
     """Whether `host` is an address of this machine."""
-    return _bind_error(host, 0) is None
+    return host == "0.0.0.0" or _bind_error(host, 0) is None
 
 
 def listeners(host: str, port: int) -> set[int | None]:

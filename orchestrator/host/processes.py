@@ -111,7 +111,8 @@ def ignore_hangup() -> None:
 
 
 def on_termination(handler: Callable[[int, Any], object]) -> None:
-    """Handle SIGTERM, and SIGHUP unless nohup has asked for it to be ignored."""
+    """Handle SIGINT and SIGTERM, and SIGHUP unless nohup has asked for it to be ignored."""
+    signal.signal(signal.SIGINT, handler)
     signal.signal(signal.SIGTERM, handler)
     if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         signal.signal(signal.SIGHUP, handler)

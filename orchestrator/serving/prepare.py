@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from orchestrator.engines import engine_for
-from orchestrator.engines.values import Installation, Sizing
+from orchestrator.engines.values import Installation, Knobs, Sizing
 from orchestrator.errors import Failure, Refused
 from orchestrator.fit.advice import advise
 from orchestrator.fit.plan import Sized
 from orchestrator.fit.verdict import Fit, judge
 from orchestrator.host.box import Box, this_box
+from orchestrator.host.ports import is_loopback
 from orchestrator.progress import Progress
 from orchestrator.registry.values import Model
 from orchestrator.runs.folders import StateFolder
@@ -92,3 +93,8 @@ def _on_cards(sizing: Sizing, box: Box) -> float:
 def in_the_way(model: Model, running: Sequence[Server]) -> list[Server]:
     port = engine_for(model).knobs().port
     return [server for server in running if server.port == port or server.name == model.name]
+
+
+def exposure_warnings(model: Model, knobs: Knobs) -> list[str]:
+    exposed = not is_loopback(knobs.host) and not model.api_key_env
+    return [f"OPEN TO THE NETWORK on {knobs.host}:{knobs.port}, with no API key. Set api_key_env."] if exposed else []

@@ -13,7 +13,7 @@ from orchestrator import settings
 from orchestrator.endpoint.values import Endpoint
 from orchestrator.engines import engine_for, read_log
 from orchestrator.engines.values import Allowance, Command, Installation
-from orchestrator.errors import Failure
+from orchestrator.errors import BadInput, Failure
 from orchestrator.fit.audit import audit
 from orchestrator.fit.plan import Sized
 from orchestrator.host import ports, processes, tools
@@ -26,7 +26,7 @@ from orchestrator.runs.locks import locked
 from orchestrator.runs.records import write_record
 from orchestrator.serving.job import DETACH, READY, Job
 from orchestrator.serving.launch import Launch, configuration_of
-from orchestrator.serving.prepare import box_beside, in_the_way, prepare, require_fit
+from orchestrator.serving.prepare import box_beside, exposure_warnings, in_the_way, prepare, require_fit
 from orchestrator.serving.server import Server, all_servers, find_server, running_servers
 from orchestrator.serving.waiting import wait_until_ready
 from orchestrator.units import format_mib, format_seconds
@@ -77,6 +77,12 @@ def _already_serving(model: Model, state: StateFolder, options: StartOptions, pr
 def _clear_to_replace(model: Model, running: list[Server], options: StartOptions) -> list[Server]:
     """Our servers that must stop first. Raises if something holds the port that we may not stop."""
     knobs, ours = engine_for(model).knobs(), in_the_way(model, running)
+    if not ports.is_ours(knobs.host):
+        raise BadInput(
+            "bad_value",
+            f"{model.name}: {knobs.host} is not an address of this machine.",
+            f"Correct host at {model.where}.",
+        )
     if ours and not options.replace:
         other = ours[0]
         how = " with other settings" if other.name == model.name and not other.owner else ""
@@ -168,8 +174,7 @@ def _plan_launch(sized: Sized, installation: Installation, box: Box, force: bool
 
 def _warnings(model: Model, launch: Launch, command: Command) -> Iterator[str]:
     yield from command.warnings
-    if not ports.is_loopback(launch.knobs.host) and not model.api_key_env:
-        yield f"OPEN TO THE NETWORK on {launch.knobs.host}:{launch.knobs.port}, with no API key. Set api_key_env."
+    yield from exposure_warnings(model, launch.knobs)
     if not launch.pinned:
         yield f"its engine is not pinned ({launch.pin})"
     if launch.fit.verdict != "fits":

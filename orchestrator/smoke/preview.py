@@ -7,6 +7,7 @@ from orchestrator.engines.values import Allowance, Command, Knobs
 from orchestrator.errors import OrchestratorError
 from orchestrator.host.box import this_box
 from orchestrator.registry.values import Model
+from orchestrator.serving.prepare import exposure_warnings
 
 
 class Preview(Struct, frozen=True, kw_only=True):
@@ -40,5 +41,5 @@ def preview(model: Model) -> Preview:
         engine=spec.name,
         pin=installation.pin if installation else None,
         download_bytes=sum(file.size_bytes for part in bundle.parts for file in part.missing) if bundle else None,
-        notes=notes + command.warnings,
+        notes=notes + command.warnings + exposure_warnings(model, knobs),
     )

@@ -79,12 +79,12 @@ def add(
 
 def list_models(registry: o.RegistryPath = None, as_json: o.Json = False) -> int:
     """List the registry's models."""
-    from orchestrator.engines import engine_for
+    from orchestrator.engines import knobs_for
     from orchestrator.registry.load import load_registry
     from orchestrator.units import format_count
 
     loaded = load_registry(registry)
-    models = [(model, engine_for(model).knobs()) for model in loaded.models.values()]
+    models = [(model, knobs_for(model)) for model in loaded.models.values()]
     listed = [
         {"name": model.name, "engine": model.engine_spec.name, "port": knobs.port, "ctx_size": knobs.ctx_size}
         | {"reasoning": knobs.reasoning, "kind": model.kind, "primary": model.primary}

@@ -115,6 +115,8 @@ def log(
             raise BadInput("no_log", f"{loaded.model(target).name} has never been launched here.", "Give a log's path.")
         path = server.folder.server_log
     facts = read_log(path)
+    if server and facts.cause == "cpu_fallback" and not server.launch.knobs.gpu_layers:  # it was meant for the CPU
+        facts.outcome, facts.cause, facts.summary, facts.said, facts.fix = "ready", None, None, None, None
     if server and server.ending and server.ending.reason not in ("stopped", "owner_gone"):
         failure = server.failure()
         facts.outcome, facts.cause, facts.summary, facts.fix = "fatal", failure.cause, failure.message, failure.hint

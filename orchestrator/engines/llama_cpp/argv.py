@@ -1,10 +1,10 @@
 """A registry entry, spelled as one build of llama-server wants it."""
 
-from orchestrator.engines.flags import Flags, pairs, thinking_in, user_flags, without_thinking
-from orchestrator.engines.llama_cpp.install import Build
+from orchestrator.engines.flags import Flags, pairs, require_nothink_is_off, thinking_in, user_flags, without_thinking
+from orchestrator.engines.llama_cpp.build import Build
 from orchestrator.engines.values import Knobs
 from orchestrator.errors import BadInput
-from orchestrator.registry.values import Model, Switch
+from orchestrator.registry.values import NOTHINK, Model, Switch
 from orchestrator.weights.values import Bundle
 
 ALL_LAYERS = 999
@@ -76,7 +76,9 @@ def server_flags(model: Model, bundle: Bundle | None, build: Build) -> Flags:
     # The change that hid the memory sizes below level 4 also added this flag. Before it, 4 meant debug.
     words += ["-lv", 4] if build.takes("--no-log-timestamps") else []
     final = Flags(words, canonical, f"{model.name} ({model.where})").then(*extra.words)
-    return final.with_json(KWARGS, kwargs | extra.json(KWARGS)) if kwargs else final
+    final = final.with_json(KWARGS, kwargs | extra.json(KWARGS)) if kwargs else final
+    require_nothink_is_off(model, reasoning_of(final))
+    return final
 
 
 def _extra_flags(model: Model) -> Flags:
@@ -132,7 +134,7 @@ def _sizes(model: Model, build: Build) -> list[object]:
 def _thinking(model: Model, build: Build) -> tuple[list[object], dict[str, object]]:
     """Flags, and arguments for the chat template."""
     reasoning = model.reasoning
-    if reasoning is None and model.name.endswith("-nothink") and reasoning_of(_extra_flags(model)) == "auto":
+    if reasoning is None and model.name.endswith(NOTHINK) and reasoning_of(_extra_flags(model)) == "auto":
         reasoning = "off"
     budget = None if reasoning == "off" else model.reasoning_budget
     kwargs: dict[str, object] = {"reasoning_effort": model.reasoning_effort} if model.reasoning_effort else {}

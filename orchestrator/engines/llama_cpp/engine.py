@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from orchestrator.engines.flags import Flags, require_nothink_is_off, user_flags, wanted_draft, wanted_weights
+from orchestrator.engines.flags import Flags, user_flags, wanted_draft, wanted_weights
 from orchestrator.engines.llama_cpp import argv, install, preflight, sizing
 from orchestrator.engines.values import Allowance, Command, Installation, Knobs, Sizing
 from orchestrator.errors import BadInput
@@ -23,9 +23,7 @@ class LlamaCpp:
         self.model = model
 
     def _flags(self, bundle: Bundle | None = None, installation: Installation | None = None) -> Flags:
-        flags = argv.server_flags(self.model, bundle, install.build_of(installation))
-        require_nothink_is_off(self.model, argv.reasoning_of(flags))
-        return flags
+        return argv.server_flags(self.model, bundle, install.build_of(installation))
 
     def knobs(self) -> Knobs:
         return argv.knobs_of(self._flags())

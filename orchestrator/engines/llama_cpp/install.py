@@ -1,4 +1,4 @@
-"""Find or install the llama.cpp that an engine entry pins, and learn which flags it takes."""
+"""Find or install the llama.cpp that an engine entry pins."""
 
 import os
 import re
@@ -6,9 +6,8 @@ import shutil
 from functools import cache
 from pathlib import Path
 
-from msgspec import Struct
-
 from orchestrator import settings
+from orchestrator.engines.llama_cpp.build import Build
 from orchestrator.engines.pins import archive, conda, git, store
 from orchestrator.engines.values import Installation
 from orchestrator.errors import BadInput, Failure
@@ -18,23 +17,6 @@ from orchestrator.progress import Progress
 from orchestrator.registry.values import EngineSpec
 
 SERVER, FIT_TOOL = "llama-server", "llama-fit-params"
-
-
-class Build(Struct, frozen=True):
-    """What a binary's --help says. Without one, a current build is assumed."""
-
-    help_text: str | None = None
-
-    def takes(self, flag: str) -> bool:
-        if self.help_text is None:
-            return True
-        entry = re.search(rf"^(?:-\S+,\s+)*{re.escape(flag)}(?=[,\s]).*", self.help_text, re.MULTILINE)
-        return entry is not None and "has been removed" not in entry[0]
-
-    @property
-    def speculation_types(self) -> list[str]:
-        listed = re.search(r"^--spec-type\s+(\S+)", self.help_text or "", re.MULTILINE)
-        return re.findall(r"[\w-]+", listed[1]) if listed else []
 
 
 def stray_variables() -> tuple[str, ...]:

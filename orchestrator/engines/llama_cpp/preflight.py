@@ -4,7 +4,8 @@ import re
 import socket
 
 from orchestrator.engines.flags import Flags
-from orchestrator.engines.llama_cpp.install import Build, binary, build_of, clean_environment
+from orchestrator.engines.llama_cpp.build import Build
+from orchestrator.engines.llama_cpp.install import binary, build_of, clean_environment
 from orchestrator.engines.logs import clean
 from orchestrator.engines.values import Installation
 from orchestrator.errors import BadInput, Failure

@@ -5,7 +5,7 @@ import math
 import re
 from typing import Any
 
-from orchestrator.engines.flags import Flags, pairs, thinking_in, user_flags, without_thinking
+from orchestrator.engines.flags import Flags, pairs, require_nothink_is_off, thinking_in, user_flags, without_thinking
 from orchestrator.engines.values import Allowance, Knobs
 from orchestrator.errors import BadInput
 from orchestrator.registry.values import NOTHINK, Model
@@ -82,7 +82,9 @@ def serve_flags(model: Model, bundle: Bundle | None = None) -> Flags:
     words += ["--enable-prompt-tokens-details", "--enable-tokenizer-info-endpoint"]
     flags = Flags(words, canonical, f"{model.name} ({model.where})").then(*extra.words)
     flags = flags.with_json(KWARGS, kwargs | users_kwargs)
-    if knobs_of(model, flags).reasoning_budget is not None and "--reasoning-parser" not in flags:
+    knobs = knobs_of(model, flags)
+    require_nothink_is_off(model, knobs.reasoning)
+    if knobs.reasoning_budget is not None and "--reasoning-parser" not in flags:
         raise flags.error("vLLM takes a reasoning budget only with a parser.", 'Set reasoning_parser, such as "qwen3".')
     return flags
 

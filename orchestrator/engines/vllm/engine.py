@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from orchestrator.engines.flags import require_nothink_is_off, user_flags, wanted_draft, wanted_weights
+from orchestrator.engines.flags import user_flags, wanted_draft, wanted_weights
 from orchestrator.engines.values import Allowance, Command, Installation, Knobs, RemoteRank, Sizing, is_secret
 from orchestrator.engines.vllm import argv, install, nodes, sizing
 from orchestrator.errors import BadInput
@@ -27,9 +27,7 @@ class Vllm:
         self.model = model
 
     def knobs(self) -> Knobs:
-        knobs = argv.knobs_of(self.model, argv.serve_flags(self.model))
-        require_nothink_is_off(self.model, knobs.reasoning)
-        return knobs
+        return argv.knobs_of(self.model, argv.serve_flags(self.model))
 
     def varied(self, *, ctx_size: int | None = None, kv_type: str | None = None, plain: bool = False) -> Model:
         model, extra = self.model, user_flags(self.model, argv.canonical)
