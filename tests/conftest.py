@@ -1,0 +1,68 @@
+import os
+
+import pytest
+from hypothesis import settings as hypothesis_settings
+
+from tests.support.hub import Hub
+from tests.support.project import TEST_CACHE, Project, pull_default_model
+from tests.support.scripted import ScriptedServer
+
+hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis_settings.load_profile("seeded")
+
+for name in [name for name in os.environ if name.startswith(("LOCAL_LLM_", "LLAMA_", "OPENAI_"))]:
+    del os.environ[name]
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path, monkeypatch):
+    """No test sees the user's cache or another test's, and none reaches the real hub by accident."""
+    monkeypatch.setenv("LOCAL_LLM_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("LOCAL_LLM_STATE_DIR", str(tmp_path / "state"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+
+@pytest.fixture(scope="session")
+def tiny():
+    """The real llama-server b9222 and the real default model, kept between test runs."""
+    return pull_default_model(TEST_CACHE)
+
+
+@pytest.fixture
+def project(tmp_path):
+    made = Project(tmp_path)
+    yield made
+    made.close()
+
+
+@pytest.fixture
+def real(project, tiny):
+    """A project whose `tiny` and `tiny-nothink` are the default pair."""
+    project.use(tiny)
+    return project
+
+
+@pytest.fixture
+def scripted():
+    servers = []
+
+    def start(**script):
+        servers.append(ScriptedServer(**script))
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.close()
+
+
+@pytest.fixture
+def hub(project):
+    served = Hub()
+    project.env |= {
+        "HF_ENDPOINT": served.url,
+        "HF_HUB_OFFLINE": "0",
+        "HF_HOME": str(project.path / "hf"),
+        "HF_TOKEN": "",
+    }
+    yield served
+    served.close()

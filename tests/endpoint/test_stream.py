@@ -1,0 +1,96 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from orchestrator.endpoint import stream
+from orchestrator.endpoint.client import Client
+from orchestrator.endpoint.stream import ReplyReader
+from orchestrator.endpoint.values import Endpoint
+from tests.support.project import reference
+from tests.support.scripted import changing
+
+
+def event(delta=None, finish=None, **rest):
+    fields = {"choices": [{"delta": delta or {}, "finish_reason": finish}], **rest}
+    return f"data: {json.dumps(fields, ensure_ascii=False)}\r\n\r\n"
+
+
+def read(*timed):
+    reader = ReplyReader()
+    for at_ms, data in timed:
+        reader.feed(data if isinstance(data, bytes) else data.encode(), at_ms)
+    return reader.finish(timed[-1][0] if timed else 0)
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from(["content", "reasoning", "reasoning_content"]), st.text())), st.integers(1, 90)
+)
+def test_text_survives_any_split_of_the_bytes(parts, size):
+    data = ("".join(event({field: text}) for field, text in parts) + event(finish="stop") + "data: [DONE]").encode()
+    reply = read(*((0, data[at : at + size]) for at in range(0, len(data), size)))
+    assert reply.error is None
+    assert reply.content == "".join(text for field, text in parts if field == "content")
+    assert reply.reasoning == "".join(text for field, text in parts if field != "content")
+
+
+@given(st.lists(st.binary() | st.sampled_from([b"data: ", b"\n", b"{}", b'{"choices":[{"delta":7}]}', b"error: "])))
+def test_noise_is_an_error_never_an_answer_or_a_crash(pieces):
+    assert read(*enumerate(pieces)).error
+
+
+@pytest.mark.parametrize(("first", "later"), [(1, 1), (4, 4), (1, 4)], ids=["plain", "batched", "speculative"])
+def test_time_per_token_holds_however_tokens_are_chunked(first, later):
+    chunks = [(500 + 10 * later * n, event({"content": "word" * (later if n else first)})) for n in range(17)]
+    usage = {"completion_tokens": first + 16 * later}
+    reply = read((1, event({"role": "assistant", "content": ""})), *chunks, (9000, event(finish="length", usage=usage)))
+    assert (reply.ttft_ms, reply.tpot_ms) == (500, 10)
+
+
+def test_the_first_token_may_be_reasoning_and_the_last_may_be_unseen():
+    usage = {"completion_tokens": 3}
+    reply = read(
+        (5, event({"reasoning": "hm"})), (15, event({"content": "9"})), (25, event(finish="stop", usage=usage))
+    )
+    assert (reply.ttft_ms, reply.first_answer_ms, reply.tpot_ms) == (5, 15, 10)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cached"),
+    [
+        ({"timings": {"cache_n": 7}}, 7),
+        ({"usage": {"prompt_tokens_details": {"cached_tokens": 0}}}, 0),
+        ({"usage": {"prompt_cache_hit_tokens": 5}}, 5),
+        ({"usage": {"prompt_tokens_details": None}}, None),
+    ],
+)
+def test_every_spelling_of_the_cache_counter(fields, cached):
+    assert read((0, event(finish="stop", **fields))).cached_tokens == cached
+
+
+def test_a_recorded_vllm_stream():
+    reply = read((0, reference("logs/vllm-stream-reasoning.sse").read_bytes()))
+    assert (reply.error, reply.reasoning_field, reply.reasoning_tokens, reply.content[-1]) == (
+        None,
+        "reasoning",
+        2,
+        "I",
+    )
+
+
+def test_a_reply_over_the_limit_is_refused(monkeypatch):
+    monkeypatch.setattr(stream, "MAX_EVENT_BYTES", 100)
+    assert read((0, "data: " + "x" * 200)).error_kind == "too_large"
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind"), [("cut", "cut"), ("error_line", "stream"), (503, "http"), ("hang", "timeout")]
+)
+def test_a_broken_request_is_an_error_that_hides_the_key(scripted, monkeypatch, fault, kind):
+    monkeypatch.setenv("KEY", "very-secret")
+    with Client(
+        Endpoint(scripted(answer=changing(fault=fault)).endpoint.base_url, "m", "KEY"), timeout_s=0.5
+    ) as client:
+        reply = client.chat("What is 81 / 9?")
+    assert (reply.error_kind, "very-secret" in reply.error) == (kind, False)

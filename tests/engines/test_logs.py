@@ -1,0 +1,133 @@
+import json
+import tracemalloc
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from orchestrator.engines import read_log
+from orchestrator.engines.llama_cpp import log as llama_log
+from orchestrator.engines.vllm import log as vllm_log
+from tests.support.project import reference
+
+LOAD = """load_tensors: offloaded 3/4 layers to GPU
+load_tensors:        CUDA0 model buffer size =   100.00 MiB
+llama_context: constructing llama_context
+llama_context: n_ctx         = 512
+llama_kv_cache: size =   10.00 MiB (   512 cells,   2 layers,  1/1 seqs)
+llama_kv_cache: size =    2.50 MiB (   256 cells,   2 layers,  1/1 seqs)
+llama_memory_recurrent: size =    4.00 MiB (     1 cells,  2 layers,  1 seqs)
+sched_reserve:      CUDA0 compute buffer size =    7.00 MiB
+sched_reserve:      CUDA0 compute buffer size =    7.00 MiB
+"""
+WITH_TRIAL = f"""common_init_result: fitting params to device memory ...
+{LOAD}common_fit_params: fitting params to free memory took 0.20 seconds
+{LOAD}\x1b[32mslot   load_model: id  0 | task -1 | new slot, n_ctx = 512\x1b[0m
+main: server is listening on http://127.0.0.1:8080
+"""
+
+
+def test_every_reference_log_gives_its_expected_values():
+    folder = reference("logs")
+    expected = {
+        name: want for name, want in json.loads((folder / "expected.json").read_text()).items() if name[0] != "_"
+    }
+    assert len(expected) == 27
+    for name, want in expected.items():
+        facts = read_log(folder / name)
+        devices = {
+            kind: facts.by_device.get(kind, {}) for kind in ("kv", "weights", "compute", "projector_compute", "free")
+        }
+        found = {
+            "outcome": facts.outcome,
+            "cause": facts.cause,
+            "kv_mib": facts.kv_mib,
+            "kv_parts_mib": facts.kv_parts_mib,
+            "kv_mib_by_device": devices["kv"],
+            "rs_mib": facts.state_mib,
+            "dsv4_state_mib": facts.state_mib,
+            "weights_mib": devices["weights"],
+            "compute_mib": devices["compute"],
+            "mmproj_compute_mib": devices["projector_compute"],
+            "mmproj_weights_mib": facts.projector_mib,
+            "device_free_mib": devices["free"],
+            "n_ctx": facts.ctx_size or (int(facts.details["n_ctx"]) if "n_ctx" in facts.details else None),
+            "n_ctx_slot": facts.ctx_per_slot,
+            "n_slots": facts.slots,
+            "layers_offloaded": facts.layers_total and f"{facts.layers_offloaded}/{facts.layers_total}",
+            "kv_tokens": facts.kv_tokens,
+            "max_concurrency": facts.max_concurrency,
+            "attention_block_tokens": facts.block_tokens,
+            "weights_gib": round((facts.weights_mib or 0) / 1024, 2),
+            "kv_gib": round((facts.kv_mib or 0) / 1024, 2),
+            "cuda_graph_gib": round((facts.compute_mib or 0) / 1024, 2),
+        }
+        assert {key: found[key] for key in want if key in found} == {k: v for k, v in want.items() if k in found}, name
+        assert facts.cause == want.get("cause"), name
+        for key in ("architecture", "ggml_type", "port", "argument", "file", "free_gib", "available_gib"):
+            assert str(want.get(key)) == facts.details.get(key, "None") or key not in want, name
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_only_the_real_load_is_counted(tmp_path, encoding):
+    (tmp_path / "log").write_bytes(WITH_TRIAL.replace("\n", "\r\n").encode(encoding))
+    facts = read_log(tmp_path / "log")
+    assert (facts.weights_mib, facts.kv_mib, facts.state_mib, facts.compute_mib) == (100, 12.5, 4, 7)
+    assert (facts.outcome, facts.ctx_per_slot, facts.layers_offloaded) == ("ready", 512, 3)
+
+
+def test_a_log_with_no_sizes_gives_null(project):
+    (project.path / "x.log").write_text("main: server is listening on http://127.0.0.1:1\n")
+    found = project.json("log", "x.log")
+    assert [found[key] for key in ("kv_mib", "state_mib", "kv_tokens", "cause")] == [None] * 4
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("error loading model: unknown model architecture: 'deepseek4-dspark'", "unknown_architecture"),
+        ("llama_kv_cache_unified: KV self size  = 8.00 MiB, K (f16): 4.00 MiB", None),
+        ("ggml_cuda_host_malloc: failed to allocate 9.00 MiB of pinned memory: out of memory", None),
+        (
+            "failed to initialize the context: quantized V cache was requested, but this requires",
+            "v_cache_needs_flash_attn",
+        ),
+        ("CUDA error: an illegal memory access was encountered", "device_lost"),
+        ("CUDA error: out of memory", "out_of_memory"),
+        ("WARNING [system_utils.py:255] This can cause `OSError: [Errno 24] Too many open files`", None),
+        ("INFO [gpu_worker.py:1] Free memory on device (90/121 GiB) on startup. Desired utilization is", None),
+        ("OSError: [Errno 98] Address already in use", "bind_failed"),
+        ("usage: vllm [-h]\nvllm: error: unrecognized arguments: --bogus", "bad_argument"),
+    ],
+)
+def test_causes(tmp_path, line, cause):
+    (tmp_path / "log").write_text(line)
+    assert read_log(tmp_path / "log").cause == cause
+
+
+def test_a_huge_log_with_a_huge_line_takes_little_memory(tmp_path):
+    (tmp_path / "log").write_text(WITH_TRIAL + "x" * 30_000_000 + "\nCUDA error: unspecified launch failure\n")
+    tracemalloc.start()
+    facts = read_log(tmp_path / "log")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (facts.kv_mib, facts.cause, peak < 8_000_000) == (12.5, "device_lost", True)
+
+
+FRAGMENTS = [
+    *WITH_TRIAL.split(),
+    "KV cache size:",
+    "tokens",
+    "GiB",
+    "unknown model architecture: '{x}'",
+    ",",
+    "9" * 400,
+]
+
+
+@given(st.lists(st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=5), max_size=12).map(" ".join)))
+def test_noise_never_breaks_a_reader_or_changes_a_finished_load(noise):
+    assert (vllm_log.parse(noise).kv_tokens or 0) >= 0
+    assert (llama_log.parse(noise).kv_mib or 0) >= 0
+    after_ready = [line for line in noise if "loading model" not in line]
+    assert llama_log.parse([*WITH_TRIAL.splitlines(), *after_ready]).kv_mib == 12.5

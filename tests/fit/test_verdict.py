@@ -1,0 +1,75 @@
+import pytest
+
+from orchestrator.engines.values import Sizing
+from orchestrator.fit.plan import what_if
+from orchestrator.fit.verdict import judge
+from orchestrator.host.box import Box, choose_box
+from orchestrator.host.memory import Pool
+from orchestrator.units import GIB, parse_size
+from tests.support.models import dense_model, huge_model
+
+
+@pytest.mark.parametrize(
+    ("box", "weights", "kv_gib", "verdict"),
+    [
+        ("gb10", ["96.8GB"], 3, "fits"),
+        ("gb10", ["104.2GB"], 3, "tight"),
+        ("gb10", ["155GB"], 3, "no"),
+        ("gb10", ["96.8GB", "63GB"], 3, "no"),
+        ("gb10", ["110,322,537,056"], 5, "tight"),
+        ("gb10", ["96.8GiB"], 3, "tight"),
+        ("halo", ["96.8GB"], 3, "no"),
+        ("rtx5090", ["96.8GB"], 3, "no"),
+        ("rtx5090", ["20GB"], 3, "fits"),
+    ],
+)
+def test_what_ifs(box, weights, kv_gib, verdict):
+    sizings = [what_if(parse_size(size), kv_gib * GIB, 3 * GIB) for size in weights]
+    assert judge(sizings, choose_box(box)).verdict == verdict
+
+
+def test_a_lower_bound_proves_no_and_never_fits():
+    fits = [judge([what_if(gb * 10**9, None, None)], choose_box("gb10")) for gb in (10, 90, 155)]
+    assert [(fit.verdict, fit.may_launch) for fit in fits] == [("unknown", True), ("unknown", False), ("no", False)]
+
+
+def test_each_card_is_a_pool_beside_the_host():
+    box = Box("two cards", Pool("memory", 64000, 60000), (Pool("CUDA0", 24000, 23000), Pool("CUDA1", 24000, 9000)))
+
+    def verdict(host, *cards):
+        fit = judge([Sizing(method="engine", weights_mib=host + sum(cards), host_mib=host, card_mib=cards)], box)
+        return fit.verdict, fit.pools[0].name
+
+    assert verdict(500, 20000, 7000) == ("fits", "CUDA1")
+    assert verdict(500, 10000, 10000) == ("no", "CUDA1")
+    assert verdict(70000, 1000, 1000) == ("no", "memory")
+    assert verdict(40000) == ("fits", "memory")
+
+
+def test_sizes_without_a_clear_unit_are_refused(project):
+    for size in ("96.8", "96G", "lots"):
+        assert project.error("fit", "--weights-size", size, code=2)["cause"] == "usage"
+
+
+@pytest.mark.parametrize("box", [[], ["--box", "gb10"]], ids=["engine", "formula"])
+def test_the_advised_context_fits_and_a_larger_one_does_not(real, box):
+    real.model("m", engine="cpu", file=dense_model(real.path, layers=32, width=4096)[0], ctx_size=131072, n_parallel=1)
+    real.registry_path.write_text("# kept\n" + real.registry_path.read_text())
+    memory = ["--memory", "18GiB", *box]
+    real.run("fit", "m", *memory, "--ctx", "2000K", "--apply", code=1)
+    fit = real.json("fit", "m", *memory)
+    assert (fit["verdict"], real.entry("m").ctx_size) == ("tight", 131072)
+    assert [option["kv_mib"] / fit["kv_mib"] for option in fit["kv_types"]] == [34 / 64, 18 / 64]
+    assert real.json("fit", "m", *memory, "--ctx", int(fit["max_ctx"] * 1.2))["verdict"] == "tight"
+    assert real.json("fit", "m", *memory, "--apply")["verdict"] == "fits"
+    assert real.entry("m").ctx_size == fit["max_ctx"]
+    assert real.registry_path.read_text().startswith("# kept\n")
+
+
+def test_the_advised_cache_cap_makes_it_fit(project):
+    project.model("m", file=huge_model(project.path)[0], ctx_size=32768, n_parallel=1)
+    fit = project.json("fit", "m", "--box", "gb10")
+    assert (fit["verdict"], fit["decode_ceiling_tps"]) == ("tight", pytest.approx(273 / 94.6, abs=0.1))
+    project.model("m", cache_ram_mib=fit["cache_ram_mib"])
+    assert project.json("fit", "m", "--box", "gb10")["verdict"] == "fits"
+    assert project.json("fit", "m", "m-nothink", "--box", "gb10", code=1)["verdict"] == "no"

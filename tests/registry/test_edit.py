@@ -1,0 +1,33 @@
+import pytest
+
+from orchestrator.errors import BadInput
+from orchestrator.registry.edit import add_model, set_value
+from orchestrator.registry.load import load_registry
+
+TEXT = '# café\r\n[models.qwen3.5]\r\nfile = "x"\r\nctx_size = 4096  # small\r\nport = 8080\r\n'
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_an_edit_keeps_comments_encoding_and_line_ends(tmp_path, encoding):
+    path = tmp_path / "models.toml"
+    path.write_bytes(TEXT.encode(encoding))
+    set_value(load_registry(path), "qwen3.5-nothink", "ctx_size", 8192)
+    assert path.read_bytes() == TEXT.replace("4096", "8192").encode(encoding)
+
+
+def test_add_appends_a_pair_on_a_free_port(tmp_path):
+    path = tmp_path / "models.toml"
+    path.write_bytes(TEXT.encode())
+    registry = add_model(load_registry(path), "new.1", {"repo": "o/r"}, twin=True)
+    assert path.read_bytes().startswith(TEXT.encode())
+    assert b"\n" not in path.read_bytes().replace(b"\r\n", b"")
+    assert registry.model("new.1-nothink").port == registry.model("new.1").port != 8080
+
+
+@pytest.mark.parametrize(("name", "values"), [("qwen3.5", {"file": "y"}), ("other", {"file": "y", "engine": "none"})])
+def test_an_edit_that_would_not_load_changes_nothing(tmp_path, name, values):
+    path = tmp_path / "models.toml"
+    path.write_bytes(TEXT.encode())
+    with pytest.raises(BadInput):
+        add_model(load_registry(path), name, values, twin=False)
+    assert path.read_bytes() == TEXT.encode()

@@ -1,0 +1,84 @@
+"""Faults that a real llama-server cannot be made to show."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from orchestrator.host.processes import wait_until
+from orchestrator.runs.folders import StateFolder
+from orchestrator.serving.prepare import box_beside
+from orchestrator.serving.server import running_servers
+from tests.support import fake_engine
+from tests.support.project import ROOT
+
+
+@pytest.mark.parametrize(
+    ("fault", "keys", "cause"),
+    [
+        ("stall", {"stall_timeout_s": 2}, "stalled"),
+        ("slow", {"stall_timeout_s": 2, "health_timeout_s": 4}, "health_timeout"),
+        ("crash", {}, "out_of_memory"),
+        ("no_token", {}, "cannot_generate"),
+        ("frozen", {"stall_timeout_s": 3}, "cannot_generate"),
+    ],
+)
+def test_a_load_that_goes_wrong_names_its_cause_and_leaves_nothing(project, fault, keys, cause):
+    fake_engine.install(project, fault, **keys)
+    error = project.error("serve", "fake", code=3)
+    assert (error["cause"], Path(error["log"]).exists(), bool(error["hint"])) == (cause, True, True)
+    assert project.processes() == []
+
+
+def test_the_environments_timeout_beats_the_registrys(project):
+    fake_engine.install(project, "slow", health_timeout_s=500)
+    project.env["LOCAL_LLM_HEALTH_TIMEOUT_S"] = "1"
+    assert "after 1.0 s" in project.error("serve", "fake", code=3)["message"]
+
+
+def test_a_stranger_that_takes_the_port_during_the_load_is_not_taken_for_ours(project, scripted):
+    fake_engine.install(project, "stall")
+    serving = project.start("serve", "fake", "--json")
+    assert wait_until(lambda: list(project.state.rglob("server.log")), 30)
+    scripted(port=project.port, name="fake")
+    assert '"port_taken"' in serving.communicate()[0]
+
+
+@pytest.mark.parametrize("victim", [None, "pid", "supervisor_pid"])
+def test_a_stubborn_tree_and_its_shared_memory_go_but_a_neighbours_stays(project, victim):
+    fake_engine.install(project, "stubborn")
+    ours, theirs = (Path(f"/dev/shm/psm_{name}_{project.port}") for name in ("test", "neighbour"))
+    served = project.json("serve", "fake")
+    theirs.write_text("x")
+    try:
+        assert ours.exists()
+        if victim:
+            os.kill(served[victim], signal.SIGKILL)
+        project.run("stop")
+        assert (project.processes(), ours.exists(), theirs.exists()) == ([], False, True)
+    finally:
+        theirs.unlink()
+
+
+def test_a_twin_that_is_being_replaced_gives_its_memory_back(project, monkeypatch):
+    fake_engine.install(project, ctx_size=131072)
+    project.json("serve", "fake")
+    running = running_servers(StateFolder(project.state))
+    box = box_beside([])
+    monkeypatch.setattr("orchestrator.serving.prepare.this_box", lambda: box)
+    given_back = box_beside(running, running).host.available_mib - box_beside(running).host.available_mib
+    assert given_back == pytest.approx(
+        min(running[0].launch.sizing.need_mib, box.host.total_mib - box.host.available_mib)
+    )
+
+
+@pytest.mark.slow
+def test_a_few_rounds_of_fault_injection(tiny):
+    argv = [sys.executable, "-m", "scripts.inject_faults", "--rounds", "10", "--seed", "1"]
+    done = subprocess.run(argv, cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "10 rounds, 0 with a problem"), (
+        done.stdout + done.stderr
+    )

@@ -1,0 +1,83 @@
+"""GGUF files that are all header: the tensors are a sparse hole."""
+
+import math
+
+import gguf
+import numpy as np
+
+Q8_0, F32 = gguf.GGMLQuantizationType.Q8_0, gguf.GGMLQuantizationType.F32
+
+
+def write_sparse(path, architecture, metadata, tensors, vocabulary=0):
+    """`tensors` maps a name to its shape, rows first."""
+    writer = gguf.GGUFWriter(path, architecture)
+    for key, value in metadata.items():
+        key = key if key.startswith("split.") else f"{architecture}.{key}"
+        kind = {
+            "split.no": writer.add_uint16,
+            "split.count": writer.add_uint16,
+            "split.tensors.count": writer.add_int32,
+        }
+        by_type = {int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}
+        kind.get(key, by_type[type(value)])(key, value)
+    writer.add_tokenizer_model("gpt2" if vocabulary else "none")
+    if vocabulary:
+        writer.add_tokenizer_pre("gpt-2")
+        writer.add_token_list([f"token{index}" for index in range(vocabulary)])
+        writer.add_token_types([1] * vocabulary)
+        writer.add_token_merges([f"token {index}" for index in range(vocabulary)])
+    total = 0
+    for name, shape in tensors.items():
+        kind = Q8_0 if len(shape) > 1 else F32
+        block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+        size = math.prod(shape) // block * block_bytes
+        writer.add_tensor_info(name, shape, np.dtype(np.float32), size, raw_dtype=kind)
+        total += writer.ggml_pad(size, 32)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    with path.open("r+b") as file:
+        file.truncate(writer.ggml_pad(path.stat().st_size, 32) + total)
+    return path
+
+
+def dense_model(
+    folder, name="dense-Q8_0", layers=2, width=256, shards=1, vocabulary=0, architecture="llama", ctx=131072
+):
+    """A llama-shaped model. 104 layers of width 8192 make 97 GB."""
+    heads, tokens, inner = width // 128, vocabulary or 1024, width * 7 // 2
+    kv_heads = max(heads // 8, 1)
+    metadata = {
+        "block_count": layers,
+        "context_length": ctx,
+        "embedding_length": width,
+        "feed_forward_length": inner,
+        "vocab_size": tokens,
+        "attention.head_count": heads,
+        "attention.head_count_kv": kv_heads,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+    }
+    layer = {"attn_norm": (width,), "ffn_norm": (width,), "attn_q": (width, width), "attn_output": (width, width)}
+    layer |= {"attn_k": (kv_heads * 128, width), "attn_v": (kv_heads * 128, width)}
+    layer |= {"ffn_gate": (inner, width), "ffn_up": (inner, width), "ffn_down": (width, inner)}
+    tensors = {"token_embd.weight": (tokens, width), "output_norm.weight": (width,), "output.weight": (tokens, width)}
+    tensors |= {f"blk.{index}.{part}.weight": shape for index in range(layers) for part, shape in layer.items()}
+    folder.mkdir(parents=True, exist_ok=True)
+    if shards == 1:
+        return [write_sparse(folder / f"{name}.gguf", architecture, metadata, tensors, vocabulary)]
+    return [
+        write_sparse(
+            folder / f"{name}-{index + 1:05}-of-{shards:05}.gguf",
+            architecture,
+            ({} if index else metadata)
+            | {"split.no": index, "split.count": shards, "split.tensors.count": len(tensors)},
+            dict(list(tensors.items())[index::shards]),
+            0 if index else vocabulary,
+        )
+        for index in range(shards)
+    ]
+
+
+def huge_model(folder, vocabulary=0):
+    return dense_model(folder, "huge-UD-Q2_K_XL", layers=104, width=8192, shards=3, vocabulary=vocabulary)

@@ -1,0 +1,116 @@
+"""An OpenAI-compatible server that is right in every way but the ones that a test asks for.
+
+It is for faults and timings that a real engine cannot be made to produce. A token is four characters.
+"""
+
+import json
+import os
+import time
+
+from orchestrator.endpoint.values import Endpoint
+from orchestrator.extraction.builtin import COMPANIES
+from tests.support.http import Loopback
+
+_TRUTH = {
+    filing.question(item): f"{item.value:.2f}".removesuffix(".00")
+    for filing in (company.filing() for company in COMPANIES)
+    for item in filing.items
+}
+
+
+def prompt_of(body):
+    return "\n".join(message["content"] for message in body["messages"])
+
+
+def right_answer(body):
+    prompt = prompt_of(body)
+    answer = (
+        "9" if "81 / 9" in prompt else next((value for question, value in _TRUTH.items() if question in prompt), None)
+    )
+    if answer is None:
+        return {"content": "word" * body.get("max_tokens", 8), "finish_reason": "length"}
+    return {"content": json.dumps({"answer": answer}) if "response_format" in body else answer}
+
+
+def changing(**changes):
+    """The right answer with some fields changed."""
+    return lambda body: right_answer(body) | changes
+
+
+class ScriptedServer(Loopback):
+    """`answer` gives a message's fields, and may add finish_reason, tokens, token_s, timings or a fault."""
+
+    def __init__(self, answer=right_answer, cached=lambda shared, total: shared, port=0, **options):
+        self.answer, self.cached = answer, cached
+        self.name, self.ctx, self.slots = (
+            options.get("name", "scripted"),
+            options.get("ctx", 8192),
+            options.get("slots", 4),
+        )
+        self.first_token_s, self.token_s = options.get("first_token_s", 0), options.get("token_s", 0)
+        self.per_chunk, self.extra = options.get("per_chunk", 1), options.get("extra", {})
+        self.bodies, self._last_prompt = [], ""
+        super().__init__(port)
+        self.endpoint = Endpoint(f"{self.url}/v1", "scripted")
+        self.flags = ["--url", self.endpoint.base_url, "--model", "scripted"]
+
+    def handle(self, request):
+        body = request.body()
+        replies = {
+            "/health": {},
+            "/v1/models": {"data": [{"id": self.name}]},
+            "/props": {"default_generation_settings": {"n_ctx": self.ctx}, "total_slots": self.slots},
+            "/tokenize": lambda body: {"tokens": [0] * (len(body.get("content", "")) // 4)},
+        } | self.extra
+        if request.path == "/v1/chat/completions":
+            self._chat(request, body)
+        elif (found := replies.get(request.path)) is None:
+            request.reply({}, 404)
+        else:
+            request.reply(found(body) if callable(found) else found)
+
+    def _chat(self, request, body):
+        self.bodies.append(body)
+        answer, prompt = dict(self.answer(body)), prompt_of(body)
+        fault, finish = answer.pop("fault", None), answer.pop("finish_reason", "stop")
+        if fault == "hang":
+            self.closing.wait(60)
+            return
+        if isinstance(fault, int):
+            request.reply({"error": {"message": f"scripted fault for {request.headers.get('Authorization')}"}}, fault)
+            return
+        tokens, timings, token_s = (
+            answer.pop("tokens", None),
+            answer.pop("timings", {}),
+            answer.pop("token_s", self.token_s),
+        )
+        size = 4 * self.per_chunk
+        deltas = [
+            {field: answer[field][start : start + size]}
+            for field in ("reasoning_content", "reasoning", "content")
+            for start in range(0, len(answer.get(field, "")), size)
+        ] + [{"tool_calls": [call | {"index": index}]} for index, call in enumerate(answer.get("tool_calls", []))]
+        shared, self._last_prompt = len(os.path.commonprefix([prompt, self._last_prompt])) // 4, prompt  # noqa: RUF071
+        usage = {"prompt_tokens": len(prompt) // 4, "completion_tokens": tokens or len(deltas) * self.per_chunk}
+        if (cached := self.cached(shared, len(prompt) // 4)) is not None:
+            usage["prompt_tokens_details"] = {"cached_tokens": max(cached, 0)}
+        closing = {"model": self.name, "usage": usage, "timings": timings}
+        if not body.get("stream"):
+            request.reply({"choices": [{"message": answer, "finish_reason": finish}], **closing})
+            return
+
+        def send(event):
+            request.wfile.write(f"data: {json.dumps(event)}\n\n".encode())
+
+        request.begin(200, {"Content-Type": "text/event-stream"})
+        send({"choices": [{"delta": {"role": "assistant", "content": ""}}]})
+        started = time.perf_counter()
+        for index, delta in enumerate(deltas):
+            time.sleep(max(started + self.first_token_s + index * token_s * self.per_chunk - time.perf_counter(), 0))
+            send({"choices": [{"delta": delta}]})
+        if fault == "error_line":
+            request.wfile.write(b'error: {"code":400,"message":"the request exceeds the context"}\n\ndata: [DONE]\n\n')
+        elif fault != "cut":
+            send({"choices": [{"delta": {}, "finish_reason": finish}]})
+            send({"choices": [], **closing})
+            request.wfile.write(b"data: [DONE]\n\n")
