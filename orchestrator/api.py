@@ -63,7 +63,7 @@ def serve(
     loaded = _registry(registry)
     model, state = loaded.model(name), state_folder(loaded)
     folder = state.new_run("serve").entry(name)
-    with served(model, state, folder, StartOptions(force=force, replace=replace), progress) as server:
+    with served(model, state, folder, StartOptions(force=force, replace=replace, shared=True), progress) as server:
         yield Served(server, model)
 
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import typer
 
 from orchestrator.errors import BadInput, OrchestratorError
+from orchestrator.units import parse_count, parse_size
 
 T = TypeVar("T")
 
@@ -75,9 +76,11 @@ def parsed(flag: str, text: str, parse: Callable[[str], T]) -> T:
         raise BadInput("usage", f"{flag}: {error}.") from None
 
 
-def positive_count(flag: str, text: str, most: int = 2**24) -> int:
-    from orchestrator.units import parse_count
+def total_size(flag: str, texts: list[str] | None) -> int | None:
+    return sum(parsed(flag, text, parse_size) for text in texts) if texts else None
 
+
+def positive_count(flag: str, text: str, most: int = 2**24) -> int:
     count = parsed(flag, text, parse_count)
     if not 0 < count <= most:
         raise BadInput("usage", f"{flag} cannot be {text}.", f"Give a number from 1 to {most:,}.")

@@ -3,14 +3,12 @@
 from typing import Literal
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from orchestrator.engines import engine_for
 from orchestrator.engines.values import Installation, Sizing
 from orchestrator.errors import BadInput
 from orchestrator.host.box import Box
-from orchestrator.registry.edit import set_value
-from orchestrator.registry.values import Model, Registry
+from orchestrator.registry.values import Model
 from orchestrator.units import MIB
 from orchestrator.weights.values import Bundle
 
@@ -53,10 +51,3 @@ def what_if(weights_bytes: int, kv_bytes: int | None, compute_bytes: int | None)
         unknowns=tuple(name for name, size in missing.items() if size is None),
         prompt_cache_mib=_WHAT_IF_PROMPT_CACHE_MIB,
     )
-
-
-def apply_context(registry: Registry, model: Model, ctx_size: int) -> Model:
-    if engine_for(replace(model, ctx_size=ctx_size)).knobs().ctx_size != ctx_size:
-        message = f"{model.name} sets its context in extra_args, which would win over ctx_size."
-        raise BadInput("bad_argument", message, f"Take it out of extra_args ({model.where}), then apply again.")
-    return set_value(registry, model.name, "ctx_size", ctx_size).model(model.name)

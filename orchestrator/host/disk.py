@@ -33,10 +33,9 @@ def drop_page_cache(model_files: Iterable[Path], switch: Path = Path("/proc/sys/
     """Empty the page cache as far as we are allowed to, without ever prompting, and say how far that was."""
     if sys.platform != "linux":
         return "page cache left alone: only Linux lets it be dropped"
-    with suppress(OSError), switch.open("r+") as control:
+    with suppress(OSError), switch.open("wb", buffering=0) as control:
         os.sync()
-        control.write("3")
-        control.flush()
+        control.write(b"3")
         return "dropped the system's page cache"
     evicted = 0
     for path in model_files:

@@ -43,6 +43,11 @@ def is_taken(host: str, port: int) -> bool:
     return error is not None and error.errno == errno.EADDRINUSE
 
 
+def is_held(host: str, port: int) -> bool:
+    """Taken by a listener, as opposed to the closed connections of a server that has gone."""
+    return is_taken(host, port) and bool(listeners(host, port))
+
+
 def is_ours(host: str) -> bool:
     """Whether `host` is an address of this machine."""
     return host == "0.0.0.0" or _bind_error(host, 0) is None

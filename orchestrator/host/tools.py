@@ -26,10 +26,12 @@ class Output(Struct, frozen=True):
         return self.text.strip().rpartition("\n")[2].strip()
 
 
-def capture(argv: Sequence[str | Path], env: Mapping[str, str] | None = None, timeout_s: float = 60) -> Output:
+def capture(
+    argv: Sequence[str | Path], env: Mapping[str, str] | None = None, timeout_s: float = 60, cwd: Path | None = None
+) -> Output:
     """A short command's output, whatever its exit code. Engines go through here, so it also works on Windows."""
     try:
-        done = subprocess.run(argv, env=env, timeout=timeout_s, stdin=subprocess.DEVNULL, capture_output=True)
+        done = subprocess.run(argv, cwd=cwd, env=env, timeout=timeout_s, stdin=subprocess.DEVNULL, capture_output=True)
     except OSError as error:
         raise _cannot_run(argv[0], error.strerror) from None
     except subprocess.TimeoutExpired:

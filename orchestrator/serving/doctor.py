@@ -108,7 +108,7 @@ def _entries_and_ports(registry: Registry) -> Iterator[Finding]:
         except OrchestratorError as error:
             yield Finding(f"model {model.name}", "fail", error.message, error.hint)
     ours = {server.port for server in running_servers(state_folder(registry))}
-    taken = [(host, port) for host, port in sorted(addresses) if port not in ours and ports.is_taken(host, port)]
+    taken = [(host, port) for host, port in sorted(addresses) if port not in ours and ports.is_held(host, port)]
     for host, port in taken:
         yield Finding(
             "ports", "warn", f"{ports.describe_holder(host, port)} holds {port}", "Stop it, or change the port."

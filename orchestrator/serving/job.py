@@ -14,6 +14,7 @@ class Job(Struct, frozen=True, kw_only=True):
     """Sent through a pipe and never stored: `env` may hold a key."""
 
     folder: str
+    cwd: str
     argv: list[str]
     env: dict[str, str]
     floor_mib: float

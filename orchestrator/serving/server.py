@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from orchestrator.engines import read_log
 from orchestrator.engines.logs import LogFacts, last_line
 from orchestrator.errors import Failure
-from orchestrator.host import ports, processes, shared_memory
+from orchestrator.host import processes, shared_memory
 from orchestrator.host.box import this_box
 from orchestrator.host.memory import host_pool
 from orchestrator.host.processes import ProcessId
@@ -29,14 +29,14 @@ _FIXES = {
 
 
 class Server(Struct, frozen=True, kw_only=True):
-    """Also the record that `status` and `stop` find it by. `owner` is the command that it dies with."""
+    """Also the record that `status` and `stop` find it by. Other commands may borrow a `shared` one."""
 
     name: str
     host: str
     port: int
     path: Path
     supervisor: ProcessId
-    owner: ProcessId | None = None
+    shared: bool = False
     dismissed: bool = False
 
     @property
@@ -108,7 +108,7 @@ class Server(Struct, frozen=True, kw_only=True):
             raise self.failure()
 
     def stop(self) -> None:
-        """Returns when its processes, its port and its memory are really free."""
+        """Returns when its processes are gone and its memory is really free."""
         was_running = self.supervisor.alive
         processes.send(self.supervisor)
         processes.wait_until(lambda: not self.supervisor.alive, _STOP_TIMEOUT_S)
@@ -118,10 +118,11 @@ class Server(Struct, frozen=True, kw_only=True):
             if not processes.end_all(lambda: processes.family(leftovers), grace_s=0):
                 message = f"{self.name} cannot be killed: it is stuck in the kernel."
                 raise Failure("stuck", message, "Look for a GPU driver fault in dmesg; it may take a reboot.")
-            if not self.dismissed:
-                clean_up(record.cleanup_argv)
+            clean_up(record.cleanup_argv)
             if leftovers:  # otherwise the machine may have restarted, and the inodes be someone else's
                 shared_memory.remove_abandoned(set(record.shared_memory))
+            if self.path.exists():  # so that it is done once: a later container may have the same name
+                write_record(self.folder.process, replace(record, ending=self.ending))
         if was_running:
             _wait_for_memory_to_settle()
 
@@ -130,9 +131,6 @@ class Server(Struct, frozen=True, kw_only=True):
         self.stop()
         if (current := find_server(state, self.name)) and current.supervisor == self.supervisor:
             write_record(state.server(self.name), replace(self, dismissed=True))
-
-    def wait_for_port(self) -> None:
-        processes.wait_until(lambda: not ports.is_taken(self.host, self.port), 10)
 
 
 def _wait_for_memory_to_settle() -> None:

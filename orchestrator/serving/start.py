@@ -1,11 +1,9 @@
 """Start a server under a supervisor, and own it until it is stopped or detached."""
 
-import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -16,7 +14,7 @@ from orchestrator.engines.values import Allowance, Command, Installation
 from orchestrator.errors import BadInput, Failure
 from orchestrator.fit.audit import audit
 from orchestrator.fit.plan import Sized
-from orchestrator.host import ports, processes, tools
+from orchestrator.host import ports, processes
 from orchestrator.host.box import Box
 from orchestrator.host.disk import drop_page_cache
 from orchestrator.progress import Progress
@@ -24,18 +22,22 @@ from orchestrator.registry.values import Model
 from orchestrator.runs.folders import EntryFolder, StateFolder
 from orchestrator.runs.locks import locked
 from orchestrator.runs.records import write_record
-from orchestrator.serving.job import DETACH, READY, Job
+from orchestrator.serving.job import READY
 from orchestrator.serving.launch import Launch, configuration_of
+from orchestrator.serving.owner import Owner
 from orchestrator.serving.prepare import box_beside, exposure_warnings, in_the_way, prepare, require_fit
 from orchestrator.serving.server import Server, all_servers, find_server, running_servers
 from orchestrator.serving.waiting import wait_until_ready
 from orchestrator.units import format_mib, format_seconds
 from orchestrator.weights.identity import identify
 
+_PORT_RELEASE_S = 70
+
 
 class StartOptions(Struct, frozen=True, kw_only=True):
     force: bool = False  # launch whatever the fit says
     replace: bool = False  # stop our own servers that hold the port
+    shared: bool = False  # other commands may borrow it
     detach: bool = False  # leave it running afterwards
     health_timeout_s: float | None = None
 
@@ -53,20 +55,20 @@ def served(
     running = running_servers(state)
     leaving = _clear_to_replace(model, running, options)
     sized, installation = prepare(model, box_beside(running, leaving), progress, force=options.force)
-    with _Owner(state) as owner:
+    with Owner(state) as owner:
         # One load at a time for this user: two that each saw the same free memory would freeze the box together.
         with locked("load", "loading a model", progress):
             server = _already_serving(model, state, options, progress) or _load(
                 sized, installation, owner, folder, options, progress
             )
         if options.detach:
-            server = owner.detach() or server
+            owner.detach()
         yield server
 
 
 def _already_serving(model: Model, state: StateFolder, options: StartOptions, progress: Progress) -> Server | None:
     server = find_server(state, model.name)
-    if options.replace or not server or server.owner or server.state != "ready":
+    if options.replace or not server or not server.shared or server.state != "ready":
         return None
     if server.launch.configuration != configuration_of(model):
         return None
@@ -85,10 +87,10 @@ def _clear_to_replace(model: Model, running: list[Server], options: StartOptions
         )
     if ours and not options.replace:
         other = ours[0]
-        how = " with other settings" if other.name == model.name and not other.owner else ""
+        how = " with other settings" if other.name == model.name and other.shared and other.state == "ready" else ""
         message = f"{model.name} cannot start: {other.name} is {other.state} on port {other.port}{how}."
         raise Failure("port_taken", message, f"Add --replace to swap them, or run `orchestrator stop {other.name}`.")
-    if not any(server.port == knobs.port for server in ours) and ports.is_taken(knobs.host, knobs.port):
+    if not any(server.port == knobs.port for server in ours) and ports.is_held(knobs.host, knobs.port):
         message = f"{model.name} cannot start: {ports.describe_holder(knobs.host, knobs.port)} holds port {knobs.port}."
         raise Failure("port_taken", message, f"Stop it, or give the model another port ({model.where}).")
     return ours
@@ -97,7 +99,7 @@ def _clear_to_replace(model: Model, running: list[Server], options: StartOptions
 def _load(
     sized: Sized,
     installation: Installation,
-    owner: "_Owner",
+    owner: Owner,
     folder: EntryFolder,
     options: StartOptions,
     progress: Progress,
@@ -117,7 +119,7 @@ def _load(
     write_record(folder.launch, launch)
     started = time.monotonic()
     progress.working(f"{model.name}: starting")
-    server = owner.spawn(model, launch, command, folder)
+    server = owner.spawn(model, launch, command, folder, options.shared)
     wait_until_ready(server, model, progress, options.health_timeout_s)
     owner.tell(READY)
 
@@ -143,7 +145,10 @@ def _make_room(model: Model, state: StateFolder, options: StartOptions, progress
     for server in _clear_to_replace(model, running_servers(state), options):
         progress.working(f"stopping {server.name}")
         server.dismiss(state)
-        server.wait_for_port()
+    knobs = engine_for(model).knobs()
+    if ports.is_taken(knobs.host, knobs.port):  # some builds leave it unusable for the minute of TIME_WAIT
+        progress.working(f"waiting for port {knobs.port} to be released")
+        processes.wait_until(lambda: not ports.is_taken(knobs.host, knobs.port), _PORT_RELEASE_S, interval_s=0.25)
 
 
 def _plan_launch(sized: Sized, installation: Installation, box: Box, force: bool) -> tuple[Launch, Command]:
@@ -180,64 +185,3 @@ def _warnings(model: Model, launch: Launch, command: Command) -> Iterator[str]:
     if launch.fit.verdict != "fits":
         left = format_mib(launch.fit.headroom_mib)
         yield f"launching with the verdict {launch.fit.verdict}: at most {left} is left for all that grows later"
-
-
-class _Owner:
-    """Our end of the supervisor's pipe. However we die, it closes, and the supervisor stops the engine."""
-
-    def __init__(self, state: StateFolder) -> None:
-        self.state = state
-        self._supervisor: subprocess.Popen[bytes] | None = None
-        self._server: Server | None = None
-
-    def __enter__(self) -> "_Owner":
-        return self
-
-    def spawn(self, model: Model, launch: Launch, command: Command, folder: EntryFolder) -> Server:
-        folder.process.unlink(missing_ok=True)
-        with folder.supervisor_log.open("wb") as log:
-            argv = tools.python_module("orchestrator.serving.supervisor")
-            self._supervisor = subprocess.Popen(argv, 0, None, subprocess.PIPE, log, log, **processes.detached())
-        self._server = Server(
-            name=model.name,
-            host=launch.knobs.host,
-            port=launch.knobs.port,
-            path=folder.path,
-            supervisor=processes.identify(self._supervisor.pid) or processes.ProcessId(self._supervisor.pid, ""),
-            owner=processes.this_process(),
-        )
-        write_record(self.state.server(model.name), self._server)  # before the job, so no engine is ever unrecorded
-        job = Job(
-            folder=str(folder.path),
-            argv=command.argv,
-            env=command.environment(),
-            floor_mib=model.memory_floor_mib,
-            remote_ranks=[(rank.node, rank.argv) for rank in command.remote_ranks],
-            cleanup_argv=command.cleanup_argv,
-        )
-        self.tell(msgspec.json.encode(job) + b"\n")
-        return self._server
-
-    def tell(self, line: bytes) -> None:
-        with suppress(OSError):  # a dead supervisor is noticed, and explained, by whoever waits on it
-            if self._supervisor and self._supervisor.stdin:
-                self._supervisor.stdin.write(line)
-
-    def detach(self) -> Server | None:
-        if self._server is None:
-            return None
-        server = replace(self._server, owner=None)
-        write_record(self.state.server(server.name), server)
-        self.tell(DETACH)
-        self._server = None
-        return server
-
-    def __exit__(self, *_: object) -> None:
-        if self._supervisor and self._supervisor.stdin:
-            try:
-                if self._server:
-                    with suppress(OSError):  # on a full disk it is stopped all the same
-                        self._server.dismiss(self.state)
-                    self._supervisor.wait()
-            finally:
-                self._supervisor.stdin.close()

@@ -58,12 +58,18 @@ class Supervisor:
         bind_to_us = adopt_descendants()
         for rank, argv in enumerate([self.job.argv, *(argv for _, argv in self.job.remote_ranks)]):
             with self.folder.rank_log(rank).open("wb") as log:
-                stdin = subprocess.PIPE if rank else subprocess.DEVNULL
-                self.ranks.append(
-                    subprocess.Popen(
-                        argv, 0, None, stdin, log, log, bind_to_us, env=self.job.env, **processes.detached()
-                    )
+                process = subprocess.Popen(
+                    argv,
+                    cwd=self.job.cwd,
+                    env=self.job.env,
+                    bufsize=0,
+                    stdin=subprocess.PIPE if rank else subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    preexec_fn=bind_to_us,
+                    **processes.detached(),
                 )
+            self.ranks.append(process)
         self.record.engine = processes.identify(self.ranks[0].pid)
         # Only now: forking with a preexec_fn is not safe once there are threads.
         threading.Thread(target=self._follow_owner, daemon=True).start()

@@ -105,8 +105,13 @@ class _Load:
             self._moved = now
         self._observed, self._cpu_s = now, activity.cpu_s
         done = min(loaded, self._total_bytes)
-        text = f"{self._server.name}: {self._phase}, {format_bytes(done)} of {format_bytes(self._total_bytes)}"
-        self._progress.working(text, done, self._total_bytes)
+        text = f"{self._server.name}: {self._phase}"
+        if self._phase == "loading weights":  # before that, what it holds is its own code
+            self._progress.working(
+                f"{text}, {format_bytes(done)} of {format_bytes(self._total_bytes)}", done, self._total_bytes
+            )
+        else:
+            self._progress.working(text)
 
     def _log_moved(self) -> bool:
         log = self._server.folder.server_log

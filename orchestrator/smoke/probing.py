@@ -28,7 +28,7 @@ class Probing:
             return "it takes a relaunch with speculation off, which --url cannot do"
         if self._session.remote.speculative == "off":
             return "this entry does not speculate"
-        return None if server.owner else "it takes a relaunch, and this server is in use: add --replace"
+        return "it takes a relaunch, and this server is in use: add --replace" if server.shared else None
 
     def measure(self) -> None:
         session, selected, reason = self._session, self._plan.probe, self._why_no_control()

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from msgspec.structs import asdict, replace
 
@@ -141,7 +140,7 @@ class Session:
 
 def claims_of(model: Model, launch: Launch) -> Claims:
     knobs, seen = launch.knobs, launch.observed
-    template = Path(knobs.template_file) if knobs.template_file else None
+    template = model.folder / knobs.template_file if knobs.template_file else None
     devices = seen.by_device.get("weights", {}) if seen else {}
     on_gpu = any(not re.search("CPU|Host|BLAS|AMX", device) for device in devices) if devices else None
     return Claims(

@@ -46,6 +46,11 @@ def test_each_card_is_a_pool_beside_the_host():
     assert verdict(40000) == ("fits", "memory")
 
 
+def test_repeated_what_ifs_add_up(project):
+    sizes = ["--weights-size", "96.8GB", "--weights-size", "63GB", "--kv-size", "3GiB", "--compute-size", "3GiB"]
+    assert project.json("fit", "--box", "gb10", *sizes, code=1)["verdict"] == "no"
+
+
 def test_sizes_without_a_clear_unit_are_refused(project):
     for size in ("96.8", "96G", "lots"):
         assert project.error("fit", "--weights-size", size, code=2)["cause"] == "usage"

@@ -30,7 +30,7 @@ def test_a_twin_declared_off_whose_template_always_thinks(real):
         .replace("enable_thinking is defined and enable_thinking", "true")
     )
     (real.path / "always.jinja").write_text(template)
-    real.model("tiny", chat_template_file="always.jinja")
+    real.model("tiny", extra_args=["--chat-template-file", "always.jinja"])
     loosen(real, json_schema=False, max_tokens=16)
     found = statuses(real.json("gate", "tiny-nothink", code=1))
     assert (found["thinking_switch"], found["reasoning"]) == ("fail", "fail")

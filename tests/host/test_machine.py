@@ -78,7 +78,7 @@ def test_a_reused_pid_is_never_signalled():
 
 def test_without_root_only_the_model_files_are_evicted(tmp_path):
     write(tmp_path, {"m.gguf": "x", "switch": ""})
-    assert "evicted 1 model file" in drop_page_cache([tmp_path / "m.gguf"], switch=tmp_path / "not permitted")
+    assert "evicted 1 model file" in drop_page_cache([tmp_path / "m.gguf"], switch=tmp_path / "not/permitted")
     assert "system's page cache" in drop_page_cache([], switch=tmp_path / "switch")
     assert (tmp_path / "switch").read_text() == "3"
 

@@ -125,6 +125,7 @@ def test_the_unit_is_valid_and_its_command_serves_until_terminated(real):
         assert "tiny.service" not in verified.stderr
     service = real.start("serve", "tiny", "--foreground")
     assert "is serving at" in service.stdout.readline()
+    assert "already served" in real.run("serve", "tiny").stderr
     service.terminate()
     assert (service.wait(30), real.processes()) == (0, [])
 

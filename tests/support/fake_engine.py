@@ -39,7 +39,12 @@ def _serve(fault, flag):
     if fault == "crash":
         print("allocating 9000.00 MiB on device 0: cudaMalloc failed: out of memory")
         sys.exit(1)
-    if fault != "stall":
+    if fault == "instant":  # no fault: it is all that its command line says, and takes no time
+        print("load_tensors: offloaded 3/3 layers to GPU\nload_tensors: CUDA0 model buffer size = 2.00 MiB", flush=True)
+        props = {"default_generation_settings": {"n_ctx": int(flag("-c"))}, "chat_template": "{{ messages }}"}
+        answer = changing(reasoning="So.") if '"enable_thinking": true' in " ".join(sys.argv) else right_answer
+        ScriptedServer(answer, port=int(flag("--port")), name=flag("--alias"), extra={"/props": props})
+    elif fault != "stall":
         answers = {"no_token": changing(fault=500), "frozen": changing(fault="hang")}
         ScriptedServer(answers.get(fault, right_answer), port=int(flag("--port")), name=flag("--alias"), token_s=0.02)
     time.sleep(600)

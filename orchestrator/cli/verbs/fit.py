@@ -30,9 +30,11 @@ def fit(
     ] = False,
     quants: Annotated[bool, typer.Option("--quants", help="Also judge the repository's other quants.")] = False,
     method: Annotated[Literal["engine", "formula"] | None, typer.Option(help="Insist on one way of sizing.")] = None,
-    weights_size: Annotated[str | None, typer.Option(metavar="SIZE", help="A what-if with no file.")] = None,
-    kv_size: Annotated[str | None, typer.Option(metavar="SIZE", help="Its KV cache.")] = None,
-    compute_size: Annotated[str | None, typer.Option(metavar="SIZE", help="Its compute buffers.")] = None,
+    weights_size: Annotated[
+        list[str] | None, typer.Option(metavar="SIZE", help="A what-if with no file; repeats add up.")
+    ] = None,
+    kv_size: Annotated[list[str] | None, typer.Option(metavar="SIZE", help="Its KV cache.")] = None,
+    compute_size: Annotated[list[str] | None, typer.Option(metavar="SIZE", help="Its compute buffers.")] = None,
     registry: o.RegistryPath = None,
     as_json: o.Json = False,
 ) -> int:
@@ -43,67 +45,32 @@ def fit(
       orchestrator fit qwen3-8b gpt-oss-120b --box gb10
       orchestrator fit --box gb10 --weights-size 96.8GB --kv-size 3GiB --compute-size 3GiB
     """
-    from orchestrator.cli.views.fit import show_fit
-    from orchestrator.engines import engine_for
-    from orchestrator.fit.advice import Advice, advise, other_quants
-    from orchestrator.fit.plan import apply_context, size_model, what_if
-    from orchestrator.fit.verdict import judge
+    from orchestrator.cli.views.fit import fit_json, show_fit
+    from orchestrator.fit import answer
+    from orchestrator.fit.plan import what_if
     from orchestrator.host.box import choose_box
     from orchestrator.registry.load import load_registry, state_folder
-    from orchestrator.runs.records import to_plain
     from orchestrator.serving.prepare import box_for
-    from orchestrator.units import parse_size
 
-    def size(flag: str, text: str | None) -> int | None:
-        return None if text is None else o.parsed(flag, text, parse_size)
-
-    if not (names or weights_size) or (not weights_size and (kv_size or compute_size)):
-        raise BadInput(
-            "usage", "Give a model's NAME, or --weights-size for a what-if.", "See `orchestrator fit --help`."
-        )
+    if not weights_size and (kv_size or compute_size or not names):
+        raise BadInput("usage", "Give a NAME, or --weights-size for a what-if.", "See `orchestrator fit --help`.")
     if (apply or quants or ctx) and len(names or []) != 1:
         raise BadInput("usage", "--ctx, --apply and --quants are about one model.", "Give exactly one NAME.")
-    loaded = load_registry(registry) if names else None
-    models = [loaded.model(name) for name in names or []] if loaded else []
-    ctx_size = o.positive_count("--ctx", ctx) if ctx else None
-    if loaded and not (box or memory):
-        machine = box_for(models, state_folder(loaded))
-    else:
-        machine = choose_box(box, size("--memory", memory))
-
-    sized = [
-        size_model(engine_for(model).varied(ctx_size=ctx_size) if ctx_size else model, machine, method)
-        for model in models
-    ]
-    sizings = [one.sizing for one in sized]
-    if weights_size:
-        sizings.append(
-            what_if(
-                size("--weights-size", weights_size) or 0,
-                size("--kv-size", kv_size),
-                size("--compute-size", compute_size),
-            )
-        )
-    result = judge(sizings, machine)
-    advice = advise(sized[0], machine, sizings[1:]) if sized else Advice()
-    others = other_quants(sized[0], machine) if quants else []
-
-    applied = None
-    if apply and loaded and (applied := (ctx_size if result.passed else None) if ctx_size else advice.max_ctx):
-        model = apply_context(loaded, models[0], applied)
-        result = judge([size_model(model, machine, method).sizing, *sizings[1:]], machine)
-    data = to_plain(result) | to_plain(advice) | {"quants": others, "applied_ctx": applied}
-
-    def draw() -> None:
-        show_fit(" + ".join([*(names or []), *(["what-if"] if weights_size else [])]), result, advice, others)
-        if apply:
-            say(
-                f"Wrote ctx_size = {applied} ({models[0].where})."
-                if applied
-                else "Nothing was written: it does not fit."
-            )
-
-    return respond(as_json, data, draw, 0 if result.passed else 1)
+    loaded = load_registry(registry)
+    models = [loaded.model(name) for name in names or []]
+    planned = choose_box(box, o.total_size("--memory", [memory] if memory else None)) if box or memory else None
+    weights_bytes = o.total_size("--weights-size", weights_size)
+    caches = o.total_size("--kv-size", kv_size), o.total_size("--compute-size", compute_size)
+    question = answer.Question(
+        box=planned or box_for(models, state_folder(loaded)),
+        models=models,
+        what_ifs=[] if weights_bytes is None else [what_if(weights_bytes, *caches)],
+        method=method,
+        ctx_size=o.positive_count("--ctx", ctx) if ctx else None,
+        quants=quants,
+    )
+    found = answer.apply(loaded, question) if apply else answer.answer(question)
+    return respond(as_json, fit_json(found), lambda: show_fit(question, found, apply), 0 if found.fit.passed else 1)
 
 
 def pull(

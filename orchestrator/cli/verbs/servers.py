@@ -34,7 +34,9 @@ def serve(
 
     loaded = load_registry(registry)
     model, state = loaded.model(name), state_folder(loaded)
-    options = StartOptions(force=force, replace=replace, detach=not foreground, health_timeout_s=health_timeout)
+    options = StartOptions(
+        force=force, replace=replace, shared=True, detach=not foreground, health_timeout_s=health_timeout
+    )
     if not foreground:
         processes.ignore_hangup()  # an SSH link that drops in a twenty-minute load should not waste it
     server = None

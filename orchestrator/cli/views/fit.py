@@ -1,8 +1,10 @@
 """A fit: the verdict, a bar against the box, the parts, and advice."""
 
 from orchestrator.cli.output import Cell, console, say, table, verdict
-from orchestrator.fit.advice import Advice, Option
+from orchestrator.fit.advice import Advice
+from orchestrator.fit.answer import Answer, Question
 from orchestrator.fit.verdict import Fit
+from orchestrator.runs.records import to_plain
 from orchestrator.units import format_count, format_mib
 
 _WIDEST_BAR = 72
@@ -40,7 +42,12 @@ def _bar(fit: Fit) -> list[Cell]:
     return cells
 
 
-def show_fit(title: str, fit: Fit, advice: Advice, quants: list[Option]) -> None:
+def fit_json(found: Answer) -> object:
+    return to_plain(found.fit) | to_plain(found.advice) | {"quants": found.quants, "applied_ctx": found.applied_ctx}
+
+
+def show_fit(question: Question, found: Answer, applying: bool) -> None:
+    fit, title = found.fit, " + ".join([model.name for model in question.models] + ["what-if"] * len(question.what_ifs))
     say(verdict(fit.verdict.upper()), (f"  {title}", "bold"), f" on {fit.box}, by {fit.method}")
     say("\n", *_bar(fit), "\n")
     rows: list[list[Cell]] = [[(mark, colour), name, format_mib(mib)] for name, mib, mark, colour in _parts(fit)]
@@ -56,9 +63,9 @@ def show_fit(title: str, fit: Fit, advice: Advice, quants: list[Option]) -> None
         ]
     table(None, [*now, *totals, *rows[len(now) :], ["", "reserve", format_mib(fit.pools[0].reserve_mib)]])
     say()
-    for line in _advice(fit, advice):
+    for line in _advice(fit, found.advice):
         say(line)
-    for heading, options in (("KV type", advice.kv_types), ("Quant", quants)):
+    for heading, options in (("KV type", found.advice.kv_types), ("Quant", found.quants)):
         if options:
             say()
             sizes: list[list[Cell]] = [
@@ -66,6 +73,10 @@ def show_fit(title: str, fit: Fit, advice: Advice, quants: list[Option]) -> None
                 for o in options
             ]
             table((heading, "Weights", "KV", "Headroom", "Verdict"), sizes)
+    if found.applied_ctx:
+        say(f"\nWrote ctx_size = {found.applied_ctx} ({question.models[0].where}).")
+    elif applying:
+        say("\nNothing was written: it does not fit.")
 
 
 def _advice(fit: Fit, advice: Advice) -> list[str]:

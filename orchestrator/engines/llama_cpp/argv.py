@@ -17,6 +17,7 @@ SPECULATION_TYPES = {
     "ngram": "ngram-simple",
 }
 
+_NGRAM_LOOKUP_TOKENS = 12
 _SPELLINGS = {
     "-m": "--model",
     "-md": "--model-draft --spec-draft-model",
@@ -151,20 +152,24 @@ def supported_methods(build: Build) -> list[str]:
 
 
 def _speculation(model: Model, bundle: Bundle | None, build: Build) -> list[object]:
-    method = model.speculative.method
+    method, tokens = model.speculative.method, model.speculative.tokens
     if method == "off":
         return []
     if build.help_text is not None and method not in (supported := supported_methods(build)):
         message = f'{model.name} cannot start: engine "{model.engine_spec.name}" has no {method} speculation.'
         raise BadInput("unsupported_speculation", message, f"Use one of {', '.join(supported)}, or a newer pin.")
     by_draft = "--spec-draft-n-max" if build.takes("--spec-draft-n-max") else "--draft-max"
-    by_ngram = next(filter(build.takes, ["--spec-ngram-simple-size-m", "--spec-ngram-size-m"]), by_draft)
+    lengths: dict[str, object] = {by_draft: tokens}
+    if method == "ngram":
+        size = "--spec-ngram-simple-size" if build.takes("--spec-ngram-simple-size-m") else "--spec-ngram-size"
+        # It drops, in silence, every draft that is shorter than the n-gram that it looked up.
+        lengths = {f"{size}-m": tokens, f"{size}-n": tokens if tokens and tokens < _NGRAM_LOOKUP_TOKENS else None}
     has_type = build.help_text is None or SPECULATION_TYPES[method] in build.speculation_types
     return pairs(
         {
             "--spec-type": SPECULATION_TYPES[method] if has_type else None,
             "-md": bundle.draft.path if bundle and bundle.draft else model.speculative.draft,
-            by_ngram if method == "ngram" else by_draft: model.speculative.tokens,
+            **lengths,
         }
     )
 

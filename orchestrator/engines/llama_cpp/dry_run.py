@@ -18,6 +18,7 @@ from orchestrator.engines.values import Installation, Sizing
 from orchestrator.errors import Failure
 from orchestrator.host import tools
 from orchestrator.host.disk import supports_sparse_files
+from orchestrator.registry.values import Model
 from orchestrator.weights.read import shard_headers
 from orchestrator.weights.values import Weights
 
@@ -31,7 +32,7 @@ def has_dry_run(installation: Installation) -> bool:
 
 
 def size_by_dry_run(
-    weights: Weights, flags: Flags, layout: Layout, estimate: Sizing, installation: Installation, env: dict[str, str]
+    weights: Weights, flags: Flags, layout: Layout, estimate: Sizing, installation: Installation, model: Model
 ) -> Sizing | None:
     """`estimate` with the engine's own figures in it, or None where no stand-in can be made."""
     tool = build_of(installation, FIT_TOOL)
@@ -44,7 +45,7 @@ def size_by_dry_run(
         # The tool cannot share one cache between slots as the server does. One slot gets the attention
         # buffers right and all slots the state, so the larger of each is never too low.
         runs = [
-            _run([*argv, "-np", str(slots)], clean_environment() | env, estimate)
+            _run([*argv, "-np", str(slots)], model, estimate)
             for slots in ([1, layout.slots] if layout.shared else [layout.slots])
         ]
     largest = {
@@ -71,9 +72,9 @@ def _stand_in(weights: Weights) -> Iterator[Path | None]:
         yield paths[0]
 
 
-def _run(argv: list[str], env: dict[str, str], estimate: Sizing) -> Sizing:
+def _run(argv: list[str], model: Model, estimate: Sizing) -> Sizing:
     for _ in range(_ATTEMPTS):
-        output = tools.capture(argv, env, timeout_s=300)
+        output = tools.capture(argv, clean_environment() | model.env, timeout_s=300, cwd=model.folder)
         facts = log.parse(_first_load(output.stderr))
         if facts.compute_mib is not None:
             return _sizing(facts, output.stdout, estimate)

@@ -28,7 +28,7 @@ _PHASES = {
     "warming up": "warming up",
 }
 _KEYWORDS = (
-    *("buffer size", "size =", "size  =", "model size:", "MiB free", "offloaded", "n_ctx ", "n_ctx_seq", "n_slots"),
+    *("buffer size", "size =", "size  =", "model size:", "MiB free", "offloaded", "n_ctx ", "n_ctx_s", "n_slots"),
     *("creating ", "fitting params", "loading model", "listening on", *_PHASES, *(cause.keyword for cause in CAUSES)),
 )
 

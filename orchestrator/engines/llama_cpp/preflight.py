@@ -28,7 +28,9 @@ _REPLACEMENTS = {
 
 
 def check_flags(model: Model, flags: Flags, installation: Installation) -> None:
-    output = tools.capture([binary(installation), *flags.words, "--version"], clean_environment() | model.env)
+    output = tools.capture(
+        [binary(installation), *flags.words, "--version"], clean_environment() | model.env, cwd=model.folder
+    )
     if output.exit_code == 0:
         return
     lines = [clean(line) for line in output.text.splitlines()]

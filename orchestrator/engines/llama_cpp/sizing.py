@@ -55,7 +55,7 @@ def _one_model(model: Model, weights: Weights, flags: Flags, installation: Insta
     if not (installation and has_dry_run(installation) and weights.format == "gguf"):
         return estimate
     try:
-        return size_by_dry_run(weights, flags, layout_of(flags, header), estimate, installation, model.env) or estimate
+        return size_by_dry_run(weights, flags, layout_of(flags, header), estimate, installation, model) or estimate
     except Failure as error:
         # The dry run really allocates recurrent state, and some drafters load only beside their target.
         beside_target = role == "draft model" and not error.cause.startswith("unknown_")

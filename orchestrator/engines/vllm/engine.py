@@ -1,7 +1,6 @@
 """vLLM, as the rest of the package sees an engine."""
 
 import os
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -122,7 +121,7 @@ class Vllm:
         parts = bundle.parts if bundle else []
         # A hub cache's files are links into a folder beside them.
         folders = {path.parent for part in parts for file in part.paths for path in (file, file.resolve())}
-        mounts = sorted(folders | ({Path(template)} if template else set()))
+        mounts = sorted(folders | ({self.model.folder / template} if template else set()))
         return [
             *("docker", "run", "--rm", "--init", "--name", self._container(rank)),
             *("--gpus", "all", "--network", "host", "--ipc", "host"),

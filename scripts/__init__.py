@@ -1,0 +1,1 @@
+"""The project's own benchmarks and its fault injection. Run each as `python -m scripts.NAME`, on Linux."""

@@ -1,0 +1,33 @@
+"""The cost of a verdict on a 97 GB model in three shards with a 130K vocabulary, from disk and from a hub."""
+
+import json
+
+from scripts.measuring import Cost, orchestrator, report, scratch_project
+from tests.support.hub import Hub
+from tests.support.models import huge_model
+
+
+def _report(where: str, cost: Cost, goal_s: float | None) -> None:
+    if json.loads(cost.stdout)["method"] != "engine":
+        raise SystemExit("the engine was not asked")
+    report(f"{where}: time", cost.wall_s, "s", goal_s)
+    report(f"{where}: peak memory, ours plus the dry run's", cost.peak_mb + cost.child_peak_mb, "MB", 150)
+
+
+def main() -> None:
+    with scratch_project() as project:
+        shards, hub = huge_model(project.path / "weights", vocabulary=130_000), Hub()
+        hub.publish("org/huge", {shard.name: shard for shard in shards})
+        project.env |= {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "HF_TOKEN": "none"}
+        project.model("local", engine="cpu", file=shards[0], ctx_size=131072, n_parallel=1)
+        project.model("remote", extends="local", repo="org/huge", quant="UD-Q2_K_XL")
+        # With this much memory there is a largest context to find, which takes a second dry run.
+        asked = ("--memory", "113GiB", "--json")
+        _report("on disk", orchestrator(project, "fit", "local", *asked, runs=5), 1.5)
+        _report("on a loopback hub, first time", orchestrator(project, "fit", "remote", *asked), None)
+        report("on a loopback hub: transferred", hub.sent_bytes / 1e6, "MB", 20)
+        hub.close()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""The manual, held to the code."""
+
+import ast
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+import msgspec
+import pytest
+
+from orchestrator.bench.rows import BenchRow
+from orchestrator.probe.values import DIMENSIONS
+from orchestrator.registry.load import load_registry
+from orchestrator.registry.values import EngineSettings, GateSettings, ModelSettings
+from tests.engines.test_vllm_argv import QWEN3_8B
+from tests.support import fake_engine
+from tests.support.filings import annual_report
+from tests.support.models import dense_model
+from tests.support.project import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SOURCE = [path.read_text() for path in (ROOT / "orchestrator").rglob("*.py")]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("heading", "table"),
+    [("Model keys", ModelSettings), ("The gate table", GateSettings), ("Engine keys", EngineSettings)],
+)
+def test_the_registry_reference_has_every_key_with_its_default(heading, table):
+    section = (ROOT / "docs/registry.md").read_text().partition(f"## {heading}")[2].partition("\n## ")[0]
+    documented = dict(re.findall(r"^\| `(\w+)` \| (?:`(.*?)` )?\|", section, re.MULTILINE))
+    documented.pop("extends", None)
+    defaults = {field.name: field.default for field in msgspec.structs.fields(table)}
+    assert documented == {key: json.dumps(v) if isinstance(v, str | int | float) else "" for key, v in defaults.items()}
+
+
+def test_every_cause_variable_field_and_dimension_is_documented():
+    makers = ("BadInput", "Failure", "Refused", "Cause", "_cause")
+    calls = [node for text in SOURCE for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Call)]
+    causes = [
+        c.args[0].value for c in calls if getattr(c.func, "id", "") in makers and isinstance(c.args[0], ast.Constant)
+    ]
+    variables = set(re.findall(r"LOCAL_LLM_\w+", "".join(SOURCE))) - {"LOCAL_LLM_ENDPOINT_RECORD"}
+    pages = {
+        "troubleshooting": causes,
+        "registry": variables,
+        "benchmark": BenchRow.__struct_fields__,
+        "probe": DIMENSIONS,
+    }
+    for page, names in pages.items():
+        assert [name for name in names if f"`{name}`" not in (ROOT / f"docs/{page}.md").read_text()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere_and_registries_load(page, tmp_path):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / (target or page.name)).read_text(), re.MULTILINE)
+        assert anchor in ["", *(heading.lower().replace(" ", "-") for heading in headings)]
+    for example in blocks(page, "toml"):
+        (tmp_path / "example.toml").write_text(example)
+        assert load_registry(tmp_path / "example.toml").models
+
+
+@pytest.fixture
+def stand_ins(project, hub):
+    """The shipped registries, with a scripted engine and small files behind the names of the large models."""
+    fake_engine.install(project)
+    project.env |= {"LOCAL_LLM_LLAMA_BIN_DIR": str(project.path / "fake-bin"), "FAULT": "instant"}
+    for name in ("models.toml", "models.halo.toml"):
+        text = (ROOT / name).read_text().replace("drop_page_cache = true\n", "")
+        (project.path / name).write_text(text)
+    (weights,), config = dense_model(project.path), project.path / "config.json"
+    for model in load_registry(project.registry_path).models.values():
+        hub.publish(model.repo, {model.file or f"m-{model.quant}.gguf": weights})
+    config.write_text(json.dumps(QWEN3_8B))
+    hub.publish("Qwen/Qwen3-8B", {"config.json": config, "model.safetensors": weights})
+    hub.publish("unsloth/Qwen3-14B-GGUF", {"m-Q4_K_M.gguf": weights})
+    (project.path / "report.htm").write_bytes(annual_report())
+    shutil.copytree(ROOT / "cards", project.path / "cards")
+    return project
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if "\norchestrator " in "\n" + "".join(blocks(page, "sh"))],
+    ids=lambda page: page.name,
+)
+def test_the_commands_on_a_page_run_in_order(stand_ins, page):
+    for line in "".join(blocks(page, "sh")).splitlines():
+        if line.startswith("orchestrator "):
+            stand_ins.run(*shlex.split(line, comments=True)[1:])
+
+
+@pytest.mark.slow
+def test_the_python_example_runs(stand_ins, monkeypatch):
+    for name, value in stand_ins.env.items():
+        monkeypatch.setenv(name, value)
+    (example,) = blocks(ROOT / "docs/architecture.md", "python")
+    assert " True 0.9" in subprocess.check_output([sys.executable, "-c", example], cwd=stand_ins.path, text=True)
