@@ -83,7 +83,7 @@ def main() -> None:
         with subprocess.Popen(argv, cwd=ROOT, stdout=subprocess.PIPE) as server:
             try:
                 server.stdout and server.stdout.readline()
-                cases = ((1, 128, 1), (1, 128, 4), (16, 128, 1), (16, 1024, 1))
+                cases = ((1, 128, 1), (1, 128, 4), (16, 128, 1), (16, 768, 1))
                 single, chunked, short, long = ([tool(project, *case) for tool in (ours, peer)] for case in cases)
             finally:
                 server.terminate()

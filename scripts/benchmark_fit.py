@@ -11,7 +11,7 @@ def _report(where: str, cost: Cost, goal_s: float | None) -> None:
     if json.loads(cost.stdout)["method"] != "engine":
         raise SystemExit("the engine was not asked")
     report(f"{where}: time", cost.wall_s, "s", goal_s)
-    report(f"{where}: peak memory, ours plus the dry run's", cost.peak_mb + cost.child_peak_mb, "MB", 150)
+    report(f"{where}: memory with the dry run's", cost.peak_mb + cost.child_peak_mb, "MB", 150)
 
 
 def main() -> None:
@@ -24,7 +24,7 @@ def main() -> None:
         # With this much memory there is a largest context to find, which takes a second dry run.
         asked = ("--memory", "113GiB", "--json")
         _report("on disk", orchestrator(project, "fit", "local", *asked, runs=5), 1.5)
-        _report("on a loopback hub, first time", orchestrator(project, "fit", "remote", *asked), None)
+        _report("on a hub, first time", orchestrator(project, "fit", "remote", *asked), None)
         report("on a loopback hub: transferred", hub.sent_bytes / 1e6, "MB", 20)
         hub.close()
 

@@ -2,13 +2,14 @@
 
 import time
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import httpx
 import msgspec
 
 from orchestrator import settings
 from orchestrator.endpoint.stream import MAX_EVENT_BYTES, ReplyReader, error_text
+from orchestrator.endpoint.transport import PlainTransport
 from orchestrator.endpoint.values import Endpoint, Reply
 from orchestrator.host.ports import is_private
 
@@ -24,10 +25,9 @@ class Client:
         self._key = settings.api_key(endpoint.api_key_env)
         self._http = httpx.Client(
             headers={"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {self._key}"} if self._key else {}),
-            # Some llama.cpp builds drop a kept-alive connection after a stream, which fails the next request.
+            # Anything beyond our own network may need TLS or a proxy, which are left to httpx.
+            transport=PlainTransport() if endpoint.base_url.startswith("http:") and is_private(endpoint.host) else None,
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
-            verify=endpoint.base_url.startswith("https:"),  # plain HTTP need not pay for loading certificates
-            trust_env=endpoint.base_url.startswith("https:") or not is_private(endpoint.host),
         )
 
     def __enter__(self) -> Self:
@@ -69,7 +69,7 @@ class Client:
 
     def _read_stream(self, response: httpx.Response, reader: ReplyReader, clock: "_Clock") -> None:
         events, last_event_ms = 0, 0.0
-        for data in response.iter_raw():
+        for data in cast(httpx.SyncByteStream, response.stream):  # iter_raw() would copy and count each chunk again
             now_ms = clock.ms()
             reader.feed(data, now_ms)
             if reader.events > events:

@@ -22,14 +22,14 @@ class _CallPart(Struct):
     function: _Function | None = None
 
 
-class _Text(Struct):
+class _Text(Struct, gc=False):
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: list[_CallPart] | None = None
 
 
-class _Choice(Struct):
+class _Choice(Struct, gc=False):
     delta: _Text | None = None
     message: _Text | None = None
     finish_reason: str | None = None
@@ -56,7 +56,7 @@ class _Timings(Struct):
     predicted_per_second: float | None = None
 
 
-class _Event(Struct):
+class _Event(Struct, gc=False):
     choices: list[_Choice] | None = None
     model: str | None = None
     usage: _Usage | None = None
@@ -94,16 +94,18 @@ class ReplyReader:
     def feed(self, data: bytes, at_ms: float) -> None:
         """Take the next bytes of a server-sent event stream."""
         self._size += len(data)
-        self._unread += data
+        *lines, unfinished = data.split(b"\n")
+        if lines and self._unread:
+            lines[0] = bytes(self._unread) + lines[0]
+            self._unread.clear()
+        self._unread += unfinished
+        for line in filter(None, lines):
+            if line.startswith(b"data:") and (payload := line[5:].strip()) and payload != b"[DONE]":
+                self.take_event(payload, at_ms)
+            elif line.startswith(b"error:"):  # older llama.cpp, after it has already sent HTTP 200
+                self.fail("stream", error_text(line[6:]))
         if self._size > MAX_REPLY_BYTES or len(self._unread) > MAX_EVENT_BYTES:
             self.fail("too_large", "the reply passed the limit of 256 MiB, or 16 MiB in one event")
-        elif b"\n" in data:
-            *lines, self._unread = self._unread.split(b"\n")
-            for line in lines:
-                if line.startswith(b"data:") and (payload := line[5:].strip()) and payload != b"[DONE]":
-                    self.take_event(bytes(payload), at_ms)
-                elif line.startswith(b"error:"):  # older llama.cpp, after it has already sent HTTP 200
-                    self.fail("stream", error_text(bytes(line[6:])))
 
     def take_event(self, payload: bytes, at_ms: float) -> None:
         """Take one JSON event, or the whole body of a plain reply."""
