@@ -98,7 +98,7 @@ def _round(project: Any, fault: str, at_s: float, resume: bool) -> list[str]:
     time.sleep(at_s)
     with ExitStack() as undo:
         _inject(project, run, fault, undo)
-        stderr = run.communicate(timeout=300)[1]
+        stderr = run.communicate(timeout=90)[1]
     problems = [*_problems(project, run.returncode), *(["a traceback"] if "Traceback" in stderr else [])]
     if resume and list(project.state.glob("runs/*/run.json")):
         again = project.start("smoke", "--resume")

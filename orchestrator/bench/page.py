@@ -16,7 +16,7 @@ _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.5 system-ui, sans-serif }
 body { max-width: 62rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
 .charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(22rem, 100%), 1fr)); gap: 1.5rem }
-figure { margin: 0 } figcaption, dt { font-weight: 600 } figure span { margin-right: 1em; font-size: 13px }
+figure { margin: 0 } figcaption, dt { font-weight: 600 } figure span { margin-right: .8em; font-size: 12px }
 svg text { fill: currentColor; font-size: 12px } svg line { stroke: #8884 }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
 th, td { padding: .3rem .6rem; border-bottom: 1px solid #8884; text-align: right }
@@ -91,7 +91,7 @@ def _chart(rows: list[BenchRow], label: str, measure: str, across: str, series: 
             f'<circle cx="{x(s):.1f}" cy="{y(v):.1f}" r="4" fill="{colour}"><title>{v:,.1f}</title></circle>'
             for s, v in line
         ]
-        legend.append(f'<span style="color:{colour}">● {_AXES[series][1](name)}</span>')
+        legend.append(f'<span style="color:{colour}; display:inline-block">● {_AXES[series][1](name)}</span>')
     caption = f"{label} by {_AXES[across][0]}"
     svg = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{caption}">{"".join(shapes)}</svg>'
     return f"<figure><figcaption>{caption}</figcaption>{''.join(legend)}{svg}</figure>"

@@ -12,6 +12,8 @@ from orchestrator.units import parse_count, parse_size
 
 T = TypeVar("T")
 
+_NAME_HELP = "As `orchestrator list` shows it, or that with -nothink."
+
 
 def _complete_name(incomplete: str) -> list[str]:
     from orchestrator.registry.load import load_registry
@@ -29,9 +31,9 @@ def _count(name: str, help_text: str, least: int = 1) -> Any:
     return typer.Option(name, help=help_text, metavar="N", min=least, show_default=False)
 
 
-Name = Annotated[str, typer.Argument(metavar="NAME", autocompletion=_complete_name)]
-OptionalName = Annotated[str | None, typer.Argument(metavar="[NAME]", autocompletion=_complete_name)]
-Names = Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", autocompletion=_complete_name)]
+Name = Annotated[str, typer.Argument(metavar="NAME", help=_NAME_HELP, autocompletion=_complete_name)]
+OptionalName = Annotated[str | None, typer.Argument(metavar="[NAME]", help=_NAME_HELP, autocompletion=_complete_name)]
+Names = Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", help=_NAME_HELP, autocompletion=_complete_name)]
 
 Json = Annotated[bool, _flag("--json", "Print one JSON object.")]
 RegistryPath = Annotated[Path | None, _flag("--registry", "The registry, in place of ./models.toml.", "FILE")]

@@ -22,8 +22,22 @@ def is_private(host: str) -> bool:
     return "." not in host or host.endswith((".local", ".lan", ".internal", ".home.arpa", ".ts.net", ".localhost"))
 
 
+def reachable(host: str) -> str:
+    """Where to connect to a server that was told to listen on `host`."""
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+
+
+def refuses_connections(host: str, port: int) -> bool:
+    """A server that is only busy does not refuse."""
+    try:
+        socket.create_connection((host, port), timeout=0.05).close()
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError)
+    return False
+
+
 def url_for(host: str, port: int) -> str:
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    host = reachable(host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 

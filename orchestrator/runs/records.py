@@ -34,7 +34,8 @@ def decode(data: bytes | str, kind: type[T], where: object) -> T:
         if isinstance(version, int) and version > FORMAT:
             message = f"{where} has format {version}, and this release reads formats up to {FORMAT}."
             raise BadInput("newer_format", message, "Upgrade llm-orchestrator.")
-        return msgspec.convert(fields, kind, dec_hook=lambda path_type, text: path_type(text))
+        # Not strict: a file that has been through a data frame has 1000.0 for 1000.
+        return msgspec.convert(fields, kind, strict=False, dec_hook=lambda path_type, text: path_type(text))
     except (msgspec.MsgspecError, UnicodeDecodeError) as error:
         raise BadInput(
             "bad_record", f"{where} is not a valid record: {error}.", "Restore it or move it away."

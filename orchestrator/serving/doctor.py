@@ -30,12 +30,12 @@ class Finding(Struct, frozen=True):
 
 def examine(registry: Registry) -> list[Finding]:
     box = this_box()
-    by_engine = {model.engine_spec.name: model for model in registry.models.values()}
+    by_engine = {model.engine_spec.name: model for model in reversed(registry.models.values())}
     return [
         _gpu(box),
         _memory(),
         _disk(),
-        *(finding for model in by_engine.values() for finding in _engine(model)),
+        *(finding for model in reversed(by_engine.values()) for finding in _engine(model)),
         *_entries_and_ports(registry),
         *_swap(system.swap_devices()),
         earlyoom(system.earlyoom_arguments(), bool(system.swap_devices())),

@@ -18,6 +18,7 @@ class Job(Struct, frozen=True, kw_only=True):
     argv: list[str]
     env: dict[str, str]
     floor_mib: float
+    address: tuple[str, int]
     remote_ranks: list[tuple[str, list[str]]] = []
     cleanup_argv: list[str] = []
 

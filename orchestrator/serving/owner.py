@@ -6,7 +6,7 @@ from contextlib import suppress
 import msgspec
 
 from orchestrator.engines.values import Command
-from orchestrator.host import processes, tools
+from orchestrator.host import ports, processes, tools
 from orchestrator.registry.values import Model
 from orchestrator.runs.folders import EntryFolder, StateFolder
 from orchestrator.runs.records import write_record
@@ -46,6 +46,7 @@ class Owner:
             argv=command.argv,
             env=command.environment(),
             floor_mib=model.memory_floor_mib,
+            address=(ports.reachable(launch.knobs.host), launch.knobs.port),
             remote_ranks=[(rank.node, rank.argv) for rank in command.remote_ranks],
             cleanup_argv=command.cleanup_argv,
         )

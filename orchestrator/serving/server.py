@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from orchestrator.engines import read_log
 from orchestrator.engines.logs import LogFacts, last_line
 from orchestrator.errors import Failure
-from orchestrator.host import processes, shared_memory
+from orchestrator.host import ports, processes, shared_memory
 from orchestrator.host.box import this_box
 from orchestrator.host.memory import host_pool
 from orchestrator.host.processes import ProcessId
@@ -98,6 +98,7 @@ class Server(Struct, frozen=True, kw_only=True):
         """`patience_s` lets the supervisor finish recording a death that a request has just noticed."""
         engine = self.process.engine
         dying = engine is not None and not engine.alive
+        dying = dying or (self.state == "ready" and ports.refuses_connections(ports.reachable(self.host), self.port))
         if processes.wait_until(lambda: not self.supervisor.alive, _STOP_TIMEOUT_S if dying else patience_s):
             raise self.failure()
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import msgspec
 
 from orchestrator.errors import Failure
-from orchestrator.host import processes, shared_memory, tools
+from orchestrator.host import ports, processes, shared_memory, tools
 from orchestrator.host.memory import host_pool
 from orchestrator.host.parenting import adopt_descendants
 from orchestrator.host.processes import ProcessId
@@ -26,6 +26,7 @@ from orchestrator.serving.job import DETACH, READY, Ending, Job, ProcessRecord
 from orchestrator.units import format_mib
 
 _POLL_S = 0.2
+_KNOCK_S = 2
 _CENSUS_LOADING_S, _CENSUS_READY_S = 1, 30  # a census walks /proc, and the tree changes only while it loads
 _GRACE_S = 5  # vLLM loses a SIGTERM that arrives while it loads
 _REMOTE_EXIT_S = 15
@@ -38,7 +39,7 @@ class Supervisor:
         self.record = ProcessRecord(cleanup_argv=job.cleanup_argv)
         self.ranks: list[subprocess.Popen[bytes]] = []
         self.endings: queue.SimpleQueue[Ending] = queue.SimpleQueue()  # safe to put to from a signal handler
-        self.census_s = _CENSUS_LOADING_S
+        self.ready = False
         self.me = processes.this_process()
         self.others_shared_memory = set(shared_memory.existing())
         self.oom_kills_before = processes.oom_kill_count()
@@ -81,7 +82,7 @@ class Supervisor:
             if line == DETACH:
                 return
             if line == READY:
-                self.census_s = _CENSUS_READY_S
+                self.ready = True
         self.endings.put(Ending("owner_gone", "the command that started it ended"))
 
     def _follow_rank(self, rank: int) -> None:
@@ -99,7 +100,7 @@ class Supervisor:
         self.endings.put(ending)
 
     def _watch(self) -> Ending:
-        next_census = 0.0
+        next_census = next_knock = 0.0
         while True:
             available = host_pool().available_mib
             self.record.lowest_available_mib = round(min(available, self.record.lowest_available_mib or available))
@@ -109,12 +110,22 @@ class Supervisor:
                 return Ending("memory_guard", f"the memory guard stopped it: {detail}")
             if time.monotonic() >= next_census:
                 self._take_census()
-                next_census = time.monotonic() + self.census_s
+                next_census = time.monotonic() + (_CENSUS_READY_S if self.ready else _CENSUS_LOADING_S)
+            if self.ready and time.monotonic() >= next_knock:
+                # Interrupted during a request, llama-server closes its port and then hangs, holding its memory.
+                if ports.refuses_connections(*self.job.address):
+                    return self._next_ending(_KNOCK_S) or Ending("exited", "it stopped listening on its port")
+                next_knock = time.monotonic() + _KNOCK_S
             for remote in self.ranks[1:]:
                 with suppress(OSError):
                     remote.stdin and remote.stdin.write(b"\n")
-            with suppress(queue.Empty):
-                return self.endings.get(timeout=_POLL_S)
+            if ending := self._next_ending(_POLL_S):
+                return ending
+
+    def _next_ending(self, timeout_s: float) -> Ending | None:
+        with suppress(queue.Empty):
+            return self.endings.get(timeout=timeout_s)
+        return None
 
     def _members(self) -> list[ProcessId]:
         return processes.family([*processes.descendants(self.me), *self.record.members])

@@ -55,7 +55,9 @@ def test_the_noise_band_widens_with_the_drift():
 
 def test_a_speculative_ratio_carries_its_mode_and_differences_are_listed(project):
     other = {"speculative": "mtp", "accepted_token_ratio": "0.850", "configuration": {"engine": "b2", "-ub": "-ub 64"}}
-    (project.path / "a.jsonl").write_bytes((encode(ROW).decode() + "\r\n\r\n").encode("utf-16"))
+    (project.path / "a.jsonl").write_bytes(
+        (encode(ROW).decode().replace(":1000,", ":1000.0,") + "\r\n\r\n").encode("utf-16")
+    )
     write_rows(project.path / "b.jsonl", [replace(ROW, output_toks_per_s=75, prompt_tokens=1012, **other)])
     shown = project.run("compare", "a.jsonl", "b.jsonl").stdout
     assert "B mtp, acceptance 0.850" in next(line for line in shown.splitlines() if "1.50x" in line)

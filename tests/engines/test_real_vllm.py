@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 
 from orchestrator.host.processes import wait_until
@@ -125,6 +126,7 @@ def two_nodes(vllm):
     nodes = ["127.0.0.1", f"{getpass.getuser()}@127.0.0.1"]
     vllm.model("v", nodes=nodes, ssh_args=ssh_args, env=env, threads=1, reasoning_budget=None, reasoning_parser=None)
     with subprocess.Popen([shutil.which("sshd") or "/usr/sbin/sshd", "-D", "-e", "-f", keys / "sshd_config"]) as sshd:
+        vllm.sshd_pid = sshd.pid
         yield vllm
         sshd.terminate()
 
@@ -142,7 +144,7 @@ def twelve_heads():
     return subprocess.check_output([sys.executable, "-c", code], env=env, cwd=ROOT, text=True).strip()
 
 
-@pytest.mark.parametrize("ending", ["stop", "rank killed"])
+@pytest.mark.parametrize("ending", ["stop", "rank killed", "link dropped"])
 def test_two_nodes_answer_and_are_fully_gone_afterwards(two_nodes, twelve_heads, ending):
     two_nodes.model("v", file=twelve_heads, ctx_size=512, extra_args=[*ON_THE_CPU, "--master-port", free_port()])
     served = two_nodes.json("serve", "v-nothink")
@@ -154,6 +156,12 @@ def test_two_nodes_answer_and_are_fully_gone_afterwards(two_nodes, twelve_heads,
     if ending == "stop":
         two_nodes.run("stop")
         assert leftovers(two_nodes) == []
+    elif ending == "link dropped":
+        for login in psutil.Process(two_nodes.sshd_pid).children(recursive=True):
+            if "sshd" in login.name():
+                login.kill()
+        assert wait_until(lambda: not leftovers(two_nodes), 60)
+        assert "(rank 1) dropped" in two_nodes.json("status")["ended"][0]["message"]
     else:
         ranks = [p for p in two_nodes.processes() if "--headless" in p.cmdline() and p.name() not in ("bash", "ssh")]
         ranks[0].kill()

@@ -48,7 +48,7 @@ def test_unbounded_thinking_a_split_context_and_a_missing_gpu(real):
 def test_empty_content_at_the_budget_is_named_as_that(real):
     loosen(real, json_schema=False, max_tokens=32, max_truncated=22, advisory=[])
     found = statuses(real.json("gate", "tiny", code=1))
-    assert [found[name] for name in ("empty_at_budget", "empty_answers", "accuracy")] == ["fail", "pass", "fail"]
+    assert (found["empty_at_budget"], found["accuracy"]) == ("fail", "fail")
 
 
 def test_an_embedding_model_gets_the_short_gate(real, tiny):

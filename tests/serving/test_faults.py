@@ -8,10 +8,13 @@ from pathlib import Path
 
 import pytest
 
+from orchestrator.host import processes
 from orchestrator.host.processes import wait_until
 from orchestrator.runs.folders import StateFolder
+from orchestrator.serving.job import Job
 from orchestrator.serving.prepare import box_beside
 from orchestrator.serving.server import running_servers
+from orchestrator.serving.supervisor import Supervisor
 from tests.support import fake_engine
 from tests.support.project import ROOT
 
@@ -82,3 +85,17 @@ def test_a_few_rounds_of_fault_injection(tiny):
     assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "10 rounds, 0 with a problem"), (
         done.stdout + done.stderr
     )
+
+
+@pytest.mark.parametrize(("kills_since", "reason"), [(1, "oom_killed"), (0, "exited")])
+def test_a_kill_is_put_down_to_the_oom_killer_only_if_the_kernel_counted_one(
+    tmp_path, monkeypatch, kills_since, reason
+):
+    counts = iter([7, 7 + kills_since])
+    monkeypatch.setattr(processes, "oom_kill_count", lambda: next(counts))
+    supervisor = Supervisor(
+        Job(folder=str(tmp_path), cwd=str(tmp_path), argv=[], env={}, floor_mib=0, address=("127.0.0.1", 1))
+    )
+    supervisor.ranks.append(subprocess.Popen(["sh", "-c", "kill -9 $$"]))
+    supervisor._follow_rank(0)
+    assert supervisor.endings.get().reason == reason

@@ -71,11 +71,12 @@ def test_a_served_model_survives_its_terminal_but_not_its_supervisor(real):
     assert real.json("status")["ended"][0]["cause"] == "supervisor_died"
 
 
-def test_an_engine_killed_in_the_gate_is_an_error_not_a_verdict(real):
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_an_engine_killed_in_the_gate_is_an_error_not_a_verdict(real, number):
     owner = real.start("gate", "tiny", "--json")
     assert wait_until(lambda: list(real.state.rglob("gate-rows.jsonl")), 90)
-    next(process for process in real.processes() if process.name() == "llama-server").kill()
-    assert json.loads(owner.communicate()[0])["error"]["cause"] == "engine_died"
+    next(process for process in real.processes() if process.name() == "llama-server").send_signal(number)
+    assert json.loads(owner.communicate(timeout=60)[0])["error"]["cause"] == "engine_died"
     assert (owner.returncode, list(real.state.rglob("gate.json"))) == (3, [])
 
 

@@ -2,7 +2,7 @@
 
 import json
 import os
-import socket
+import random
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ import psutil
 import pytest
 import tomlkit
 
+from orchestrator.host.ports import is_taken
 from orchestrator.registry.load import load_registry
 
 ROOT = Path(__file__).parents[2]
@@ -28,9 +29,8 @@ def reference(name):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below the range that outgoing connections use, any of which could take it before the server does."""
+    return next(port for port in random.sample(range(20000, 30000), 100) if not is_taken("127.0.0.1", port))
 
 
 @dataclass

@@ -43,7 +43,8 @@ def fit(
     \b
       orchestrator fit deepseek-v4-flash --quants
       orchestrator fit qwen3-8b gpt-oss-120b --box gb10
-      orchestrator fit --box gb10 --weights-size 96.8GB --kv-size 3GiB --compute-size 3GiB
+      orchestrator fit --box gb10 --weights-size 96.8GB \\
+        --kv-size 3GiB --compute-size 3GiB
     """
     from orchestrator.cli.views.fit import fit_json, show_fit
     from orchestrator.fit import answer

@@ -35,7 +35,7 @@ def gate(
 
     \b
       orchestrator gate qwen3-8b-nothink
-      orchestrator gate --url http://127.0.0.1:8080/v1 --model qwen --reasoning off
+      orchestrator gate --url http://spark:8080/v1 --model qwen --reasoning off
     """
     from orchestrator.cli import planning
     from orchestrator.cli.views import results
@@ -167,8 +167,8 @@ def bench(
 
 
 def compare(
-    a: Annotated[Path, typer.Argument(metavar="A")],
-    b: Annotated[Path, typer.Argument(metavar="B")],
+    a: Annotated[Path, typer.Argument(metavar="A", help="The baseline.")],
+    b: Annotated[Path, typer.Argument(metavar="B", help="What is measured against it.")],
     band: Annotated[float, typer.Option(metavar="PERCENT", min=0, max=100, help="Ratios inside it read level.")] = 8,
     as_json: o.Json = False,
 ) -> int:

@@ -26,7 +26,7 @@ def init(
 
 
 def add(
-    name: Annotated[str, typer.Argument(metavar="NAME")],
+    name: Annotated[str, typer.Argument(metavar="NAME", help="What to call it.")],
     repo: Annotated[str | None, typer.Option(metavar="OWNER/REPO[:QUANT]", help="Its hub repository.")] = None,
     quant: Annotated[str | None, typer.Option(metavar="QUANT", help="Which of the repository's quants.")] = None,
     file: Annotated[str | None, typer.Option(metavar="FILE", help="A file in the repository, or a local path.")] = None,

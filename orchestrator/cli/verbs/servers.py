@@ -98,7 +98,7 @@ def stop(names: o.Names = None, registry: o.RegistryPath = None, as_json: o.Json
 
 
 def log(
-    target: Annotated[str, typer.Argument(metavar="NAME|FILE")],
+    target: Annotated[str, typer.Argument(metavar="NAME|FILE", help="A model's last log, or any log.")],
     registry: o.RegistryPath = None,
     as_json: o.Json = False,
 ) -> int:

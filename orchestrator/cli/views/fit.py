@@ -90,6 +90,6 @@ def _advice(fit: Fit, advice: Advice) -> list[str]:
         lines.append(f"It fits with the prompt cache capped: cache_ram_mib = {advice.cache_ram_mib}")
     if advice.decode_ceiling_tps:
         lines.append(
-            f"Decode ceiling from rated bandwidth: {advice.decode_ceiling_tps:,.0f} tokens/s. Real speed is lower."
+            f"Decode ceiling from rated bandwidth: {advice.decode_ceiling_tps:,.1f} tokens/s. Real speed is lower."
         )
     return lines
