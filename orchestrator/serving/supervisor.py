@@ -39,7 +39,7 @@ class Supervisor:
         self.record = ProcessRecord(cleanup_argv=job.cleanup_argv)
         self.ranks: list[subprocess.Popen[bytes]] = []
         self.endings: queue.SimpleQueue[Ending] = queue.SimpleQueue()  # safe to put to from a signal handler
-        self.ready = False
+        self.ready, self.next_census = False, 0.0
         self.me = processes.this_process()
         self.others_shared_memory = set(shared_memory.existing())
         self.oom_kills_before = processes.oom_kill_count()
@@ -82,7 +82,7 @@ class Supervisor:
             if line == DETACH:
                 return
             if line == READY:
-                self.ready = True
+                self.ready, self.next_census = True, 0.0
         self.endings.put(Ending("owner_gone", "the command that started it ended"))
 
     def _follow_rank(self, rank: int) -> None:
@@ -100,7 +100,7 @@ class Supervisor:
         self.endings.put(ending)
 
     def _watch(self) -> Ending:
-        next_census = next_knock = 0.0
+        next_knock = 0.0
         while True:
             available = host_pool().available_mib
             self.record.lowest_available_mib = round(min(available, self.record.lowest_available_mib or available))
@@ -108,9 +108,9 @@ class Supervisor:
                 left, floor = format_mib(available), format_mib(self.job.floor_mib)
                 detail = f"available memory fell to {left}, under the floor of {floor}"
                 return Ending("memory_guard", f"the memory guard stopped it: {detail}")
-            if time.monotonic() >= next_census:
+            if time.monotonic() >= self.next_census:
+                self.next_census = time.monotonic() + (_CENSUS_READY_S if self.ready else _CENSUS_LOADING_S)
                 self._take_census()
-                next_census = time.monotonic() + (_CENSUS_READY_S if self.ready else _CENSUS_LOADING_S)
             if self.ready and time.monotonic() >= next_knock:
                 # Interrupted during a request, llama-server closes its port and then hangs, holding its memory.
                 if ports.refuses_connections(*self.job.address):

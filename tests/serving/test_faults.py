@@ -57,7 +57,8 @@ def test_a_stubborn_tree_and_its_shared_memory_go_but_a_neighbours_stays(project
     served = project.json("serve", "fake")
     theirs.write_text("x")
     try:
-        assert ours.exists()
+        (server,) = running_servers(StateFolder(project.state))
+        assert wait_until(lambda: ours.exists() and ours.stat().st_ino in server.process.shared_memory, 40)
         if victim:
             os.kill(served[victim], signal.SIGKILL)
         project.run("stop")
