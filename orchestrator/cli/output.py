@@ -26,8 +26,13 @@ _STYLES = {
 _PIPED_WIDTH = 160
 
 
-@cache
 def console(stderr: bool = False) -> "Console":
+    """The same one however it is asked for: only the console that draws the live line can print above it."""
+    return _console(stderr)
+
+
+@cache
+def _console(stderr: bool) -> "Console":
     from rich.console import Console
 
     stream = sys.stderr if stderr else sys.stdout

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import pytest
 
+from tests.support import fake_engine
 from tests.support.project import COMMAND, ROOT
 
 
@@ -51,7 +52,11 @@ def in_a_terminal(project, *arguments, **env):
     ours, theirs = pty.openpty()
     plain = {name: value for name, value in os.environ.items() if "COLOR" not in name}
     with subprocess.Popen(
-        [*COMMAND, *arguments], cwd=project.path, env=plain | {"TERM": "xterm", "COLUMNS": "80"} | env, stdout=theirs
+        [*COMMAND, *arguments],
+        cwd=project.path,
+        env=plain | {"TERM": "xterm", "COLUMNS": "80"} | env,
+        stdout=theirs,
+        stderr=theirs,
     ):
         os.close(theirs)
         output = b""
@@ -67,6 +72,11 @@ def test_colour_only_in_a_terminal_and_never_with_no_color(project):
     assert "\x1b[32m" in in_a_terminal(project, *what_if)
     assert "\x1b[3" not in in_a_terminal(project, *what_if, NO_COLOR="1")
     assert "\x1b" not in project.run(*what_if).stdout
+
+
+def test_a_note_clears_the_live_line_before_it_prints(project):
+    fake_engine.install(project)
+    assert "\x1b[2Kfake: ready in" in in_a_terminal(project, "serve", "fake")
 
 
 def test_the_shell_completes_verbs_and_model_names(project):
