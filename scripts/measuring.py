@@ -33,7 +33,7 @@ def scratch_project() -> Iterator[Any]:
     tiny = pull_default_model(TEST_CACHE)
     with tempfile.TemporaryDirectory() as folder:
         project = Project(Path(folder))
-        project.env["LOCAL_LLM_CACHE_DIR"] = f"{folder}/cache"
+        project.env |= {"LOCAL_LLM_CACHE_DIR": f"{folder}/cache", "LOCAL_LLM_STATE_DIR": str(project.state)}
         project.use(tiny)
         try:
             yield project
