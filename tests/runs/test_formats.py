@@ -57,3 +57,29 @@ def test_a_line_torn_by_a_power_cut_was_never_recorded(tmp_path):
     records.append_row(path, Outcome(name="whole", exit_code=0))
     path.write_bytes(path.read_bytes() + b'{"format":1,"name":"to')
     assert [row.name for row in records.read_rows(path, Outcome)] == ["whole"]
+
+
+def test_a_format_1_card_is_up_to_date_with_its_run_and_whole_without_it(project, stored):
+    card = project.path / "cards/smollm2-135m.md"
+    card.parent.mkdir()
+    shutil.copy(SAMPLE / "card.md", card)
+    project.run("card")
+    assert card.read_bytes() == (SAMPLE / "card.md").read_bytes()
+    shutil.rmtree(project.state)
+    project.run("card")
+    assert card.read_bytes() == (SAMPLE / "card.md").read_bytes()
+
+
+def test_a_format_1_server_record_is_read_by_status_log_and_stop(project, stored):
+    record = project.state / "servers/smollm2-135m-nothink.json"
+    record.parent.mkdir()
+    record.write_text((SAMPLE / "server.json").read_text().replace("/srv/llm/state", str(project.state)))
+    (folder,) = stored[0].entries()
+    folder.server_log.write_text("main: server is listening on http://127.0.0.1:8099\n")
+    folder.process.unlink()  # as after a power cut
+    (ended,) = project.json("status")["ended"]
+    assert ended.keys() == {"name", "cause", "message", "hint", "said", "log"}
+    assert ended["name"] == "smollm2-135m-nothink"
+    assert project.json("log", "smollm2-135m-nothink")["cause"] == "supervisor_died"
+    project.run("stop")
+    assert project.json("status")["ended"] == []

@@ -81,7 +81,8 @@ class Project:
     def start(self, *arguments, **popen):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL, "text": True}
         argv = [*COMMAND, *map(str, arguments)]
-        self._children.append(subprocess.Popen(argv, cwd=self.path, env=os.environ | self.env, **options | popen))
+        options["env"] = os.environ | self.env
+        self._children.append(subprocess.Popen(argv, cwd=self.path, **options | popen))
         return self._children[-1]
 
     def run(self, *arguments, code=0, timeout=900):
