@@ -1,4 +1,4 @@
-"""fit, serve and gate, from Python. Errors are the subclasses of `orchestrator.errors.OrchestratorError`.
+"""The Python API. Errors are the subclasses of `orchestrator.errors.OrchestratorError`.
 
 ```python
 from orchestrator import api
@@ -7,28 +7,42 @@ if api.fit("qwen3-8b").passed:
     with api.serve("qwen3-8b-nothink") as endpoint:
         print(endpoint.base_url, api.gate(endpoint).passed)
 ```
+
+`overrides` is the command line's --set, as a dict: `{"ctx_size": 8192, "gate.min_accuracy": 0.9}`.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
+from typing import cast
 
-from orchestrator.endpoint.values import Endpoint
-from orchestrator.fit.plan import size_model
-from orchestrator.fit.verdict import Fit, judge
-from orchestrator.gate.run import run_gate
-from orchestrator.gate.values import Claims, GateResult
+from msgspec import structs
+
+from orchestrator.app import cards, measuring, servers
+from orchestrator.app import fit as fitting
+from orchestrator.app import smoke as smoking
+from orchestrator.app.plan import Remote, Request
+from orchestrator.app.project import Project
+from orchestrator.app.results import EntryResult, RunResult
+from orchestrator.endpoint.address import Endpoint
+from orchestrator.engines.target import Target
+from orchestrator.errors import BadInput, Refused
+from orchestrator.fit.verdict import Fit
 from orchestrator.host.box import choose_box
+from orchestrator.measure.bench.grid import Grid
+from orchestrator.measure.bench.sweep import BenchResult
+from orchestrator.measure.gate.evidence import Claims
+from orchestrator.measure.gate.result import GateResult
 from orchestrator.progress import SILENT, Progress
-from orchestrator.registry.load import load_registry, state_folder
-from orchestrator.registry.values import GateSettings, Model, Registry, Switch
-from orchestrator.serving.prepare import box_for
+from orchestrator.registry.overrides import Overrides
+from orchestrator.registry.schema import GateSettings, Switch
+from orchestrator.reports.cards.card import CardUpdate
 from orchestrator.serving.server import Server
-from orchestrator.serving.start import StartOptions, served
-from orchestrator.smoke.session import claims_of
+from orchestrator.serving.start import StartOptions
 
-__all__ = ["Endpoint", "Fit", "GateResult", "GateSettings", "Progress", "Served", "fit", "gate", "serve"]
+__all__ = ["BenchResult", "CardUpdate", "Endpoint", "EntryResult", "Fit", "GateResult", "GateSettings", "Grid"]
+__all__ += ["Progress", "RunResult", "Served", "bench", "card", "fit", "gate", "serve", "smoke"]
 
 RegistryPath = str | PathLike[str] | None
 
@@ -36,35 +50,38 @@ RegistryPath = str | PathLike[str] | None
 class Served:
     """A server that is ready, for as long as its `with` block lasts."""
 
-    def __init__(self, server: Server, model: Model) -> None:
-        self._server, self._model = server, model
+    def __init__(self, project: Project, target: Target, server: Server) -> None:
+        self._project = project
+        self._target = target
+        self._server = server
         self.base_url = server.launch.endpoint.base_url
         self.model = server.launch.endpoint.model
         self.log = server.folder.server_log
 
 
-def _registry(path: RegistryPath) -> Registry:
-    return load_registry(None if path is None else Path(path))
-
-
-def fit(*names: str, registry: RegistryPath = None, box: str | None = None) -> Fit:
+def fit(*names: str, registry: RegistryPath = None, box: str | None = None, overrides: Overrides | None = None) -> Fit:
     """The memory verdict for these models served together, here or on a planned box such as "gb10"."""
-    loaded = _registry(registry)
-    models = [loaded.model(name) for name in names]
-    machine = choose_box(box) if box else box_for(models, state_folder(loaded))
-    return judge([size_model(model, machine).sizing for model in models], machine)
+    project = _project(registry)
+    targets = [project.target(name, overrides) for name in names]
+    question = fitting.Question(targets=targets, box=choose_box(box) if box else None, wants_advice=False)
+    return fitting.fit(project, question).fit
 
 
 @contextmanager
 def serve(
-    name: str, *, registry: RegistryPath = None, force: bool = False, replace: bool = False, progress: Progress = SILENT
+    name: str,
+    *,
+    registry: RegistryPath = None,
+    force: bool = False,
+    replace: bool = False,
+    overrides: Overrides | None = None,
+    progress: Progress = SILENT,
 ) -> Iterator[Served]:
     """Install, fit, download and launch. The server stops when the block ends, or when this process dies."""
-    loaded = _registry(registry)
-    model, state = loaded.model(name), state_folder(loaded)
-    folder = state.new_run("serve").entry(name)
-    with served(model, state, folder, StartOptions(force=force, replace=replace, shared=True), progress) as server:
-        yield Served(server, model)
+    project = _project(registry)
+    target = project.target(name, overrides)
+    with servers.serve(project, target, StartOptions(force=force, replace=replace), progress) as server:
+        yield Served(project, target, server)
 
 
 def gate(
@@ -72,15 +89,77 @@ def gate(
     *,
     reasoning: Switch = "auto",
     settings: GateSettings | None = None,
+    registry: RegistryPath = None,
     progress: Progress = SILENT,
 ) -> GateResult:
     """Gate a server from `serve` against its entry, or any endpoint against `reasoning`."""
+    project, request, server = _aim(target, registry, settings, reasoning)
+    return cast(GateResult, measuring.gate(project, request, progress, server=server).entries[0].gate)
+
+
+def bench(
+    target: Served | Endpoint,
+    grid: Grid | None = None,
+    *,
+    ignore_gate: bool = False,
+    settings: GateSettings | None = None,
+    spend: bool = False,
+    self_hosted: bool = False,
+    registry: RegistryPath = None,
+    progress: Progress = SILENT,
+) -> BenchResult:
+    """Gate a server, then measure its speed. A failed gate raises `Refused`, unless `ignore_gate` is given."""
+    project, request, server = _aim(target, registry, settings)
+    remote = request.remote and request.remote.for_measuring(spend=spend, self_hosted=self_hosted)
+    request = structs.replace(request, remote=remote, ignore_gate=ignore_gate)
+    (entry,) = measuring.bench(project, request, progress, grid, gate_url=True, server=server).entries
+    if entry.gate and "bench" not in entry.steps:
+        message = f"{entry.name} failed its gate ({', '.join(entry.gate.blockers)}), so it was not measured."
+        raise Refused("gate_failed", message, "Mend that, or give ignore_gate=True.")
+    return cast(BenchResult, entry.steps["bench"])
+
+
+def smoke(
+    *names: str,
+    full: bool = False,
+    grid: Grid | None = None,
+    resume: bool = False,
+    registry: RegistryPath = None,
+    force: bool = False,
+    replace: bool = False,
+    overrides: Overrides | None = None,
+    progress: Progress = SILENT,
+) -> RunResult:
+    """The whole job, for each name and its twins. An entry's error is in its `outcome`, and is not raised."""
+    project = _project(registry)
+    request = Request(names=list(names), overrides=overrides or {}, start=StartOptions(force=force, replace=replace))
+    plan = smoking.plan_smoke(project, request, full=full, grid=grid, resume=resume)
+    return smoking.smoke(project, plan, progress, resume=resume, junit=None)
+
+
+def card(*names: str, registry: RegistryPath = None, write: bool = True) -> list[CardUpdate]:
+    """Regenerate these models' cards, or every card that exists. The last update is that of their index."""
+    return cards.update_cards(_project(registry), list(names), write=write)
+
+
+def _project(registry: RegistryPath) -> Project:
+    return Project(None if registry is None else Path(registry))
+
+
+def _aim(
+    target: Served | Endpoint, registry: RegistryPath, settings: GateSettings | None, reasoning: Switch = "auto"
+) -> tuple[Project, Request, Server | None]:
+    """Gate settings that are not the entry's own become overrides, and so keep the result off its card."""
     if isinstance(target, Endpoint):
-        return run_gate(target, Claims(reasoning=reasoning), settings or GateSettings(), progress=progress)
-    server, model = target._server, target._model
-    claims = claims_of(model, server.launch)
-    result = run_gate(
-        server.launch.endpoint, claims, settings or model.gate, headroom_mib=server.headroom_mib, progress=progress
-    )
-    server.require_alive()
-    return result
+        remote = Remote(endpoint=target, claims=Claims(reasoning=reasoning))
+        return _project(registry), Request(remote=remote, overrides=_differences(settings, GateSettings())), None
+    if not isinstance(target, Served):
+        raise BadInput("usage", f"{target!r} is not a server.", "Give what `serve` yields, or an Endpoint.")
+    overrides = target._target.overrides | _differences(settings, target._target.model.gate)
+    return target._project, Request(names=[target._target.name], overrides=overrides), target._server
+
+
+def _differences(settings: GateSettings | None, own: GateSettings) -> Overrides:
+    return {
+        f"gate.{key}": value for key, value in structs.asdict(settings or own).items() if value != getattr(own, key)
+    }

@@ -6,8 +6,11 @@ OrchestratorError
 └── Failure    3  the engine, the network or the machine failed
 """
 
+import errno
 from collections.abc import Iterable
 from pathlib import Path
+
+_MOST_CHOICES = 12
 
 
 class OrchestratorError(Exception):
@@ -47,9 +50,7 @@ class Failure(OrchestratorError):
 
 
 def from_os_error(error: OSError) -> Failure:
-    import errno
-
-    message = f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}."
+    message = ": ".join(str(part) for part in (error.strerror or error, error.filename) if part) + "."
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return Failure("disk_full", message, "Free some space, then run it again; `smoke --resume` keeps what is done.")
     return Failure("os_error", message, "Check that the path exists and that you may use it.")
@@ -61,4 +62,6 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     known = sorted(choices)
     if close := get_close_matches(word.lower(), known, n=1):
         return f"Did you mean {close[0]}?"
-    return f"Use one of: {', '.join(known[:12])}{', …' if len(known) > 12 else '.'}" if known else "None is defined."
+    if len(known) > _MOST_CHOICES:
+        return f"Use one of: {', '.join(known[:_MOST_CHOICES])}, …"
+    return f"Use one of: {', '.join(known)}." if known else "None is defined."

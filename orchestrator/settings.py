@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from pathlib import Path
 
 import platformdirs
@@ -53,6 +54,10 @@ def health_timeout_s() -> float | None:
     if not 0 < seconds < math.inf:
         raise BadInput("bad_setting", f"LOCAL_LLM_HEALTH_TIMEOUT_S is {text!r}.", "Give it seconds, such as 1500.")
     return seconds
+
+
+def is_secret(variable: str) -> bool:
+    return re.search("KEY|TOKEN$|SECRET|PASSWORD", variable, re.IGNORECASE) is not None
 
 
 def api_key(variable: str | None) -> str | None:

@@ -40,14 +40,12 @@ def read_text_file(path: Path, what: str, limit_bytes: int) -> TextFile:
         with path.open("rb") as file:
             data = file.read(limit_bytes + 1)
     except OSError as error:
-        raise BadInput(
-            "unreadable_file", f"Cannot read the {what} {path}: {error.strerror}.", "Check the path."
-        ) from None
+        raise unreadable(f"the {what} {path}", error) from None
     if len(data) > limit_bytes:
         message = f"{path} is over the limit of {format_bytes(limit_bytes)} for a {what}."
         raise BadInput("too_large", message, "Check that it is the right file.")
     mark = next((mark for mark in _MARKS if data.startswith(mark)), b"")
-    for encoding in [_MARKS[mark]] if mark else _likely_encodings(data):
+    for encoding in _likely_encodings(data, mark):
         try:
             return TextFile(path, data[len(mark) :].decode(encoding), encoding, mark)
         except UnicodeDecodeError:
@@ -55,7 +53,13 @@ def read_text_file(path: Path, what: str, limit_bytes: int) -> TextFile:
     raise BadInput("unreadable_file", f"The {what} {path} is not text.", "Save it as UTF-8.")
 
 
-def _likely_encodings(data: bytes) -> list[str]:
+def unreadable(what: object, error: OSError) -> BadInput:
+    return BadInput("unreadable_file", f"Cannot read {what}: {error.strerror}.", "Check the path.")
+
+
+def _likely_encodings(data: bytes, mark: bytes) -> list[str]:
+    if mark:
+        return [_MARKS[mark]]
     if b"\0" in data[:2]:
         return ["utf-16-be" if data[0] == 0 else "utf-16-le"]
     return ["utf-8", "cp1252"]
@@ -80,4 +84,10 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 def printable(text: str) -> str:
     """Text from a model, a log or a user, without the control characters that a terminal would obey."""
-    return "".join(c if c.isprintable() or c == "\n" else " " if c.isspace() else "\ufffd" for c in text)
+    return "".join(map(_printable_character, text))
+
+
+def _printable_character(character: str) -> str:
+    if character.isprintable() or character == "\n":
+        return character
+    return " " if character.isspace() else "\ufffd"

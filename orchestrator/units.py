@@ -34,9 +34,10 @@ def parse_size(text: str) -> int:
 def parse_count(text: str) -> int:
     """A count from "4096", "131,072" or "128K", where K is 1,024 as on model cards."""
     match = re.fullmatch(rf"(-?){_NUMBER}\s*([km]?)", text.strip().lower())
-    if not match or ("." in match[2] and not match[3]):
+    if not match or ("." in match[2] and not match[3]):  # 1.5K is a count, and 1.5 is not
         raise ValueError(f"{text!r} is not a whole number; write it like 4096 or 128K")
-    return round(float(match[1] + re.sub("[,_]", "", match[2])) * {"": 1, "k": 2**10, "m": 2**20}[match[3]])
+    sign, digits, suffix = match.groups()
+    return round(float(sign + re.sub("[,_]", "", digits)) * {"": 1, "k": 2**10, "m": 2**20}[suffix])
 
 
 def round_up(value: int, step: int) -> int:
@@ -58,11 +59,17 @@ def format_count(count: int) -> str:
 
 
 def format_seconds(seconds: float) -> str:
+    if seconds < 10:
+        return f"{seconds:.1f} s"
     if seconds < 120:
-        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+        return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def figure(value: float | None, spec: str = ",.1f") -> str:
-    """A measurement, or the word for its absence."""
+    """A number as text, or "unknown" if it was not measured."""
     return "unknown" if value is None else f"{value:{spec}}"

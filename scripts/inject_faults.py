@@ -16,8 +16,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from typing import Any
 
-import psutil
-
 from orchestrator.host.processes import wait_until
 from scripts.measuring import scratch_project
 from tests.support.filings import annual_report
@@ -35,10 +33,8 @@ def _signal_one(project: Any, run: subprocess.Popen[str], who: str, number: int)
     marker = {"engine": "--port", "supervisor": "orchestrator.serving.supervisor"}[who]
     while run.poll() is None:
         for process in project.processes():
-            with suppress(psutil.Error):
-                if marker in process.cmdline() and "--version" not in process.cmdline():
-                    process.send_signal(number)
-                    return
+            if process.has(marker) and not process.has("--version") and process.send(number):
+                return
         time.sleep(0.02)
 
 
@@ -99,7 +95,7 @@ def _round(project: Any, fault: str, at_s: float, resume: bool) -> list[str]:
     with ExitStack() as undo:
         _inject(project, run, fault, undo)
         stderr = run.communicate(timeout=90)[1]
-    problems = [*_problems(project, run.returncode), *(["a traceback"] if "Traceback" in stderr else [])]
+    problems = [*_problems(project, run.returncode), *(["a traceback"] if "traceback" in stderr.lower() else [])]
     if resume and list(project.state.glob("runs/*/run.json")):
         again = project.start("smoke", "--resume")
         output = again.communicate()

@@ -14,6 +14,13 @@ for name in [name for name in os.environ if name.startswith(("LOCAL_LLM_", "LLAM
     del os.environ[name]
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "tiny" in item.fixturenames:
+            item.add_marker(pytest.mark.engine)
+
+
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path, monkeypatch):
     """No test sees the user's cache or another test's, and none reaches the real hub by accident."""

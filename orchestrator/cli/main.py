@@ -1,19 +1,15 @@
-"""The entry points: the list of verbs, and how every outcome becomes an exit code."""
+"""The entry points: the list of verbs, and one command's way through it."""
 
-import os
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, NoReturn
 
 import typer
 from typer.core import TyperGroup
 
-from orchestrator.cli.output import print_json, show_error
+from orchestrator.cli import endings
 from orchestrator.cli.verbs import cards, filings, fit, measure, registry, servers, smoke
-from orchestrator.errors import BadInput, OrchestratorError, from_os_error
-
-INTERRUPTED = 130
+from orchestrator.errors import BadInput
 
 _GROUPS: dict[str, dict[str, Callable[..., int]]] = {
     "The whole job": {"smoke": smoke.smoke, "card": cards.card},
@@ -83,40 +79,31 @@ def build_app(wanted: str | None = None) -> typer.Typer:
 
 
 def run(arguments: list[str]) -> int:
+    """Run one command and return its exit code. No exception gets past this."""
     ours = arguments[: arguments.index("--")] if "--" in arguments else arguments
     try:
-        command = typer.main.get_command(build_app(next(iter(arguments), None)))
-        exit_code = int(command.main(arguments or ["--help"], "orchestrator", standalone_mode=False) or 0)
-        if exit_code != INTERRUPTED or ours[:1] == ["run"]:
-            return exit_code
-        raise KeyboardInterrupt
-    except KeyboardInterrupt:
-        error = OrchestratorError("interrupted", "Interrupted. Whatever this command had started is stopped.")
-        error.exit_code = INTERRUPTED
-    except typer.TyperException as usage:
-        verb = [word for word in ours[:1] if word in _VERBS]
-        error = BadInput("usage", usage.format_message(), f"See `{' '.join(['orchestrator', *verb])} --help`.")
-    except OrchestratorError as raised:
-        error = raised
-    except OSError as raised:
-        error = from_os_error(raised)
-    with suppress(OSError):  # the terminal may be what went away
-        print_json({"error": error.as_dict()}) if "--json" in ours else show_error(error)
-    return error.exit_code
+        return _dispatch(arguments or ["--help"])
+    except (Exception, KeyboardInterrupt) as raised:
+        return endings.report(raised, as_json="--json" in ours)
 
 
-def _exit(exit_code: int) -> NoReturn:
+def _dispatch(arguments: list[str]) -> int:
+    verb = arguments[0]
     try:
-        sys.stdout.flush()
-        sys.stderr.flush()
-    except OSError:
-        os._exit(exit_code)  # a normal exit would try the dead terminal again, and turn the code into 120
-    sys.exit(exit_code)
+        exit_code = typer.main.get_command(build_app(verb)).main(arguments, "orchestrator", standalone_mode=False)
+    except typer.TyperException as usage:
+        command = f"orchestrator {verb}" if verb in _VERBS else "orchestrator"
+        raise BadInput("usage", usage.format_message(), f"See `{command} --help`.") from None
+    # typer turns Ctrl-C into this code. From `run` it may also be the code of the user's tool.
+    if exit_code == endings.Interrupted.exit_code and verb != "run":
+        raise KeyboardInterrupt
+    return int(exit_code or 0)
 
 
-def main() -> NoReturn:
-    _exit(run(sys.argv[1:]))
+def main(leading_arguments: Sequence[str] = ()) -> NoReturn:
+    sys.stdout, sys.stderr = endings.forgiving(sys.stdout), endings.forgiving(sys.stderr)
+    endings.exit_with(run([*leading_arguments, *sys.argv[1:]]))
 
 
 def smoke_main() -> NoReturn:
-    _exit(run(["smoke", *sys.argv[1:]]))
+    main(["smoke"])

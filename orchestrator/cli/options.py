@@ -3,12 +3,16 @@
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import typer
 
 from orchestrator.errors import BadInput, OrchestratorError
+from orchestrator.measure.suites import SUITES
 from orchestrator.units import parse_count, parse_size
+
+if TYPE_CHECKING:
+    from orchestrator.app.project import Project
 
 T = TypeVar("T")
 
@@ -16,10 +20,8 @@ _NAME_HELP = "As `orchestrator list` shows it, or that with -nothink."
 
 
 def _complete_name(incomplete: str) -> list[str]:
-    from orchestrator.registry.load import load_registry
-
     with suppress(OrchestratorError):
-        return [name for name in load_registry().models if name.startswith(incomplete)]
+        return [name for name in open_project(None).registry.models if name.startswith(incomplete)]
     return []
 
 
@@ -37,6 +39,7 @@ Names = Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", help=_NA
 
 Json = Annotated[bool, _flag("--json", "Print one JSON object.")]
 RegistryPath = Annotated[Path | None, _flag("--registry", "The registry, in place of ./models.toml.", "FILE")]
+Set = Annotated[list[str] | None, _flag("--set", "Override a registry key for this command; repeatable.", "KEY=VALUE")]
 
 Force = Annotated[bool, _flag("--force", "Go on though the fit or the gate says no. This can freeze the box.")]
 IgnoreGate = Annotated[bool, _flag("--ignore-gate", "Go on though the gate says no; the fit still applies.")]
@@ -51,7 +54,7 @@ Spend = Annotated[bool, _flag("--spend", "Accept that a hosted API charges for t
 SelfHosted = Annotated[bool, _flag("--self-hosted", "The public address in --url is your own server.")]
 Reasoning = Annotated[Literal["on", "off", "auto"], _flag("--reasoning", "What the server at --url should do.")]
 
-CorpusName = Annotated[Literal["builtin", "edgar", "imported"] | None, _flag("--corpus", "Which filings to ask about.")]
+CorpusName = Annotated[str | None, _flag("--corpus", "Which documents to ask about.", "|".join(SUITES))]
 PromptTokens = Annotated[str | None, _flag("--prompt-tokens", "Length of the built-in documents, such as 16K.", "N")]
 MaxTokens = Annotated[int | None, _count("--max-tokens", "The limit on each answer.")]
 Advisory = Annotated[str | None, _flag("--advisory", "Checks that only warn.", "A,B")]
@@ -67,6 +70,20 @@ Repeats = Annotated[int | None, _count("--repeats", "Batches for each cell.")]
 OutputTokens = Annotated[int | None, _count("--output-tokens", "Tokens for each request to generate.", 2)]
 
 
+def open_project(registry: Path | None) -> "Project":
+    from orchestrator.app.project import Project
+
+    project = Project(registry)
+    project.registry  # noqa: B018 - read now, so that every verb reports a mistake in it
+    return project
+
+
+def overrides_from(assignments: list[str] | None) -> dict[str, Any]:
+    from orchestrator.registry.overrides import parse_overrides
+
+    return parse_overrides(assignments or [])
+
+
 def words(text: str | None) -> list[str]:
     return [word.strip().lower() for word in (text or "").split(",") if word.strip()]
 
@@ -80,6 +97,10 @@ def parsed(flag: str, text: str, parse: Callable[[str], T]) -> T:
 
 def total_size(flag: str, texts: list[str] | None) -> int | None:
     return sum(parsed(flag, text, parse_size) for text in texts) if texts else None
+
+
+def optional_count(flag: str, text: str | None) -> int | None:
+    return positive_count(flag, text) if text else None
 
 
 def positive_count(flag: str, text: str, most: int = 2**24) -> int:

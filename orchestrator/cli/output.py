@@ -15,7 +15,7 @@ from orchestrator.textfile import printable
 if TYPE_CHECKING:
     from rich.console import Console
 
-Cell = str | tuple[str, str]  # text, or text and a style
+Styled = str | tuple[str, str]  # text, or text and a style
 
 _STYLES = {
     **dict.fromkeys(("pass", "fits", "ready", "measured"), "green"),
@@ -27,7 +27,7 @@ _PIPED_WIDTH = 160
 
 
 def console(stderr: bool = False) -> "Console":
-    """The same one however it is asked for: only the console that draws the live line can print above it."""
+    """One console for each stream, since only the console that draws the live line can print above it."""
     return _console(stderr)
 
 
@@ -38,28 +38,37 @@ def _console(stderr: bool) -> "Console":
     stream = sys.stderr if stderr else sys.stdout
     if hasattr(stream, "reconfigure"):
         stream.reconfigure(errors="replace")  # a Windows pipe may not hold every character
-    return Console(
-        stderr=stderr, markup=False, highlight=False, emoji=False, width=None if stream.isatty() else _PIPED_WIDTH
-    )
+    width = None if stream.isatty() else _PIPED_WIDTH
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=width)
 
 
 def verdict(word: str) -> tuple[str, str]:
     return word, _STYLES.get(word.lower(), "")
 
 
-def _styled(cell: Cell) -> tuple[str, str]:
+def with_fix(detail: str, fix: str | None) -> str:
+    return f"{detail}\nFix: {fix}" if fix else detail
+
+
+def show_overrides(overrides: dict[str, object], remark: str = "") -> None:
+    if overrides:
+        assignments = (f"{key}={'' if value is None else value}" for key, value in overrides.items())
+        say((f"With --set {', '.join(assignments)}{remark}", "yellow"))
+
+
+def _styled(cell: Styled) -> tuple[str, str]:
     text, style = (cell, "") if isinstance(cell, str) else cell
     return printable(text), style
 
 
-def say(*parts: Cell, stderr: bool = False) -> None:
+def say(*parts: Styled, stderr: bool = False) -> None:
     """One line, left for the terminal to wrap, so that paths and commands can be copied."""
     from rich.text import Text
 
     console(stderr).print(Text.assemble(*map(_styled, parts)), soft_wrap=True)
 
 
-def table(headings: Sequence[str] | None, rows: Iterable[Sequence[Cell]]) -> None:
+def table(headings: Sequence[str] | None, rows: Iterable[Sequence[Styled]]) -> None:
     from rich.table import Table
     from rich.text import Text
 
@@ -71,9 +80,8 @@ def table(headings: Sequence[str] | None, rows: Iterable[Sequence[Cell]]) -> Non
         # A column gives way to a narrow terminal only down to its longest word, so names stay whole.
         longest_word = max((len(word) for cell in column for word in cell.plain.split()), default=0)
         heading = headings[index] if headings else ""
-        drawn.add_column(
-            heading, justify="right" if numeric else "left", overflow="fold", no_wrap=index == 0 and longest_word < 44
-        )
+        stays_whole = index == 0 and longest_word < 44
+        drawn.add_column(heading, justify="right" if numeric else "left", overflow="fold", no_wrap=stays_whole)
     for row in cells:
         drawn.add_row(*row)
     for line in console().render_lines(drawn, pad=False):
@@ -84,6 +92,7 @@ def table(headings: Sequence[str] | None, rows: Iterable[Sequence[Cell]]) -> Non
 
 def print_json(data: object) -> None:
     sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(to_plain(data))) + b"\n")
+    sys.stdout.flush()
 
 
 def show_error(error: OrchestratorError) -> None:
@@ -92,5 +101,8 @@ def show_error(error: OrchestratorError) -> None:
 
 
 def respond(as_json: bool, data: object, draw: Callable[[], None], exit_code: int = 0) -> int:
-    print_json(data) if as_json else draw()
+    if as_json:
+        print_json(data)
+    else:
+        draw()
     return exit_code

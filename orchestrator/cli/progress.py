@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from orchestrator.cli.output import Cell, console, say
-from orchestrator.host import processes
+from orchestrator.cli.output import Styled, console, say
 from orchestrator.progress import Progress
 from orchestrator.textfile import printable
 from orchestrator.units import format_seconds
@@ -35,7 +34,7 @@ class _Reporter(Progress):
     def warn(self, text: str) -> None:
         self._say(("warning: ", "bold yellow"), text)
 
-    def _say(self, *parts: Cell) -> None:
+    def _say(self, *parts: Styled) -> None:
         with suppress(OSError, SystemExit):  # a terminal that has gone must not stop a load
             say(*parts, stderr=True)
 
@@ -46,10 +45,11 @@ class _Reporter(Progress):
     def __rich__(self) -> Any:
         from rich.text import Text
 
-        filled = round((self._fraction or 0) * _BAR_CELLS)
-        bar: list[Cell] = (
-            [] if self._fraction is None else [("━" * filled, "green"), ("─" * (_BAR_CELLS - filled), "dim"), " "]
-        )
+        fraction = self._fraction
+        bar: list[Styled] = []
+        if fraction is not None:
+            filled = round(fraction * _BAR_CELLS)
+            bar = [("━" * filled, "green"), ("─" * (_BAR_CELLS - filled), "dim"), " "]
         line = Text.assemble((f"{format_seconds(time.monotonic() - self._since):>6} ", "dim"), *bar, self._text)
         line.no_wrap, line.overflow = True, "ellipsis"
         return line if self._text else ""
@@ -71,6 +71,8 @@ def _interrupt(*_: object) -> None:
 @contextmanager
 def reporting(live: bool = True) -> Iterator[Progress]:
     """For long work, which a hang-up or SIGTERM ends as tidily as Ctrl-C does."""
+    from orchestrator.host import processes
+
     processes.on_termination(_interrupt)
     reporter, finished = _Reporter(), threading.Event()
     if not (live and sys.stderr.isatty()):

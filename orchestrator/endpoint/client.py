@@ -1,16 +1,17 @@
 """The one HTTP client for a served model. A failed request is a Reply with an error, never an exception."""
 
+import json
 import time
-from types import TracebackType
 from typing import Any, Self, cast
 
 import httpx
 import msgspec
 
 from orchestrator import settings
+from orchestrator.endpoint.address import Endpoint
+from orchestrator.endpoint.reply import ErrorKind, Reply
 from orchestrator.endpoint.stream import MAX_EVENT_BYTES, ReplyReader, error_text
 from orchestrator.endpoint.transport import PlainTransport
-from orchestrator.endpoint.values import Endpoint, Reply
 from orchestrator.host.ports import is_private
 
 DEFAULT_TIMEOUT_S = 1800.0  # a cold 110K-token prompt takes five minutes on a GB10
@@ -23,22 +24,27 @@ class Client:
         self.endpoint = endpoint
         self.timeout_s = timeout_s
         self._key = settings.api_key(endpoint.api_key_env)
+        headers = {"Accept-Encoding": "identity"}
+        if self._key:
+            headers["Authorization"] = f"Bearer {self._key}"
+        # Anything beyond our own network may need TLS or a proxy, which are left to httpx.
+        is_plain = endpoint.base_url.startswith("http:") and is_private(endpoint.host)
         self._http = httpx.Client(
-            headers={"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {self._key}"} if self._key else {}),
-            # Anything beyond our own network may need TLS or a proxy, which are left to httpx.
-            transport=PlainTransport() if endpoint.base_url.startswith("http:") and is_private(endpoint.host) else None,
+            headers=headers,
+            transport=PlainTransport() if is_plain else None,
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
         )
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         self._http.close()
 
     def chat(self, prompt: str, *, stream: bool = True, **fields: Any) -> Reply:
         body = {"model": self.endpoint.model, "messages": self.endpoint.messages(prompt), "stream": stream}
-        body |= {"stream_options": {"include_usage": True}} if stream else {}
+        if stream:
+            body["stream_options"] = {"include_usage": True}
         body |= self.endpoint.request_fields | fields
         reader, clock = ReplyReader(), _Clock()
         try:
@@ -51,17 +57,17 @@ class Client:
                 extensions={"trace": clock.start_on_send},
             ) as response:
                 if response.status_code != httpx.codes.OK:
-                    reader.fail("http", f"HTTP {response.status_code}: {error_text(_body(response))}")
+                    reader.fail(ErrorKind.HTTP, f"HTTP {response.status_code}: {error_text(_body(response))}")
                 elif stream:
                     self._read_stream(response, reader, clock)
                 else:
                     reader.take_event(_body(response), clock.ms())
         except httpx.ConnectTimeout:
-            reader.fail("connection", "no connection in 10 s")
+            reader.fail(ErrorKind.CONNECTION, "no connection in 10 s")
         except httpx.TimeoutException:
-            reader.fail("timeout", f"the server was silent for {self.timeout_s:g} s")
+            reader.fail(ErrorKind.TIMEOUT, f"the server was silent for {self.timeout_s:g} s")
         except (httpx.HTTPError, httpx.InvalidURL) as error:
-            reader.fail("cut" if reader.events else "connection", str(error) or type(error).__name__)
+            reader.fail(ErrorKind.CUT if reader.events else ErrorKind.CONNECTION, str(error) or type(error).__name__)
         reply = reader.finish(clock.ms())
         if reply.error and self._key:
             reply.error = reply.error.replace(self._key, "[key]")
@@ -87,11 +93,17 @@ class Client:
         except (httpx.HTTPError, httpx.InvalidURL):
             return None
 
+    def ask_text(self, path: str, body: object = None, timeout_s: float = 60) -> str:
+        """The text at an optional path, or "" from a server that lacks it."""
+        response = self.ask(path, body, timeout_s)
+        if response is None or not response.is_success:
+            return ""
+        return response.text
+
     def ask_json(self, path: str, body: object = None, timeout_s: float = 60) -> dict[str, Any]:
         """The object at an optional path, or an empty one from a server that lacks it."""
-        response = self.ask(path, body, timeout_s)
         try:
-            found = response.json() if response is not None and response.is_success else {}
+            found = json.loads(self.ask_text(path, body, timeout_s).removeprefix("\ufeff"))
         except ValueError:
             return {}
         return found if isinstance(found, dict) else {}

@@ -32,26 +32,25 @@ def require_reachable(client: Client) -> None:
     if response is None:
         raise Failure("unreachable", f"Nothing answers at {url}.", "Start the server, or check the address.")
     if response.status_code in (401, 403):
-        raise BadInput(
-            "unauthorized", f"{url} wants an API key.", "Name the variable that holds it: --api-key-env NAME"
-        )
+        hint = "Name the variable that holds it: --api-key-env NAME"
+        raise BadInput("unauthorized", f"{url} wants an API key.", hint)
 
 
 def read_facts(client: Client) -> ServerFacts:
     listed = client.ask_json("/v1/models").get("data")
     models = [model for model in listed if isinstance(model, dict)] if isinstance(listed, list) else []
-    model = next((model for model in models if model.get("id") == client.endpoint.model), models[0] if models else {})
+    ours = [model for model in models if model.get("id") == client.endpoint.model]
+    model: dict[str, Any] = next(iter(ours or models), {})
     props = client.ask_json("/props")
-    cache = re.search(r"^vllm:cache_config_info\{(.*)\}", _metrics(client), re.MULTILINE)
-    labels = dict(re.findall(r'(\w+)="([^"]*)"', cache[1])) if cache else {}
+    slot = props.get("default_generation_settings") or {}
+    cache_lines = re.findall(r"^vllm:cache_config_info\{(.*)\}", client.ask_text("/metrics"), re.MULTILINE)
+    labels = dict(re.findall(r'(\w+)="([^"]*)"', "".join(cache_lines[:1])))
     return ServerFacts(
         model_ids=[str(model.get("id")) for model in models],
         model_path=props.get("model_path") or model.get("root"),
         software=model.get("owned_by"),
         version=props.get("build_info") or client.ask_json("/version").get("version"),
-        ctx_per_slot=_count(
-            (props.get("default_generation_settings") or {}).get("n_ctx") or model.get("max_model_len")
-        ),
+        ctx_per_slot=_count(slot.get("n_ctx") or model.get("max_model_len")),
         slots=_count(props.get("total_slots")),
         kv_pool_tokens=_count(labels.get("kv_cache_size_tokens")),
         block_tokens=_count(labels.get("block_size")),
@@ -77,17 +76,12 @@ def render_prompt(client: Client, prompt: str, **fields: Any) -> str | None:
 
 def draft_counters(client: Client) -> DraftCounters | None:
     """Running totals, from a server that counts speculation as a whole and not per reply."""
-    metrics = _metrics(client)
+    metrics = client.ask_text("/metrics")
     drafted, accepted = (
         [float(n) for n in re.findall(rf"^vllm:spec_decode_num_{name}_tokens_total\b.* (\S+)$", metrics, re.MULTILINE)]
         for name in ("draft", "accepted")
     )
     return DraftCounters(round(sum(drafted)), round(sum(accepted))) if drafted else None
-
-
-def _metrics(client: Client) -> str:
-    response = client.ask("/metrics")
-    return response.text if response is not None and response.is_success else ""
 
 
 def _count(value: object) -> int | None:

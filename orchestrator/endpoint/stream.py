@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from orchestrator.endpoint.values import Reply, ToolCall
+from orchestrator.endpoint.reply import ErrorKind, Reply, ToolCall
 from orchestrator.units import MIB
 
 MAX_REPLY_BYTES = 256 * MIB  # room for a million tokens, each in a chunk of its own
@@ -87,7 +87,9 @@ class ReplyReader:
         self._reasoning: list[str] = []
         self._calls: dict[int, ToolCall] = {}
         self._usage, self._timings = _Usage(), _Timings()
-        self._chunks = self._characters = self._first_characters = 0
+        self._chunks = 0
+        self._characters = 0
+        self._first_characters = 0  # those of the first chunk
         self._last_token_ms = 0.0
         self.events = 0
 
@@ -99,13 +101,15 @@ class ReplyReader:
             lines[0] = bytes(self._unread) + lines[0]
             self._unread.clear()
         self._unread += unfinished
-        for line in filter(None, lines):
-            if line.startswith(b"data:") and (payload := line[5:].strip()) and payload != b"[DONE]":
-                self.take_event(payload, at_ms)
+        for line in lines:
+            if line.startswith(b"data:"):
+                payload = line[5:].strip()
+                if payload not in (b"", b"[DONE]"):
+                    self.take_event(payload, at_ms)
             elif line.startswith(b"error:"):  # older llama.cpp, after it has already sent HTTP 200
-                self.fail("stream", error_text(line[6:]))
+                self.fail(ErrorKind.STREAM, error_text(line[6:]))
         if self._size > MAX_REPLY_BYTES or len(self._unread) > MAX_EVENT_BYTES:
-            self.fail("too_large", "the reply passed the limit of 256 MiB, or 16 MiB in one event")
+            self.fail(ErrorKind.TOO_LARGE, "the reply passed the limit of 256 MiB, or 16 MiB in one event")
 
     def take_event(self, payload: bytes, at_ms: float) -> None:
         """Take one JSON event, or the whole body of a plain reply."""
@@ -113,10 +117,10 @@ class ReplyReader:
         try:
             event = _decode_event(payload)
         except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
-            self.fail("stream", f"the reply is not a chat completion: {error}")
+            self.fail(ErrorKind.STREAM, f"the reply is not a chat completion: {error}")
             return
         if event.error:
-            self.fail("stream", error_text(payload))
+            self.fail(ErrorKind.STREAM, error_text(payload))
         self.reply.model = event.model or self.reply.model
         self._usage = event.usage or self._usage
         self._timings = event.timings or self._timings
@@ -154,7 +158,7 @@ class ReplyReader:
             self._characters += characters
             self._last_token_ms = at_ms
 
-    def fail(self, kind: str, message: str) -> None:
+    def fail(self, kind: ErrorKind, message: str) -> None:
         if self.reply.error is None:
             self.reply.error_kind, self.reply.error = kind, message or "the server gave no reason"
 
@@ -163,9 +167,9 @@ class ReplyReader:
             self.feed(b"\n", at_ms)
         reply, usage, timings = self.reply, self._usage, self._timings
         if reply.finish_reason is None:
-            self.fail("cut", "the stream ended before a finish_reason")
+            self.fail(ErrorKind.CUT, "the stream ended before a finish_reason")
         elif reply.finish_reason in ("error", "abort"):
-            self.fail("stream", f"the server ended the reply with finish_reason {reply.finish_reason}")
+            self.fail(ErrorKind.STREAM, f"the server ended the reply with finish_reason {reply.finish_reason}")
         reply.content, reply.reasoning = "".join(self._content), "".join(self._reasoning)
         reply.tool_calls = list(self._calls.values())
         reply.prompt_tokens, reply.completion_tokens = usage.prompt_tokens, usage.completion_tokens

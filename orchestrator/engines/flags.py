@@ -2,14 +2,15 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable
-from pathlib import PurePath
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path, PurePath
 from typing import Any
 
 from msgspec import Struct
 
 from orchestrator.errors import BadInput
-from orchestrator.registry.values import NOTHINK, Model, Switch
+from orchestrator.registry.schema import NOTHINK, Model, Switch
+from orchestrator.weights.files import Bundle
 from orchestrator.weights.locate import Wanted, wanted_from
 
 _THINKING_KEYS = ("enable_thinking", "thinking")
@@ -21,7 +22,8 @@ class Flag(Struct, frozen=True):
 
     @property
     def value(self) -> str:
-        return self.words[1] if len(self.words) > 1 else self.words[0].partition("=")[2]
+        spelling, *values = self.words
+        return values[0] if values else spelling.partition("=")[2]
 
 
 class Flags:
@@ -81,22 +83,23 @@ class Flags:
     def tuning(self, *apart_from: str) -> dict[str, str]:
         """The flags that shape a run, by name, with no path of this machine: for cards and comparisons."""
         kept = self.without("--host", "--port", *apart_from).items
-        return {
-            f.name: " ".join(PurePath(word).name if PurePath(word).is_absolute() else word for word in f.words)
-            for f in kept
-        }
+        return {flag.name: " ".join(map(_without_folder, flag.words)) for flag in kept}
 
     def error(self, message: str, hint: str = "Correct it in extra_args.") -> BadInput:
         return BadInput("bad_argument", f"{self._where}: {message}", hint)
 
 
-def pairs(values: dict[str, object]) -> list[object]:
+def _without_folder(word: str) -> str:
+    return PurePath(word).name if PurePath(word).is_absolute() else word
+
+
+def pairs(values: Mapping[str, object]) -> list[object]:
     """The words for those flags that have a value."""
     return [word for flag, value in values.items() if value is not None for word in (flag, value)]
 
 
 def user_flags(model: Model, canonical: Callable[[str], str]) -> Flags:
-    flags = Flags(model.extra_args, canonical, f"{model.name} ({model.where})")
+    flags = Flags(model.extra_args, canonical, model.label)
     if "--api-key" in flags or "--api-key-file" in flags:
         hint = 'Put the key in an environment variable and name it: api_key_env = "MY_KEY"'
         raise flags.error("a key in extra_args would show in process lists and records.", hint)
@@ -105,7 +108,9 @@ def user_flags(model: Model, canonical: Callable[[str], str]) -> Flags:
 
 def thinking_in(template_kwargs: dict[str, Any]) -> Switch | None:
     found = next((template_kwargs[key] for key in _THINKING_KEYS if key in template_kwargs), None)
-    return None if found is None else "on" if found else "off"
+    if found is None:
+        return None
+    return "on" if found else "off"
 
 
 def without_thinking(template_kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -114,9 +119,16 @@ def without_thinking(template_kwargs: dict[str, Any]) -> dict[str, Any]:
 
 def require_nothink_is_off(model: Model, reasoning: Switch) -> None:
     if model.name.endswith(NOTHINK) and reasoning != "off":
-        message = f"{model.name} ({model.where}) is named as a thinking-off twin, but its reasoning is {reasoning}."
+        message = f"{model.label} is named as a thinking-off twin, but its reasoning is {reasoning}."
         hint = 'Set reasoning = "off", and take any thinking switch out of its extra_args.'
         raise BadInput("nothink_thinks", message, hint)
+
+
+def require_speculation_method(model: Model, supported: list[str]) -> None:
+    method = model.speculative.method
+    if method not in ("off", *supported):
+        message = f'{model.name} cannot start: engine "{model.engine_spec.name}" has no {method} speculation.'
+        raise BadInput("unsupported_speculation", message, f"Use one of {', '.join(supported)}, or a newer pin.")
 
 
 def wanted_weights(model: Model) -> Wanted:
@@ -125,9 +137,18 @@ def wanted_weights(model: Model) -> Wanted:
 
 def wanted_draft(model: Model) -> Wanted | None:
     method, draft = model.speculative.method, model.speculative.draft
-    if method == "off" and draft is None:
-        return None
-    if (draft is None and method in ("draft", "dspark", "eagle3")) or (draft and method == "ngram"):
-        message = f"{model.name} ({model.where}): speculation by {method} takes {'no' if draft else 'a'} draft model."
+    lacks_a_draft = draft is None and method in ("draft", "dspark", "eagle3")
+    if lacks_a_draft or (draft and method == "ngram"):
+        message = f"{model.label}: speculation by {method} takes {'no' if draft else 'a'} draft model."
         raise BadInput("bad_speculation", message, "speculative.draft is a file, OWNER/REPO or OWNER/REPO:QUANT.")
     return wanted_from(draft, model.folder) if draft and method != "off" else None
+
+
+def paths_read(model: Model, bundle: Bundle | None, template_file: str | None) -> list[Path]:
+    """The folders of the weights, and the chat template."""
+    files = bundle.paths if bundle else []
+    # A hub cache's files are links into a folder beside them.
+    paths = {path.parent for file in files for path in (file, file.resolve())}
+    if template_file:
+        paths.add(model.folder / template_file)
+    return sorted(paths)

@@ -3,6 +3,7 @@
 import codecs
 import re
 from collections.abc import Iterable, Iterator
+from enum import StrEnum
 from pathlib import Path
 from typing import Literal
 
@@ -13,6 +14,17 @@ from orchestrator.units import MIB
 MAX_LINE_BYTES = 8192  # the rest of a longer line is not read
 _BLOCK_BYTES = 1 * MIB
 _COLOUR = re.compile(r"[\x1b←]?\[[0-9;]{1,12}m")
+
+
+class Phase(StrEnum):
+    """How far a load has got."""
+
+    STARTING = "starting"
+    LOADING_WEIGHTS = "loading weights"
+    ALLOCATING_KV = "allocating the KV cache"
+    COMPILING = "compiling and warming up"
+    WARMING_UP = "warming up"
+    READY = "ready"
 
 
 class Cause(Struct, frozen=True):
@@ -31,7 +43,7 @@ class LogFacts(Struct, kw_only=True):
 
     engine: str
     outcome: Literal["ready", "degraded", "fatal", "fragment"] = "fragment"
-    phase: str = "starting"
+    phase: Phase = Phase.STARTING
     rounding_mib: float = 1  # the coarsest step in which the engine prints a size
     weights_mib: float | None = None
     kv_mib: float | None = None
@@ -71,8 +83,14 @@ class LogFacts(Struct, kw_only=True):
                 self.outcome = "fatal" if cause.fatal else "degraded"
                 return
 
+    def forgive_cpu_fallback(self) -> None:
+        """For a server that was meant for the CPU."""
+        if self.cause == "cpu_fallback":
+            self.outcome = "ready"
+            self.cause = self.summary = self.said = self.fix = None
+
     def note_ready(self) -> None:
-        self.phase = "ready"
+        self.phase = Phase.READY
         if self.outcome == "fragment":
             self.outcome = "ready"
 
@@ -88,7 +106,8 @@ def lines_with(path: Path, keywords: Iterable[str]) -> Iterator[str]:
                 starts.add(block.rfind(b"\n", 0, found) + 1)
                 found = block.find(needle, block.find(b"\n", found))
         for start in sorted(starts):
-            yield clean(block[start : min(block.find(b"\n", start), start + MAX_LINE_BYTES)].decode(errors="replace"))
+            end = min(block.find(b"\n", start), start + MAX_LINE_BYTES)
+            yield clean(block[start:end].decode(errors="replace"))
 
 
 def clean(line: str) -> str:
@@ -108,7 +127,9 @@ def _blocks(path: Path) -> Iterator[bytes]:
         decoder = codecs.getincrementaldecoder("utf-16")(errors="replace")
         rest = b""
         while data := file.read(_BLOCK_BYTES):
-            whole, newline, rest = (rest + (decoder.decode(data).encode() if utf16 else data)).rpartition(b"\n")
+            if utf16:
+                data = decoder.decode(data).encode()
+            whole, newline, rest = (rest + data).rpartition(b"\n")
             rest = rest[:MAX_LINE_BYTES]
             yield whole + newline
         yield rest + b"\n"

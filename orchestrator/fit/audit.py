@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from orchestrator.engines.logs import LogFacts
-from orchestrator.engines.values import Sizing
+from orchestrator.engines.sizing import Sizing
 from orchestrator.units import format_mib
 
 TOLERANCE = 0.02
@@ -23,9 +23,8 @@ def audit(sizing: Sizing, observed: LogFacts) -> list[Audit]:
     parts = ("weights", "kv", "state", "compute")
     pairs = {part: (getattr(sizing, f"{part}_mib"), getattr(observed, f"{part}_mib")) for part in parts}
     if sizing.draft_mib:  # the log's figures include the drafter's
-        pairs = {
-            "total": (sizing.need_mib - sizing.projector_mib, sum(seen or 0 for _, seen in pairs.values()) or None)
-        }
+        seen_in_all = sum(seen or 0 for _, seen in pairs.values())
+        pairs = {"total": (sizing.need_mib - sizing.projector_mib, seen_in_all or None)}
     audits = []
     for part, (predicted, seen) in pairs.items():
         if predicted is not None and seen is not None:

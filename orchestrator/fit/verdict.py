@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from orchestrator.engines.values import Sizing
+from orchestrator.engines.sizing import Sizing
 from orchestrator.host.box import Box
 from orchestrator.host.memory import Pool
 from orchestrator.units import format_mib
@@ -62,8 +62,8 @@ class Fit(Struct, frozen=True, kw_only=True):
     def summary(self) -> str:
         pool = self.pools[0]
         where = "" if pool.name == "memory" else f" on {pool.name}"
-        need = f"{'at least ' if self.unknowns else ''}{format_mib(pool.need_mib)}"
-        return f"needs {need} of the {format_mib(pool.available_mib)} available{where}"
+        needs = "needs at least" if self.unknowns else "needs"
+        return f"{needs} {format_mib(pool.need_mib)} of the {format_mib(pool.available_mib)} available{where}"
 
 
 def judge(sizings: Sequence[Sizing], box: Box) -> Fit:
@@ -118,10 +118,16 @@ def _demands(sizings: Sequence[Sizing], box: Box) -> list[tuple[Pool, float, flo
 def _judge_pool(pool: Pool, need: float, growth: float, is_lower_bound: bool) -> PoolFit:
     headroom = pool.available_mib - need
     reserve = min(RESERVE_MIB, max(TIGHT_MIB, pool.total_mib * _RESERVE_SHARE))
-    verdict: Verdict = "fits" if headroom >= growth + reserve else "tight" if headroom >= TIGHT_MIB else "no"
+    verdict: Verdict = "fits"
+    if headroom < TIGHT_MIB:
+        verdict = "no"
+    elif is_lower_bound:
+        verdict = "unknown"
+    elif headroom < growth + reserve:
+        verdict = "tight"
     return PoolFit(
         name=pool.name,
-        verdict="unknown" if is_lower_bound and verdict != "no" else verdict,
+        verdict=verdict,
         total_mib=round(pool.total_mib, 2),
         available_mib=round(pool.available_mib, 2),
         need_mib=round(need, 2),

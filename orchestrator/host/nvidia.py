@@ -1,7 +1,8 @@
 """NVIDIA GPUs, through NVML."""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 from msgspec import Struct
 
@@ -16,15 +17,23 @@ class NvidiaGpu(Struct, frozen=True):
     pool: Pool | None
 
 
+@contextmanager
+def nvml() -> Iterator[None]:
+    """NVML, started if there is a driver. It counts its users, so an inner use is cheap."""
+    import pynvml
+
+    with ExitStack() as stack:
+        with suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            stack.callback(pynvml.nvmlShutdown)
+        yield
+
+
 def nvidia_gpus() -> list[NvidiaGpu]:
     """The GPUs that an engine started from here would see, in its order."""
     import pynvml
 
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return []
-    try:
+    with nvml(), suppress(pynvml.NVMLError):
         handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
         gpus: list[NvidiaGpu] = []
         for index in _visible([pynvml.nvmlDeviceGetUUID(handle) for handle in handles]):
@@ -35,11 +44,8 @@ def nvidia_gpus() -> list[NvidiaGpu]:
                     memory = pynvml.nvmlDeviceGetMemoryInfo(handles[index])
                     pool = Pool(f"CUDA{len(gpus)}", memory.total / MIB, memory.free / MIB)
             gpus.append(NvidiaGpu(name, pool))
-    except pynvml.NVMLError:
-        return []  # a driver that cannot describe its cards cannot run on them either
-    finally:
-        pynvml.nvmlShutdown()
-    return gpus
+        return gpus
+    return []  # no driver, or one that cannot describe its cards and so cannot run on them either
 
 
 def _visible(uuids: list[str]) -> list[int]:

@@ -6,8 +6,6 @@ import socket
 import sys
 from contextlib import suppress
 
-import psutil
-
 
 def is_loopback(host: str) -> bool:
     with suppress(ValueError):
@@ -22,15 +20,22 @@ def is_private(host: str) -> bool:
     return "." not in host or host.endswith((".local", ".lan", ".internal", ".home.arpa", ".ts.net", ".localhost"))
 
 
+def address_of(host: str) -> str:
+    """Its IP address, or the name itself if that cannot be looked up."""
+    with suppress(OSError):
+        return socket.gethostbyname(host)
+    return host
+
+
 def reachable(host: str) -> str:
     """Where to connect to a server that was told to listen on `host`."""
     return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
 
 
 def refuses_connections(host: str, port: int) -> bool:
-    """A server that is only busy does not refuse."""
+    """True if nothing listens there. A server that is only busy does not refuse."""
     try:
-        socket.create_connection((host, port), timeout=0.05).close()
+        socket.create_connection((reachable(host), port), timeout=0.05).close()
     except OSError as error:
         return isinstance(error, ConnectionRefusedError)
     return False
@@ -69,23 +74,20 @@ def is_ours(host: str) -> bool:
 
 def listeners(host: str, port: int) -> set[int | None]:
     """The pids that would answer on this address. None stands for another user's process."""
-    anywhere = ("0.0.0.0", "::")
-    with suppress(OSError):
-        host = socket.gethostbyname(host)
+    import psutil
+
+    anywhere, address = ("0.0.0.0", "::"), address_of(host)
     try:
-        return {
-            found.pid
-            for found in psutil.net_connections("tcp")
-            if found.status == psutil.CONN_LISTEN
-            and found.laddr
-            and found.laddr.port == port
-            and (host in anywhere or found.laddr.ip in (host, *anywhere))
-        }
+        listening = [found for found in psutil.net_connections("tcp") if found.status == psutil.CONN_LISTEN]
     except psutil.AccessDenied:
         return {None}
+    on_port = [(found.laddr.ip, found.pid) for found in listening if found.laddr and found.laddr.port == port]
+    return {pid for ip, pid in on_port if address in anywhere or ip in (address, *anywhere)}
 
 
 def describe_holder(host: str, port: int) -> str:
+    import psutil
+
     for pid in filter(None, listeners(host, port)):
         with suppress(psutil.Error):
             return f"{psutil.Process(pid).name()} (pid {pid})"

@@ -140,7 +140,3 @@ def oom_kill_count() -> int | None:
     with suppress(OSError, KeyError):
         return int(dict(line.split() for line in Path("/proc/vmstat").read_text().splitlines())["oom_kill"])
     return None
-
-
-def executable(folder: Path, name: str) -> Path:
-    return folder / (f"{name}.exe" if sys.platform == "win32" else name)

@@ -11,6 +11,8 @@ from msgspec import Struct
 
 from orchestrator.errors import Failure
 
+SSH_FAILED = 255  # ssh's exit code when the link failed, and not the remote command
+
 
 class Output(Struct, frozen=True):
     exit_code: int
@@ -75,12 +77,15 @@ def stream(argv: Sequence[str | Path], on_line: Callable[[str], object], env: Ma
     return 0
 
 
+def executable(folder: Path, name: str) -> Path:
+    return folder / (f"{name}.exe" if sys.platform == "win32" else name)
+
+
 def python_module(module: str, *arguments: str | Path) -> list[str]:
     """The command for one of our own modules. -P keeps a folder called `orchestrator` here from shadowing it."""
     return [sys.executable, "-P", "-m", module, *map(str, arguments)]
 
 
 def _cannot_run(program: str | Path, reason: str | None) -> Failure:
-    return Failure(
-        "tool_missing", f"Cannot run {program}: {reason}.", "Install it; `orchestrator doctor` checks tools."
-    )
+    hint = "Install it; `orchestrator doctor` checks tools."
+    return Failure("tool_missing", f"Cannot run {program}: {reason}.", hint)

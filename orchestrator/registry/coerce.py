@@ -1,7 +1,8 @@
-"""One TOML table, checked against its type. Spellings that can mean only one thing are accepted."""
+"""Keys and values, checked against their types. Spellings that can mean only one thing are accepted."""
 
 import re
 import shlex
+from collections.abc import Callable, Collection
 from functools import cache
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -10,13 +11,14 @@ import msgspec
 from msgspec import inspect as types
 
 from orchestrator import settings
-from orchestrator.errors import did_you_mean
-from orchestrator.registry.source import Keys, Source
-from orchestrator.registry.values import Table
+from orchestrator.errors import BadInput, did_you_mean
+from orchestrator.registry.schema import EngineSettings, GateSettings, Table, Vocabulary
+from orchestrator.registry.source import BACKSLASH_HINT, Keys
 from orchestrator.units import parse_count
 
 _PACKAGED = "packaged:"
 _TRUTH = {"true": True, "on": True, "yes": True, "false": False, "off": False, "no": False}
+_SWITCH = {True: "on", False: "off"}
 _FREE_TEXT = ("system_prompt",)
 _COMMAND_LINES = ("extra_args", "cmake_args", "ssh_args")
 
@@ -27,79 +29,115 @@ def fields_of(table: type[Table]) -> dict[str, tuple[Any, list[types.Type]]]:
     fields = {}
     for field in msgspec.structs.fields(table):
         info = types.type_info(field.type)
-        fields[field.name] = (field.type, list(info.types) if isinstance(info, types.UnionType) else [info])
+        fields[field.name] = (field.type, list(getattr(info, "types", [info])))  # only a union has `types`
     return fields
 
 
-def check_table(source: Source, keys: Keys, raw: object, table: type[Table]) -> dict[str, Any]:
-    """The keys that `raw` sets, with typed values. Inner tables stay dicts, so that they can be merged."""
-    if not isinstance(raw, dict):
-        raise source.error(keys, "wrong_type", f"{keys[-1]} must be a table.", f"Write it as [{'.'.join(keys)}].")
-    fields = fields_of(table)
-    for key in raw:
-        if key not in fields:
-            raise source.error((*keys, key), "unknown_key", f"unknown key {key}.", did_you_mean(key, fields))
-    return {key: _check_value(source, (*keys, key), value, *fields[key]) for key, value in raw.items()}
+class Checker(msgspec.Struct, frozen=True):
+    """Checks what a user wrote, in a registry or after --set."""
+
+    vocabulary: Vocabulary
+    folder: Path  # where relative paths start
+    error: Callable[[Keys, str, str, str], BadInput]  # given the keys, a cause, a message and a hint
+    commas_make_lists: bool = False
+
+    def table(self, keys: Keys, raw: object, table: type[Table]) -> dict[str, Any]:
+        """The keys that `raw` sets, with typed values. Inner tables stay dicts, so that they can be merged."""
+        if not isinstance(raw, dict):
+            raise self.error(keys, "wrong_type", f"{keys[-1]} must be a table.", f"Write it as [{'.'.join(keys)}].")
+        for key in raw:
+            if key not in fields_of(table):
+                raise self.error(
+                    (*keys, key), "unknown_key", f"unknown key {key}.", did_you_mean(key, fields_of(table))
+                )
+        return {key: self._value((*keys, key), value, table) for key, value in raw.items()}
+
+    def _value(self, keys: Keys, value: Any, table: type[Table]) -> Any:
+        key = keys[-1]
+        annotation, kinds = fields_of(table)[key]
+        if value is None:  # TOML cannot say this: it is how --set takes a key away
+            return None
+        if isinstance(kinds[0], types.StructType) and issubclass(kinds[0].cls, Table):
+            if key == "speculative" and isinstance(value, str | bool):
+                value = {"method": value}
+            return self.table(keys, value, kinds[0].cls)
+        if isinstance(value, str) and key not in _FREE_TEXT + _COMMAND_LINES and re.search(r"[\x00-\x1f]", value):
+            # A Windows path such as "D:\new\test.gguf" is valid TOML, with a line feed and a tab in it.
+            raise self.error(keys, "bad_value", f"{key} holds a control character.", BACKSLASH_HINT)
+        names = {
+            (EngineSettings, "kind"): self.vocabulary.engine_sources,
+            (GateSettings, "corpus"): self.vocabulary.corpora,
+        }
+        if (table, key) in names:
+            return self._one_of(keys, value, names[table, key])
+        is_list = isinstance(kinds[0], types.VarTupleType) and key not in _COMMAND_LINES
+        if is_list and self.commas_make_lists and isinstance(value, str):
+            value = [item.strip() for item in value.split(",")]
+        try:
+            typed = msgspec.convert(_respell(key, value, kinds), annotation, dec_hook=self._path)
+        except ValueError as error:
+            choices = [str(choice) for kind in kinds if isinstance(kind, types.LiteralType) for choice in kind.values]
+            reason = str(error).replace(" | null", "").replace("`", "")
+            hint = did_you_mean(str(value), choices) if choices else f"{reason[0].upper()}{reason[1:]}."
+            raise self._wrong_type(keys, value, hint) from None
+        return value | typed if isinstance(typed, dict) else typed  # a variable set to None stays so
+
+    def _one_of(self, keys: Keys, value: object, names: Collection[str]) -> str:
+        name = str(value).strip().lower()
+        if name not in names:
+            raise self._wrong_type(keys, value, did_you_mean(name, names))
+        return name
+
+    def _wrong_type(self, keys: Keys, value: object, hint: str) -> BadInput:
+        return self.error(keys, "wrong_type", f"{keys[-1]} cannot be {repr(value)[:80]}.", hint)
+
+    def _path(self, _: type, text: object) -> Path:
+        if not isinstance(text, str | Path):
+            raise ValueError("expected a path in quotes")
+        return local_path(str(text), self.folder)
 
 
 def local_path(text: str, folder: Path) -> Path:
     """A path as typed in the registry, on whichever system it was typed."""
     if text.startswith(_PACKAGED):
         return settings.DATA_DIR / text.removeprefix(_PACKAGED)
-    path = Path(PureWindowsPath(text).as_posix() if "\\" in text else text)
+    if "\\" in text:
+        text = PureWindowsPath(text).as_posix()
     try:
-        return folder / path.expanduser()
+        return folder / Path(text).expanduser()
     except RuntimeError:  # ~nobody
-        return folder / path
-
-
-def _check_value(source: Source, keys: Keys, value: Any, annotation: Any, kinds: list[types.Type]) -> Any:
-    if isinstance(kinds[0], types.StructType) and issubclass(kinds[0].cls, Table):
-        if keys[-1] == "speculative" and isinstance(value, str | bool):
-            value = {"method": value}
-        return check_table(source, keys, value, kinds[0].cls)
-    if isinstance(value, str) and keys[-1] not in _FREE_TEXT + _COMMAND_LINES:
-        source.refuse_escapes(keys, value)
-    try:
-        return msgspec.convert(
-            _respell(keys[-1], value, kinds), annotation, dec_hook=lambda _, text: _path(text, source.path.parent)
-        )
-    except ValueError as error:
-        choices = [str(choice) for kind in kinds if isinstance(kind, types.LiteralType) for choice in kind.values]
-        reason = str(error).replace(" | null", "").replace("`", "")
-        hint = did_you_mean(str(value), choices) if choices else f"{reason[0].upper()}{reason[1:]}."
-        raise source.error(keys, "wrong_type", f"{keys[-1]} cannot be {repr(value)[:80]}.", hint) from None
-
-
-def _path(text: object, folder: Path) -> Path:
-    if not isinstance(text, str):
-        raise ValueError("expected a path in quotes")
-    return local_path(text, folder)
+        return folder / text
 
 
 def _respell(key: str, value: Any, kinds: list[types.Type]) -> Any:
+    """The value as its type spells it, such as 131072 for "128K" and "on" for true."""
     for kind in kinds:
         match kind, value:
             case types.LiteralType(), bool():
-                return "on" if value else "off"
+                return _SWITCH[value]
             case types.LiteralType(values=choices), str():
                 word = value.strip().lower()
-                word = ("off", "on")[_TRUTH[word]] if word in _TRUTH else word
+                if word in _TRUTH:
+                    word = _SWITCH[_TRUTH[word]]
                 if word in choices:
                     return word
             case types.BoolType(), str():
                 return _TRUTH.get(value.lower(), value)
-            case types.IntType(), str() if len(kinds) <= 2 or re.match(r"-?\d", value):
+            case types.IntType(), str() if len(kinds) <= 2 or re.match(r"-?\d", value):  # else it may be a word
                 return parse_count(value)
             case types.FloatType(), str():
                 return float(value)
             case types.VarTupleType(), str():
                 return _split_command_line(value) if key in _COMMAND_LINES else [value]
             case types.VarTupleType(), list():
-                return [str(item) if type(item) in (int, float) else item for item in value]
+                return list(map(_number_as_text, value))
             case types.DictType(), dict():
-                return {name: str(item) if type(item) in (int, float) else item for name, item in value.items()}
+                return {name: _number_as_text(item) for name, item in value.items() if item is not None}
     return value
+
+
+def _number_as_text(item: object) -> object:
+    return str(item) if type(item) in (int, float) else item
 
 
 def _split_command_line(text: str) -> list[str]:

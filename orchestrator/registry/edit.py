@@ -9,9 +9,10 @@ import tomlkit
 
 from orchestrator.errors import BadInput
 from orchestrator.host.ports import is_taken
-from orchestrator.registry.load import packaged_registry, resolve
+from orchestrator.registry.load import resolve
+from orchestrator.registry.locate import packaged_registry
+from orchestrator.registry.schema import NOTHINK, Registry
 from orchestrator.registry.source import MAX_REGISTRY_BYTES, Source
-from orchestrator.registry.values import NOTHINK, Registry
 from orchestrator.runs.locks import locked
 from orchestrator.textfile import read_text_file, write_atomically
 
@@ -26,7 +27,8 @@ def write_starter(path: Path, halo: bool) -> None:
 
 def set_value(registry: Registry, name: str, key: str, value: int) -> Registry:
     """Set one key. An implicit twin has no table of its own, so its base entry takes the change."""
-    name = name if name in registry.models else name.removesuffix(NOTHINK)
+    if name not in registry.models:
+        name = name.removesuffix(NOTHINK)
 
     def change(text: str) -> str:
         document: Any = tomlkit.parse(text)
@@ -47,7 +49,7 @@ def add_model(registry: Registry, name: str, values: dict[str, Any], twin: bool)
     for taken in entries.keys() & registry.models.keys():
         raise BadInput("duplicate", f"{taken} is already at {registry.models[taken].where}.", "Choose another name.")
     tables = "".join(f"\n[models.{tomlkit.string(n).as_string()}]\n{tomlkit.dumps(v)}" for n, v in entries.items())
-    return _edit(registry, lambda text: (text if text.endswith("\n") else f"{text}\n") + tables)
+    return _edit(registry, lambda text: text.removesuffix("\n") + "\n" + tables)
 
 
 def _free_port(registry: Registry) -> int:
@@ -61,6 +63,6 @@ def _edit(registry: Registry, change: Callable[[str], str]) -> Registry:
     with locked("registry", "editing a registry"):
         file = read_text_file(registry.path, "registry", MAX_REGISTRY_BYTES)
         text = change(file.unix_text)
-        edited = resolve(Source(registry.path, text))
+        edited = resolve(Source(registry.path, text), registry.vocabulary)
         file.save(text.replace("\n", file.newline))
     return edited

@@ -1,82 +1,63 @@
-"""Find the registry and resolve it: defaults, `extends` and engines."""
+"""A registry's text, resolved into entries: defaults, `extends` and engines."""
 
 import re
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
-from orchestrator import settings
 from orchestrator.errors import did_you_mean
-from orchestrator.registry.coerce import check_table, fields_of
-from orchestrator.registry.source import Keys, Source
-from orchestrator.registry.values import (
+from orchestrator.registry.coerce import Checker, fields_of
+from orchestrator.registry.schema import (
+    INNER_TABLES,
     EngineSettings,
     EngineSpec,
-    GateSettings,
     Model,
     ModelSettings,
     Registry,
-    Sampling,
-    Speculative,
+    Vocabulary,
 )
-from orchestrator.runs.folders import StateFolder
+from orchestrator.registry.source import Keys, Source
 
-DEFAULT_MODEL = "smollm2-135m"
 NAME = re.compile(r"\w[\w.+-]{0,99}")
 
 _SECTIONS = ("defaults", "engines", "models")
-_INNER_TABLES: dict[str, type] = {"sampling": Sampling, "speculative": Speculative, "gate": GateSettings}
-_ENGINE_SOURCES = {"llama.cpp": ("conda", "git", "archive"), "vllm": ("pip", "image")}
+# An entry that names other weights must not keep half of its parent's choice.
+_REPLACES = {"repo": "revision", "quant": "file", "file": "quant"}
 
 
 class _Entry(ModelSettings, frozen=True):
     extends: str | None = None
 
 
-def packaged_registry(halo: bool) -> Path:
-    name = "models.halo.toml" if halo else "models.toml"
-    # A wheel carries the repository's two registries as package data.
-    return next(path for path in (settings.DATA_DIR / name, settings.DATA_DIR.parents[1] / name) if path.exists())
-
-
-def load_registry(path: Path | None = None) -> Registry:
-    if path := path or settings.models_toml():
-        return resolve(Source(path.expanduser().absolute()))
-    from orchestrator.host.halo import halo_memory
-
-    halo = halo_memory() is not None
-    for name in ["models.halo.toml"] * halo + ["models.toml"]:
-        if Path(name).exists():
-            return resolve(Source(Path(name).absolute()))
-    return resolve(Source(packaged_registry(halo)), packaged=True)
-
-
-def state_folder(registry: Registry) -> StateFolder:
-    return StateFolder(settings.state_dir(None if registry.packaged else registry.path.parent))
-
-
-def cards_folder(registry: Registry) -> Path:
-    return (state_folder(registry).path if registry.packaged else registry.path.parent) / "cards"
-
-
-def resolve(source: Source, packaged: bool = False) -> Registry:
+def resolve(source: Source, vocabulary: Vocabulary, packaged: bool = False) -> Registry:
     document = source.parse()
     for key in document:
         if key not in _SECTIONS:
             raise source.error((key,), "unknown_key", f"unknown table {key}.", did_you_mean(key, _SECTIONS))
-    defaults = check_table(source, ("defaults",), document.get("defaults", {}), ModelSettings)
-    engines = {
-        name: _engine(source, name, keys, raw)
-        for name, (keys, raw) in _named_tables(source, "engines", document, EngineSettings).items()
-    }
+    check = Checker(vocabulary, source.path.parent, source.error)
+    defaults = check.table(("defaults",), document.get("defaults", {}), ModelSettings)
+    engines = {}
+    for name, (keys, raw) in _named_tables(source, "engines", document, EngineSettings).items():
+        engines[name] = EngineSpec(name=name, where=source.where(keys), **check.table(keys, raw, EngineSettings))
+        _check_pin(source, keys, engines[name], vocabulary)
     tables = _named_tables(source, "models", document, _Entry)
-    entries = {name: (keys, check_table(source, keys, raw, _Entry)) for name, (keys, raw) in tables.items()}
-    merged: dict[str, dict[str, Any]] = {}
+    entries = {name: (keys, check.table(keys, raw, _Entry)) for name, (keys, raw) in tables.items()}
+    merged: dict[str | None, dict[str, Any]] = {None: defaults}  # an entry that extends nothing takes the defaults
     for name in entries:
         for link in reversed(_lineage(source, name, entries, merged)):
-            own = entries[link][1]
-            merged[link] = _inherit(merged[own["extends"]] if "extends" in own else defaults, own)
-    models = {name: _model(source, name, keys, merged[name], engines) for name, (keys, _) in entries.items()}
-    return Registry(source.path, models, engines, packaged)
+            own = dict(entries[link][1])
+            merged[link] = inherit(merged[own.pop("extends", None)], own)
+    models = {}
+    for name, (keys, _) in entries.items():
+        engine = merged[name].get("engine")
+        if engine is not None and engine not in engines:
+            set_in = keys if source.line((*keys, "engine")) != source.line(keys) else ("defaults",)
+            message = f"{name} uses the engine {engine}, which is not defined."
+            raise source.error((*set_in, "engine"), "unknown_engine", message, did_you_mean(engine, engines))
+        models[name] = make_model(name, source.where(keys), source.path.parent, merged[name], engines)
+        if not models[name].has_weights:
+            raise source.error(keys, "no_weights", f"{name} names no weights.", "Give it a repo, a file or an extends.")
+    return Registry(source.path, vocabulary, models, engines, packaged)
 
 
 def _named_tables(source: Source, section: str, document: dict[str, Any], table: type) -> dict[str, tuple[Keys, Any]]:
@@ -109,15 +90,15 @@ def _named_tables(source: Source, section: str, document: dict[str, Any], table:
 
 
 def _continues_name(key: str, parent: dict[str, Any]) -> bool:
-    """As opposed to a misspelt inner table, such as [models.x.gaet]."""
+    """Whether `key` is the rest of a dotted name, and not a misspelt inner table such as [models.x.gaet]."""
     return key[:1].isdigit() or all(isinstance(value, dict) for value in parent.values())
 
 
-def _lineage(source: Source, name: str, entries: dict[str, Any], done: dict[str, Any]) -> list[str]:
+def _lineage(source: Source, name: str, entries: dict[str, Any], resolved: Container[str | None]) -> list[str]:
     """The entry and those of its ancestors that are not yet resolved, nearest first."""
     chain: list[str] = []
-    link: str | None = name
-    while link is not None and link not in done:
+    link = name
+    while link not in resolved:
         if link in chain or link not in entries:
             where = (*entries[chain[-1]][0], "extends")
             if link in chain:
@@ -129,47 +110,43 @@ def _lineage(source: Source, name: str, entries: dict[str, Any], done: dict[str,
     return chain
 
 
-def _inherit(parent: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-    merged = {key: value for key, value in parent.items() if key != "primary"}
-    # An entry that names other weights must not keep half of its parent's choice.
-    for key, stale in (("repo", ("revision",)), ("quant", ("file",)), ("file", ("quant",))):
-        if key in own and own[key] != parent.get(key):
-            merged = {name: value for name, value in merged.items() if name not in stale}
-    for key, value in own.items():
-        merged[key] = merged.get(key, {}) | value if isinstance(value, dict) else value
+def inherit(parent: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """`own` laid over `parent`. Inner tables merge key by key, and None takes a key away."""
+    stale = [_REPLACES[key] for key in _REPLACES if own.get(key) not in (None, parent.get(key))]
+    merged = _merged({key: value for key, value in parent.items() if key not in ("primary", *stale)}, own)
     if "reasoning" in own or "extra_args" in own:
         merged["reasoning_beats_args"] = "extra_args" not in own
-    merged.pop("extends", None)
     return merged
 
 
-def _model(source: Source, name: str, keys: Keys, values: dict[str, Any], engines: dict[str, EngineSpec]) -> Model:
-    where = f"{source.path.name}:{source.line(keys)}"
-    engine = values.get("engine")
-    if engine is not None and engine not in engines:
-        set_in = keys if source.line((*keys, "engine")) != source.line(keys) else ("defaults",)
-        message = f"{name} uses the engine {engine}, which is not defined."
-        raise source.error((*set_in, "engine"), "unknown_engine", message, did_you_mean(engine, engines))
-    if not (values.get("repo") or values.get("file")):
-        raise source.error(keys, "no_weights", f"{name} names no weights.", "Give it a repo, a file or an extends.")
-    inner = {key: table(**values.get(key, {})) for key, table in _INNER_TABLES.items()}
-    spec = engines[engine] if engine else EngineSpec(name="llama-server", where=where)
-    return Model(name=name, where=where, folder=source.path.parent, engine_spec=spec, **values | inner)
+def _merged(parent: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    merged = parent | own
+    for key, value in own.items():
+        if value is None:
+            del merged[key]
+        elif isinstance(value, dict):
+            merged[key] = _merged(parent.get(key) or {}, value)
+    return merged
 
 
-def _engine(source: Source, name: str, keys: Keys, raw: object) -> EngineSpec:
-    values = check_table(source, keys, raw, EngineSettings)
-    spec = EngineSpec(name=name, where=f"{source.path.name}:{source.line(keys)}", **values)
-    allowed = _ENGINE_SOURCES[spec.kind]
-    given = [key for sources in _ENGINE_SOURCES.values() for key in sources if key in values]
+def make_model(name: str, where: str, folder: Path, values: dict[str, Any], engines: dict[str, EngineSpec]) -> Model:
+    inner: dict[str, Any] = {key: table(**values.get(key, {})) for key, table in INNER_TABLES.items()}
+    spec = engines.get(values.get("engine") or "") or EngineSpec(name="llama-server", where=where)
+    return Model(name=name, where=where, folder=folder, engine_spec=spec, **values | inner)
+
+
+def _check_pin(source: Source, keys: Keys, spec: EngineSpec, vocabulary: Vocabulary) -> None:
+    allowed = vocabulary.engine_sources[spec.kind]
+    every_source = dict.fromkeys(key for sources in vocabulary.engine_sources.values() for key in sources)
+    given = [key for key in every_source if getattr(spec, key) is not None]
     if len(given) > 1 or not set(given) <= set(allowed):
-        message = f"the {spec.kind} engine {name} has {' and '.join(given)}."
+        message = f"the {spec.kind} engine {spec.name} has {' and '.join(given)}."
         raise source.error(keys, "bad_engine", message, f"Give it one of {', '.join(allowed)} or bin_dir.")
     for key, pattern, hint in (
         ("commit", r"[0-9a-f]{7,64}", "A branch or a tag can move: give the commit's hash."),
         ("pip", r"\w[\w.\[\],-]*==\w[\w.+!-]*", 'Pin one version, like "vllm==0.33.0".'),
         ("image", r"\w\S*@sha256:[0-9a-f]{64}", "A tag can move: give NAME@sha256:DIGEST (docker images --digests)."),
     ):
-        if key in values and not re.fullmatch(pattern, values[key]):
-            raise source.error((*keys, key), "bad_engine", f"{key} = {values[key]!r} is not a pin.", hint)
-    return spec
+        value = getattr(spec, key)
+        if value is not None and not re.fullmatch(pattern, value):
+            raise source.error((*keys, key), "bad_engine", f"{key} = {value!r} is not a pin.", hint)

@@ -1,11 +1,9 @@
 """The registry as a TOML file: its syntax, and the line on which each key stands."""
 
 import re
+import tomllib
 from pathlib import Path
 from typing import Any
-
-import tomlkit
-from tomlkit.exceptions import ParseError, TOMLKitError
 
 from orchestrator.errors import BadInput
 from orchestrator.textfile import read_text_file
@@ -19,7 +17,7 @@ _KEY = r"""(?:[\w+-]+|"[^"]*"|'[^']*')"""
 _DOTTED = rf"{_KEY}(?:\s*\.\s*{_KEY})*"
 _HEADER = re.compile(rf"\s*\[\s*({_DOTTED})\s*\]\s*(?:#.*)?$")
 _ASSIGNMENT = re.compile(rf"\s*({_DOTTED})\s*=")
-_BACKSLASH_HINT = r"In double quotes a backslash starts an escape. Use single quotes: 'C:\models\new.gguf'"
+BACKSLASH_HINT = r"In double quotes a backslash starts an escape. Use single quotes: 'C:\models\new.gguf'"
 
 
 class Source:
@@ -31,13 +29,23 @@ class Source:
 
     def parse(self) -> dict[str, Any]:
         try:
+            return tomllib.loads(self.text)
+        except (ValueError, RecursionError):
+            return self._parse_with_tomlkit()
+
+    def _parse_with_tomlkit(self) -> dict[str, Any]:
+        """Several times slower, but it reads TOML 1.1 and says on which line a mistake is."""
+        import tomlkit
+        from tomlkit.exceptions import ParseError, TOMLKitError
+
+        try:
             return tomlkit.parse(self.text).unwrap()
         except (TOMLKitError, RecursionError) as error:
             line = error.line if isinstance(error, ParseError) else 1
             text = "".join(self.text.split("\n")[line - 1 : line]).strip()[:200]
             hint = f"Correct the line: {text}"
             if "\\" in text:
-                hint = _BACKSLASH_HINT
+                hint = BACKSLASH_HINT
             elif re.search("[\u201c\u201d\u2018\u2019\u00a0]", text):
                 hint = "Retype its curly quotes or no-break spaces as plain ones."
             reason = str(error).rpartition(" at line ")[0] or str(error)
@@ -47,13 +55,11 @@ class Source:
         """The line of a key, or of the nearest table around it."""
         return next((self._lines[keys[:n]] for n in range(len(keys), 0, -1) if keys[:n] in self._lines), 1)
 
+    def where(self, keys: Keys) -> str:
+        return f"{self.path.name}:{self.line(keys)}"
+
     def error(self, keys: Keys, cause: str, message: str, hint: str) -> BadInput:
         return BadInput(cause, f"{self.path}:{self.line(keys)}: {message}", hint)
-
-    def refuse_escapes(self, keys: Keys, text: str) -> None:
-        r"""A Windows path such as "D:\new\test.gguf" is valid TOML, with a line feed and a tab in it."""
-        if any(character < " " for character in text):
-            raise self.error(keys, "bad_value", f"{keys[-1]} holds a control character.", _BACKSLASH_HINT)
 
     def _index_lines(self) -> None:
         # tomlkit keeps no positions, and reports a duplicate without saying where the first one was.
@@ -61,14 +67,18 @@ class Source:
         defined: dict[Keys, int] = {}
         in_long_string = False
         for number, line in enumerate(self.text.split("\n"), 1):
-            skip = in_long_string
-            if not line.lstrip().startswith("#") or in_long_string:
+            starts_in_string = in_long_string
+            if in_long_string or not line.lstrip().startswith("#"):
                 in_long_string ^= (line.count('"""') + line.count("'''")) % 2 == 1
             header = _HEADER.match(line)
-            if skip or not (match := header or _ASSIGNMENT.match(line)):
+            match = header or _ASSIGNMENT.match(line)
+            if starts_in_string or not match:
                 continue
-            keys = (() if header else table) + tuple(key.strip("\"'") for key in re.findall(_KEY, match[1]))
-            table = keys if header else table
+            keys = tuple(key.strip("\"'") for key in re.findall(_KEY, match[1]))
+            if header:
+                table = keys
+            else:
+                keys = table + keys
             if keys in defined:
                 message = f"{self.path}:{number}: {'.'.join(keys)} is already defined on line {defined[keys]}."
                 raise BadInput("duplicate", message, "Remove or rename one of them.")

@@ -1,7 +1,7 @@
 """Where everything is stored. No other module spells these file names."""
 
+import re
 from datetime import UTC, datetime
-from itertools import count
 from pathlib import Path
 
 from msgspec import Struct
@@ -16,18 +16,17 @@ class EntryFolder:
         self.process = path / "process.json"
         self.server_log = path / "server.log"
         self.supervisor_log = path / "supervisor.log"
-        self.gate = path / "gate.json"
         self.gate_rows = path / "gate-rows.jsonl"
         self.endpoint = path / "endpoint.json"
-        self.eval = path / "eval.json"
         self.eval_rows = path / "eval-rows.jsonl"
-        self.bench = path / "bench.json"
         self.bench_rows = path / "bench.jsonl"
         self.bench_requests = path / "bench-requests.jsonl"
         self.bench_markdown = path / "bench.md"
         self.bench_page = path / "bench.html"
-        self.probe = path / "probe.json"
         self.outcome = path / "outcome.json"
+
+    def result(self, step_name: str) -> Path:
+        return self.path / f"{step_name}.json"
 
     def rank_log(self, rank: int) -> Path:
         return self.path / f"rank-{rank}.log" if rank else self.server_log
@@ -55,9 +54,8 @@ class RunFolder(Struct, frozen=True):
 
     def entry(self, name: str) -> EntryFolder:
         # A model id behind --url may hold slashes or dots.
-        return EntryFolder(
-            self.path / ("".join(c if c.isalnum() or c in "-_.+" else "_" for c in name).strip(".") or "_")
-        )
+        safe_name = re.sub(r"[^\w.+-]", "_", name).strip(".")
+        return EntryFolder(self.path / (safe_name or "_"))
 
     def entries(self) -> list[EntryFolder]:
         return [EntryFolder(path) for path in sorted(self.path.iterdir()) if path.is_dir()]
@@ -69,15 +67,15 @@ class StateFolder(Struct, frozen=True):
     def new_run(self, verb: str) -> RunFolder:
         runs = self.path / "runs"
         runs.mkdir(parents=True, exist_ok=True)
-        stamp = f"{datetime.now(UTC):%Y%m%dT%H%M%SZ}"
-        for attempt in count(1):
-            path = runs / (f"{stamp}-{verb}" if attempt == 1 else f"{stamp}-{verb}-{attempt}")
+        name = f"{datetime.now(UTC):%Y%m%dT%H%M%SZ}-{verb}"
+        path, attempt = runs / name, 1
+        while True:
             try:
                 path.mkdir()
-                break
-            except FileExistsError:
-                continue
-        return RunFolder(path)
+                return RunFolder(path)
+            except FileExistsError:  # another run began in the same second
+                attempt += 1
+                path = runs / f"{name}-{attempt}"
 
     def runs(self) -> list[RunFolder]:
         """Oldest first."""

@@ -1,7 +1,8 @@
-"""Stored records. Each carries the format version, and each layer defines its own types."""
+"""Records on disk: JSON that carries a format version. Each layer defines the types of its own records."""
 
 import hashlib
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,9 +11,15 @@ import msgspec
 from orchestrator.errors import BadInput
 from orchestrator.textfile import write_atomically
 
-FORMAT = 1
-
 T = TypeVar("T")
+
+# Oldest first: the first turns format 1 into format 2. Each is given a record's type and its fields, and changes them
+# in memory; the file stays as it is. A new field with a default needs none.
+MIGRATIONS: list[Callable[[type, dict[str, Any]], None]] = []
+
+
+def current_format() -> int:
+    return len(MIGRATIONS) + 1
 
 
 def to_plain(value: object) -> Any:
@@ -24,22 +31,29 @@ def fingerprint(*parts: object) -> str:
 
 
 def encode(record: msgspec.Struct) -> bytes:
-    return msgspec.json.encode({"format": FORMAT, **to_plain(record)})
+    return msgspec.json.encode({"format": current_format(), **to_plain(record)})
 
 
 def decode(data: bytes | str, kind: type[T], where: object) -> T:
     try:
         fields = msgspec.json.decode(data, type=dict[str, Any])
-        version = fields.get("format", FORMAT)
-        if isinstance(version, int) and version > FORMAT:
-            message = f"{where} has format {version}, and this release reads formats up to {FORMAT}."
-            raise BadInput("newer_format", message, "Upgrade llm-orchestrator.")
+        _migrate(kind, fields, where)
         # Not strict: a file that has been through a data frame has 1000.0 for 1000.
         return msgspec.convert(fields, kind, strict=False, dec_hook=lambda path_type, text: path_type(text))
     except (msgspec.MsgspecError, UnicodeDecodeError) as error:
-        raise BadInput(
-            "bad_record", f"{where} is not a valid record: {error}.", "Restore it or move it away."
-        ) from None
+        message = f"{where} is not a valid record: {error}."
+        raise BadInput("bad_record", message, "Restore it or move it away.") from None
+
+
+def _migrate(kind: type, fields: dict[str, Any], where: object) -> None:
+    version = fields.get("format")
+    if not isinstance(version, int):
+        version = 1
+    if version > current_format():
+        message = f"{where} has format {version}, and this release reads formats up to {current_format()}."
+        raise BadInput("newer_format", message, "Upgrade llm-orchestrator.")
+    for migration in MIGRATIONS[version - 1 :]:
+        migration(kind, fields)
 
 
 def write_record(path: Path, record: msgspec.Struct) -> None:
@@ -73,7 +87,7 @@ def append_row(path: Path, row: msgspec.Struct) -> None:
 
 
 def read_rows(path: Path, kind: type[T]) -> list[T]:
-    """The complete lines. A last line that a power cut tore was never recorded."""
+    """The rows of a JSON Lines file. A last line without its newline was cut off by a crash, and is ignored."""
     if not path.exists():
         return []
     lines = path.read_bytes().split(b"\n")[:-1]

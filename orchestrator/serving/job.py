@@ -32,6 +32,11 @@ class Ending(Struct, frozen=True):
     exit_code: int | None = None
     rank: int = 0
 
+    @property
+    def was_wanted(self) -> bool:
+        """True if someone stopped it, and false if it failed."""
+        return self.reason in ("stopped", "owner_gone")
+
 
 class ProcessRecord(Struct, kw_only=True):
     """`members` and `shared_memory` let another command finish the job if the supervisor itself is killed."""
@@ -40,5 +45,4 @@ class ProcessRecord(Struct, kw_only=True):
     members: list[ProcessId] = []
     shared_memory: list[int] = []
     cleanup_argv: list[str] = []
-    lowest_available_mib: float | None = None
     ending: Ending | None = None

@@ -2,23 +2,24 @@
 
 from msgspec import Struct
 
-from orchestrator.endpoint.values import Endpoint
+from orchestrator.endpoint.address import Endpoint
+from orchestrator.engines.knobs import Knobs
 from orchestrator.engines.logs import LogFacts
-from orchestrator.engines.values import Knobs, Sizing
+from orchestrator.engines.sizing import Sizing
 from orchestrator.fit.audit import Audit
 from orchestrator.fit.verdict import Fit
 from orchestrator.host.box import Box
-from orchestrator.registry.values import Model
-from orchestrator.runs.records import fingerprint, to_plain
+from orchestrator.registry.overrides import Overrides
+from orchestrator.weights.files import Bundle
 from orchestrator.weights.identity import Identity
-from orchestrator.weights.values import Bundle
 
 
 class Launch(Struct, frozen=True, kw_only=True):
     name: str
     kind: str
     configuration: str  # see `configuration_of`
-    engine: str
+    overrides: Overrides = {}
+    engine: str  # its kind
     pin: str
     pinned: bool
     argv: list[str]
@@ -37,14 +38,10 @@ class Launch(Struct, frozen=True, kw_only=True):
     audits: list[Audit] = []
     headroom_mib: float | None = None
 
+    @property
+    def kv_mib(self) -> float | None:
+        return self.observed.kv_mib if self.observed else None
 
-def configuration_of(model: Model, *, with_gate: bool = False) -> str:
-    """A fingerprint of what the registry says, which moving an entry or editing a comment does not change."""
-    fields = to_plain(model)
-    del fields["where"], fields["engine_spec"]["where"], fields["primary"]
-    if not with_gate:
-        del fields["gate"]
-    template = model.chat_template_file
-    # Unset keys are left out, so that a release which adds a key does not change every fingerprint.
-    given = {key: value for key, value in fields.items() if value not in (None, (), [], {})}
-    return fingerprint(given, template.read_bytes() if template and template.is_file() else None)
+    @property
+    def mapped_mib(self) -> float:
+        return self.observed.mapped_mib if self.observed else 0

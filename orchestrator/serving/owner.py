@@ -5,9 +5,9 @@ from contextlib import suppress
 
 import msgspec
 
-from orchestrator.engines.values import Command
-from orchestrator.host import ports, processes, tools
-from orchestrator.registry.values import Model
+from orchestrator.engines.launchers.command import Command
+from orchestrator.host import processes, tools
+from orchestrator.registry.schema import Model
 from orchestrator.runs.folders import EntryFolder, StateFolder
 from orchestrator.runs.records import write_record
 from orchestrator.serving.job import DETACH, Job
@@ -46,7 +46,7 @@ class Owner:
             argv=command.argv,
             env=command.environment(),
             floor_mib=model.memory_floor_mib,
-            address=(ports.reachable(launch.knobs.host), launch.knobs.port),
+            address=(launch.knobs.host, launch.knobs.port),
             remote_ranks=[(rank.node, rank.argv) for rank in command.remote_ranks],
             cleanup_argv=command.cleanup_argv,
         )

@@ -1,16 +1,15 @@
 """A supervised server as any command sees it, whether or not that command started it."""
 
+from enum import StrEnum, auto
 from pathlib import Path
-from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from orchestrator.engines import read_log
+from orchestrator.engines.kinds import read_log
 from orchestrator.engines.logs import LogFacts, last_line
 from orchestrator.errors import Failure
 from orchestrator.host import ports, processes, shared_memory
-from orchestrator.host.box import this_box
 from orchestrator.host.memory import host_pool
 from orchestrator.host.processes import ProcessId
 from orchestrator.runs.folders import EntryFolder, StateFolder
@@ -28,8 +27,14 @@ _FIXES = {
 }
 
 
+class ServerState(StrEnum):
+    LOADING = auto()
+    READY = auto()
+    ENDED = auto()
+
+
 class Server(Struct, frozen=True, kw_only=True):
-    """Also the record that `status` and `stop` find it by. Other commands may borrow a `shared` one."""
+    """A server, and the record by which `status` and `stop` find it. Other commands may borrow a `shared` one."""
 
     name: str
     host: str
@@ -55,28 +60,38 @@ class Server(Struct, frozen=True, kw_only=True):
         return read_record(self.folder.process, ProcessRecord) or ProcessRecord()
 
     @property
-    def state(self) -> Literal["loading", "ready", "ended"]:
-        if not self.supervisor.alive:
-            return "ended"
-        return "ready" if self.folder.launch.exists() and self.launch.observed else "loading"
+    def state(self) -> ServerState:
+        if self.ending:
+            return ServerState.ENDED
+        return ServerState.READY if self.folder.launch.exists() and self.launch.observed else ServerState.LOADING
 
     @property
     def ending(self) -> Ending | None:
-        if self.supervisor.alive:
-            return None
-        return self.process.ending or Ending("supervisor_died", "its supervisor was killed, or the machine restarted")
+        """None while it runs. A supervisor records the ending as its last act, and may outlive that by a moment."""
+        supervised = self.supervisor.alive  # asked first: once this is false, the record is final
+        recorded = self.process.ending
+        if recorded or supervised:
+            return recorded
+        return Ending("supervisor_died", "its supervisor was killed, or the machine restarted")
+
+    @property
+    def can_be_borrowed(self) -> bool:
+        return self.shared and self.state is ServerState.READY
+
+    @property
+    def has_failed(self) -> bool:
+        ending = self.ending
+        return ending is not None and not ending.was_wanted
 
     def members(self) -> list[ProcessId]:
         return processes.family([*processes.descendants(self.supervisor), *self.process.members])
 
-    def headroom_mib(self, observed: LogFacts | None = None) -> float:
-        """Available memory now, in the fullest pool that it uses."""
-        launch, box = self.launch, this_box()
-        observed = observed or launch.observed
-        mapped = observed.mapped_mib if observed else 0
-        on_cards = launch.sizing.need_mib - launch.sizing.host_mib >= 1
-        pools = [card.available_mib for card in box.cards if on_cards]
-        return round(min([(box.host or host_pool()).available_mib - mapped, *pools]))
+    def read_log(self, path: Path) -> LogFacts:
+        launch = read_record(self.folder.launch, Launch)
+        facts = read_log(path, launch.engine if launch else None)
+        if launch and not launch.knobs.gpu_layers:
+            facts.forgive_cpu_fallback()
+        return facts
 
     def failure(self) -> Failure:
         """Why it ended, from the supervisor's record and the engine's own words."""
@@ -84,26 +99,27 @@ class Server(Struct, frozen=True, kw_only=True):
         log = self.folder.rank_log(ending.rank)
         if not log.exists():
             log = self.folder.supervisor_log
-        facts, said = (read_log(log), last_line(log)) if log.exists() else (None, None)
-        if facts and facts.outcome == "fatal" and ending.reason == "exited":
-            return Failure(
-                str(facts.cause), f"{self.name} failed: {facts.summary}.", facts.fix, said=facts.said, log=log
-            )
+        said = None
+        if log.exists() and ending.reason in ("exited", "rank_died"):
+            facts = self.read_log(log)
+            said = facts.said or last_line(log)
+            if facts.outcome == "fatal" and ending.reason == "exited":
+                return Failure(str(facts.cause), f"{self.name} failed: {facts.summary}.", facts.fix, said=said, log=log)
         hint = _FIXES.get(ending.reason, "Read the log. If something killed it, see dmesg and earlyoom's journal.")
-        said = (facts and facts.said) or said if ending.reason in ("exited", "rank_died") else None
         cause = "engine_died" if ending.reason == "exited" else ending.reason
         return Failure(cause, f"{self.name} is down: {ending.detail}.", hint, said=said, log=log)
 
     def require_alive(self, patience_s: float = 0) -> None:
-        """`patience_s` lets the supervisor finish recording a death that a request has just noticed."""
+        """Raises if it has ended. `patience_s` lets the supervisor record a death that a request has just noticed."""
         engine = self.process.engine
-        dying = engine is not None and not engine.alive
-        dying = dying or (self.state == "ready" and ports.refuses_connections(ports.reachable(self.host), self.port))
-        if processes.wait_until(lambda: not self.supervisor.alive, _STOP_TIMEOUT_S if dying else patience_s):
+        engine_is_gone = engine is not None and not engine.alive
+        if engine_is_gone or (self.state is ServerState.READY and ports.refuses_connections(self.host, self.port)):
+            patience_s = _STOP_TIMEOUT_S
+        if processes.wait_until(lambda: self.ending, patience_s):
             raise self.failure()
 
     def wait_for_end(self) -> None:
-        """Raises unless it was asked to stop."""
+        """Returns when it has been asked to stop, and raises if it ends in any other way."""
         processes.wait_until(lambda: not self.supervisor.alive, float("inf"), interval_s=0.25)
         if self.ending and self.ending.reason != "stopped":
             raise self.failure()
@@ -130,7 +146,8 @@ class Server(Struct, frozen=True, kw_only=True):
     def dismiss(self, state: StateFolder) -> None:
         """Stop it and take it off `status`. Its record stays, for `log`."""
         self.stop()
-        if (current := find_server(state, self.name)) and current.supervisor == self.supervisor:
+        current = find_server(state, self.name)
+        if current and current.supervisor == self.supervisor:
             write_record(state.server(self.name), replace(self, dismissed=True))
 
 
@@ -150,8 +167,9 @@ def find_server(state: StateFolder, name: str) -> Server | None:
 
 
 def all_servers(state: StateFolder) -> list[Server]:
-    """Those that run, and those that ended without being stopped."""
-    return [server for path in state.servers() if (server := read_record(path, Server)) and not server.dismissed]
+    """The servers that are running, and the ones that have ended but that `stop` has not yet cleared."""
+    servers = (read_record(path, Server) for path in state.servers())
+    return [server for server in servers if server and not server.dismissed]
 
 
 def running_servers(state: StateFolder) -> list[Server]:

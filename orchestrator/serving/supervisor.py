@@ -30,16 +30,17 @@ _KNOCK_S = 2
 _CENSUS_LOADING_S, _CENSUS_READY_S = 1, 30  # a census walks /proc, and the tree changes only while it loads
 _GRACE_S = 5  # vLLM loses a SIGTERM that arrives while it loads
 _REMOTE_EXIT_S = 15
-_SSH_FAILED = 255
 
 
 class Supervisor:
     def __init__(self, job: Job) -> None:
-        self.job, self.folder = job, EntryFolder(Path(job.folder))
+        self.job = job
+        self.folder = EntryFolder(Path(job.folder))
         self.record = ProcessRecord(cleanup_argv=job.cleanup_argv)
         self.ranks: list[subprocess.Popen[bytes]] = []
         self.endings: queue.SimpleQueue[Ending] = queue.SimpleQueue()  # safe to put to from a signal handler
-        self.ready, self.next_census = False, 0.0
+        self.ready = False
+        self.next_census = 0.0
         self.me = processes.this_process()
         self.others_shared_memory = set(shared_memory.existing())
         self.oom_kills_before = processes.oom_kill_count()
@@ -86,24 +87,24 @@ class Supervisor:
         self.endings.put(Ending("owner_gone", "the command that started it ended"))
 
     def _follow_rank(self, rank: int) -> None:
-        code = self.ranks[rank].wait()
+        self.endings.put(self._why_it_exited(rank, self.ranks[rank].wait()))
+
+    def _why_it_exited(self, rank: int, code: int) -> Ending:
         if rank:
             node = self.job.remote_ranks[rank - 1][0]
-            what = f"the link to {node} (rank {rank}) dropped" if code == _SSH_FAILED else f"rank {rank} on {node} died"
-            ending = Ending("rank_died", what, code, rank)
-        elif code == -9 and processes.oom_kill_count() != self.oom_kills_before:
-            ending = Ending("oom_killed", "the kernel killed it for lack of memory", code)
-        else:  # even with code 0, which is how vLLM leaves after a crash
-            ending = Ending(
-                "exited", f"it was killed by signal {-code}" if code < 0 else f"it exited with code {code}", code
-            )
-        self.endings.put(ending)
+            if code == tools.SSH_FAILED:
+                return Ending("rank_died", f"the link to {node} (rank {rank}) dropped", code, rank)
+            return Ending("rank_died", f"rank {rank} on {node} died", code, rank)
+        if code == -9 and processes.oom_kill_count() != self.oom_kills_before:
+            return Ending("oom_killed", "the kernel killed it for lack of memory", code)
+        if code < 0:
+            return Ending("exited", f"it was killed by signal {-code}", code)
+        return Ending("exited", f"it exited with code {code}", code)  # even 0, which is how vLLM leaves after a crash
 
     def _watch(self) -> Ending:
         next_knock = 0.0
         while True:
             available = host_pool().available_mib
-            self.record.lowest_available_mib = round(min(available, self.record.lowest_available_mib or available))
             if available < self.job.floor_mib:
                 left, floor = format_mib(available), format_mib(self.job.floor_mib)
                 detail = f"available memory fell to {left}, under the floor of {floor}"
@@ -149,7 +150,7 @@ class Supervisor:
             with suppress(OSError):
                 remote.stdin and remote.stdin.close()
         clean_up(self.job.cleanup_argv)
-        grace_s = _GRACE_S if ending.reason in ("stopped", "owner_gone") else 0
+        grace_s = _GRACE_S if ending.was_wanted else 0
         processes.end_all(lambda: [member for member in self._members() if member.pid not in links], grace_s)
         processes.wait_until(lambda: not self._members(), _REMOTE_EXIT_S)
         processes.end_all(self._members, grace_s=0)

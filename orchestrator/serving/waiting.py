@@ -5,13 +5,12 @@ import time
 from orchestrator import settings
 from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.vectors import embed, rerank
-from orchestrator.engines import read_log
-from orchestrator.engines.logs import last_line
+from orchestrator.engines.logs import Phase, last_line
+from orchestrator.engines.target import Target
 from orchestrator.errors import Failure
 from orchestrator.host import ports, processes
 from orchestrator.host.memory import host_pool
 from orchestrator.progress import Progress
-from orchestrator.registry.values import Model
 from orchestrator.serving.server import Server
 from orchestrator.units import MIB, format_bytes, format_seconds
 
@@ -21,9 +20,10 @@ _BUSY_SHARE = 0.2  # of one core: more than answering our own polls takes
 _MOVED_BYTES = 8 * MIB
 
 
-def wait_until_ready(server: Server, model: Model, progress: Progress, timeout_s: float | None = None) -> None:
+def wait_until_ready(server: Server, target: Target, progress: Progress, timeout_s: float | None = None) -> None:
+    model = target.model
     timeout_s = timeout_s or settings.health_timeout_s() or model.health_timeout_s
-    load = _Load(server, progress)
+    load = _Load(server, target, progress)
     with Client(server.launch.endpoint, model.stall_timeout_s) as client:
         while not _is_healthy(client):
             if not server.supervisor.alive:
@@ -41,9 +41,8 @@ def wait_until_ready(server: Server, model: Model, progress: Progress, timeout_s
         if problem := first_result_problem(client, model.kind):
             server.require_alive(patience_s=1)
             message = f"{server.name} answers /health but produces nothing."
-            raise Failure(
-                "cannot_generate", message, "The log has the reason.", said=problem, log=server.folder.server_log
-            )
+            log = server.folder.server_log
+            raise Failure("cannot_generate", message, "The log has the reason.", said=problem, log=log)
 
 
 def first_result_problem(client: Client, kind: str) -> str | None:
@@ -52,7 +51,9 @@ def first_result_problem(client: Client, kind: str) -> str | None:
     if kind == "rerank":
         return None if rerank(client, "ready?", ["yes"]) else "no ranking came back"
     reply = client.chat("Hello", max_tokens=1, temperature=0)
-    return reply.error or (None if reply.completion_tokens or reply.ttft_ms else "the reply held no token")
+    if reply.error or reply.completion_tokens or reply.ttft_ms:
+        return reply.error
+    return "the reply held no token"
 
 
 def _is_healthy(client: Client) -> bool:
@@ -73,14 +74,17 @@ def _require_our_port(server: Server) -> None:
 
 
 class _Load:
-    """Progress is anything that moves: memory, disk reads, processor time or the log."""
+    """A load under way. Progress is anything that moves: memory, disk reads, processor time or the log."""
 
-    def __init__(self, server: Server, progress: Progress) -> None:
-        self._server, self._progress = server, progress
-        self._total_bytes = sum(part.size_bytes for part in server.launch.weights.parts)
+    def __init__(self, server: Server, target: Target, progress: Progress) -> None:
+        self._server = server
+        self._engine = target.engine
+        self._progress = progress
+        self._total_bytes = sum(part.size_bytes for part in target.weights.parts)
         self._started = self._moved = self._observed = time.monotonic()
         self._available_mib = host_pool().available_mib
-        self._cpu_s, self._bytes, self._log_bytes, self._phase = 0.0, 0.0, 0, "starting"
+        self._cpu_s = self._bytes = self._log_bytes = 0.0
+        self._phase = Phase.STARTING
 
     @property
     def elapsed_s(self) -> float:
@@ -95,9 +99,9 @@ class _Load:
         if now - self._observed < _REPORT_S:
             return
         activity = processes.activity(self._server.members())
-        # Device memory is in no process's resident size, and a container's processes are not ours.
-        taken = (self._available_mib - host_pool().available_mib) * MIB if self._server.process.cleanup_argv else 0
-        loaded = max(activity.resident_bytes, activity.read_bytes, taken)
+        loaded: float = max(activity.resident_bytes, activity.read_bytes)
+        if self._server.process.cleanup_argv:  # a container's processes are not ours, so go by the host's memory
+            loaded = max(loaded, (self._available_mib - host_pool().available_mib) * MIB)
         busy = activity.cpu_s - self._cpu_s > _BUSY_SHARE * (now - self._observed)
         if abs(loaded - self._bytes) > _MOVED_BYTES:
             self._bytes, self._moved = loaded, now
@@ -106,10 +110,9 @@ class _Load:
         self._observed, self._cpu_s = now, activity.cpu_s
         done = min(loaded, self._total_bytes)
         text = f"{self._server.name}: {self._phase}"
-        if self._phase == "loading weights":  # before that, what it holds is its own code
-            self._progress.working(
-                f"{text}, {format_bytes(done)} of {format_bytes(self._total_bytes)}", done, self._total_bytes
-            )
+        if self._phase is Phase.LOADING_WEIGHTS:  # before that, what it holds is its own code
+            text += f", {format_bytes(done)} of {format_bytes(self._total_bytes)}"
+            self._progress.working(text, done, self._total_bytes)
         else:
             self._progress.working(text)
 
@@ -117,7 +120,7 @@ class _Load:
         log = self._server.folder.server_log
         if not log.exists() or log.stat().st_size == self._log_bytes:
             return False
-        self._log_bytes, self._phase = log.stat().st_size, read_log(log).phase
+        self._log_bytes, self._phase = log.stat().st_size, self._engine.read_log(log).phase
         return "/health" not in (last_line(log) or "")  # older builds log each of our polls
 
     def failure(self, cause: str, what: str, hint: str) -> Failure:

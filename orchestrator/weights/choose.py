@@ -4,7 +4,7 @@ import re
 from pathlib import PurePosixPath
 
 from orchestrator.errors import BadInput, did_you_mean
-from orchestrator.weights.values import WeightFile
+from orchestrator.weights.files import WeightFile
 
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _QUANT = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d\w*|[MN][XV]FP4\w*|BF16|F16|F32)(?![A-Z0-9])")

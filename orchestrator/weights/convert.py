@@ -9,9 +9,9 @@ from orchestrator.host import tools
 from orchestrator.progress import Progress
 from orchestrator.runs.locks import locked
 from orchestrator.runs.records import fingerprint
+from orchestrator.weights.files import WeightFile, Weights
 from orchestrator.weights.gguf_header import Header, Tensor
 from orchestrator.weights.read import read_json
-from orchestrator.weights.values import WeightFile, Weights
 
 USE_A_GGUF = "Point repo at a GGUF build of this model, or serve it with a vLLM engine."
 _Q8_0_TYPE, _Q8_0_BYTES_PER_WEIGHT = 8, 34 / 32

@@ -17,7 +17,7 @@ from orchestrator.runs.locks import locked
 from orchestrator.runs.records import fingerprint
 from orchestrator.units import GIB, MIB, format_bytes
 from orchestrator.weights.download import TIMEOUT, download, partial_path, retrying
-from orchestrator.weights.values import WeightFile, Weights
+from orchestrator.weights.files import WeightFile, Weights
 
 _SPARE_DISK_BYTES = 1 * GIB
 

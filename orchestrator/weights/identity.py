@@ -5,8 +5,8 @@ import math
 from msgspec import Struct
 
 from orchestrator.weights.choose import quant_of
+from orchestrator.weights.files import Weights
 from orchestrator.weights.read import read_json, whole_header
-from orchestrator.weights.values import Weights
 
 
 class Identity(Struct, frozen=True, kw_only=True):

@@ -9,10 +9,11 @@ from msgspec.structs import replace
 
 from orchestrator import settings
 from orchestrator.errors import BadInput, Failure
+from orchestrator.progress import Progress
 from orchestrator.registry.coerce import local_path
 from orchestrator.runs.records import fingerprint, read_record, write_record
 from orchestrator.weights.choose import choose_gguf, choose_safetensors, gguf_models, shard_names
-from orchestrator.weights.values import WeightFile, Weights
+from orchestrator.weights.files import WeightFile, Weights
 
 
 class Wanted(Struct, frozen=True):
@@ -56,6 +57,14 @@ def locate(wanted: Wanted, *, prefer_gguf: bool = True, refresh: bool = False) -
             if not weights.missing:
                 return weights
     return from_listing(wanted, listing(wanted), prefer_gguf)
+
+
+def fetch_missing(weights: Weights, progress: Progress) -> Weights:
+    if weights.missing:
+        from orchestrator.weights import hub
+
+        hub.fetch(weights, progress)
+    return weights
 
 
 def listing(wanted: Wanted) -> Listing:

@@ -12,8 +12,8 @@ from orchestrator.errors import BadInput
 from orchestrator.runs.records import fingerprint
 from orchestrator.textfile import write_atomically
 from orchestrator.units import MIB
+from orchestrator.weights.files import WeightFile, Weights
 from orchestrator.weights.gguf_header import MAX_HEADER_BYTES, Header, read_header
-from orchestrator.weights.values import WeightFile, Weights
 
 
 def shard_headers(weights: Weights) -> list[Header]:

@@ -11,15 +11,14 @@ import sys
 import msgspec
 import pytest
 
-from orchestrator.bench.rows import BenchRow
-from orchestrator.probe.values import DIMENSIONS
-from orchestrator.registry.load import load_registry
-from orchestrator.registry.values import EngineSettings, GateSettings, ModelSettings
+from orchestrator.measure.bench.rows import BenchRow
+from orchestrator.measure.probe.dimensions import DIMENSIONS
+from orchestrator.registry.schema import EngineSettings, GateSettings, ModelSettings
 from tests.engines.test_vllm_argv import QWEN3_8B
 from tests.support import fake_engine
 from tests.support.filings import annual_report
 from tests.support.models import dense_model
-from tests.support.project import ROOT
+from tests.support.project import ROOT, load_registry
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SOURCE = [path.read_text() for path in (ROOT / "orchestrator").rglob("*.py")]

@@ -34,7 +34,8 @@ def test_the_readmes_command_passes_from_nothing_and_leaves_the_clone_clean(clon
     monkeypatch.delenv("HF_HUB_OFFLINE")
     monkeypatch.delenv("LOCAL_LLM_STATE_DIR")
     done = subprocess.run(["scripts/spark-new-models-smoke.sh"], cwd=clone, capture_output=True, text=True)
-    assert (done.returncode, done.stdout.count("PASS  22/22")) == (0, 2), done.stdout + done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count("PASS  22/22") == 2, done.stdout + done.stderr
     assert (clone / "cards/smollm2-135m.md").exists()
     assert subprocess.check_output(["git", "status", "--porcelain"], cwd=clone) == b""
 
@@ -54,5 +55,7 @@ def test_the_wheel_runs_the_main_job_in_an_empty_folder_with_the_network_off(clo
         [venv / "bin/spark-new-models-smoke", "--json"], cwd=empty, env=env, capture_output=True, text=True
     )
     found = json.loads(done.stdout)
-    assert (done.returncode, [model["gate"]["items"] for model in found["models"]]) == (0, [22, 22]), done.stderr
-    assert (Path(found["cards"][0]).is_relative_to(project.state), list(empty.iterdir())) == (True, [])
+    assert done.returncode == 0, done.stderr
+    assert [model["gate"]["items"] for model in found["models"]] == [22, 22], done.stderr
+    assert Path(found["cards"][0]).is_relative_to(project.state)
+    assert list(empty.iterdir()) == []

@@ -86,7 +86,7 @@ def test_the_shell_completes_verbs_and_model_names(project):
             "COMP_WORDS": words,
             "COMP_CWORD": str(words.count(" ")),
         }
-        return project.run().stdout.split()
+        return project.run_apart().stdout.split()
 
     assert complete("orchestrator sm") == ["smoke"]
     assert complete("orchestrator serve gpt") == ["gpt-oss-120b", "gpt-oss-20b"]

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.endpoint import stream
+from orchestrator.endpoint.address import Endpoint
 from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.stream import ReplyReader
-from orchestrator.endpoint.values import Endpoint
 from tests.support.project import reference
 from tests.support.scripted import changing
 
@@ -45,7 +45,8 @@ def test_time_per_token_holds_however_tokens_are_chunked(first, later):
     chunks = [(500 + 10 * later * n, event({"content": "word" * (later if n else first)})) for n in range(17)]
     usage = {"completion_tokens": first + 16 * later}
     reply = read((1, event({"role": "assistant", "content": ""})), *chunks, (9000, event(finish="length", usage=usage)))
-    assert (reply.ttft_ms, reply.tpot_ms) == (500, 10)
+    assert reply.ttft_ms == 500
+    assert reply.tpot_ms == 10
 
 
 def test_the_first_token_may_be_reasoning_and_the_last_may_be_unseen():
@@ -53,7 +54,9 @@ def test_the_first_token_may_be_reasoning_and_the_last_may_be_unseen():
     reply = read(
         (5, event({"reasoning": "hm"})), (15, event({"content": "9"})), (25, event(finish="stop", usage=usage))
     )
-    assert (reply.ttft_ms, reply.first_answer_ms, reply.tpot_ms) == (5, 15, 10)
+    assert reply.ttft_ms == 5
+    assert reply.first_answer_ms == 15
+    assert reply.tpot_ms == 10
 
 
 @pytest.mark.parametrize(
@@ -71,12 +74,10 @@ def test_every_spelling_of_the_cache_counter(fields, cached):
 
 def test_a_recorded_vllm_stream():
     reply = read((0, reference("logs/vllm-stream-reasoning.sse").read_bytes()))
-    assert (reply.error, reply.reasoning_field, reply.reasoning_tokens, reply.content[-1]) == (
-        None,
-        "reasoning",
-        2,
-        "I",
-    )
+    assert reply.error is None
+    assert reply.reasoning_field == "reasoning"
+    assert reply.reasoning_tokens == 2
+    assert reply.content[-1] == "I"
 
 
 def test_a_reply_over_the_limit_is_refused(monkeypatch):
@@ -93,4 +94,5 @@ def test_a_broken_request_is_an_error_that_hides_the_key(scripted, monkeypatch, 
         Endpoint(scripted(answer=changing(fault=fault)).endpoint.base_url, "m", "KEY"), timeout_s=0.5
     ) as client:
         reply = client.chat("What is 81 / 9?")
-    assert (reply.error_kind, "very-secret" in reply.error) == (kind, False)
+    assert reply.error_kind == kind
+    assert "very-secret" not in reply.error

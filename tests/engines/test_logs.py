@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.engines import read_log
+from orchestrator.engines.kinds import read_log
 from orchestrator.engines.llama_cpp import log as llama_log
 from orchestrator.engines.vllm import log as vllm_log
 from tests.support.project import reference
@@ -25,6 +25,72 @@ WITH_TRIAL = f"""common_init_result: fitting params to device memory ...
 {LOAD}\x1b[32mslot   load_model: id  0 | task -1 | new slot, n_ctx = 512\x1b[0m
 main: server is listening on http://127.0.0.1:8080
 """
+
+
+VLLM_LOAD = """(EngineCore pid=2) INFO 12-01 [gpu_model_runner.py:1] Starting to load model /m...
+(EngineCore pid=2) INFO 12-01 [gpu_model_runner.py:2] Model loading took 1.5 GiB memory and 3 seconds
+(EngineCore pid=2) INFO 12-01 [interface.py:3] Setting attention block size to 528 tokens to fit the state
+(EngineCore pid=2) INFO 12-01 [gpu_worker.py:4] Available KV cache memory: 2.25 GiB
+(EngineCore pid=2) INFO 12-01 [kv_cache_utils.py:5] GPU KV cache size: 65,536 tokens
+(EngineCore pid=2) INFO 12-01 [kv_cache_utils.py:6] Maximum concurrency for 16,384 tokens per request: 4.00x
+(EngineCore pid=2) INFO 12-01 [gpu_model_runner.py:7] Graph capturing finished in 9 secs, took 0.50 GiB
+(APIServer pid=1) INFO:     Application startup complete.
+"""
+TWO_CARDS_AND_A_DRAFTER = """llama_model_load_from_file_impl: using device CUDA0 (A) - 900 MiB free
+llama_model_load_from_file_impl: using device CUDA1 (B) - 700 MiB free
+load_tensors:   CPU_Mapped model buffer size =    20.00 MiB
+load_tensors:        CUDA0 model buffer size =   300.00 MiB
+load_tensors:        CUDA1 model buffer size =   200.00 MiB
+llama_context: constructing llama_context
+llama_context: n_ctx         = 2048
+llama_kv_cache:      CUDA0 KV buffer size =     6.00 MiB
+llama_kv_cache:      CUDA1 KV buffer size =     4.00 MiB
+llama_kv_cache: size =   10.00 MiB (  1024 cells,   5 layers,  2/2 seqs)
+sched_reserve:      CUDA0 compute buffer size =    30.00 MiB
+llama_context: constructing llama_context
+llama_context: n_ctx         = 512
+llama_kv_cache: size =    1.00 MiB (   512 cells,   1 layers,  1/1 seqs)
+sched_reserve:      CUDA0 compute buffer size =     5.00 MiB
+load_hparams: model size:         40.00 MiB
+alloc_compute_meta:      CUDA0 compute buffer size =     9.00 MiB
+srv    load_model: initializing slots, n_slots = 2
+"""
+READY = "main: server is listening on http://127.0.0.1:1\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (VLLM_LOAD, {"engine": "vllm", "outcome": "ready", "weights_mib": 1536, "kv_mib": 2304, "compute_mib": 512}),
+        (VLLM_LOAD, {"kv_tokens": 65536, "ctx_per_slot": 16384, "max_concurrency": 4, "block_tokens": 528}),
+        (VLLM_LOAD.partition("\n")[0], {"outcome": "fragment", "phase": "loading weights", "weights_mib": None}),
+        (TWO_CARDS_AND_A_DRAFTER, {"weights_mib": 520, "mapped_mib": 20, "kv_parts_mib": [10, 1], "compute_mib": 35}),
+        (TWO_CARDS_AND_A_DRAFTER, {"engine": "llama.cpp", "ctx_size": 2048, "slots": 2, "projector_mib": 40}),
+        (LOAD + "llama_kv_cache_iswa: creating SWA KV cache, size = 9 cells", {"kv_mib": None, "state_mib": 4}),
+        ("warning: no usable GPU found\n" + READY, {"outcome": "degraded", "cause": "cpu_fallback"}),
+        (WITH_TRIAL + "srv load_model: loading model 'b'\n" + READY, {"outcome": "ready", "kv_mib": None}),
+        (
+            "couldn't bind HTTP server socket, hostname: h, port: 81",
+            {"cause": "bind_failed", "details": {"port": "81"}},
+        ),
+        ("failed to open GGUF file 'm-00002-of-00003.gguf'", {"outcome": "fatal", "cause": "missing_shard"}),
+        ("tensor 'a' has invalid ggml type 200\nerror loading model: x", {"details": {"ggml_type": "200"}}),
+        ("vk::Queue::submit: ErrorDeviceLost", {"cause": "vulkan_device_lost"}),
+        ("ValueError: No available memory for the cache blocks.", {"engine": "vllm", "cause": "not_enough_kv_memory"}),
+    ],
+    ids=range(13),
+)
+def test_small_logs_of_our_own(tmp_path, text, expected):
+    (tmp_path / "log").write_text(text)
+    facts = read_log(tmp_path / "log")
+    assert {name: getattr(facts, name) for name in expected} == expected
+
+
+def test_buffers_are_kept_apart_by_device():
+    devices = llama_log.parse(TWO_CARDS_AND_A_DRAFTER.splitlines()).by_device
+    assert devices["free"] == {"CUDA0": 900, "CUDA1": 700}
+    assert devices["kv"] == {"CUDA0": 6, "CUDA1": 4}
+    assert devices["projector_compute"] == {"CUDA0": 9}
 
 
 def test_every_reference_log_gives_its_expected_values():
@@ -72,8 +138,13 @@ def test_every_reference_log_gives_its_expected_values():
 def test_only_the_real_load_is_counted(tmp_path, encoding):
     (tmp_path / "log").write_bytes(WITH_TRIAL.replace("\n", "\r\n").encode(encoding))
     facts = read_log(tmp_path / "log")
-    assert (facts.weights_mib, facts.kv_mib, facts.state_mib, facts.compute_mib) == (100, 12.5, 4, 7)
-    assert (facts.outcome, facts.ctx_per_slot, facts.layers_offloaded) == ("ready", 512, 3)
+    assert facts.weights_mib == 100
+    assert facts.kv_mib == 12.5
+    assert facts.state_mib == 4
+    assert facts.compute_mib == 7
+    assert facts.outcome == "ready"
+    assert facts.ctx_per_slot == 512
+    assert facts.layers_offloaded == 3
 
 
 def test_a_log_with_no_sizes_gives_null(project):
@@ -111,7 +182,9 @@ def test_a_huge_log_with_a_huge_line_takes_little_memory(tmp_path):
     facts = read_log(tmp_path / "log")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert (facts.kv_mib, facts.cause, peak < 8_000_000) == (12.5, "device_lost", True)
+    assert facts.kv_mib == 12.5
+    assert facts.cause == "device_lost"
+    assert peak < 8_000_000
 
 
 FRAGMENTS = [
@@ -127,7 +200,8 @@ FRAGMENTS = [
 
 @given(st.lists(st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=5), max_size=12).map(" ".join)))
 def test_noise_never_breaks_a_reader_or_changes_a_finished_load(noise):
-    assert (vllm_log.parse(noise).kv_tokens or 0) >= 0
-    assert (llama_log.parse(noise).kv_mib or 0) >= 0
+    assert llama_log.parse(line for line in noise if "llama_kv_cache" not in line).kv_mib is None
+    assert vllm_log.parse(line for line in noise if "KV cache size:" not in line).kv_tokens is None
     after_ready = [line for line in noise if "loading model" not in line]
     assert llama_log.parse([*WITH_TRIAL.splitlines(), *after_ready]).kv_mib == 12.5
+    assert vllm_log.parse([*noise, *VLLM_LOAD.splitlines()]).kv_tokens == 65536

@@ -67,7 +67,8 @@ def test_a_commit_is_built_once_and_then_held_to_its_pin(project, commit):
 def test_a_failed_build_quotes_the_compiler_and_leaves_only_its_log(project, commit):
     commit("this is not C")
     error = pull(project, code=3)
-    assert (error["cause"], "error" in error["said"]) == ("install_failed", True)
+    assert error["cause"] == "install_failed"
+    assert "error" in error["said"]
     assert list((project.path / "cache" / "engines").iterdir()) == [Path(error["log"])]
 
 

@@ -4,8 +4,10 @@ import getpass
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -59,7 +61,7 @@ def vllm(real, thinker):
 
 
 def leftovers(project):
-    return [process for process in project.processes() if "sshd" not in process.name()]
+    return [process for process in project.processes() if "sshd" not in process.name]
 
 
 def test_a_twin_pair_passes_and_is_set_beside_llama_cpp(vllm):
@@ -73,12 +75,13 @@ def test_a_twin_pair_passes_and_is_set_beside_llama_cpp(vllm):
     assert vllm.json("log", "v")["kv_tokens"] >= 2 * 2048
     llama = vllm.json("bench", "tiny-nothink", *grid)["run_dir"]
     compared = vllm.json("compare", llama, Path(found["run_dir"], "v-nothink"))
-    assert (compared["pairs"][0]["decode"]["value"] > 0, "engine" in compared["differences"]) == (True, True)
+    assert compared["pairs"][0]["decode"]["value"] > 0
+    assert "engine" in compared["differences"]
 
 
 def test_a_stop_during_the_load_leaves_nothing(vllm):
     serving = vllm.start("serve", "v", "--json")
-    assert wait_until(lambda: any("EngineCore" in process.name() for process in vllm.processes()), 300, 0.2)
+    assert wait_until(lambda: any("EngineCore" in process.name for process in vllm.processes()), 300, 0.2)
     assert vllm.json("stop", "v")["stopped"] == ["v"]
     assert json.loads(serving.communicate()[0])["error"]["cause"] == "stopped"
 
@@ -97,11 +100,11 @@ def test_ngram_acceptance_is_read_from_its_metrics_and_a_killed_parent_leaves_no
 
 def test_a_frozen_engine_core_is_found_by_a_token_and_a_killed_one_is_a_failure(vllm):
     served = vllm.json("serve", "v-nothink")
-    core = next(process for process in vllm.processes() if "EngineCore" in process.name())
-    core.suspend()
+    core = next(process for process in vllm.processes() if "EngineCore" in process.name)
+    core.send(signal.SIGSTOP)
     assert httpx.get(served["base_url"].replace("/v1", "/health")).is_success
     assert "silent" in vllm.json("status", "--check", code=3)["servers"][0]["problem"]
-    core.kill()
+    core.send(signal.SIGKILL)
     assert wait_until(lambda: not vllm.processes(), 60)
     assert vllm.json("status")["ended"][0]["cause"] == "engine_died"
 
@@ -158,13 +161,14 @@ def test_two_nodes_answer_and_are_fully_gone_afterwards(two_nodes, twelve_heads,
         assert leftovers(two_nodes) == []
     elif ending == "link dropped":
         for login in psutil.Process(two_nodes.sshd_pid).children(recursive=True):
-            if "sshd" in login.name():
-                login.kill()
+            with suppress(psutil.NoSuchProcess):  # killing the first ends the others
+                if "sshd" in login.name():
+                    login.kill()
         assert wait_until(lambda: not leftovers(two_nodes), 60)
         assert "(rank 1) dropped" in two_nodes.json("status")["ended"][0]["message"]
     else:
-        ranks = [p for p in two_nodes.processes() if "--headless" in p.cmdline() and p.name() not in ("bash", "ssh")]
-        ranks[0].kill()
+        ranks = [p for p in two_nodes.processes() if p.has("--headless") and p.name not in ("bash", "ssh")]
+        ranks[0].send(signal.SIGKILL)
         assert wait_until(lambda: not leftovers(two_nodes), 60)
         assert "rank 1 on" in two_nodes.json("status")["ended"][0]["message"]
 

@@ -2,7 +2,6 @@ import json
 
 import pytest
 
-from orchestrator.engines import engine_for
 from orchestrator.errors import BadInput
 
 QWEN3_8B = {
@@ -46,7 +45,8 @@ def test_the_cards_knobs_become_vllms(qwen):
     assert json.loads(value(argv, "--override-generation-config")) == {"temperature": 0.6}
     assert json.loads(value(argv, "--speculative-config"))["method"] == "ngram"
     assert "--enable-prompt-tokens-details" in argv
-    assert (shown["env"]["VLLM_NO_USAGE_STATS"], shown["env"]["VLLM_HOST_IP"]) == ("1", "127.0.0.1")
+    assert shown["env"]["VLLM_NO_USAGE_STATS"] == "1"
+    assert shown["env"]["VLLM_HOST_IP"] == "127.0.0.1"
     assert shown["request_fields"] == {"thinking_token_budget": 256}
     twin = qwen.json("show", "q-nothink")
     assert json.loads(value(twin["argv"], "--default-chat-template-kwargs")) == {"enable_thinking": False}
@@ -55,7 +55,8 @@ def test_the_cards_knobs_become_vllms(qwen):
 
 def test_memory_comes_from_the_plan_without_a_download(qwen, hub):
     fit = qwen.json("fit", "q", "--box", "gb10")
-    assert (fit["verdict"], fit["weights_mib"]) == ("fits", 16 * 1024)
+    assert fit["verdict"] == "fits"
+    assert fit["weights_mib"] == 16 * 1024
     assert fit["kv_mib"] == pytest.approx(4 * 32768 * 36 * 2 * 8 * 128 * 2 / 2**20, rel=0.005)
     assert hub.sent_bytes < 2000
     qwen.model("q", ctx_size=1024)
@@ -68,14 +69,16 @@ def test_two_nodes_each_hold_half(qwen):
     alone = qwen.json("fit", "q", "--box", "gb10")
     qwen.model("q", nodes=["127.0.0.1", "spark-b"], env={"HF_TOKEN": "secret", "NOTE": "a b; c"})
     shared, shown = qwen.json("fit", "q", "--box", "gb10"), qwen.json("show", "q")
-    assert (shared["weights_mib"], shared["kv_mib"]) == (alone["weights_mib"] / 2, alone["kv_mib"] / 2)
+    assert shared["weights_mib"] == alone["weights_mib"] / 2
+    assert shared["kv_mib"] == alone["kv_mib"] / 2
     assert [value(shown["argv"], flag) for flag in ("--nnodes", "--node-rank", "--tensor-parallel-size")] == [
         "2",
         "0",
         "2",
     ]
     remote = shown["remote_ranks"][0]["argv"]
-    assert (remote[0], remote[-2]) == ("ssh", "spark-b")
+    assert remote[0] == "ssh"
+    assert remote[-2] == "spark-b"
     assert remote[-1].endswith("--node-rank 1 --headless")
     assert "'NOTE=a b; c'" in remote[-1]
     assert "secret" not in json.dumps(shown)
@@ -85,7 +88,7 @@ def test_an_image_runs_by_digest_with_the_key_passed_by_name(qwen):
     image = "vllm/vllm-openai@sha256:" + "a" * 64
     qwen.engine("v", kind="vllm", image=image)
     qwen.model("q", api_key_env="MY_KEY")
-    command = engine_for(qwen.entry("q")).command(None, None, None)
+    command = qwen.target("q").command()
     assert command.argv[:2] == ["docker", "run"]
     assert value(command.argv, image) == "serve"
     assert "VLLM_API_KEY" in command.argv
@@ -107,7 +110,7 @@ def test_an_image_runs_by_digest_with_the_key_passed_by_name(qwen):
 def test_a_knob_with_no_equivalent_is_an_error(qwen, keys):
     qwen.model("q", **keys)
     with pytest.raises(BadInput, match="no equivalent"):
-        engine_for(qwen.entry("q")).knobs()
+        qwen.target("q")
 
 
 def test_a_context_beyond_the_model_and_an_unknown_cache_are_caught_by_the_fit(qwen):

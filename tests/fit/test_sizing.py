@@ -3,19 +3,18 @@ import shutil
 
 import pytest
 
-from orchestrator.engines import engine_for
 from orchestrator.engines.llama_cpp import dry_run
 from orchestrator.engines.logs import LogFacts
-from orchestrator.engines.values import Sizing
+from orchestrator.engines.sizing import Sizing
 from orchestrator.fit.audit import audit
-from orchestrator.weights.values import Bundle, WeightFile, Weights
+from orchestrator.weights.files import Bundle, WeightFile, Weights
 from tests.support.models import dense_model, write_sparse
 from tests.support.project import reference
 
 
 def both_ways(project, name):
-    engine = engine_for(project.entry(name))
-    return engine.size(engine.locate(), engine.installed()), engine.size(engine.locate(), None)
+    target = project.target(name)
+    return target.engine.size(target.weights, target.installation), target.engine.size(target.weights, None)
 
 
 @pytest.mark.parametrize("index", range(9))
@@ -25,7 +24,8 @@ def test_reference_cases(real, index):
         file.truncate(case["file_bytes"])
     real.model("m", engine="cpu", file="m.gguf", **case["knobs"])
     by_engine, by_formula = both_ways(real, "m")
-    assert (by_engine.method, by_formula.method) == ("engine", "formula")
+    assert by_engine.method == "engine"
+    assert by_formula.method == "formula"
     for part in ("kv_mib", "state_mib"):
         assert getattr(by_engine, part) == pytest.approx(case[part], abs=1)
         assert getattr(by_formula, part) == pytest.approx(case[part], rel=0.01)
@@ -51,25 +51,87 @@ def test_the_formula_agrees_with_the_engine(real, keys):
     assert by_formula.compute_mib >= by_engine.compute_mib
 
 
-def test_deepseek4_matches_the_public_log_fragments(project):
-    metadata = {"block_count": 43, "context_length": 2**20, "embedding_length": 4096, "vocab_size": 129280}
-    metadata |= {"attention.head_count": 64, "attention.key_length": 512, "attention.sliding_window": 128}
-    metadata |= {"attention.indexer.key_length": 128, "attention.compress_ratios": [0, 0, *[4, 128] * 20, 4]}
-    write_sparse(project.path / "m.gguf", "deepseek4", metadata, {"output_norm.weight": (32,)})
-    project.model(
-        "m", file="m.gguf", ctx_size=64000, n_parallel=1, batch_size=4096, ubatch_size=4096, cache_type_k="bf16"
-    )
-    engine = engine_for(project.entry("m"))
-    sizing = engine.size(engine.locate(), None)
-    raw_window, compressed = 182.75, (21 * 16128 * (512 + 128) + 20 * 512 * 512) * 2 / 2**20
-    assert sizing.kv_mib == pytest.approx(raw_window + compressed)
-    assert sizing.state_mib == pytest.approx(1.31 + 10.0 + 0.33, abs=0.01)
+def formula_for(project, architecture, metadata, **keys):
+    common = {"context_length": 2**20, "embedding_length": 4096, "vocab_size": 1024, "attention.head_count": 32}
+    write_sparse(project.path / "m.gguf", architecture, common | metadata, {"output_norm.weight": (32,)})
+    project.model("m", file="m.gguf", **{"n_parallel": 1} | keys)
+    target = project.target("m")
+    return target.engine.size(target.weights, None)
+
+
+def deepseek4(project, ratios, **keys):
+    metadata = {"block_count": len(ratios), "attention.compress_ratios": ratios, "attention.sliding_window": 128}
+    metadata |= {"attention.key_length": 512, "attention.indexer.key_length": 128}
+    return formula_for(project, "deepseek4", metadata, batch_size=4096, ubatch_size=4096, cache_type_k="bf16", **keys)
+
+
+def test_deepseek4s_window_and_states_are_those_in_a_public_log(project):
+    assert deepseek4(project, [0] * 43, ctx_size=64000).kv_mib == 182.75
+    assert deepseek4(project, [4] * 21, ctx_size=64000).state_mib == pytest.approx(1.31 + 0.33, abs=0.01)
+    assert deepseek4(project, [128] * 20, ctx_size=64000).state_mib == 10
+
+
+@pytest.mark.parametrize(("ratio", "bytes_per_token"), [(0, 0), (4, 320), (128, 8)])
+def test_a_deepseek4_layer_grows_by_its_compression(project, ratio, bytes_per_token):
+    """No log of ours shows these caches. A 1,024-byte key is kept for every `ratio` tokens; at 4, a quarter more."""
+    shorter, longer = (deepseek4(project, [ratio], ctx_size=tokens).kv_mib for tokens in (2**19, 2**20))
+    assert (longer - shorter) * 2**20 / 2**19 == bytes_per_token
+
+
+ATTENTION = {"attention.key_length": 64, "attention.value_length": 64, "feed_forward_length": 2048}
+DELTA_NET = {"ssm.inner_size": 4096, "ssm.state_size": 128, "ssm.conv_kernel": 4, "ssm.group_count": 16}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "metadata", "keys", "kv_mib", "state_mib"),
+    [
+        (
+            "llama",
+            {"block_count": 32, "attention.head_count_kv": 8},
+            {"ctx_size": 16384},
+            2048,
+            0,
+        ),
+        (
+            "gpt-oss",
+            ATTENTION | {"block_count": 24, "attention.head_count_kv": 8, "attention.sliding_window": 128},
+            {"ctx_size": 131072, "ubatch_size": 2048},
+            3126,
+            0,
+        ),
+        (
+            "qwen35moe",
+            DELTA_NET
+            | {"block_count": 40, "attention.head_count_kv": 2}
+            | {"attention.key_length": 256, "attention.value_length": 256},
+            {"ctx_size": 65536, "n_parallel": 16},
+            1280,
+            1005,
+        ),
+        (
+            "deepseek2",
+            {"block_count": 61, "attention.head_count_kv": 1, "attention.key_length": 576}
+            | {"attention.key_length_mla": 192},
+            {"ctx_size": 16384},
+            1098,
+            0,
+        ),
+    ],
+    ids=["dense", "sliding window", "recurrent", "latent"],
+)
+def test_each_cache_layout_gives_what_llama_server_allocates(project, architecture, metadata, keys, kv_mib, state_mib):
+    """The shapes are those of Llama 3.1 8B, gpt-oss-20b, Qwen3.6 35B and DeepSeek V3, and the sizes are b9222's."""
+    sizing = formula_for(project, architecture, metadata, **keys)
+    assert sizing.kv_mib == kv_mib
+    assert sizing.state_mib == state_mib
 
 
 def test_an_unknown_architecture_is_a_lower_bound_by_formula_and_a_refusal_by_engine(real):
     real.model("m", engine="cpu", file=dense_model(real.path, architecture="novel")[0])
     fit = real.json("fit", "m", "--box", "gb10", code=1)
-    assert (fit["verdict"], fit["kv_mib"], fit["max_ctx"]) == ("unknown", None, None)
+    assert fit["verdict"] == "unknown"
+    assert fit["kv_mib"] is None
+    assert fit["max_ctx"] is None
     assert real.json("fit", "m", "--box", "gb10", "--memory", "1GiB", code=1)["verdict"] == "no"
     assert real.error("fit", "m", code=3)["cause"] == "unknown_architecture"
 
@@ -96,14 +158,15 @@ def test_a_draft_model_is_counted_and_one_that_cannot_load_is_refused_first(real
         "tiny", speculative={"method": "draft", "draft": dense_model(real.path, architecture="deepseek4-dspark")[0]}
     )
     error = real.error("serve", "tiny", code=3)
-    assert (error["cause"], "draft model" in error["message"]) == ("unknown_architecture", True)
+    assert error["cause"] == "unknown_architecture"
+    assert "draft model" in error["message"]
     assert not list(real.state.rglob("server.log"))
 
 
 def test_no_stand_in_is_made_on_a_file_system_without_sparse_files(real, monkeypatch):
     (path,) = dense_model(real.path)
     real.model("m", engine="cpu", file=path)
-    engine = engine_for(real.entry("m"))
+    engine = real.target("m").engine
     header = dry_run.shard_headers(engine.locate().main)
     monkeypatch.setattr("orchestrator.weights.read._header", lambda *_: header[0])
     remote = Bundle(Weights("gguf", real.path / "absent", (WeightFile(path.name, path.stat().st_size),)))

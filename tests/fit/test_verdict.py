@@ -1,7 +1,7 @@
 import pytest
 
-from orchestrator.engines.values import Sizing
-from orchestrator.fit.plan import what_if
+from orchestrator.engines.sizing import Sizing
+from orchestrator.fit.sized import what_if
 from orchestrator.fit.verdict import judge
 from orchestrator.host.box import Box, choose_box
 from orchestrator.host.memory import Pool
@@ -63,7 +63,8 @@ def test_the_advised_context_fits_and_a_larger_one_does_not(real, box):
     memory = ["--memory", "18GiB", *box]
     real.run("fit", "m", *memory, "--ctx", "2000K", "--apply", code=1)
     fit = real.json("fit", "m", *memory)
-    assert (fit["verdict"], real.entry("m").ctx_size) == ("tight", 131072)
+    assert fit["verdict"] == "tight"
+    assert real.entry("m").ctx_size == 131072
     assert [option["kv_mib"] / fit["kv_mib"] for option in fit["kv_types"]] == [34 / 64, 18 / 64]
     assert real.json("fit", "m", *memory, "--ctx", int(fit["max_ctx"] * 1.2))["verdict"] == "tight"
     assert real.json("fit", "m", *memory, "--apply")["verdict"] == "fits"
@@ -74,7 +75,8 @@ def test_the_advised_context_fits_and_a_larger_one_does_not(real, box):
 def test_the_advised_cache_cap_makes_it_fit(project):
     project.model("m", file=huge_model(project.path)[0], ctx_size=32768, n_parallel=1)
     fit = project.json("fit", "m", "--box", "gb10")
-    assert (fit["verdict"], fit["decode_ceiling_tps"]) == ("tight", pytest.approx(273 / 94.6, abs=0.1))
+    assert fit["verdict"] == "tight"
+    assert fit["decode_ceiling_tps"] == pytest.approx(273 / 94.6, abs=0.1)
     project.model("m", cache_ram_mib=fit["cache_ram_mib"])
     assert project.json("fit", "m", "--box", "gb10")["verdict"] == "fits"
     assert project.json("fit", "m", "m-nothink", "--box", "gb10", code=1)["verdict"] == "no"

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
+from orchestrator.app.doctor import earlyoom
 from orchestrator.host import box, memory, processes, system
 from orchestrator.host.disk import drop_page_cache
-from orchestrator.serving.doctor import earlyoom
 from orchestrator.units import GIB
 
 
@@ -42,7 +42,10 @@ def gpus(monkeypatch):
 def test_a_gb10_is_one_pool_read_from_the_host(tmp_path, gpus, free):
     gpus(("NVIDIA GB10", free))
     found = box.this_box(tmp_path)
-    assert (found.name, found.cards, found.main_pool.available_mib, found.planned) == ("gb10", (), 28 * 1024, False)
+    assert found.name == "gb10"
+    assert found.cards == ()
+    assert found.main_pool.available_mib == 28 * 1024
+    assert not found.planned
 
 
 def test_discrete_cards_are_pools_in_the_order_cuda_sees(tmp_path, gpus, monkeypatch):

@@ -2,7 +2,7 @@ import pytest
 
 from orchestrator.errors import BadInput
 from orchestrator.registry.edit import add_model, set_value
-from orchestrator.registry.load import load_registry
+from tests.support.project import load_registry
 
 TEXT = '# café\r\n[models.qwen3.5]\r\nfile = "x"\r\nctx_size = 4096  # small\r\nport = 8080\r\n'
 

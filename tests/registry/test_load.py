@@ -2,10 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.engines import engine_for
+from orchestrator.engines.target import Target
 from orchestrator.errors import BadInput
-from orchestrator.registry.load import load_registry
-from tests.support.project import ROOT
+from tests.support.project import ROOT, load_registry
 
 CLEAN = """# Modèles
 [defaults]
@@ -112,8 +111,11 @@ quant = "Q8_0"
 gate = { min_accuracy = 0.9 }
 """)
     child = registry.model("b")
-    assert (child.gate.max_tokens, child.gate.min_accuracy) == (9, 0.9)
-    assert (child.file, child.revision, child.primary) == (None, None, False)
+    assert child.gate.max_tokens == 9
+    assert child.gate.min_accuracy == 0.9
+    assert child.file is None
+    assert child.revision is None
+    assert not child.primary
 
 
 def test_a_name_brings_its_declared_twins_primary_first():
@@ -125,7 +127,7 @@ def test_a_name_brings_its_declared_twins_primary_first():
     assert names("deepseek-v4-flash") == ["deepseek-v4-flash-nothink", "deepseek-v4-flash"]
     assert names("deepseek-v4-flash-nothink") == ["deepseek-v4-flash-nothink"]
     assert names("gpt-oss-20b") == ["gpt-oss-20b"]
-    assert engine_for(registry.model("gpt-oss-20b-nothink")).knobs().reasoning == "off"
+    assert Target(registry.model("gpt-oss-20b-nothink")).knobs.reasoning == "off"
 
 
 def test_the_halo_has_the_sparks_names_and_ports_less_the_deepseeks():

@@ -9,8 +9,8 @@ import typer
 
 from orchestrator import api, errors
 from orchestrator.cli.main import build_app
-from orchestrator.gate.checks import CHECKS
-from orchestrator.registry.values import EngineSettings, GateSettings, ModelSettings, Sampling, Speculative
+from orchestrator.measure.gate.checks import CHECKS
+from orchestrator.registry.schema import EngineSettings, GateSettings, ModelSettings, Sampling, Speculative
 from tests.support import fake_engine
 from tests.support.filings import annual_report
 from tests.support.project import free_port
@@ -58,7 +58,8 @@ def verbs_and_flags():
             for spelling in [*parameter.opts, *parameter.secondary_opts] if is_option else [parameter.metavar]:
                 takes = "nothing" if getattr(parameter, "is_flag", False) else "a value"
                 found.append(f"{verb} {spelling} takes {takes}, default {parameter.default}")
-                found += [f"{verb} {spelling} {choice}" for choice in getattr(parameter.type, "choices", [])]
+                choices = getattr(parameter.type, "choices", None) or (parameter.metavar or "").split("|")
+                found += [f"{verb} {spelling} {choice}" for choice in choices]
     return found
 
 

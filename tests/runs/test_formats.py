@@ -4,11 +4,13 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.cards.history import read_entry
+from orchestrator.app.results import read_entries
+from orchestrator.app.run_record import Outcome, read_run
+from orchestrator.measure.bench.sweep import Measured
+from orchestrator.measure.handover import Handover
+from orchestrator.measure.suites.asking import Row
 from orchestrator.runs import records
 from orchestrator.runs.folders import StateFolder
-from orchestrator.runs.run import Outcome
-from orchestrator.smoke import runs
 from tests.support.project import ROOT
 
 # Written by the first release. Never regenerate it: every later release must open it as it is.
@@ -23,23 +25,18 @@ def stored(project):
 
 
 def test_a_format_1_run_opens_whole(project, stored):
-    from orchestrator.bench.handover import Handover
-    from orchestrator.bench.run import Measured
-    from orchestrator.extraction.asking import Row
-
     (run,) = stored
     (folder,) = run.entries()
-    entry = read_entry(folder)
-    assert (entry.gate.passed, entry.gate.items, entry.eval.items, entry.launch.observed.kv_mib) == (
-        True,
-        22,
-        21,
-        47.81,
-    )
-    assert runs.plan_of(runs.read_run(run)).grid == entry.bench.grid
+    (entry,) = read_entries(run, ["smollm2-135m-nothink"])
+    bench = entry.steps["bench"]
+    assert entry.gate.passed
+    assert entry.gate.items == 22
+    assert entry.steps["eval"].items == 21
+    assert entry.launch.observed.kv_mib == 47.81
+    assert read_run(run).plan.grid == bench.grid
     assert [len(records.read_rows(path, Row)) for path in (folder.gate_rows, folder.eval_rows)] == [22, 21]
     assert len(records.read_rows(folder.bench_requests, Measured)) == 2
-    assert records.read_record(folder.endpoint, Handover).fingerprint == entry.bench.rows[0].fingerprint
+    assert records.read_record(folder.endpoint, Handover).fingerprint == bench.rows[0].fingerprint
     assert project.json("compare", run.path, run.path)["comparable"]
     assert project.json("status")["runs"][0]["passed"]
     project.run("card", "smollm2-135m")
@@ -47,9 +44,10 @@ def test_a_format_1_run_opens_whole(project, stored):
 
 
 def test_a_newer_format_is_refused_clearly(project, stored):
-    stored[0].record.write_text(json.dumps({"format": records.FORMAT + 1}))
+    stored[0].record.write_text(json.dumps({"format": records.current_format() + 1}))
     error = project.error("card", "smollm2-135m", code=2)
-    assert (error["cause"], "Upgrade" in error["hint"]) == ("newer_format", True)
+    assert error["cause"] == "newer_format"
+    assert "Upgrade" in error["hint"]
 
 
 def test_a_line_torn_by_a_power_cut_was_never_recorded(tmp_path):
@@ -83,3 +81,17 @@ def test_a_format_1_server_record_is_read_by_status_log_and_stop(project, stored
     assert project.json("log", "smollm2-135m-nothink")["cause"] == "supervisor_died"
     project.run("stop")
     assert project.json("status")["ended"] == []
+
+
+def test_migrations_run_in_order_from_a_records_own_format(tmp_path, monkeypatch):
+    def appending(letter):
+        return lambda kind, fields: fields.update(name=fields["name"] + letter * (kind is Outcome))
+
+    paths = []
+    for letter in "abc":
+        paths.append(tmp_path / f"before-{letter}.json")
+        records.write_record(paths[-1], Outcome(name="", exit_code=0))
+        monkeypatch.setattr(records, "MIGRATIONS", [*records.MIGRATIONS, appending(letter)])
+    stored = [path.read_bytes() for path in paths]
+    assert [records.read_record(path, Outcome).name for path in paths] == ["abc", "bc", "c"]
+    assert [path.read_bytes() for path in paths] == stored

@@ -4,19 +4,23 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from orchestrator.host import processes
 from orchestrator.host.processes import wait_until
 from orchestrator.runs.folders import StateFolder
-from orchestrator.serving.job import Job
-from orchestrator.serving.prepare import box_beside
+from orchestrator.runs.records import write_record
+from orchestrator.serving import headroom
+from orchestrator.serving.job import Ending, Job
+from orchestrator.serving.neighbours import box_beside
 from orchestrator.serving.server import running_servers
 from orchestrator.serving.supervisor import Supervisor
 from tests.support import fake_engine
-from tests.support.project import ROOT
+from tests.support.project import ROOT, detail
 
 
 @pytest.mark.parametrize(
@@ -32,7 +36,9 @@ from tests.support.project import ROOT
 def test_a_load_that_goes_wrong_names_its_cause_and_leaves_nothing(project, fault, keys, cause):
     fake_engine.install(project, fault, **keys)
     error = project.error("serve", "fake", code=3)
-    assert (error["cause"], Path(error["log"]).exists(), bool(error["hint"])) == (cause, True, True)
+    assert error["cause"] == cause
+    assert Path(error["log"]).exists()
+    assert bool(error["hint"])
     assert project.processes() == []
 
 
@@ -62,7 +68,9 @@ def test_a_stubborn_tree_and_its_shared_memory_go_but_a_neighbours_stays(project
         if victim:
             os.kill(served[victim], signal.SIGKILL)
         project.run("stop")
-        assert (project.processes(), ours.exists(), theirs.exists()) == ([], False, True)
+        assert project.processes() == []
+        assert not ours.exists()
+        assert theirs.exists()
     finally:
         theirs.unlink()
 
@@ -72,7 +80,7 @@ def test_a_twin_that_is_being_replaced_gives_its_memory_back(project, monkeypatc
     project.json("serve", "fake")
     running = running_servers(StateFolder(project.state))
     box = box_beside([])
-    monkeypatch.setattr("orchestrator.serving.prepare.this_box", lambda: box)
+    monkeypatch.setattr("orchestrator.serving.neighbours.this_box", lambda: box)
     given_back = box_beside(running, running).host.available_mib - box_beside(running).host.available_mib
     assert given_back == pytest.approx(
         min(running[0].launch.sizing.need_mib, box.host.total_mib - box.host.available_mib)
@@ -83,9 +91,8 @@ def test_a_twin_that_is_being_replaced_gives_its_memory_back(project, monkeypatc
 def test_a_few_rounds_of_fault_injection(tiny):
     argv = [sys.executable, "-m", "scripts.inject_faults", "--rounds", "10", "--seed", "1"]
     done = subprocess.run(argv, cwd=ROOT, capture_output=True, text=True)
-    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "10 rounds, 0 with a problem"), (
-        done.stdout + done.stderr
-    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.splitlines()[-1] == "10 rounds, 0 with a problem", done.stdout + done.stderr
 
 
 @pytest.mark.parametrize(("kills_since", "reason"), [(1, "oom_killed"), (0, "exited")])
@@ -100,3 +107,32 @@ def test_a_kill_is_put_down_to_the_oom_killer_only_if_the_kernel_counted_one(
     supervisor.ranks.append(subprocess.Popen(["sh", "-c", "kill -9 $$"]))
     supervisor._follow_rank(0)
     assert supervisor.endings.get().reason == reason
+
+
+def test_a_dip_in_memory_between_two_answers_fails_the_headroom_check(project, monkeypatch):
+    fake_engine.install(project)
+    project.run("serve", "fake")
+    real_headroom, samples = headroom.headroom_mib, []
+
+    def dipping(launch):
+        """Low only while the gate waits for a reply, as in a long prefill."""
+        if threading.current_thread() is threading.main_thread() or samples:
+            return real_headroom(launch)
+        samples.append(launch)
+        (project.path / "hold-fake").unlink()
+        return 100
+
+    monkeypatch.setattr(headroom, "headroom_mib", dipping)
+    (project.path / "hold-fake").write_text("0")
+    assert detail(project.json("gate", "fake", code=1), "headroom").startswith("100 MiB at its lowest")
+
+
+def test_a_server_has_ended_once_its_supervisor_has_recorded_that(project):
+    """The supervisor's process outlives its last record by a moment, in which `status` must not say ready."""
+    fake_engine.install(project)
+    project.run("serve", "fake")
+    (server,) = running_servers(StateFolder(project.state))
+    write_record(server.folder.process, replace(server.process, ending=Ending("rank_died", "rank 1 on b died")))
+    status = project.json("status")
+    assert status["servers"] == []
+    assert status["ended"][0]["cause"] == "rank_died"

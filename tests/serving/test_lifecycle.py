@@ -9,7 +9,6 @@ import httpx
 import psutil
 import pytest
 
-from orchestrator import api
 from orchestrator.host.memory import host_pool
 from orchestrator.host.processes import wait_until
 
@@ -34,20 +33,23 @@ def test_serve_status_log_swap_and_stop(real):
     assert "Paris" in httpx.post(f"{twin['base_url']}/chat/completions", json=question).text
     assert [(s["name"], s["problem"]) for s in real.json("status", "--check")["servers"]] == [("tiny-nothink", None)]
     assert real.json("stop")["stopped"] == ["tiny-nothink"]
-    assert (real.processes(), real.json("status")["servers"], real.json("stop", "tiny")["stopped"]) == ([], [], [])
+    assert real.processes() == []
+    assert real.json("status")["servers"] == []
+    assert real.json("stop", "tiny")["stopped"] == []
 
 
 def test_concurrent_serves_start_one_server(real):
     racers = [real.start("serve", "tiny", "--json") for _ in range(3)]
     outputs = [json.loads(racer.communicate()[0]) for racer in racers]
     assert len({output["pid"] for output in outputs if "pid" in output}) == 1
-    assert [process.name() for process in real.processes()].count("llama-server") == 1
+    assert [process.name for process in real.processes()].count("llama-server") == 1
 
 
 def test_a_stranger_on_the_port_is_named_and_left_alone(real, scripted):
     stranger = scripted(port=real.port)
     error = real.error("serve", "tiny", "--replace", code=3)
-    assert (error["cause"], f"pid {os.getpid()}" in error["message"]) == ("port_taken", True)
+    assert error["cause"] == "port_taken"
+    assert f"pid {os.getpid()}" in error["message"]
     assert httpx.get(f"{stranger.url}/health").is_success
 
 
@@ -75,9 +77,10 @@ def test_a_served_model_survives_its_terminal_but_not_its_supervisor(real):
 def test_an_engine_killed_in_the_gate_is_an_error_not_a_verdict(real, number):
     owner = real.start("gate", "tiny", "--json")
     assert wait_until(lambda: list(real.state.rglob("gate-rows.jsonl")), 90)
-    next(process for process in real.processes() if process.name() == "llama-server").send_signal(number)
+    next(process for process in real.processes() if process.name == "llama-server").send(number)
     assert json.loads(owner.communicate(timeout=60)[0])["error"]["cause"] == "engine_died"
-    assert (owner.returncode, list(real.state.rglob("gate.json"))) == (3, [])
+    assert owner.returncode == 3
+    assert list(real.state.rglob("gate.json")) == []
 
 
 def test_the_guard_stops_a_server_when_a_real_process_eats_the_memory(real):
@@ -88,7 +91,8 @@ def test_the_guard_stops_a_server_when_a_real_process_eats_the_memory(real):
         [sys.executable, "-c", "eaten = b'x' * 2000 * 2**20; input()"], stdin=subprocess.PIPE
     ) as eater:
         stopped = wait_until(lambda: not real.processes(), 30)
-        assert (stopped, eater.poll()) == (True, None)
+        assert stopped
+        assert eater.poll() is None
         eater.kill()
     assert real.json("status")["ended"][0]["cause"] == real.json("log", "tiny")["cause"] == "memory_guard"
 
@@ -99,7 +103,7 @@ def test_a_key_is_enforced_and_never_recorded(real):
     real.env["MY_KEY"] = "very-secret-key"
     served = real.json("serve", "tiny")
     assert httpx.post(f"{served['base_url']}/chat/completions", json={}).status_code == 401
-    assert "very-secret" not in str([process.cmdline() for process in real.processes()])
+    assert "very-secret" not in str([process.cmdline for process in real.processes()])
     assert not [path for path in real.state.rglob("*") if path.is_file() and b"very-secret" in path.read_bytes()]
     assert "very-secret" not in real.run("show", "tiny", "--json").stdout + real.run("unit", "tiny").stdout
 
@@ -128,7 +132,8 @@ def test_the_unit_is_valid_and_its_command_serves_until_terminated(real):
     assert "is serving at" in service.stdout.readline()
     assert "already served" in real.run("serve", "tiny").stderr
     service.terminate()
-    assert (service.wait(30), real.processes()) == (0, [])
+    assert service.wait(30) == 0
+    assert real.processes() == []
 
 
 def test_doctor_finds_a_taken_port_and_changes_nothing(real, scripted):
@@ -139,13 +144,3 @@ def test_doctor_finds_a_taken_port_and_changes_nothing(real, scripted):
     assert checks["ports"]["status"] == "warn"
     assert all(check["fix"] for check in checks.values() if check["status"] != "pass")
     assert set(real.path.rglob("*")) == before
-
-
-def test_the_python_api_fits_serves_gates_and_cleans_up(real):
-    real.model("tiny", extra_args=["--no-cache-prompt"])
-    assert api.fit("tiny", registry=real.registry_path).passed
-    with api.serve("tiny-nothink", registry=real.registry_path) as endpoint:
-        result = api.gate(endpoint)
-    assert (result.passed, result.warm_cache_ratio) == (False, 0)
-    with pytest.raises(httpx.ConnectError):
-        httpx.get(endpoint.base_url)

@@ -1,22 +1,30 @@
 """A folder with a registry, and the command line run in it as a user would."""
 
+import itertools
 import json
 import os
 import random
+import re
+import signal
 import subprocess
 import sys
+import tempfile
+from contextlib import ExitStack, chdir, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 import tomlkit
 
+from orchestrator.app.project import Project as Opened
+from orchestrator.cli import main, output
 from orchestrator.host.ports import is_taken
-from orchestrator.registry.load import load_registry
 
 ROOT = Path(__file__).parents[2]
 TEST_CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "llm-orchestrator-tests"
+_PORT_OFFSETS = itertools.cycle(random.sample(range(1000), 1000))  # in turn, so that no test gets one twice
 COMMAND = [sys.executable, "-P", "-m", "orchestrator"]
 
 
@@ -29,8 +37,13 @@ def reference(name):
 
 
 def free_port():
-    """Below the range that outgoing connections use, any of which could take it before the server does."""
-    return next(port for port in random.sample(range(20000, 30000), 100) if not is_taken("127.0.0.1", port))
+    """From a range of this worker's own, below those that outgoing connections could take before the server does."""
+    first = 20000 + 1000 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    return next(port for port in _PORT_OFFSETS if not is_taken("127.0.0.1", first + port)) + first
+
+
+def load_registry(path):
+    return Opened(path).registry
 
 
 @dataclass
@@ -78,6 +91,9 @@ class Project:
     def entry(self, name):
         return load_registry(self.registry_path).model(name)
 
+    def target(self, name, **overrides):
+        return Opened(self.registry_path).target(name, overrides)
+
     def start(self, *arguments, **popen):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL, "text": True}
         argv = [*COMMAND, *map(str, arguments)]
@@ -85,12 +101,34 @@ class Project:
         self._children.append(subprocess.Popen(argv, cwd=self.path, **options | popen))
         return self._children[-1]
 
-    def run(self, *arguments, code=0, timeout=900):
+    def run(self, *arguments, code=0):
+        if "HF_ENDPOINT" in self.env:  # the hub's client reads its settings once, when it is imported
+            return self.run_apart(*arguments, code=code)
+        return _expected(self.call(*arguments), code)
+
+    def call(self, *arguments):
+        """In this process, which saves starting Python for each command."""
+        with ExitStack() as stack:
+            stdout, stderr = (stack.enter_context(tempfile.TemporaryFile("w+", encoding="utf-8")) for _ in range(2))
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                stack.callback(signal.signal, number, signal.getsignal(number))
+            stack.callback(output._console.cache_clear)
+            with (
+                chdir(self.path),
+                mock.patch.dict(os.environ, self.env),
+                redirect_stdout(stdout),
+                redirect_stderr(stderr),
+            ):
+                exit_code = main.run(list(map(str, arguments)))
+            stdout.seek(0)
+            stderr.seek(0)
+            return subprocess.CompletedProcess(arguments, exit_code, stdout.read(), stderr.read())
+
+    def run_apart(self, *arguments, code=0):
+        """In a process of its own."""
         child = self.start(*arguments)
-        stdout, stderr = child.communicate(timeout=timeout)
-        assert "Traceback" not in stderr, stderr
-        assert child.returncode == code, f"{stdout}\n{stderr}"
-        return subprocess.CompletedProcess(arguments, code, stdout, stderr)
+        stdout, stderr = child.communicate(timeout=900)
+        return _expected(subprocess.CompletedProcess(arguments, child.returncode, stdout, stderr), code)
 
     def json(self, verb, *arguments, code=0):
         return json.loads(self.run(verb, "--json", *arguments, code=code).stdout)
@@ -100,21 +138,48 @@ class Project:
 
     def processes(self):
         """All that this project started: each works in its folder, however it was orphaned or renamed."""
-        found = psutil.process_iter(["cwd", "status"])
-        return [
-            p
-            for p in found
-            if p.info["cwd"] == str(self.path) and p.pid != os.getpid() and p.info["status"] != "zombie"
-        ]
+        # Read in one go, as plain values: asking a process that has just ended would raise.
+        found = [Seen(**process.info) for process in psutil.process_iter(["pid", "name", "cmdline", "cwd", "status"])]
+        return [one for one in found if one.cwd == str(self.path) and one.pid != os.getpid() and one.status != "zombie"]
 
     def close(self):
         for child in self._children:
             child.kill()
             child.wait()
-        if (self.state / "servers").exists():
+        if self.processes():
             self.start("stop").communicate()
         for process in self.processes():
-            process.kill()
+            process.send(signal.SIGKILL)
+
+
+@dataclass
+class Seen:
+    """A process as it was when it was listed."""
+
+    pid: int
+    name: str
+    cmdline: list[str] | None
+    cwd: str
+    status: str
+
+    def has(self, word):
+        return word in (self.cmdline or [])
+
+    def send(self, number):
+        """Returns whether it was still there."""
+        with suppress(ProcessLookupError):
+            os.kill(self.pid, number)
+            return True
+        return False
+
+
+def _expected(done, code):
+    printed = done.stdout + done.stderr
+    assert "Traceback" not in done.stderr, printed
+    crash = re.search(r"/\S*orchestrator-traceback-\w+\.txt", printed)
+    assert not crash, Path(crash[0]).read_text()
+    assert done.returncode == code, printed
+    return done
 
 
 def statuses(gate):

@@ -7,8 +7,8 @@ import json
 import os
 import time
 
-from orchestrator.endpoint.values import Endpoint
-from orchestrator.extraction.builtin import COMPANIES
+from orchestrator.endpoint.address import Endpoint
+from orchestrator.measure.suites.extraction.builtin import COMPANIES
 from tests.support.http import Loopback
 
 _TRUTH = {

@@ -57,7 +57,8 @@ def test_a_vocabulary_is_skipped_and_the_tensors_are_never_read(sample):
 def test_a_forks_tensor_type_is_sized_all_the_same(sample):
     at = sample.index(b"token_embd.weight") + len(b"token_embd.weight") + 4 + 16
     header = read(sample[:at] + struct.pack("<I", 200) + sample[at + 4 :], chunk=4096)
-    assert (header.tensors[0].type_id, header.tensor_bytes) == (200, read(sample, chunk=4096).tensor_bytes)
+    assert header.tensors[0].type_id == 200
+    assert header.tensor_bytes == read(sample, chunk=4096).tensor_bytes
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 
 from orchestrator.errors import BadInput
 from orchestrator.weights.choose import choose_gguf
-from orchestrator.weights.values import WeightFile
+from orchestrator.weights.files import WeightFile
 from tests.support.models import dense_model, huge_model
 
 
@@ -30,7 +30,8 @@ def test_a_97_gb_model_is_sized_from_its_headers_once(huge, hub, quirk):
     if quirk:
         setattr(hub, quirk, True)
     fit = huge.json("fit", "huge", code=1)
-    assert (fit["verdict"], fit["method"]) == ("no", "engine")
+    assert fit["verdict"] == "no"
+    assert fit["method"] == "engine"
     assert fit["weights_mib"] * 2**20 == pytest.approx(96.8e9, rel=0.01)
     assert 0 < hub.sent_bytes < (20e6 if quirk != "ignore_range" else 40e6)
     hub.sent_bytes = 0
@@ -57,7 +58,8 @@ def test_a_forced_download_checks_the_disk_first(real, hub):
 def test_a_gated_repo_names_the_token(real, hub, small):
     hub.gated.add("org/small")
     error = real.error("fit", "small", code=2)
-    assert (error["cause"], "HF_TOKEN" in error["hint"]) == ("gated_repo", True)
+    assert error["cause"] == "gated_repo"
+    assert "HF_TOKEN" in error["hint"]
     real.env["HF_TOKEN"] = "hf_test"
     assert real.json("fit", "small")["verdict"] in ("fits", "tight")
 
@@ -101,7 +103,8 @@ def test_safetensors_of_another_architecture_are_refused_before_the_download(rea
     hub.publish("org/small", {"config.json": real.path / "config.json", "model.safetensors": small[0]})
     real.model("small", quant=None)
     error = real.error("pull", "small", code=2)
-    assert (error["cause"], "gpt2" in error["message"]) == ("not_convertible", True)
+    assert error["cause"] == "not_convertible"
+    assert "gpt2" in error["message"]
     assert hub.sent_bytes < 1000
 
 

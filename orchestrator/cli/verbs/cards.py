@@ -22,26 +22,23 @@ def card(
     \b
       orchestrator card deepseek-v4-flash --diff
     """
-    from orchestrator.cards.update import update_cards
-    from orchestrator.registry.load import cards_folder, load_registry
-    from orchestrator.smoke.plan import with_default_pair
+    from orchestrator.app.cards import update_cards
 
-    loaded = with_default_pair(load_registry(registry))
-    existing = [
-        model.card_name for model in loaded.models.values() if (cards_folder(loaded) / f"{model.card_name}.md").exists()
-    ]
     write = not (check or diff)
-    updates = update_cards(loaded, [loaded.model(name).card_name for name in names] if names else existing, write=write)
+    updates = update_cards(o.open_project(registry), names or [], write=write)
     stale = any(update.stale for update in updates)
-    listed = [{"path": u.file.path, "stale": u.stale} | ({"diff": u.diff()} if diff else {}) for u in updates]
+    listed: list[dict[str, object]] = [{"path": update.path, "stale": update.stale} for update in updates]
+    if diff:
+        listed = [one | {"diff": update.diff()} for one, update in zip(listed, updates, strict=True)]
 
     def draw() -> None:
         for update in updates:
-            if update.stale or update is not updates[-1]:
-                say(f"{update.file.path} {('updated' if write else 'is stale') if update.stale else 'is up to date'}")
+            if update.stale:
+                say(f"{update.path} {'updated' if write else 'is stale'}")
+            elif update is not updates[-1]:  # the index is named only when it changes
+                say(f"{update.path} is up to date")
             for line in update.diff().splitlines() if diff else []:
                 say((line, {"+": "green", "-": "red"}.get(line[0], "")))
 
-    return respond(
-        as_json, {"stale": stale and not write, "changed": stale and write, "cards": listed}, draw, int(check and stale)
-    )
+    data = {"stale": stale and not write, "changed": stale and write, "cards": listed}
+    return respond(as_json, data, draw, int(check and stale))

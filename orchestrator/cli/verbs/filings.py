@@ -1,13 +1,12 @@
 """filings."""
 
-from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
 from orchestrator.cli import options as o
 from orchestrator.cli.output import respond, say, table
-from orchestrator.errors import BadInput
+from orchestrator.cli.progress import reporting
 
 
 def filings(
@@ -22,18 +21,10 @@ def filings(
       orchestrator filings fetch               all twelve companies
       orchestrator filings import aapl-10k.htm
     """
-    from orchestrator.cli.progress import reporting
-    from orchestrator.extraction import corpus
+    from orchestrator.app import filings as corpora
 
-    if action == "import" and not targets:
-        raise BadInput("usage", "Which file?", "Give the .htm file of a 10-K.")
     with reporting() as progress:
-        if action == "fetch":
-            found = {"edgar": corpus.fetch(targets or [], progress)}
-        elif action == "import":
-            found = {"imported": corpus.import_files(map(Path, targets or []))}
-        else:
-            found = {name: corpus.stored(name) for name in ("edgar", "imported")}
+        found = corpora.filings(action, targets or [], progress)
     held = [(name, filing) for name, group in found.items() for filing in group]
     listed = [
         {"corpus": name, "ticker": f.ticker, "period_end": f.period_end, "accession": f.accession}

@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 import typer
 
 from orchestrator.cli import options as o
-from orchestrator.cli.output import respond, say
+from orchestrator.cli.output import respond
+from orchestrator.cli.progress import reporting
 
 
 def gate(
@@ -28,6 +29,7 @@ def gate(
     junit: o.Junit = None,
     replace: o.Replace = False,
     force: o.Force = False,
+    assignments: o.Set = None,
     registry: o.RegistryPath = None,
     as_json: o.Json = False,
 ) -> int:
@@ -37,27 +39,24 @@ def gate(
       orchestrator gate qwen3-8b-nothink
       orchestrator gate --url http://spark:8080/v1 --model qwen --reasoning off
     """
-    from orchestrator.cli import planning
-    from orchestrator.cli.views import results
-    from orchestrator.gate.values import Claims
-    from orchestrator.registry.load import load_registry
-    from orchestrator.serving.start import StartOptions
-    from orchestrator.smoke.plan import Plan
+    from orchestrator.app import measuring
+    from orchestrator.cli.requests import remote_from, request_from, start_from
+    from orchestrator.cli.views.results import respond_with
 
-    overrides = planning.gate_overrides(
-        prompt_tokens,
-        advisory,
-        corpus=corpus,
-        max_tokens=max_tokens,
-        json_schema=json_schema,
-        request_timeout_s=timeout,
+    remote = remote_from(
+        name, url, model, api_key_env, kind=kind, reasoning=reasoning, reasoning_budget=reasoning_budget
     )
-    plan = Plan(verb="gate", gate=True, gate_overrides=overrides, start=StartOptions(force=force, replace=replace))
-    claims = Claims(kind=kind, reasoning=reasoning, reasoning_budget=reasoning_budget)
-    report, _ = planning.run_one(
-        load_registry(registry), planning.aim(plan, name, url, model, api_key_env, claims), junit=junit
-    )
-    return results.respond_with("gate", report, as_json)
+    flags: dict[str, object] = {
+        "corpus": corpus,
+        "prompt_tokens": prompt_tokens,
+        "max_tokens": max_tokens,
+        "json_schema": json_schema,
+    }
+    flags |= {"advisory": o.words(advisory), "request_timeout_s": timeout}
+    request = request_from([name], remote, assignments, start_from(force, replace), flags)
+    with reporting() as progress:
+        result = measuring.gate(o.open_project(registry), request, progress, junit=junit)
+    return respond_with(result, as_json)
 
 
 def evaluate(
@@ -73,6 +72,7 @@ def evaluate(
     resume: o.Resume = False,
     replace: o.Replace = False,
     force: o.Force = False,
+    assignments: o.Set = None,
     registry: o.RegistryPath = None,
     as_json: o.Json = False,
 ) -> int:
@@ -81,20 +81,18 @@ def evaluate(
     \b
       orchestrator eval qwen3-8b-nothink --corpus edgar
     """
-    from orchestrator.cli import planning
-    from orchestrator.cli.views import results
-    from orchestrator.registry.load import load_registry
-    from orchestrator.serving.start import StartOptions
-    from orchestrator.smoke.plan import Plan
+    from orchestrator.app import measuring
+    from orchestrator.cli.requests import remote_from, request_from, start_from
+    from orchestrator.cli.views.results import respond_with
 
-    overrides = planning.gate_overrides(
-        prompt_tokens, corpus=corpus, max_tokens=max_tokens, json_schema=json_schema, request_timeout_s=timeout
+    remote = remote_from(name, url, model, api_key_env)
+    flags = {"corpus": corpus, "prompt_tokens": prompt_tokens, "max_tokens": max_tokens, "json_schema": json_schema}
+    request = request_from(
+        [name], remote, assignments, start_from(force, replace), flags | {"request_timeout_s": timeout}
     )
-    plan = Plan(verb="eval", eval=True, gate_overrides=overrides, start=StartOptions(force=force, replace=replace))
-    report, _ = planning.run_one(
-        load_registry(registry), planning.aim(plan, name, url, model, api_key_env), resume=resume
-    )
-    return results.respond_with("eval", report, as_json)
+    with reporting() as progress:
+        result = measuring.evaluate(o.open_project(registry), request, progress, resume=resume)
+    return respond_with(result, as_json)
 
 
 def bench(
@@ -125,6 +123,7 @@ def bench(
     replace: o.Replace = False,
     ignore_gate: o.IgnoreGate = False,
     force: o.Force = False,
+    assignments: o.Set = None,
     registry: o.RegistryPath = None,
     as_json: o.Json = False,
 ) -> int:
@@ -134,36 +133,23 @@ def bench(
       orchestrator bench qwen3-8b --lengths 1K,8K --streams 1,4
       orchestrator bench --url http://127.0.0.1:8000/v1 --model qwen --gate
     """
-    from orchestrator.bench.rows import fixture_rows
-    from orchestrator.cli import planning
-    from orchestrator.cli.views import results
-    from orchestrator.registry.load import load_registry
-    from orchestrator.runs.records import encode, write_rows
-    from orchestrator.serving.start import StartOptions
-    from orchestrator.smoke.plan import Plan
+    from orchestrator.app import comparing, measuring
+    from orchestrator.cli.requests import grid_from, remote_from, request_from, start_from
+    from orchestrator.cli.views.results import respond_with, respond_with_placeholders
 
-    axes = (preset, lengths, contents, streams, repeats, output_tokens, seed)
-    grid = planning.grid_from(*axes)
+    grid = grid_from(preset, lengths, contents, streams, repeats=repeats, output_tokens=output_tokens, seed=seed)
     if dry_run:
-        rows = fixture_rows(grid, name or model or "fixture")
-        say(f"{len(rows)} placeholder rows. Nothing was measured: never quote these as speeds.", stderr=True)
-        if out:
-            write_rows(out, rows)
-        return respond(as_json, {"rows": rows}, lambda: None if out else typer.echo(b"\n".join(map(encode, rows))))
-
-    plan = Plan(
-        verb="bench",
-        gate=with_gate or not url,
-        grid=grid if any(axes) or not resume else None,
-        gate_overrides=planning.gate_overrides(prompt_tokens, advisory, request_timeout_s=timeout),
-        ignore_gate=ignore_gate or force,
-        start=StartOptions(force=force, replace=replace),
-    )
-    plan = planning.for_measuring(planning.aim(plan, name, url, model, api_key_env), spend, self_hosted, speculative)
-    report, entry = planning.run_one(load_registry(registry), plan, resume=resume)
-    if out and entry.bench:
-        write_rows(out, entry.bench.rows)
-    return results.respond_with("bench", report, as_json)
+        return respond_with_placeholders(
+            comparing.placeholder_rows(grid, name or model or "fixture", out), out, as_json
+        )
+    remote = remote_from(name, url, model, api_key_env)
+    remote = remote and remote.for_measuring(spend=spend, self_hosted=self_hosted, speculative=speculative)
+    flags = {"prompt_tokens": prompt_tokens, "advisory": o.words(advisory), "request_timeout_s": timeout}
+    request = request_from([name], remote, assignments, start_from(force, replace), flags, ignore_gate)
+    with reporting() as progress:
+        project = o.open_project(registry)
+        result = measuring.bench(project, request, progress, grid, gate_url=with_gate, resume=resume, out=out)
+    return respond_with(result, as_json)
 
 
 def compare(
@@ -176,11 +162,11 @@ def compare(
 
     A and B are run directories, entries within them, or JSONL files.
     """
-    from orchestrator.bench import compare as comparing
+    from orchestrator.app import comparing
     from orchestrator.cli.views.results import show_comparison
 
-    found = comparing.compare(comparing.load(a), comparing.load(b), band / 100)
-    return respond(as_json, found, lambda: show_comparison(found), 0 if found.comparable else 1)
+    found = comparing.compare(a, b, band / 100)
+    return respond(as_json, found, lambda: show_comparison(found), int(not found.comparable))
 
 
 def probe(
@@ -197,6 +183,7 @@ def probe(
     self_hosted: o.SelfHosted = False,
     replace: o.Replace = False,
     force: o.Force = False,
+    assignments: o.Set = None,
     registry: o.RegistryPath = None,
     as_json: o.Json = False,
 ) -> int:
@@ -205,23 +192,17 @@ def probe(
     \b
       orchestrator probe qwen3-8b --only tools,samplers
     """
-    from orchestrator.cli import planning
-    from orchestrator.cli.views import results
-    from orchestrator.probe.values import select
-    from orchestrator.registry.load import load_registry
-    from orchestrator.serving.start import StartOptions
-    from orchestrator.smoke.plan import Plan
+    from orchestrator.app import measuring
+    from orchestrator.cli.requests import remote_from, request_from, start_from
+    from orchestrator.cli.views.results import respond_with
 
-    overrides = planning.gate_overrides(prompt_tokens, max_tokens=max_tokens)
-    plan = Plan(
-        verb="probe",
-        probe=select(o.words(only)),
-        gate_overrides=overrides,
-        start=StartOptions(force=force, replace=replace),
-    )
-    plan = planning.for_measuring(planning.aim(plan, name, url, model, api_key_env), spend, self_hosted)
-    report, _ = planning.run_one(load_registry(registry), plan)
-    return results.respond_with("probe", report, as_json)
+    remote = remote_from(name, url, model, api_key_env)
+    remote = remote and remote.for_measuring(spend=spend, self_hosted=self_hosted)
+    flags = {"prompt_tokens": prompt_tokens, "max_tokens": max_tokens}
+    request = request_from([name], remote, assignments, start_from(force, replace), flags)
+    with reporting() as progress:
+        result = measuring.probe(o.open_project(registry), request, progress, o.words(only))
+    return respond_with(result, as_json)
 
 
 def run(
@@ -230,6 +211,7 @@ def run(
     replace: o.Replace = False,
     ignore_gate: o.IgnoreGate = False,
     force: o.Force = False,
+    assignments: o.Set = None,
     registry: o.RegistryPath = None,
     as_json: o.Json = False,
 ) -> int:
@@ -240,22 +222,15 @@ def run(
     \b
       orchestrator run qwen3-8b-nothink -- python my_eval.py
     """
-    from orchestrator.cli import planning
-    from orchestrator.cli.views import results
-    from orchestrator.registry.load import load_registry
-    from orchestrator.serving.start import StartOptions
-    from orchestrator.smoke.plan import Plan
-    from orchestrator.smoke.tool import Tool
+    from orchestrator.app import measuring
+    from orchestrator.app.tool import Tool
+    from orchestrator.cli.requests import request_from, start_from
+    from orchestrator.cli.views.results import respond_with
 
     tool = Tool(command, stdout_to_stderr=as_json)
-    plan = Plan(
-        verb="run",
-        names=[name],
-        gate=True,
-        ignore_gate=ignore_gate or force,
-        start=StartOptions(force=force, replace=replace),
-    )
-    report, _ = planning.run_one(load_registry(registry), plan, use=tool.run)
+    request = request_from([name], None, assignments, start_from(force, replace), {}, ignore_gate)
+    with reporting(live=False) as progress:  # a live line would fight with the tool's output
+        result = measuring.run_tool(o.open_project(registry), request, progress, tool)
     if tool.exit_code is None:
-        return results.respond_with("run", report, as_json)
-    return respond(as_json, {"exit_code": tool.exit_code, "run_dir": report.folder.path}, lambda: None, tool.exit_code)
+        return respond_with(result, as_json)
+    return respond(as_json, {"exit_code": tool.exit_code, "run_dir": result.run_dir}, lambda: None, tool.exit_code)

@@ -1,14 +1,14 @@
 """serve, status, stop, log and unit."""
 
-import sys
-from pathlib import Path
+from contextlib import suppress
 from typing import Annotated
 
 import typer
 
 from orchestrator.cli import options as o
 from orchestrator.cli.output import respond, say
-from orchestrator.errors import BadInput
+from orchestrator.cli.progress import reporting
+from orchestrator.errors import Failure
 
 
 def serve(
@@ -17,6 +17,7 @@ def serve(
     replace: o.Replace = False,
     force: o.Force = False,
     health_timeout: o.HealthTimeout = None,
+    assignments: o.Set = None,
     registry: o.RegistryPath = None,
     as_json: o.Json = False,
 ) -> int:
@@ -26,37 +27,25 @@ def serve(
       orchestrator serve qwen3-8b
       orchestrator serve qwen3-8b-nothink --replace
     """
-    from orchestrator.cli.progress import reporting
-    from orchestrator.cli.views.launch import server_json, show_served
-    from orchestrator.host import processes, system
-    from orchestrator.registry.load import load_registry, state_folder
-    from orchestrator.serving.start import StartOptions, served
+    from orchestrator.app import servers
+    from orchestrator.app.status import status_at_launch
+    from orchestrator.cli.views.status import show_served
+    from orchestrator.host import processes
+    from orchestrator.serving.start import StartOptions
 
-    loaded = load_registry(registry)
-    model, state = loaded.model(name), state_folder(loaded)
-    options = StartOptions(
-        force=force, replace=replace, shared=True, detach=not foreground, health_timeout_s=health_timeout
-    )
+    project = o.open_project(registry)
+    target = project.target(name, o.overrides_from(assignments))
+    options = StartOptions(force=force, replace=replace, detach=not foreground, health_timeout_s=health_timeout)
     if not foreground:
         processes.ignore_hangup()  # an SSH link that drops in a twenty-minute load should not waste it
-    server = None
-    try:
-        with (
-            reporting(live=not foreground) as progress,
-            served(model, state, state.new_run("serve").entry(name), options, progress) as server,
-        ):
-            if not foreground and (risk := system.logout_risk()):
-                progress.warn(risk)
-            if foreground:
-                respond(as_json, server_json(server), lambda: show_served(server))
-                sys.stdout.flush()
+    with reporting(live=not foreground) as progress, servers.serve(project, target, options, progress) as server:
+        found = status_at_launch(server)
+        if foreground:
+            with suppress(KeyboardInterrupt):  # how systemd stops it
+                respond(as_json, found, lambda: show_served(found))
                 server.wait_for_end()
-                return 0
-    except KeyboardInterrupt:
-        if server and foreground:
-            return 0  # how systemd stops it
-        raise
-    return respond(as_json, server_json(server), lambda: show_served(server))
+            return 0
+    return respond(as_json, found, lambda: show_served(found))
 
 
 def status(
@@ -65,36 +54,21 @@ def status(
     as_json: o.Json = False,
 ) -> int:
     """Show what is being served, and runs in progress."""
-    from orchestrator.cli.views.status import gather, show_status
-    from orchestrator.registry.load import load_registry, state_folder
+    from orchestrator.app import status as statuses
+    from orchestrator.cli.views.status import show_status
 
-    found = gather(state_folder(load_registry(registry)), check)
-    frozen = any(server.get("problem") for server in found["servers"])
-    return respond(as_json, found, lambda: show_status(found), 3 if frozen else 0)
+    found = statuses.status(o.open_project(registry), check)
+    frozen = any(server.problem for server in found.servers)
+    return respond(as_json, found, lambda: show_status(found), Failure.exit_code if frozen else 0)
 
 
 def stop(names: o.Names = None, registry: o.RegistryPath = None, as_json: o.Json = False) -> int:
     """Stop servers. With no name, stop them all, and any detached run."""
-    from orchestrator.registry.load import load_registry, state_folder
-    from orchestrator.serving.server import all_servers
-    from orchestrator.smoke.runs import stop_detached
+    from orchestrator.app import servers
 
-    loaded = load_registry(registry)
-    state = state_folder(loaded)
-    known = {server.name for server in all_servers(state)}
-    for name in set(names or []) - known:
-        loaded.model(name)  # a misspelt name must not look like success
-    runs, stopped = [] if names else stop_detached(state), []
-    for server in all_servers(state):
-        if not names or server.name in names:
-            stopped += [server.name] if server.members() else []
-            server.dismiss(state)
-    everything = ", ".join([*runs, *stopped])
-    return respond(
-        as_json,
-        {"stopped": stopped, "runs": runs},
-        lambda: say(f"Stopped {everything}." if everything else "Nothing was running."),
-    )
+    done = servers.stop(o.open_project(registry), names or [])
+    everything = ", ".join([*done.runs, *done.stopped])
+    return respond(as_json, done, lambda: say(f"Stopped {everything}." if everything else "Nothing was running."))
 
 
 def log(
@@ -103,37 +77,22 @@ def log(
     as_json: o.Json = False,
 ) -> int:
     """Explain an engine's log: its sizes, or why it failed."""
+    from orchestrator.app import servers
+    from orchestrator.app.project import Project
     from orchestrator.cli.views.launch import show_log
-    from orchestrator.engines import read_log
-    from orchestrator.registry.load import NAME, load_registry, state_folder
     from orchestrator.runs.records import to_plain
-    from orchestrator.serving.server import find_server
 
-    path, server = Path(target).expanduser(), None
-    if not path.is_file() and NAME.fullmatch(target) and path.suffix not in (".log", ".txt"):
-        loaded = load_registry(registry)
-        server = find_server(state_folder(loaded), target)
-        if server is None:
-            raise BadInput("no_log", f"{loaded.model(target).name} has never been launched here.", "Give a log's path.")
-        path = server.folder.server_log
-    facts = read_log(path)
-    if server and facts.cause == "cpu_fallback" and not server.launch.knobs.gpu_layers:  # it was meant for the CPU
-        facts.outcome, facts.cause, facts.summary, facts.said, facts.fix = "ready", None, None, None, None
-    if server and server.ending and server.ending.reason not in ("stopped", "owner_gone"):
-        failure = server.failure()
-        facts.outcome, facts.cause, facts.summary, facts.fix = "fatal", failure.cause, failure.message, failure.hint
+    path, facts = servers.explain_log(Project(registry), target)  # a file needs no registry, so none is read yet
     return respond(as_json, to_plain(facts) | {"log": path}, lambda: show_log(facts, path))
 
 
-def unit(name: o.Name, registry: o.RegistryPath = None, as_json: o.Json = False) -> int:
+def unit(name: o.Name, assignments: o.Set = None, registry: o.RegistryPath = None, as_json: o.Json = False) -> int:
     """Print a systemd unit that serves a model from boot.
 
     \b
       orchestrator unit qwen3-8b | sudo tee /etc/systemd/system/qwen3-8b.service
     """
-    from orchestrator.registry.load import load_registry
-    from orchestrator.serving.unit import unit_text
+    from orchestrator.app.unit import unit_text
 
-    loaded = load_registry(registry)
-    text = unit_text(loaded, loaded.model(name))
+    text = unit_text(o.open_project(registry), name, assignments or [])
     return respond(as_json, {"unit": text}, lambda: typer.echo(text, nl=False))

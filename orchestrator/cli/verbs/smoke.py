@@ -8,7 +8,7 @@ import typer
 
 from orchestrator.cli import options as o
 from orchestrator.cli.output import respond, say
-from orchestrator.errors import OrchestratorError
+from orchestrator.cli.progress import reporting
 
 
 def smoke(
@@ -32,6 +32,7 @@ def smoke(
     force: o.Force = False,
     health_timeout: o.HealthTimeout = None,
     carry_on: Annotated[Path | None, typer.Option(hidden=True)] = None,
+    assignments: o.Set = None,
     registry: o.RegistryPath = None,
     as_json: o.Json = False,
 ) -> int:
@@ -44,69 +45,32 @@ def smoke(
       orchestrator smoke deepseek-v4-flash --full --corpus edgar --detach
       orchestrator smoke --resume
     """
-    from orchestrator.cards.update import update_cards
-    from orchestrator.cli import planning
-    from orchestrator.cli.progress import reporting
+    from orchestrator.app import smoke as smoking
+    from orchestrator.cli.requests import grid_from, request_from, start_from
     from orchestrator.cli.views import launch, results
-    from orchestrator.host.system import logout_risk
-    from orchestrator.registry.load import DEFAULT_MODEL, load_registry
-    from orchestrator.runs.folders import RunFolder
-    from orchestrator.serving.start import StartOptions
-    from orchestrator.smoke import pipeline, runs
-    from orchestrator.smoke.plan import Plan, with_default_pair
-    from orchestrator.smoke.preview import preview
+    from orchestrator.measure.bench.grid import PRESETS
 
-    loaded = with_default_pair(load_registry(registry))
-    models = loaded.with_twins(names or ([] if resume else [DEFAULT_MODEL]))
-    axes = (preset, lengths, contents, streams, repeats, output_tokens)
-    plan = Plan(
-        verb="smoke",
-        names=[model.name for model in models],
-        gate=True,
-        eval=full,
-        grid=planning.grid_from(*axes) if bench or any(axes) else None,
-        gate_overrides=planning.gate_overrides(prompt_tokens, corpus=corpus),
-        ignore_gate=ignore_gate or force,
-        start=StartOptions(force=force, replace=replace, health_timeout_s=health_timeout),
-    )
-    if dry_run:
-        pipeline.validate(loaded, plan)
-        previews = [preview(model) for model in models]
-        steps = [
-            "install",
-            "fit",
-            "download",
-            "fit again",
-            "serve",
-            "gate",
-            *["eval"] * full,
-            *["bench"] * bool(plan.grid),
-            "stop",
-            "card",
-        ]
-        data = {"dry_run": True, "steps": steps, "models": list(map(launch.preview_json, previews))}
-        return respond(as_json, data, lambda: launch.show_plan(previews, steps))
-
-    if carry_on:  # the detached half of --detach
+    project = o.open_project(registry)
+    if carry_on:  # this is the process that --detach starts
         sys.stdin.read()
-    folder = RunFolder(carry_on) if carry_on else planning.open_run(loaded, plan, resume)
+        with reporting() as progress:
+            result = smoking.carry_on(project, carry_on, progress, junit)
+        return results.respond_with_smoke(result, as_json)
+
+    grid = grid_from(preset, lengths, contents, streams, repeats=repeats, output_tokens=output_tokens)
+    if bench and not grid:
+        grid = PRESETS["quick"]
+    flags = {"corpus": corpus, "prompt_tokens": prompt_tokens}
+    request = request_from(
+        names or [], None, assignments, start_from(force, replace, health_timeout), flags, ignore_gate
+    )
+    plan = smoking.plan_smoke(project, request, full=full, grid=grid, resume=resume)
+    if dry_run:
+        return launch.respond_with_dry_run(smoking.dry_run(project, plan), as_json)
     with reporting() as progress:
         if detach:
-            data = {"run_dir": folder.path, "pid": runs.detach(loaded, folder, junit), "log": folder.console_log}
-            if risk := logout_risk():
-                progress.warn(risk)
-            return respond(
-                as_json, data, lambda: say(f"Running in the background: orchestrator status\nLog: {folder.console_log}")
-            )
-        report = pipeline.execute(loaded, folder, progress)
-        planning.write_junit(junit, report)
-        try:
-            cards = [
-                u.file.path for u in update_cards(loaded, [loaded.model(e.name).card_name for e in report.entries])[:-1]
-            ]
-        except (OrchestratorError, OSError) as error:  # the verdict matters more, and `card` can be run again
-            cards = []
-            progress.warn(f"the card was not updated: {error}")
-    return respond(
-        as_json, results.smoke_json(report, cards), lambda: results.show_smoke(report, cards), report.exit_code
-    )
+            detached = smoking.detach(project, plan, progress, resume=resume, junit=junit)
+            text = f"Running in the background: orchestrator status\nLog: {detached.log}"
+            return respond(as_json, detached, lambda: say(text))
+        result = smoking.smoke(project, plan, progress, resume=resume, junit=junit)
+    return results.respond_with_smoke(result, as_json)

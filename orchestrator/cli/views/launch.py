@@ -1,101 +1,77 @@
-"""Command lines, servers and logs."""
+"""Command lines, plans and logs."""
 
 import shlex
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from orchestrator.cli.output import Cell, say, table, verdict
+from orchestrator.app.preview import Preview
+from orchestrator.cli.output import Styled, respond, say, table, verdict
+from orchestrator.engines.kinds import KINDS
 from orchestrator.engines.logs import LogFacts
-from orchestrator.serving.server import Server
-from orchestrator.smoke.preview import Preview
 from orchestrator.units import figure, format_bytes, format_mib
 
+if TYPE_CHECKING:
+    from orchestrator.app.smoke import DryRun
 
-def preview_json(found: Preview) -> dict[str, Any]:
+_SIZE_LABELS = {"weights": "weights", "kv": "KV cache", "state": "recurrent state", "compute": "compute"}
+
+
+def preview_json(found: Preview) -> dict[str, object]:
+    target, command = found.target, found.command
     return {
-        "name": found.name,
-        "argv": found.command.argv,
-        "env": found.command.recorded_environment(),
-        "reasoning": found.knobs.reasoning,
-        "port": found.knobs.port,
-        "engine": found.engine,
-        "pin": found.pin,
-        "request_fields": found.command.request_fields,
-        "remote_ranks": found.command.remote_ranks,
+        "name": target.name,
+        "argv": command.argv,
+        "env": command.recorded_environment(),
+        "reasoning": target.knobs.reasoning,
+        "port": target.knobs.port,
+        "engine": target.model.engine_spec.name,
+        "pin": target.installation and target.installation.pin,
+        "request_fields": command.invocation.request_fields,
+        "remote_ranks": command.remote_ranks,
         "download_bytes": found.download_bytes,
         "notes": found.notes,
+        "set": target.overrides,
     }
 
 
 def show_command(found: Preview) -> None:
     """Only the command goes to stdout, so it can be piped to a shell."""
     recorded = found.command.recorded_environment()
-    say(
-        " ".join(
-            [*(f"{name}={shlex.quote(recorded[name])}" for name in found.command.env), shlex.join(found.command.argv)]
-        )
-    )
-    for note in [
-        *found.notes,
-        *(f"Another rank starts on {rank.node} over ssh." for rank in found.command.remote_ranks),
-    ]:
+    variables = [f"{name}={shlex.quote(recorded[name])}" for name in found.command.env]
+    say(" ".join([*variables, shlex.join(found.command.argv)]))
+    ranks = [f"Another rank starts on {rank.node} over ssh." for rank in found.command.remote_ranks]
+    for note in found.notes + ranks:
         say((note, "dim"), stderr=True)
 
 
-def show_plan(previews: list[Preview], steps: list[str]) -> None:
-    say(f"For each model in turn: {', '.join(steps)}.")
-    for found in previews:
-        size = found.download_bytes
-        download = (
-            "download size unknown" if size is None else f"{format_bytes(size)} to download" if size else "downloaded"
-        )
-        say("\n", (found.name, "bold"), f" (engine {found.engine}, {download})")
-        show_command(found)
+def respond_with_dry_run(plan: "DryRun", as_json: bool) -> int:
+    def draw() -> None:
+        say(f"For each model in turn: {', '.join(plan.steps)}.")
+        for found in plan.previews:
+            size, engine = found.download_bytes, found.target.model.engine_spec.name
+            download = {None: "download size unknown", 0: "downloaded"}.get(
+                size, f"{format_bytes(size or 0)} to download"
+            )
+            say("\n", (found.target.name, "bold"), f" (engine {engine}, {download})")
+            show_command(found)
 
-
-def server_json(server: Server) -> dict[str, Any]:
-    launch, engine = server.launch, server.process.engine
-    return {
-        "name": server.name,
-        "state": server.state,
-        "base_url": launch.endpoint.base_url,
-        "model": launch.endpoint.model,
-        "port": server.port,
-        "pid": engine.pid if engine else None,
-        "supervisor_pid": server.supervisor.pid,
-        "log": server.folder.server_log,
-        "kv_mib": launch.observed.kv_mib if launch.observed else None,
-        "headroom_mib": launch.headroom_mib,
-        "verdict": launch.fit.verdict,
-        "audits": launch.audits,
-    }
-
-
-def show_served(server: Server) -> None:
-    say((server.name, "bold"), " is serving at ", (server.launch.endpoint.base_url, "green"))
-    say(f"Log: {server.folder.server_log}\nStop it with: orchestrator stop {server.name}")
+    data = {"dry_run": True, "steps": plan.steps, "models": list(map(preview_json, plan.previews))}
+    return respond(as_json, data, draw)
 
 
 def show_log(facts: LogFacts, path: Path) -> None:
     say(verdict(facts.outcome), f"  {facts.engine}  {path}")
     if facts.cause:
-        say(
-            f"{facts.cause}: {facts.summary}",
-            f"\n  It said: {facts.said}" if facts.said else "",
-            f"\n  Fix: {facts.fix}",
-        )
-    rows: list[list[Cell]] = []
-    for kind, label in (
-        ("weights", "weights"),
-        ("kv", "KV cache"),
-        ("state", "recurrent state"),
-        ("compute", "compute"),
-    ):
+        say(f"{facts.cause}: {facts.summary}")
+        if facts.said:
+            say(f"  It said: {facts.said}")
+        say(f"  Fix: {facts.fix}")
+    rows: list[list[Styled]] = []
+    for kind, label in _SIZE_LABELS.items():
         mib, devices = getattr(facts, f"{kind}_mib"), facts.by_device.get(kind, {})
         if mib is not None or (kind != "state" and not facts.cause):
-            rows.append(
-                [label, format_mib(mib), ", ".join(f"{name} {format_mib(size)}" for name, size in devices.items())]
-            )
+            shares = ", ".join(f"{name} {format_mib(size)}" for name, size in devices.items())
+            rows.append([label, format_mib(mib), shares])
     counts = {
         "KV tokens": facts.kv_tokens,
         "context per slot": facts.ctx_per_slot,
@@ -103,8 +79,9 @@ def show_log(facts: LogFacts, path: Path) -> None:
         "block size": facts.block_tokens,
     }
     rows += [[label, figure(count, ","), ""] for label, count in counts.items() if count]
-    rows += [["layers on GPU", f"{facts.layers_offloaded}/{facts.layers_total}", ""]] if facts.layers_total else []
+    if facts.layers_total:
+        rows.append(["layers on GPU", f"{facts.layers_offloaded}/{facts.layers_total}", ""])
     rows += [["free before load", format_mib(mib), name] for name, mib in facts.by_device.get("free", {}).items()]
     table(None, rows)
-    if facts.outcome == "ready" and facts.engine == "llama.cpp" and facts.weights_mib is None:
-        say("Builds since May 2026 print sizes only with -lv 4.")
+    if facts.outcome == "ready" and facts.weights_mib is None and KINDS[facts.engine].no_sizes_hint:
+        say(KINDS[facts.engine].no_sizes_hint)

@@ -1,73 +1,89 @@
 """The results of runs."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from orchestrator.bench import report as bench_report
-from orchestrator.bench.compare import Comparison
-from orchestrator.bench.run import BenchResult
-from orchestrator.cards.history import Entry
-from orchestrator.cli.output import Cell, respond, say, show_error, table, verdict
-from orchestrator.cli.planning import error_of
-from orchestrator.extraction.suite import EvalResult
-from orchestrator.gate.values import Check, GateResult
-from orchestrator.probe.values import ProbeResult
+import typer
+
+from orchestrator.app.plan import Verb
+from orchestrator.app.results import EntryResult, RunResult
+from orchestrator.app.steps import STEPS
+from orchestrator.cli.output import Styled, respond, say, show_error, show_overrides, table, verdict, with_fix
+from orchestrator.errors import Refused
+from orchestrator.measure.bench.rows import BenchRow
+from orchestrator.measure.bench.sweep import BenchResult
+from orchestrator.measure.gate.result import Check, GateResult
+from orchestrator.measure.probe.dimensions import ProbeResult
+from orchestrator.measure.suites.evaluation import EvalResult
+from orchestrator.reports import bench_table
+from orchestrator.reports.cards.material import NOTHING
+from orchestrator.reports.comparison import Comparison
 from orchestrator.runs.folders import EntryFolder
-from orchestrator.runs.records import to_plain
-from orchestrator.smoke.pipeline import Report
+from orchestrator.runs.records import encode, to_plain
 from orchestrator.units import figure, format_mib, format_seconds
 
-_NOTHING = "–"
+_MISSES_SHOWN = 4
 
 
-def respond_with(verb: str, report: Report, as_json: bool) -> int:
-    """The result of a single-model verb, or the failed gate that kept it from running."""
-    entry = report.entries[0]
-    result = getattr(entry, verb, None)
-    blocked = {"passed": False, "gate": entry.gate}
-    data = (to_plain(result) if result else blocked) | {"run_dir": report.folder.path}
+def respond_with(run: RunResult, as_json: bool) -> int:
+    """The result of a verb that has one target, or the failed gate that kept it from running."""
+    (entry,), verb = run.entries, run.plan.verb
+    result = entry.steps.get(verb)
+    data = to_plain(result) if result else {"passed": False, "gate": entry.gate}
 
     def draw() -> None:
-        if entry.gate and (verb == "gate" or result is None):
-            show_gate(entry.gate)
+        if entry.gate and (verb is Verb.GATE or result is None):
+            _show_gate(entry.gate)
         if result is None:
             say(f"So {verb} did not start. --ignore-gate goes on, and the records say so.")
-        _show_later_steps(entry, report.folder.entry(entry.name))
-        say((f"Run: {report.folder.path}", "dim"))
+        _show_steps(run, entry)
+        _show_overrides(run)
+        say((f"Run: {run.run_dir}", "dim"))
 
-    return respond(as_json, data, draw, report.exit_code)
+    return respond(as_json, data | {"run_dir": run.run_dir, "set": run.plan.overrides}, draw, run.exit_code)
 
 
-def _show_later_steps(entry: Entry, folder: EntryFolder) -> None:
-    if entry.eval:
-        show_eval(entry.name, entry.eval)
-    if entry.bench:
-        show_bench(entry.name, entry.bench, folder.bench_page)
-    if entry.probe:
-        show_probe(entry.probe)
+def respond_with_placeholders(rows: list[BenchRow], out: Path | None, as_json: bool) -> int:
+    say(f"{len(rows)} placeholder rows. Nothing was measured: never quote these as speeds.", stderr=True)
+    return respond(as_json, {"rows": rows}, lambda: None if out else typer.echo(b"\n".join(map(encode, rows))))
+
+
+def _show_overrides(run: RunResult) -> None:
+    show_overrides(run.plan.overrides, ", so this run stays off the card." if run.plan.names else "")
+
+
+def _show_steps(run: RunResult, entry: EntryResult) -> None:
+    """Every step but the gate. One that has no view of its own gets the sentence that it gives the card."""
+    for step in STEPS:
+        result = entry.steps.get(step.name)
+        if result is None or result is entry.gate:
+            continue
+        if step.name in _VIEWS:
+            _VIEWS[step.name](entry.name, result, run.folder_of(entry))
+        else:
+            say((f"{entry.name}: ", "bold"), step.describe(result).summary or step.name, "\n")
 
 
 def _show_checks(checks: list[Check]) -> None:
     def explanation(check: Check) -> str:
-        fix = f"\nFix: {check.fix}" if check.blocks and check.fix else ""
-        return f"{check.detail}{' (advisory)' * check.advisory}{fix}"
+        return with_fix(check.detail + " (advisory)" * check.advisory, check.fix if check.blocks else None)
 
     table(None, [(check.name, verdict(check.status), explanation(check)) for check in checks])
 
 
-def show_gate(gate: GateResult) -> None:
+def _show_gate(gate: GateResult) -> None:
     _show_checks(gate.checks)
-    say(
-        "\n",
-        verdict("PASS" if gate.passed else "FAIL"),
-        (f"  {gate.model}", "bold"),
-        f", corpus {gate.corpus}, {format_seconds(gate.wall_s)}",
-    )
+    word = verdict("PASS" if gate.passed else "FAIL")
+    say("\n", word, (f"  {gate.model}", "bold"), f", corpus {gate.corpus}, {format_seconds(gate.wall_s)}")
 
 
-def show_eval(name: str, suite: EvalResult) -> None:
+def _show_eval(name: str, suite: EvalResult, _: EntryFolder) -> None:
     interval = "95% interval {:.2f}–{:.2f}".format(*suite.interval) if suite.interval else ""
-    say((f"{name}: extract-full, corpus {suite.corpus}", "bold"))
+    misses = ", ".join(suite.misses[:_MISSES_SHOWN])
+    if len(suite.misses) > _MISSES_SHOWN:
+        misses += f" and {len(suite.misses) - _MISSES_SHOWN} more"
+    say((f"{name}: {suite.suite}, corpus {suite.corpus}", "bold"))
     rows = {
         "accuracy": f"{suite.accuracy:.1%} ({suite.correct}/{suite.items}), {interval}",
         "whole filing": f"{suite.full_correct}/{suite.full}",
@@ -78,91 +94,99 @@ def show_eval(name: str, suite: EvalResult) -> None:
         "first token ms": f"cold {figure(suite.cold_ttft_ms, ',.0f')}, warm {figure(suite.warm_ttft_ms, ',.0f')}",
         "cache reuse": figure(suite.overall_cache_ratio, ".1%"),
         "wall clock": format_seconds(suite.wall_s),
-        "misses": ", ".join(suite.misses[:4]) + (f" and {len(suite.misses) - 4} more" if suite.misses[4:] else ""),
+        "misses": misses,
     }
     table(None, [row for row in rows.items() if row[1]])
     say()
 
 
-def show_bench(name: str, bench: BenchResult, page: Path) -> None:
+def _show_bench(name: str, bench: BenchResult, folder: EntryFolder) -> None:
     say((f"{name}: speed", "bold"))
-    table(bench_report.HEADINGS, map(bench_report.cells, bench.rows))
-    for note in [*bench_report.notes(bench), f"Charts: {page}\n"]:
+    table(bench_table.HEADINGS, map(bench_table.cells, bench.rows))
+    for note in [*bench_table.notes(bench), f"Charts: {folder.bench_page}\n"]:
         say((note, "dim"))
 
 
-def show_probe(probe: ProbeResult) -> None:
-    rows: list[list[Cell]] = [
-        [d.name, ("problem", "bold red") if d.problem else verdict(d.status), str(d.samples or _NOTHING), d.detail]
+def _show_probe(_: str, probe: ProbeResult, __: EntryFolder) -> None:
+    rows: list[list[Styled]] = [
+        [d.name, ("problem", "bold red") if d.problem else verdict(d.status), str(d.samples or NOTHING), d.detail]
         for d in probe.dimensions
     ]
     table(("Dimension", "Status", "n", "Finding"), rows)
 
 
+_VIEWS: dict[str, Callable[[str, Any, EntryFolder], None]] = {
+    "eval": _show_eval,
+    "bench": _show_bench,
+    "probe": _show_probe,
+}
+
+
 def show_comparison(found: Comparison) -> None:
     say((f"A {found.a}, B {found.b}.", "bold"), f" Above 1x, B is faster; within ±{found.band:.0%} is level.")
     fair = [pair for pair in found.pairs if not pair.refusal]
-    spec = any(pair.speculation for pair in fair)
-    rows = [
-        [
-            pair.prompt_shape,
-            *(str(r or "unknown") for r in (pair.decode, pair.first_token, pair.aggregate)),
-            *[pair.speculation or ""] * spec,
-        ]
-        for pair in fair
-    ]
-    table(("Cell", "Decode", "First token", "All streams", *["Speculation"] * spec), rows)
+    headings = ["Cell", "Decode", "First token", "All streams"]
+    if any(pair.speculation for pair in fair):
+        headings.append("Speculation")
+    rows = []
+    for pair in fair:
+        ratios = [str(ratio or "unknown") for ratio in (pair.decode, pair.first_token, pair.aggregate)]
+        rows.append([pair.prompt_shape, *ratios, pair.speculation or ""][: len(headings)])
+    table(headings, rows)
     for pair in found.pairs:
         if pair.refusal:
             say(f"{pair.prompt_shape}  ", (pair.refusal, "red"))
     if found.differences:
         say()
-        table(("Differs", "A", "B"), [(key, a or _NOTHING, b or _NOTHING) for key, (a, b) in found.differences.items()])
+        table(("Differs", "A", "B"), [(key, a or NOTHING, b or NOTHING) for key, (a, b) in found.differences.items()])
     for warning in found.warnings:
         say(("warning: ", "bold yellow"), warning)
 
 
-def smoke_json(report: Report, cards: list[Path]) -> dict[str, Any]:
-    models = [
-        {"name": entry.name, "passed": entry.outcome.passed, "gate": entry.gate, "error": entry.outcome.error}
-        | {"eval": entry.eval, "bench": entry.bench, "fit": entry.launch and entry.launch.fit}
-        | {"kv_mib": _kv_mib(entry), "headroom_mib": entry.launch and entry.launch.headroom_mib}
-        for entry in report.entries
-    ]
-    error = next(({"error": entry.outcome.error} for entry in report.entries if entry.outcome.error), {})
-    return {"passed": report.exit_code == 0, "run_dir": report.folder.path, "models": models, "cards": cards} | error
+def respond_with_smoke(run: RunResult, as_json: bool) -> int:
+    models = []
+    for entry in run.entries:
+        launch = entry.launch
+        models.append(
+            {"name": entry.name, "passed": entry.passed, "error": entry.outcome.error}
+            | {step.name: entry.steps.get(step.name) for step in STEPS}
+            | {key: launch and getattr(launch, key) for key in ("fit", "kv_mib", "headroom_mib")}
+        )
+    data = {
+        "passed": run.passed,
+        "run_dir": run.run_dir,
+        "models": models,
+        "cards": run.cards,
+        "set": run.plan.overrides,
+    }
+    if errors := [entry.outcome.error for entry in run.entries if entry.outcome.error]:
+        data["error"] = errors[0]
+    return respond(as_json, data, lambda: _show_smoke(run), run.exit_code)
 
 
-def _kv_mib(entry: Entry) -> float | None:
-    return entry.launch.observed.kv_mib if entry.launch and entry.launch.observed else None
-
-
-def _smoke_row(entry: Entry) -> list[Cell]:
-    gate, loaded = entry.gate, entry.launch and entry.launch.observed
-    word = "PASS" if entry.outcome.passed else "FAIL" if entry.outcome.exit_code == 1 else "ERROR"
-    memory = (
-        [format_mib(_kv_mib(entry)), format_mib(entry.launch.headroom_mib)]
-        if entry.launch and loaded
-        else [_NOTHING] * 2
-    )
-    gated = [_NOTHING] * 4
-    if gate:
+def _smoke_row(entry: EntryResult) -> list[Styled]:
+    word = {0: "PASS", Refused.exit_code: "FAIL"}.get(entry.outcome.exit_code, "ERROR")
+    gated, memory = [NOTHING] * 4, [NOTHING] * 2
+    if gate := entry.gate:
         proven = figure(gate.warm_cache_ratio, ".2f"), figure(gate.longest_prompt_tokens, ",")
         gated = [f"{gate.items}/{gate.expected_items}", str(gate.correct), *proven]
+    if entry.launch and entry.launch.observed:
+        memory = [format_mib(entry.launch.kv_mib), format_mib(entry.launch.headroom_mib)]
     return [entry.name, verdict(word), *gated, *memory]
 
 
-def show_smoke(report: Report, cards: list[Path]) -> None:
+def _show_smoke(run: RunResult) -> None:
     say()
-    for entry in report.entries:
-        _show_later_steps(entry, report.folder.entry(entry.name))
-        if entry.gate and (notable := [check for check in entry.gate.checks if check.blocks or check.status == "warn"]):
+    for entry in run.entries:
+        _show_steps(run, entry)
+        if entry.gate and entry.gate.notable_checks:
             say((f"{entry.name}, corpus {entry.gate.corpus}", "bold"))
-            _show_checks(notable)
+            _show_checks(entry.gate.notable_checks)
             say()
-        if error := error_of(entry):
+        if error := entry.outcome.exception:
             show_error(error)
             say()
-    table(("Model", "Gate", "Items", "Right", "Warm", "Prompt", "KV", "Headroom"), map(_smoke_row, report.entries))
-    for label, path in [("Run", report.folder.path), *(("Card", card) for card in cards)]:
+    table(("Model", "Gate", "Items", "Right", "Warm", "Prompt", "KV", "Headroom"), map(_smoke_row, run.entries))
+    _show_overrides(run)
+    for label, path in [("Run", run.run_dir), *(("Card", card) for card in run.cards)]:
         say((f"{label}: {path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path}", "dim"))

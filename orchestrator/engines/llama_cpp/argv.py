@@ -1,11 +1,18 @@
 """A registry entry, spelled as one build of llama-server wants it."""
 
-from orchestrator.engines.flags import Flags, pairs, require_nothink_is_off, thinking_in, user_flags, without_thinking
+from orchestrator.engines.flags import (
+    Flags,
+    pairs,
+    require_nothink_is_off,
+    require_speculation_method,
+    thinking_in,
+    user_flags,
+    without_thinking,
+)
+from orchestrator.engines.knobs import Knobs, budget_in_force
 from orchestrator.engines.llama_cpp.build import Build
-from orchestrator.engines.values import Knobs
-from orchestrator.errors import BadInput
-from orchestrator.registry.values import NOTHINK, Model, Switch
-from orchestrator.weights.values import Bundle
+from orchestrator.registry.schema import NOTHINK, Model, Switch
+from orchestrator.weights.files import Bundle
 
 ALL_LAYERS = 999
 KWARGS = "--chat-template-kwargs"
@@ -16,6 +23,29 @@ SPECULATION_TYPES = {
     "eagle3": "draft-eagle3",
     "ngram": "ngram-simple",
 }
+
+# Keys whose value goes to one flag as it is.
+_SIZE_FLAGS = {"ctx_size": "-c", "n_parallel": "-np", "n_gpu_layers": "-ngl", "flash_attn": "-fa", "batch_size": "-b"}
+_SIZE_FLAGS |= {"ubatch_size": "-ub", "cache_type_k": "-ctk", "cache_type_v": "-ctv", "threads": "--threads"}
+_SIZE_FLAGS |= {"cache_ram_mib": "--cache-ram"}
+_SAMPLING_FLAGS = {"temp": "--temp", "top_p": "--top-p", "top_k": "--top-k", "min_p": "--min-p"}
+KEYS = {  # see `Engine.keys`
+    **_SIZE_FLAGS,
+    **{f"sampling.{key}": flag for key, flag in _SAMPLING_FLAGS.items()},
+    **dict.fromkeys(("repo", "file", "quant"), "-m"),
+    **{key: f"--{key}" for key in ("mmproj", "host", "port", "rpc")},
+    "mmap": "--load-mode",
+    "reasoning": "",  # see `Model.reasoning_beats_args`
+    "reasoning_budget": "--reasoning-budget",
+    "reasoning_format": "--reasoning-format",
+    "reasoning_effort": f"{KWARGS} reasoning_effort",
+    "chat_template_file": "--chat-template(-file)?",
+    "speculative.method": "--spec-.*|--draft.*|-md",
+    "speculative.draft": "-md",
+    "speculative.tokens": "--spec-draft-n-max|--draft(-max|-n)?|--spec-ngram.*-size-m",
+}
+INSTEAD_OF = {"nodes": "Use rpc.", "reasoning_parser": "Use reasoning_format."}
+FLAG_GROUPS = {"speculative": r"spec|draft|^-md$", "reasoning": r"reasoning(?:-budget)?$|template-kwargs"}
 
 _NGRAM_LOOKUP_TOKENS = 12
 _SPELLINGS = {
@@ -68,25 +98,22 @@ def server_flags(model: Model, bundle: Bundle | None, build: Build) -> Flags:
     extra = _extra_flags(model)
     words = [*_files(model, bundle), *_sizes(model, build), *_speculation(model, bundle, build), "--jinja"]
     words += {"embedding": ["--embeddings"], "rerank": ["--reranking"]}.get(model.kind, [])
-    words += pairs(
-        {f"--{key.replace('_', '-')}": getattr(model.sampling, key) for key in model.sampling.__struct_fields__}
-    )
-    thinking, kwargs = _thinking(model, build)
-    # Left on, --fit shrinks the context or the offload in silence, and the fit would have sized something else.
-    words += [*thinking, *(["--fit", "off"] if build.takes("--fit") else [])]
-    # The change that hid the memory sizes below level 4 also added this flag. Before it, 4 meant debug.
-    words += ["-lv", 4] if build.takes("--no-log-timestamps") else []
-    final = Flags(words, canonical, f"{model.name} ({model.where})").then(*extra.words)
-    final = final.with_json(KWARGS, kwargs | extra.json(KWARGS)) if kwargs else final
+    words += pairs({flag: getattr(model.sampling, key) for key, flag in _SAMPLING_FLAGS.items()})
+    thinking, kwargs = _thinking(model, extra, build)
+    words += thinking
+    if build.takes("--fit"):  # left on, it shrinks the context or the offload in silence, behind the fit's back
+        words += ["--fit", "off"]
+    if build.takes("--no-log-timestamps"):  # it came with the change that hid the sizes below level 4
+        words += ["-lv", 4]
+    final = Flags(words, canonical, model.label).then(*extra.words)
+    if kwargs:
+        final = final.with_json(KWARGS, kwargs | extra.json(KWARGS))
     require_nothink_is_off(model, reasoning_of(final))
     return final
 
 
 def _extra_flags(model: Model) -> Flags:
     extra = user_flags(model, canonical)
-    if model.reasoning_parser or model.nodes:
-        key, instead = ("nodes", "rpc") if model.nodes else ("reasoning_parser", "reasoning_format")
-        raise BadInput("no_equivalent", f"{model.name} ({model.where}): llama.cpp has no {key}.", f"Use {instead}.")
     if not model.reasoning_beats_args:
         return extra
     if model.reasoning == "off" or extra.get("--reasoning-budget") == "0":
@@ -96,54 +123,54 @@ def _extra_flags(model: Model) -> Flags:
 
 def _files(model: Model, bundle: Bundle | None) -> list[object]:
     placeholder = f"<{':'.join(filter(None, [model.repo, model.file or model.quant]))}>"
-    projector = bundle.projector.path if bundle and bundle.projector else model.mmproj
-    return pairs(
-        {
-            "-m": bundle.main.path if bundle and bundle.main.format == "gguf" else placeholder,
-            "--mmproj": projector,
-            "--alias": model.name,
-            "--host": model.host,
-            "--port": model.port,
-            "--rpc": ",".join(model.rpc) or None,
-        }
-    )
+    values = {
+        "-m": bundle.main.path if bundle and bundle.main.format == "gguf" else placeholder,
+        "--mmproj": bundle.projector.path if bundle and bundle.projector else model.mmproj,
+        "--alias": model.name,
+        "--host": model.host,
+        "--port": model.port,
+        "--rpc": ",".join(model.rpc) or None,
+    }
+    return pairs(values)
 
 
 def _sizes(model: Model, build: Build) -> list[object]:
-    words = pairs(
-        {
-            "-c": model.ctx_size,
-            "-np": model.n_parallel,
-            "-ngl": ALL_LAYERS if model.n_gpu_layers in ("all", -1) else model.n_gpu_layers,
-            "-fa": model.flash_attn,
-            "-b": model.batch_size,
-            "-ub": model.ubatch_size,
-            "-ctk": model.cache_type_k and model.cache_type_k.lower(),
-            "-ctv": model.cache_type_v and model.cache_type_v.lower(),
-            "--threads": model.threads,
-            # A build without the flag has no host prompt cache, and so is under any cap.
-            "--cache-ram": model.cache_ram_mib if build.takes("--cache-ram") else None,
-        }
-    )
-    if model.mmap is None:
-        return words
-    if build.takes("--load-mode"):
-        return [*words, "--load-mode", "mmap" if model.mmap else "none"]
-    return words if model.mmap else [*words, "--no-mmap"]
+    values = {flag: getattr(model, key) for key, flag in _SIZE_FLAGS.items()}
+    if values["-ngl"] in ("all", -1):
+        values["-ngl"] = ALL_LAYERS
+    for flag in ("-ctk", "-ctv"):
+        values[flag] = values[flag] and values[flag].lower()
+    if not build.takes("--cache-ram"):  # such a build has no host prompt cache, and so is under any cap
+        del values["--cache-ram"]
+    words = pairs(values)
+    if model.mmap is not None and build.takes("--load-mode"):
+        words += ["--load-mode", "mmap" if model.mmap else "none"]
+    elif model.mmap is False:
+        words.append("--no-mmap")
+    return words
 
 
-def _thinking(model: Model, build: Build) -> tuple[list[object], dict[str, object]]:
+def _thinking(model: Model, extra: Flags, build: Build) -> tuple[list[object], dict[str, object]]:
     """Flags, and arguments for the chat template."""
     reasoning = model.reasoning
-    if reasoning is None and model.name.endswith(NOTHINK) and reasoning_of(_extra_flags(model)) == "auto":
+    if reasoning is None and model.name.endswith(NOTHINK) and reasoning_of(extra) == "auto":
         reasoning = "off"
-    budget = None if reasoning == "off" else model.reasoning_budget
-    kwargs: dict[str, object] = {"reasoning_effort": model.reasoning_effort} if model.reasoning_effort else {}
-    if not build.takes("--reasoning"):
-        kwargs |= {"enable_thinking": reasoning == "on"} if reasoning in ("on", "off") else {}
-        reasoning, budget = None, 0 if reasoning == "off" else budget
-    flags = {"--reasoning": reasoning, "--reasoning-budget": budget, "--reasoning-format": model.reasoning_format}
-    return pairs({"--chat-template-file": model.chat_template_file, **flags}), kwargs
+    flags: dict[str, object] = {
+        "--chat-template-file": model.chat_template_file,
+        "--reasoning": reasoning,
+        "--reasoning-budget": None if reasoning == "off" else model.reasoning_budget,
+        "--reasoning-format": model.reasoning_format,
+    }
+    kwargs: dict[str, object] = {}
+    if model.reasoning_effort:
+        kwargs["reasoning_effort"] = model.reasoning_effort
+    if not build.takes("--reasoning"):  # an older build is told through the template and the budget
+        del flags["--reasoning"]
+        if reasoning in ("on", "off"):
+            kwargs["enable_thinking"] = reasoning == "on"
+        if reasoning == "off":
+            flags["--reasoning-budget"] = 0
+    return pairs(flags), kwargs
 
 
 def supported_methods(build: Build) -> list[str]:
@@ -155,23 +182,20 @@ def _speculation(model: Model, bundle: Bundle | None, build: Build) -> list[obje
     method, tokens = model.speculative.method, model.speculative.tokens
     if method == "off":
         return []
-    if build.help_text is not None and method not in (supported := supported_methods(build)):
-        message = f'{model.name} cannot start: engine "{model.engine_spec.name}" has no {method} speculation.'
-        raise BadInput("unsupported_speculation", message, f"Use one of {', '.join(supported)}, or a newer pin.")
-    by_draft = "--spec-draft-n-max" if build.takes("--spec-draft-n-max") else "--draft-max"
-    lengths: dict[str, object] = {by_draft: tokens}
-    if method == "ngram":
-        size = "--spec-ngram-simple-size" if build.takes("--spec-ngram-simple-size-m") else "--spec-ngram-size"
-        # It drops, in silence, every draft that is shorter than the n-gram that it looked up.
-        lengths = {f"{size}-m": tokens, f"{size}-n": tokens if tokens and tokens < _NGRAM_LOOKUP_TOKENS else None}
-    has_type = build.help_text is None or SPECULATION_TYPES[method] in build.speculation_types
-    return pairs(
-        {
-            "--spec-type": SPECULATION_TYPES[method] if has_type else None,
-            "-md": bundle.draft.path if bundle and bundle.draft else model.speculative.draft,
-            **lengths,
-        }
-    )
+    if build.help_text is not None:
+        require_speculation_method(model, supported_methods(build))
+    values: dict[str, object] = {}
+    if build.help_text is None or SPECULATION_TYPES[method] in build.speculation_types:
+        values["--spec-type"] = SPECULATION_TYPES[method]
+    values["-md"] = bundle.draft.path if bundle and bundle.draft else model.speculative.draft
+    if method != "ngram":
+        return pairs(values | {build.spelling("--spec-draft-n-max", older="--draft-max"): tokens})
+    draft_length = build.spelling("--spec-ngram-simple-size-m", older="--spec-ngram-size-m")
+    values[draft_length] = tokens
+    # It drops, in silence, every draft that is shorter than the n-gram that it looked up.
+    if tokens and tokens < _NGRAM_LOOKUP_TOKENS:
+        values[draft_length.removesuffix("-m") + "-n"] = tokens
+    return pairs(values)
 
 
 def reasoning_of(flags: Flags) -> Switch:
@@ -187,6 +211,10 @@ def gpu_layers_of(flags: Flags) -> int | None:
     return ALL_LAYERS if flags.get("-ngl") in ("all", "-1") else flags.number("-ngl")
 
 
+def kv_types_of(flags: Flags) -> tuple[str, str]:
+    return flags.get("-ctk") or "f16", flags.get("-ctv") or "f16"
+
+
 def slots_of(flags: Flags) -> tuple[int | None, bool]:
     """The number of slots if it is set, and whether they share one cache."""
     slots = flags.number("-np")
@@ -196,22 +224,31 @@ def slots_of(flags: Flags) -> tuple[int | None, bool]:
     return slots, unified is not None and "no-" not in unified.words[0]
 
 
+def speculation_of(flags: Flags) -> str:
+    spec_type = flags.get("--spec-type") or ""
+    for method in reversed(SPECULATION_TYPES):  # "draft" last, since the others' types start with it
+        if method in spec_type:
+            return method
+    return "draft" if "-md" in flags else "off"
+
+
 def knobs_of(flags: Flags) -> Knobs:
-    ctx_size, (slots, shared) = flags.number("-c") or None, slots_of(flags)
-    reasoning, budget = reasoning_of(flags), flags.number("--reasoning-budget")
-    spec_type = flags.get("--spec-type") or "none"
-    methods = [method for method in reversed(SPECULATION_TYPES) if method in spec_type]
+    ctx_size = ctx_per_slot = flags.number("-c") or None
+    slots, shared = slots_of(flags)
+    if ctx_size and slots and not shared:
+        ctx_per_slot = ctx_size // slots
+    reasoning = reasoning_of(flags)
     return Knobs(
         host=flags.get("--host") or "",
         port=flags.number("--port") or 0,
         model_id=(flags.get("--alias") or "").partition(",")[0],
         reasoning=reasoning,
-        reasoning_budget=budget if reasoning != "off" and budget is not None and budget >= 0 else None,
+        reasoning_budget=budget_in_force(reasoning, flags.number("--reasoning-budget")),
         ctx_size=ctx_size,
-        ctx_per_slot=ctx_size and (ctx_size if shared else ctx_size // (slots or 1)),
+        ctx_per_slot=ctx_per_slot,
         slots=slots,
-        kv_types=(flags.get("-ctk") or "f16", flags.get("-ctv") or "f16"),
+        kv_types=kv_types_of(flags),
         gpu_layers=gpu_layers_of(flags),
         template_file=flags.get("--chat-template-file"),
-        speculative=methods[0] if methods else "draft" if "-md" in flags else "off",
+        speculative=speculation_of(flags),
     )

@@ -16,6 +16,9 @@ class Build(Struct, frozen=True):
         entry = re.search(rf"^(?:-\S+,\s+)*{re.escape(flag)}(?=[,\s]).*", self.help_text, re.MULTILINE)
         return entry is not None and "has been removed" not in entry[0]
 
+    def spelling(self, flag: str, older: str) -> str:
+        return flag if self.takes(flag) else older
+
     @property
     def speculation_types(self) -> list[str]:
         listed = re.search(r"^--spec-type\s+(\S+)", self.help_text or "", re.MULTILINE)

@@ -1,7 +1,6 @@
 """Ask the pinned engine what a model needs: llama-fit-params reads a real header with a sparse hole behind it."""
 
 import re
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,17 +9,18 @@ from msgspec.structs import replace
 
 from orchestrator import settings
 from orchestrator.engines.flags import Flags
-from orchestrator.engines.llama_cpp import log
+from orchestrator.engines.llama_cpp import devices, log
 from orchestrator.engines.llama_cpp.formula import Layout
 from orchestrator.engines.llama_cpp.install import FIT_TOOL, binary, build_of, clean_environment
 from orchestrator.engines.logs import LogFacts, clean
-from orchestrator.engines.values import Installation, Sizing
+from orchestrator.engines.pins.store import Installation
+from orchestrator.engines.sizing import Sizing
 from orchestrator.errors import Failure
 from orchestrator.host import tools
 from orchestrator.host.disk import supports_sparse_files
-from orchestrator.registry.values import Model
+from orchestrator.registry.schema import Model
+from orchestrator.weights.files import Weights
 from orchestrator.weights.read import shard_headers
-from orchestrator.weights.values import Weights
 
 _ATTEMPTS = 4  # the tool aborts on a model that it cannot load, and an abort sometimes loses the line that says why
 _NOT_FOR_SIZING = ("-m", "-md", "-c", "-np", "-lv", "--fit", "--log-file", "--log-disable", "--load-mode", "--mlock")
@@ -37,21 +37,21 @@ def size_by_dry_run(
     """`estimate` with the engine's own figures in it, or None where no stand-in can be made."""
     tool = build_of(installation, FIT_TOOL)
     words = [w for flag in flags.without(*_NOT_FOR_SIZING).items if tool.takes(flag.words[0]) for w in flag.words]
-    words += ["-c", str(layout.ctx_size), "-v", *(["-fitp", "on"] if tool.takes("-fitp") else [])]
+    words += ["-c", str(layout.ctx_size), "-v"]
+    if tool.takes("-fitp"):
+        words += ["-fitp", "on"]
     with _stand_in(weights) as path:
         if path is None:
             return None
         argv = [str(binary(installation, FIT_TOOL)), "-m", str(path), *words]
         # The tool cannot share one cache between slots as the server does. One slot gets the attention
         # buffers right and all slots the state, so the larger of each is never too low.
-        runs = [
-            _run([*argv, "-np", str(slots)], model, estimate)
-            for slots in ([1, layout.slots] if layout.shared else [layout.slots])
-        ]
-    largest = {
-        part: max(getattr(run, part) for run in runs) for part in ("kv_mib", "state_mib", "compute_mib", "host_mib")
-    }
-    return replace(runs[0], card_mib=tuple(map(max, zip(*(run.card_mib for run in runs), strict=True))), **largest)
+        slot_counts = [1, layout.slots] if layout.shared else [layout.slots]
+        runs = [_run([*argv, "-np", str(slots)], model, estimate) for slots in slot_counts]
+    parts = ("kv_mib", "state_mib", "compute_mib", "host_mib")
+    largest = {part: max(getattr(run, part) for run in runs) for part in parts}
+    each_card = zip(*(run.card_mib for run in runs), strict=True)
+    return replace(runs[0], card_mib=tuple(map(max, each_card)), **largest)
 
 
 @contextmanager
@@ -59,6 +59,8 @@ def _stand_in(weights: Weights) -> Iterator[Path | None]:
     if not weights.missing:
         yield weights.path
         return
+    import tempfile
+
     settings.cache_dir().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="stand-in-", dir=settings.cache_dir()) as name:
         if not supports_sparse_files(Path(name)):
@@ -95,21 +97,21 @@ def _first_load(text: str) -> Iterator[str]:
 
 def _sizing(facts: LogFacts, printed: str, estimate: Sizing) -> Sizing:
     # The printed compute figure is doubled on b9222, so that one comes from the log.
-    devices = {name: (float(model), float(context)) for name, model, context in _DEVICE_TOTALS.findall(printed)}
+    totals = {name: (float(model), float(context)) for name, model, context in _DEVICE_TOTALS.findall(printed)}
     compute = facts.by_device["compute"]
     sizing = replace(
         estimate,
         method="engine",
         unknowns=(),
-        weights_mib=sum(model for model, _ in devices.values()) or estimate.weights_mib,
+        weights_mib=sum(model for model, _ in totals.values()) or estimate.weights_mib,
         kv_mib=sum(facts.kv_parts_mib),
         state_mib=facts.state_mib or 0,
         compute_mib=facts.compute_mib,
     )
-    on_gpu = [name for name in compute if not re.search("CPU|BLAS|Host", name)]
-    if on_gpu and not devices:
+    if any(map(devices.is_gpu, compute)) and not totals:
         return sizing  # an older tool, which does not say how it divides the weights
-    cards = tuple(sum(devices[name]) + compute.get(name, 0) for name in devices if not re.match("Host|RPC", name))
-    sizing = replace(sizing, card_mib=cards, host_mib=sizing.need_mib - sum(cards))
-    remote = [devices[name][0] for name in devices if name.startswith("RPC")]
-    return replace(sizing, weights_mib=sizing.weights_mib - sum(remote), host_mib=sizing.host_mib - sum(remote))
+    local = [name for name in totals if name != "Host" and not devices.is_remote(name)]
+    card_mib = tuple(sum(totals[name]) + compute.get(name, 0) for name in local)
+    remote_mib = sum(weights for name, (weights, _) in totals.items() if devices.is_remote(name))
+    host_mib = sizing.need_mib - sum(card_mib) - remote_mib
+    return replace(sizing, weights_mib=sizing.weights_mib - remote_mib, card_mib=card_mib, host_mib=host_mib)

@@ -2,42 +2,40 @@
 
 from msgspec.structs import replace
 
-from orchestrator.engines.flags import Flags, user_flags, wanted_draft, wanted_weights
-from orchestrator.engines.llama_cpp import argv, install, preflight, sizing
-from orchestrator.engines.values import Allowance, Command, Installation, Knobs, Sizing
+from orchestrator.engines.base import Engine
+from orchestrator.engines.flags import Flags, paths_read, user_flags, wanted_draft, wanted_weights
+from orchestrator.engines.knobs import Knobs
+from orchestrator.engines.launchers.command import Invocation, Rank
+from orchestrator.engines.llama_cpp import argv, devices, install, log, preflight, sizing
+from orchestrator.engines.logs import LogFacts
+from orchestrator.engines.pins.store import Installation
+from orchestrator.engines.sizing import Allowance, Sizing
 from orchestrator.errors import BadInput
 from orchestrator.progress import Progress
-from orchestrator.registry.values import Model, Speculative
 from orchestrator.weights.convert import convert, converted
-from orchestrator.weights.locate import Wanted, locate
-from orchestrator.weights.values import Bundle, Weights
+from orchestrator.weights.files import Bundle, Weights
+from orchestrator.weights.locate import Wanted, fetch_missing, locate
 
 _OTHER_MODEL_SOURCES = ("-hf", "-hfr", "--hf-repo", "-mu", "--model-url", "-hfd", "-hfrd", "--hf-repo-draft")
 
 
-class LlamaCpp:
-    smaller_kv_types: tuple[str, ...] = ("q8_0", "q4_0")
-    takes_allowance = False
+class LlamaCpp(Engine):
+    title = "llama.cpp"
+    sources = ("conda", "git", "archive")
+    keys = argv.KEYS
+    instead_of = argv.INSTEAD_OF
+    flag_groups = argv.FLAG_GROUPS
+    no_sizes_hint = "Builds since May 2026 print sizes only with -lv 4."
+    smaller_kv_types = ("q8_0", "q4_0")
 
-    def __init__(self, model: Model) -> None:
-        self.model = model
+    canonical = staticmethod(argv.canonical)
+    read_log = staticmethod(log.read)
 
     def _flags(self, bundle: Bundle | None = None, installation: Installation | None = None) -> Flags:
         return argv.server_flags(self.model, bundle, install.build_of(installation))
 
-    def knobs(self) -> Knobs:
+    def resolve_knobs(self) -> Knobs:
         return argv.knobs_of(self._flags())
-
-    def varied(self, *, ctx_size: int | None = None, kv_type: str | None = None, plain: bool = False) -> Model:
-        model, extra = self.model, user_flags(self.model, argv.canonical)
-        if ctx_size:
-            model, extra = replace(model, ctx_size=ctx_size), extra.without("-c")
-        if kv_type:
-            model, extra = replace(model, cache_type_k=kv_type, cache_type_v=kv_type), extra.without("-ctk", "-ctv")
-        if plain:
-            speculating = [flag.name for flag in extra.items if flag.name.startswith(("--spec-", "--draft", "-md"))]
-            model, extra = replace(model, speculative=Speculative()), extra.without(*speculating)
-        return replace(model, extra_args=tuple(extra.words))
 
     def installed(self) -> Installation | None:
         return install.installed(self.model.engine_spec)
@@ -50,29 +48,29 @@ class LlamaCpp:
         for flag in filter(extra.__contains__, _OTHER_MODEL_SOURCES):
             raise extra.error(f"{flag} would load weights that were never sized.", "Use repo, quant or speculative.")
         if model.kind == "multimodal" and not (model.mmproj or "--mmproj" in extra):
-            raise BadInput("no_weights", f"{model.name} ({model.where}) has no projector.", "Set mmproj to its file.")
+            raise BadInput("no_weights", f"{model.label} has no projector.", "Set mmproj to its file.")
 
-        def find(flag: str, declared: Wanted | None) -> Weights | None:
-            wanted = Wanted(model.folder, file=extra.get(flag)) if flag in extra else declared
-            return find_one(wanted) if wanted else None
-
-        def find_one(wanted: Wanted) -> Weights:
+        def find(wanted: Wanted) -> Weights:
             weights = locate(wanted, refresh=refresh)
-            return weights if weights.format == "gguf" else converted(weights) or weights
+            if weights.format == "gguf":
+                return weights
+            return converted(weights) or weights
+
+        def find_part(flag: str, declared: Wanted | None) -> Weights | None:
+            if flag in extra:
+                return find(Wanted(model.folder, file=extra.get(flag)))
+            return find(declared) if declared else None
 
         projector = replace(wanted_weights(model), file=model.mmproj, quant=None) if model.mmproj else None
-        main = find("-m", None) or find_one(wanted_weights(model))
-        return Bundle(main, find("-md", wanted_draft(model)), find("--mmproj", projector))
+        main = find_part("-m", None) or find(wanted_weights(model))
+        return Bundle(main, find_part("-md", wanted_draft(model)), find_part("--mmproj", projector))
 
     def pull(self, bundle: Bundle, progress: Progress) -> Bundle:
         def pull_one(weights: Weights) -> Weights:
-            if weights.format != "gguf":
-                sizing.header_of(weights)  # refuses what cannot be converted, before it is downloaded
-            if weights.missing:
-                from orchestrator.weights import hub
-
-                hub.fetch(weights, progress)
-            return weights if weights.format == "gguf" else convert(weights, progress)
+            if weights.format == "gguf":
+                return fetch_missing(weights, progress)
+            sizing.header_of(weights)  # refuses what cannot be converted, before it is downloaded
+            return convert(fetch_missing(weights, progress), progress)
 
         draft, projector = (part and pull_one(part) for part in (bundle.draft, bundle.projector))
         return Bundle(pull_one(bundle.main), draft, projector)
@@ -80,18 +78,25 @@ class LlamaCpp:
     def size(self, bundle: Bundle, installation: Installation | None) -> Sizing:
         return sizing.size(self.model, bundle, self._flags(bundle, installation), installation)
 
-    def command(self, bundle: Bundle | None, installation: Installation | None, allowance: Allowance | None) -> Command:
-        model, flags, strays = self.model, self._flags(bundle, installation), install.stray_variables()
-        ignored = [name for name in strays if name != model.api_key_env]
-        warnings = [f"ignoring {', '.join(ignored)}: put such settings in the registry"] if ignored else []
+    def invocation(
+        self, bundle: Bundle | None, installation: Installation | None, allowance: Allowance | None
+    ) -> Invocation:
+        model, flags = self.model, self._flags(bundle, installation)
+        strays = install.stray_variables()
+        warnings = []
+        if ignored := [name for name in strays if name != model.api_key_env]:
+            warnings.append(f"ignoring {', '.join(ignored)}: put such settings in the registry")
         if "--rpc" in flags:
             warnings.append("llama.cpp's RPC protocol has no authentication: use it only on a private link")
-        return Command(
-            argv=[str(install.binary(installation)) if installation else install.SERVER, *flags.words],
+        env = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} | model.env  # so that CUDA0 is the card that NVML lists first
+        key_variables = {"LLAMA_API_KEY": model.api_key_env} if model.api_key_env else {}
+        return Invocation(
+            program=install.SERVER,
+            ranks=[Rank(flags.words, env, tuple(key_variables))],
+            reads=paths_read(model, bundle, flags.get("--chat-template-file")),
             tuning=flags.tuning("-m", "--alias", "-lv"),
-            env={"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} | model.env,  # so that CUDA0 is the card that NVML lists first
             unset=strays,
-            key_variables={"LLAMA_API_KEY": model.api_key_env} if model.api_key_env else {},
+            key_variables=key_variables,
             warnings=warnings,
         )
 
@@ -103,3 +108,16 @@ class LlamaCpp:
 
     def speculation_methods(self, installation: Installation) -> list[str] | None:
         return argv.supported_methods(install.build_of(installation))
+
+    def promised_context(self, knobs: Knobs, sizing: Sizing) -> int | None:
+        promised = super().promised_context(knobs, sizing)
+        if knobs.ctx_size and knobs.ctx_size == self.model.ctx_size:
+            # Slots that only extra_args asks for divide a context that the entry promised whole.
+            return max(promised or 0, knobs.ctx_size // (self.model.n_parallel or 1))
+        return promised
+
+    def uses_gpu(self, observed: LogFacts) -> bool | None:
+        if observed.cause == "cpu_fallback":
+            return False
+        holders = observed.by_device.get("weights")
+        return any(map(devices.is_gpu, holders)) if holders else None

@@ -1,16 +1,19 @@
 """What llama.cpp allocates, by arithmetic: for an engine that is not installed, or for another box."""
 
 import re
+from contextlib import suppress
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from orchestrator.engines.flags import Flags
-from orchestrator.engines.llama_cpp.argv import gpu_layers_of, slots_of, switch
-from orchestrator.engines.values import Sizing
+from orchestrator.engines.llama_cpp.argv import gpu_layers_of, kv_types_of, slots_of, switch
+from orchestrator.engines.sizing import Sizing
 from orchestrator.units import MIB, round_up
 from orchestrator.weights.gguf_header import Header, Tensor
 
 DEFAULT_SLOTS = 4
+_DEFAULT_CHECKPOINTS = 32
 _CELL_PADDING = 256
 _F32 = 4
 _BYTES_PER_VALUE = {"f32": 4, "f16": 2, "bf16": 2} | {
@@ -41,7 +44,7 @@ class Layout(Struct, frozen=True):
     @property
     def cells(self) -> int:
         """In each stream of the cache."""
-        return round_up(self.ctx_size if self.shared else self.ctx_size // self.slots, _CELL_PADDING)
+        return round_up(self.ctx_size // self.streams, _CELL_PADDING)
 
     @property
     def streams(self) -> int:
@@ -65,39 +68,35 @@ def layout_of(flags: Flags, header: Header) -> Layout:
 
 
 def size_by_formula(header: Header, flags: Flags) -> Sizing:
-    kv_types = (flags.get("-ctk") or "f16", flags.get("-ctv") or "f16")
-    unknowns = [
-        f"the KV type {name}" for name in kv_types[: 1 if _keys_only(header) else 2] if name not in _BYTES_PER_VALUE
-    ]
+    key_type, value_type = kv_types_of(flags)
+    types_in_use = [key_type] if _keys_only(header) else [key_type, value_type]
+    unknowns = tuple(f"the KV type {name}" for name in types_in_use if name not in _BYTES_PER_VALUE)
     layout = layout_of(flags, header)
-    caches, compute = None, None
-    try:
-        if header.architecture in _KNOWN:
-            key_bytes, value_bytes = (_BYTES_PER_VALUE.get(name, 0) for name in kv_types)
-            cache_size = _deepseek4_caches if header.architecture == "deepseek4" else _caches
+    caches, compute = None, 0.0
+    if header.architecture in _KNOWN:
+        key_bytes, value_bytes = _BYTES_PER_VALUE.get(key_type, 0), _BYTES_PER_VALUE.get(value_type, 0)
+        cache_size = _deepseek4_caches if header.architecture == "deepseek4" else _caches
+        with suppress(TypeError, IndexError, ZeroDivisionError):  # the header lacks a key that it should have
             compute = _compute_bytes(header, flags, layout)
             caches = cache_size(header, layout, key_bytes, value_bytes, "--swa-full" in flags)
-    except (TypeError, IndexError, ZeroDivisionError):
-        pass  # the header lacks a key that its architecture should have
-    if caches is None:
-        unknowns.append(f"the caches of the architecture {header.architecture}")
-    checkpoints = flags.number("--ctx-checkpoints")
-    return Sizing(
+    sizing = Sizing(
         method="formula",
         weights_mib=header.tensor_bytes / MIB,
-        kv_mib=caches.kv / MIB if caches else None,
-        state_mib=caches.state / MIB if caches else None,
-        compute_mib=compute / MIB if compute else None,
-        unknowns=tuple(unknowns),
-        checkpoints_mib=caches.checkpoint * layout.slots * (32 if checkpoints is None else checkpoints) / MIB
-        if caches
-        else 0,
-        host_mib=_host_bytes(header, flags, caches or _Caches(), compute or 0) / MIB,
+        compute_mib=compute / MIB or None,
+        unknowns=unknowns,
+        host_mib=_host_bytes(header, flags, caches or _Caches(), compute) / MIB,
         ctx_size=flags.number("-c") or header.get("context_length"),
         native_ctx=header.get("context_length"),
         active_bytes=_active_bytes(header),
         reread_tokens=layout.ubatch if caches is None or caches.checkpoint else None,
     )
+    if caches is None:
+        return replace(sizing, unknowns=(*unknowns, f"the caches of the architecture {header.architecture}"))
+    checkpoints = flags.number("--ctx-checkpoints")
+    if checkpoints is None:
+        checkpoints = _DEFAULT_CHECKPOINTS
+    checkpoints_mib = caches.checkpoint * layout.slots * checkpoints / MIB
+    return replace(sizing, kv_mib=caches.kv / MIB, state_mib=caches.state / MIB, checkpoints_mib=checkpoints_mib)
 
 
 def _keys_only(header: Header) -> bool:
@@ -120,9 +119,8 @@ def _largest(header: Header, key: str) -> int:
 
 
 def _head_size(header: Header, part: str, sliding: bool = False) -> int:
-    size = header.get(f"attention.{part}_length") or header.get("embedding_length") // _largest(
-        header, "attention.head_count"
-    )
+    size = header.get(f"attention.{part}_length")
+    size = size or header.get("embedding_length") // _largest(header, "attention.head_count")
     return int(header.get(f"attention.{part}_length_swa", size) if sliding else size)
 
 
@@ -142,14 +140,17 @@ def _is_sliding(header: Header, layer: int) -> bool:
 
 
 def _window_cells(header: Header, layout: Layout, full: bool) -> int:
-    wanted = header.get("attention.sliding_window") * (layout.slots if layout.shared else 1) + layout.ubatch
+    slots_per_stream = layout.slots // layout.streams
+    wanted = header.get("attention.sliding_window") * slots_per_stream + layout.ubatch
     return layout.cells if full else round_up(min(layout.cells, wanted), _CELL_PADDING)
 
 
 def _caches(header: Header, layout: Layout, key_bytes: float, value_bytes: float, swa_full: bool) -> _Caches:
     caches = _Caches()
     cached_layers = _layers(header) - header.get("attention.shared_kv_layers", 0)
-    for layer in range(0 if header.architecture in _ENCODERS else cached_layers):
+    if header.architecture in _ENCODERS:
+        return caches
+    for layer in range(cached_layers):
         kv_heads = _at(header, "attention.head_count_kv", layer, header.get("attention.head_count", 0))
         if _is_recurrent(header, layer, kv_heads):
             inner, state = header.get("ssm.inner_size"), header.get("ssm.state_size")
@@ -159,9 +160,12 @@ def _caches(header: Header, layout: Layout, key_bytes: float, value_bytes: float
         elif kv_heads:
             sliding = _is_sliding(header, layer)
             cell = kv_heads * _head_size(header, "key", sliding) * key_bytes
-            cell += 0 if _keys_only(header) else kv_heads * _head_size(header, "value", sliding) * value_bytes
-            caches.kv += cell * layout.streams * (_window_cells(header, layout, swa_full) if sliding else layout.cells)
-            caches.checkpoint += cell * header.get("attention.sliding_window") if sliding and not swa_full else 0
+            if not _keys_only(header):
+                cell += kv_heads * _head_size(header, "value", sliding) * value_bytes
+            cells = _window_cells(header, layout, swa_full) if sliding else layout.cells
+            caches.kv += cell * cells * layout.streams
+            if sliding and not swa_full:
+                caches.checkpoint += cell * header.get("attention.sliding_window")
     return caches
 
 
@@ -186,8 +190,10 @@ def _compute_bytes(header: Header, flags: Flags, layout: Layout) -> float:
     width, heads = header.get("embedding_length"), _largest(header, "attention.head_count")
     experts = header.get("expert_used_count", 0) * (header.get("expert_feed_forward_length", 0) + width)
     layer = 4 * max(_largest(header, "feed_forward_length"), experts, 2 * header.get("ssm.inner_size", 0))
-    layer += 4 * heads * _head_size(header, "key") if heads else 0
-    layer += heads * layout.cells if switch(flags.get("-fa")) == "off" else 0
+    if heads:
+        layer += 4 * heads * _head_size(header, "key")
+    if switch(flags.get("-fa")) == "off":
+        layer += heads * layout.cells
     mask = 1.5 * layout.cells  # once as f32 and once as f16
     if header.architecture == "deepseek4":  # a quarter as wide, but the indexer keeps scores beside it
         mask, width = 4.5 * layout.cells / _CSA_RATIO, width * header.get("hyper_connection.count", 4)
@@ -201,11 +207,13 @@ def _has_output(header: Header) -> bool:
 
 
 def _active_bytes(header: Header) -> int:
-    used = header.get("expert_used_count", 1) / (header.get("expert_count") or 1)
-    looked_up = ("per_layer_token_embd.weight", *(["token_embd.weight"] if _has_output(header) else []))
-    return round(
-        sum(t.size_bytes * (used if "_exps" in t.name else 1) for t in header.tensors if t.name not in looked_up)
-    )
+    used: float = header.get("expert_used_count", 1) / (header.get("expert_count") or 1)
+    looked_up = ["per_layer_token_embd.weight"]
+    if _has_output(header):
+        looked_up.append("token_embd.weight")
+    read = [tensor for tensor in header.tensors if tensor.name not in looked_up]
+    experts = sum(tensor.size_bytes for tensor in read if "_exps" in tensor.name)
+    return round(sum(tensor.size_bytes for tensor in read) - experts * (1 - used))
 
 
 def _host_bytes(header: Header, flags: Flags, caches: _Caches, compute: float) -> float:
@@ -223,7 +231,8 @@ def _host_bytes(header: Header, flags: Flags, caches: _Caches, compute: float) -
             return True
         if block is None:
             return "token_embd" in tensor.name
-        return int(block[1]) < max(host_layers, host_expert_layers if "_exps" in tensor.name else 0)
+        layer = int(block[1])
+        return layer < host_layers or ("_exps" in tensor.name and layer < host_expert_layers)
 
     share = 1 if "-nkvo" in flags else host_layers / layers
     return float(sum(t.size_bytes for t in header.tensors if on_host(t)) + (caches.kv + caches.state) * share)

@@ -9,12 +9,12 @@ from pathlib import Path
 from orchestrator import settings
 from orchestrator.engines.llama_cpp.build import Build
 from orchestrator.engines.pins import archive, conda, git, store
-from orchestrator.engines.values import Installation
+from orchestrator.engines.pins.store import Installation
 from orchestrator.errors import BadInput, Failure
 from orchestrator.host import tools
-from orchestrator.host.processes import executable
+from orchestrator.host.tools import executable
 from orchestrator.progress import Progress
-from orchestrator.registry.values import EngineSpec
+from orchestrator.registry.schema import EngineSpec
 
 SERVER, FIT_TOOL = "llama-server", "llama-fit-params"
 
@@ -47,13 +47,13 @@ def installed(spec: EngineSpec) -> Installation | None:
         return _users_own(spec, spec.bin_dir, must_match=True) if spec.bin_dir.exists() else None
     if recipe := _recipe(spec):
         return store.installed(spec, recipe)
-    on_path = None if spec.git else shutil.which(SERVER)
-    return _users_own(spec, Path(on_path).parent, must_match=True) if on_path else None
+    on_path = shutil.which(SERVER)
+    if on_path and not spec.git:
+        return _users_own(spec, Path(on_path).parent, must_match=True)
+    return None
 
 
 def install(spec: EngineSpec, progress: Progress) -> Installation:
-    if found := installed(spec):
-        return found
     if spec.bin_dir:
         raise _no_server_in(spec.bin_dir)
     if recipe := _recipe(spec):
@@ -88,9 +88,10 @@ def _users_own(spec: EngineSpec, folder: Path, must_match: bool) -> Installation
     line = re.search(r"^version: (.*)", output.text, re.MULTILINE)
     version = line[1].strip() if line else "unknown"
     commits = re.findall(r"\b[0-9a-f]{7,40}\b", version)
-    pin = spec.commit or spec.version
-    matches = bool(pin) and any(c.startswith(str(pin)) or str(pin).startswith(c) for c in commits)
-    matches = matches or (spec.version or "?").removeprefix("b") in re.findall(r"[\w.]+", version)
+    pin = spec.commit or spec.version or ""
+    same_commit = bool(pin) and any(commit.startswith(pin) or pin.startswith(commit) for commit in commits)
+    same_number = (spec.version or "").removeprefix("b") in re.findall(r"[\w.]+", version)
+    matches = same_commit or same_number
     if pin and must_match and not matches:
         message = f'Engine "{spec.name}" ({spec.where}) is pinned to {pin}, but {server} is version {version}.'
         raise Failure("pin_mismatch", message, "Rebuild it at the pin, or change the pin.")

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from orchestrator.engines.llama_cpp.causes import CAUSES
-from orchestrator.engines.logs import LogFacts, lines_with
+from orchestrator.engines.logs import LogFacts, Phase, lines_with
 
 _MIB = r"\s*(\d{1,12}(?:\.\d+)?) MiB"
 _BUFFER = re.compile(rf"(\S+) +(model|KV|RS|DSV4 \w+ state|compute) buffer size ={_MIB}")
@@ -23,9 +23,9 @@ _COUNTS = {
 }
 _BUFFER_KINDS = {"model": "weights", "KV": "kv", "compute": "compute"}
 _PHASES = {
-    "loading model tensors": "loading weights",
-    "constructing llama_context": "allocating the KV cache",
-    "warming up": "warming up",
+    "loading model tensors": Phase.LOADING_WEIGHTS,
+    "constructing llama_context": Phase.ALLOCATING_KV,
+    "warming up": Phase.WARMING_UP,
 }
 _KEYWORDS = (
     *("buffer size", "size =", "size  =", "model size:", "MiB free", "offloaded", "n_ctx ", "n_ctx_s", "n_slots"),
@@ -40,7 +40,7 @@ def read(path: Path) -> LogFacts:
 def parse(lines: Iterable[str]) -> LogFacts:
     reader = _Reader()
     for line in lines:
-        if "load_model: loading model" in line and reader.facts.phase != "starting":
+        if "load_model: loading model" in line and reader.facts.phase is not Phase.STARTING:
             reader = _Reader()  # the server was started again into the same file
         reader.take(line)
     return reader.finish()
@@ -52,7 +52,9 @@ class _Reader:
         self._buffers: dict[str, dict[str, float]] = defaultdict(dict)
         self._counts: dict[str, int] = {}
         self._reserved: set[str] = set()
-        self._in_trial = self._kv_unfinished = self._dsv4_unfinished = False
+        self._in_trial = False
+        self._kv_unfinished = False  # a cache was announced, and its size has not followed
+        self._dsv4_unfinished = False
 
     def take(self, line: str) -> None:
         self.facts.note_cause(line, CAUSES)
@@ -60,7 +62,7 @@ class _Reader:
             self.facts.note_ready()
         if "fitting params to" in line:  # --fit logs a whole trial load between these lines
             self._in_trial = "took" not in line
-        elif self.facts.phase != "ready":
+        elif self.facts.phase is not Phase.READY:
             self._take_counts(line)
             if not self._in_trial:
                 self._take_sizes(line)
@@ -107,10 +109,10 @@ class _Reader:
     def finish(self) -> LogFacts:
         facts, counts = self.facts, self._counts
         facts.by_device = dict(self._buffers)
-        facts.weights_mib, facts.compute_mib = (
-            round(sum(self._buffers[kind].values()), 2) if kind in facts.by_device else None
-            for kind in ("weights", "compute")
-        )
+        if "weights" in self._buffers:
+            facts.weights_mib = round(sum(self._buffers["weights"].values()), 2)
+        if "compute" in self._buffers:
+            facts.compute_mib = round(sum(self._buffers["compute"].values()), 2)
         if facts.kv_parts_mib and not (self._kv_unfinished or self._dsv4_unfinished):
             facts.kv_mib = round(sum(facts.kv_parts_mib), 2)
         facts.ctx_size = facts.kv_tokens = counts.get("ctx_size")

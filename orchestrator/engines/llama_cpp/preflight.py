@@ -7,10 +7,10 @@ from orchestrator.engines.flags import Flags
 from orchestrator.engines.llama_cpp.build import Build
 from orchestrator.engines.llama_cpp.install import binary, build_of, clean_environment
 from orchestrator.engines.logs import clean
-from orchestrator.engines.values import Installation
+from orchestrator.engines.pins.store import Installation
 from orchestrator.errors import BadInput, Failure
 from orchestrator.host import tools
-from orchestrator.registry.values import Model
+from orchestrator.registry.schema import Model
 
 _REPLACEMENTS = {
     "--no-mmap": "--load-mode none",
@@ -28,9 +28,8 @@ _REPLACEMENTS = {
 
 
 def check_flags(model: Model, flags: Flags, installation: Installation) -> None:
-    output = tools.capture(
-        [binary(installation), *flags.words, "--version"], clean_environment() | model.env, cwd=model.folder
-    )
+    argv = [str(binary(installation)), *flags.words, "--version"]
+    output = tools.capture(argv, clean_environment() | model.env, cwd=model.folder)
     if output.exit_code == 0:
         return
     lines = [clean(line) for line in output.text.splitlines()]
@@ -47,10 +46,8 @@ def _explain(said: str, model: Model, build: Build) -> tuple[str, str]:
         hint = f"Give it an engine that has that type ({model.where}), or use one of f16, q8_0, q4_0."
         return f"does not know the KV type {kv_type[1]}", hint
     if flag == "--reasoning-budget":
-        return (
-            "takes only -1 or 0 as a reasoning budget",
-            f"Remove reasoning_budget ({model.where}), or pin a newer build.",
-        )
+        hint = f"Remove reasoning_budget ({model.where}), or pin a newer build."
+        return "takes only -1 or 0 as a reasoning budget", hint
     if (instead := _REPLACEMENTS.get(flag)) and not build.takes(flag) and build.takes(instead.split()[0]):
         return f"does not have {flag}", f"Replace it with {instead} in extra_args ({model.where})."
     return f"does not accept {flag}", f"Correct it at {model.where}; llama-server --help lists what this build takes."
@@ -65,6 +62,5 @@ def check_rpc_workers(model: Model, flags: Flags) -> None:
             socket.create_connection((host, int(port)), timeout=5).close()
         except OSError as error:
             hint = f"Start rpc-server there with --host {host} --port {port}."
-            raise Failure(
-                "node_unreachable", f"The RPC worker {worker} does not answer.", hint, said=str(error)
-            ) from None
+            message = f"The RPC worker {worker} does not answer."
+            raise Failure("node_unreachable", message, hint, said=str(error)) from None

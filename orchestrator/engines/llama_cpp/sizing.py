@@ -3,20 +3,20 @@
 from msgspec.structs import replace
 
 from orchestrator.engines.flags import Flags
-from orchestrator.engines.llama_cpp.argv import knobs_of
+from orchestrator.engines.llama_cpp.argv import speculation_of
 from orchestrator.engines.llama_cpp.dry_run import has_dry_run, size_by_dry_run
 from orchestrator.engines.llama_cpp.formula import layout_of, size_by_formula
 from orchestrator.engines.llama_cpp.install import build_of
-from orchestrator.engines.values import Installation, Sizing
+from orchestrator.engines.pins.store import Installation
+from orchestrator.engines.sizing import DEFAULT_PROMPT_CACHE_MIB, Sizing
 from orchestrator.errors import BadInput, Failure
-from orchestrator.registry.values import Model
+from orchestrator.registry.schema import VECTOR_KINDS, Model
 from orchestrator.units import MIB
 from orchestrator.weights.convert import planned_header
+from orchestrator.weights.files import Bundle, Weights
 from orchestrator.weights.gguf_header import Header
 from orchestrator.weights.read import whole_header
-from orchestrator.weights.values import Bundle, Weights
 
-DEFAULT_PROMPT_CACHE_MIB = 8192
 _PROJECTOR_COMPUTE_MIB = 512  # an allowance: the dry run does not load projectors, and public logs show 38 to 108
 _DEFAULT_DRAFT_TOKENS = 16
 
@@ -28,25 +28,30 @@ def header_of(weights: Weights) -> Header:
 def size(model: Model, bundle: Bundle, flags: Flags, installation: Installation | None) -> Sizing:
     draft_mib, draft_unknowns = _draft(model, bundle, flags, installation)
     main = _one_model(model, bundle.main, flags, installation, "model")
-    if knobs_of(flags).speculative == "mtp" and not bundle.draft:
+    if speculation_of(flags) == "mtp" and not bundle.draft:
         draft_mib = _mtp_head_mib(model, header_of(bundle.main), main)
     projector_mib = bundle.projector.size_bytes / MIB + _PROJECTOR_COMPUTE_MIB if bundle.projector else 0
-    cap = flags.number("--cache-ram")
-    has_prompt_cache = build_of(installation).takes("--cache-ram") and model.kind in ("chat", "multimodal")
     unknowns = main.unknowns + draft_unknowns
     if "--rpc" in flags and main.method == "formula":
         main = replace(main, weights_mib=0, kv_mib=None, state_mib=None, host_mib=0)
         unknowns += ("this machine's share beside its RPC workers",)
-    beside = draft_mib + projector_mib
+    # The drafter and the projector go to the first card, or stay on the host with a model that uses no card.
+    beside_mib = draft_mib + projector_mib
+    if main.on_cards_mib <= 1:
+        main = replace(main, host_mib=main.host_mib + beside_mib)
+    if main.card_mib:
+        main = replace(main, card_mib=(main.card_mib[0] + beside_mib, *main.card_mib[1:]))
+    cache_mib = _prompt_cache_mib(model, flags, installation)
     return replace(
-        main,
-        draft_mib=draft_mib,
-        projector_mib=projector_mib,
-        unknowns=unknowns,
-        prompt_cache_mib=(DEFAULT_PROMPT_CACHE_MIB if cap is None or cap < 0 else cap) if has_prompt_cache else 0,
-        host_mib=main.host_mib + (beside if main.host_mib >= main.need_mib - 1 else 0),
-        card_mib=tuple(mib + (beside if index == 0 else 0) for index, mib in enumerate(main.card_mib)),
+        main, draft_mib=draft_mib, projector_mib=projector_mib, unknowns=unknowns, prompt_cache_mib=cache_mib
     )
+
+
+def _prompt_cache_mib(model: Model, flags: Flags, installation: Installation | None) -> int:
+    cap = flags.number("--cache-ram")
+    if model.kind in VECTOR_KINDS or not build_of(installation).takes("--cache-ram"):
+        return 0
+    return DEFAULT_PROMPT_CACHE_MIB if cap is None or cap < 0 else cap
 
 
 def _one_model(model: Model, weights: Weights, flags: Flags, installation: Installation | None, role: str) -> Sizing:

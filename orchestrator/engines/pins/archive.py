@@ -1,49 +1,51 @@
 """A release archive, held to its sha256. With none given, the first download's hash becomes the pin."""
 
-import tarfile
-import zipfile
 from pathlib import Path
 
 from orchestrator import settings
-from orchestrator.engines.pins.store import Job, Recipe
-from orchestrator.engines.values import Installation
+from orchestrator.engines.pins.store import Install, Installation, Recipe
 from orchestrator.errors import Failure
-from orchestrator.host.processes import executable
+from orchestrator.host.tools import executable
 from orchestrator.runs.records import fingerprint
 from orchestrator.textfile import write_atomically
 
 
 def recipe(url: str, sha256: str | None) -> Recipe:
-    def build(job: Job) -> Installation:
+    def build(install: Install) -> Installation:
         import httpx
 
         from orchestrator.weights.download import download
 
         first_seen = settings.cache_dir() / "archive-hashes" / fingerprint(url)
-        expected = sha256 or (first_seen.read_text().strip() if first_seen.exists() else None)
-        archive = job.folder / url.rpartition("/")[2].partition("?")[0]
+        expected = sha256
+        if not expected and first_seen.exists():
+            expected = first_seen.read_text().strip()
+        archive = install.folder / url.rpartition("/")[2].partition("?")[0]
         try:
-            digest = download(url, archive, job.progress, sha256=expected)
+            digest = download(url, archive, install.progress, sha256=expected)
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             said = str(error).partition("\n")[0]
             raise Failure("install_failed", f"Cannot download {url}.", "Check the address.", said=said) from None
-        job.log.write_text(f"downloaded {url}\nsha256 {digest}\n")
-        _unpack(archive, job.folder / "files")
+        install.log.write_text(f"downloaded {url}\nsha256 {digest}\n")
+        _unpack(archive, install.folder / "files")
         archive.unlink()
-        server = next(job.folder.rglob(executable(job.folder, "llama-server").name), None)
+        server = next(install.folder.rglob(executable(install.folder, "llama-server").name), None)
         if server is None:
             raise Failure("install_failed", f"{url} holds no llama-server.", "Choose this platform's archive.")
         for tool in server.parent.glob("llama-*"):
             tool.chmod(0o755)  # a zip keeps no modes
         if expected is None:
             write_atomically(first_seen, digest.encode())
-            job.progress.note(f'recorded the archive\'s hash; to pin it everywhere, add sha256 = "{digest}"')
+            install.progress.note(f'recorded the archive\'s hash; to pin it everywhere, add sha256 = "{digest}"')
         return Installation(f"archive {url} sha256:{digest}", server.parent)
 
     return Recipe(["archive", url, sha256], build)
 
 
 def _unpack(archive: Path, folder: Path) -> None:
+    import tarfile
+    import zipfile
+
     if not hasattr(tarfile, "data_filter"):
         raise Failure("install_failed", "This Python cannot unpack archives safely.", "Use Python 3.11.4 or later.")
     try:

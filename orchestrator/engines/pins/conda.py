@@ -4,22 +4,20 @@ import os
 import sys
 from pathlib import Path
 
-from orchestrator.engines.pins.store import Job, Recipe, this_platform
-from orchestrator.engines.values import Installation
+from orchestrator.engines.pins.store import Install, Installation, Recipe, this_platform
 from orchestrator.host.tools import python_module
 
 
 def recipe(match_spec: str) -> Recipe:
-    def build(job: Job) -> Installation:
+    def build(install: Install) -> Installation:
         hint = (
             f"Check the network. If conda-forge has no {match_spec} for {this_platform()}, give the model an engine "
             'built from git (such as engine = "spark"), or set LOCAL_LLM_LLAMA_BIN_DIR to a build of your own.'
         )
         # In a process of its own: the solver holds the whole package index in memory.
-        pin = job.run(
-            f"installing {match_spec} from conda-forge", python_module(__name__, match_spec, job.folder), hint
-        )
-        return Installation(pin, job.folder / ("Library/bin" if sys.platform == "win32" else "bin"))
+        argv = python_module(__name__, match_spec, install.folder)
+        pin = install.run(f"installing {match_spec} from conda-forge", argv, hint)
+        return Installation(pin, install.folder / ("Library/bin" if sys.platform == "win32" else "bin"))
 
     return Recipe(["conda", match_spec], build)
 

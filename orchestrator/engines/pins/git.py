@@ -4,12 +4,10 @@ import os
 import shutil
 from pathlib import Path
 
-from orchestrator.engines.pins.store import Job, Recipe
-from orchestrator.engines.values import Installation
+from orchestrator.engines.pins.store import Install, Installation, Recipe
 from orchestrator.errors import Failure
 from orchestrator.host import tools
-from orchestrator.host.memory import host_pool
-from orchestrator.host.processes import executable
+from orchestrator.host.tools import executable
 
 _COMPILER_MIB = 2048  # nvcc's appetite for each job
 _BUILD_HINT = "Read the log, and run `orchestrator doctor` to check the build tools."
@@ -21,31 +19,35 @@ def build_path() -> str:
 
 
 def recipe(url: str, commit: str, cmake_args: tuple[str, ...]) -> Recipe:
-    def build(job: Job) -> Installation:
-        source, work = job.folder / "source", job.folder / "build"
+    def build(install: Install) -> Installation:
+        from orchestrator.host.memory import host_pool
+
+        source, work = install.folder / "source", install.folder / "build"
         env = {**os.environ, "PATH": build_path(), "GIT_TERMINAL_PROMPT": "0"}
         # The history is needed too: llama.cpp takes its build number from the count of commits.
         clone: list[str | Path] = ["git", "clone", "--filter=blob:none", "--no-checkout", "--", url, source]
-        job.run(f"cloning {url}", clone, "Check the address and the network.", env)
+        install.run(f"cloning {url}", clone, "Check the address and the network.", env)
         git: list[str | Path] = ["git", "-C", source]
         if tools.capture([*git, "cat-file", "-e", f"{commit}^{{commit}}"], env).exit_code:
-            job.run(f"fetching {commit}", [*git, "fetch", "origin", commit], "Check the commit.", env)
-        job.run("checking out", [*git, "checkout", "--detach", commit], "Check the commit.", env)
+            install.run(f"fetching {commit}", [*git, "fetch", "origin", commit], "Check the commit.", env)
+        install.run("checking out", [*git, "checkout", "--detach", commit], "Check the commit.", env)
         head = tools.capture([*git, "rev-parse", "HEAD"], env).stdout.strip()
 
         options = ["-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=OFF", "-DLLAMA_CURL=OFF", *cmake_args]
-        job.run("configuring", ["cmake", "-S", source, "-B", work, *options], _BUILD_HINT, env)
+        install.run("configuring", ["cmake", "-S", source, "-B", work, *options], _BUILD_HINT, env)
         jobs = max(1, min(os.cpu_count() or 1, int(host_pool().available_mib // _COMPILER_MIB)))
         make: list[str | Path] = ["cmake", "--build", work, "--config", "Release", "-j", str(jobs), "--target"]
-        job.run("building llama-server", [*make, "llama-server"], _BUILD_HINT, env)
+        install.run("building llama-server", [*make, "llama-server"], _BUILD_HINT, env)
         try:
-            job.run("building llama-fit-params", [*make, "llama-fit-params"], _BUILD_HINT, env)
+            install.run("building llama-fit-params", [*make, "llama-fit-params"], _BUILD_HINT, env)
         except Failure:
-            job.progress.warn(f"this commit builds no llama-fit-params, so fit will use its formula (see {job.log})")
+            install.progress.warn(
+                f"this commit builds no llama-fit-params, so fit will use its formula (see {install.log})"
+            )
 
         server = next(work.rglob(executable(work, "llama-server").name), None)
         if server is None:
-            raise Failure("install_failed", f"The build of {url} made no llama-server.", _BUILD_HINT, log=job.log)
+            raise Failure("install_failed", f"The build of {url} made no llama-server.", _BUILD_HINT, log=install.log)
         shutil.rmtree(source, ignore_errors=True)
         return Installation(f"git {url} {head}", server.parent)
 

@@ -2,16 +2,15 @@
 
 import sys
 
-from orchestrator.engines.pins.store import Job, Recipe
-from orchestrator.engines.values import Installation
+from orchestrator.engines.pins.store import Install, Installation, Recipe
 
 
 def recipe(requirement: str) -> Recipe:
-    def build(job: Job) -> Installation:
-        job.run("making its environment", [sys.executable, "-m", "venv", job.folder], "Install python3-venv.")
-        bin_dir = job.folder / "bin"
+    def build(install: Install) -> Installation:
+        install.run("making its environment", [sys.executable, "-m", "venv", install.folder], "Install python3-venv.")
+        bin_dir = install.folder / "bin"
         hint = "Check that this version exists for your platform and Python, or pin a container image."
-        job.run(f"installing {requirement}", [bin_dir / "python", "-m", "pip", "install", requirement], hint)
+        install.run(f"installing {requirement}", [bin_dir / "python", "-m", "pip", "install", requirement], hint)
         return Installation(f"pip {requirement}", bin_dir)
 
     return Recipe(["pip", requirement], build)

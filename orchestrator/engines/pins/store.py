@@ -11,15 +11,22 @@ from pathlib import Path
 from msgspec import Struct
 
 from orchestrator import settings
-from orchestrator.engines.values import Installation
 from orchestrator.errors import BadInput, Failure
 from orchestrator.host import tools
 from orchestrator.progress import Progress
-from orchestrator.registry.values import EngineSpec
+from orchestrator.registry.schema import EngineSpec
 from orchestrator.runs.locks import locked
 from orchestrator.runs.records import fingerprint, read_record, write_record
 
 _ENGINE_FILE = re.compile(r"(?:lib)?(?:llama(?:-server|-fit-params|-common)?|ggml[\w-]*|mtmd|vllm)(?:\.[\w.]+)?")
+
+
+class Installation(Struct, frozen=True):
+    """`pin` says exactly what was installed."""
+
+    pin: str
+    bin_dir: Path
+    pinned: bool = True
 
 
 class _Seal(Struct, frozen=True):
@@ -34,16 +41,19 @@ class _Manifest(Struct, frozen=True):
     seals: dict[str, _Seal]
 
 
-class Job:
+class Install:
     """An install under way: its empty folder, and commands that are logged and shown."""
 
     def __init__(self, spec: EngineSpec, folder: Path, progress: Progress) -> None:
-        self.spec, self.folder, self.progress = spec, folder, progress
+        self.spec = spec
+        self.folder = folder
+        self.progress = progress
         self.log = folder.with_suffix(".log")
 
     def run(self, step: str, argv: Sequence[str | Path], hint: str, env: Mapping[str, str] | None = None) -> str:
         """Returns the last line that the command printed."""
-        label, last, first_error = f'engine "{self.spec.name}": {step}', "", ""
+        label = f'engine "{self.spec.name}": {step}'
+        last = first_error = ""
         self.progress.working(label)
         with self.log.open("a", encoding="utf-8", buffering=1) as log:
             log.write(f"$ {' '.join(map(str, argv))}\n")
@@ -52,7 +62,8 @@ class Job:
                 nonlocal last, first_error
                 log.write(line)
                 last = line.strip() or last
-                first_error = first_error or (last if re.search(r"(?i)\b(?:error|fatal)\b[: ]", line) else "")
+                if not first_error and re.search(r"(?i)\b(?:error|fatal)\b[: ]", line):
+                    first_error = last
                 if percent := re.match(r"\[ *(\d+)%\]", line):
                     self.progress.working(label, int(percent[1]), 100)
 
@@ -64,10 +75,10 @@ class Job:
 
 
 class Recipe(Struct, frozen=True):
-    """`key` is all that decides the result. `build` fills the job's folder."""
+    """`key` is all that decides the result. `build` fills the install's folder."""
 
     key: object
-    build: Callable[[Job], Installation]
+    build: Callable[[Install], Installation]
 
     @property
     def folder(self) -> Path:
@@ -94,7 +105,7 @@ def install(spec: EngineSpec, recipe: Recipe, progress: Progress) -> Installatio
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
         try:
-            built = recipe.build(Job(spec, folder, progress))
+            built = recipe.build(Install(spec, folder, progress))
             bin_dir = built.bin_dir
             files = [path for place in (bin_dir, bin_dir.parent / "lib") for path in place.glob("*") if path.is_file()]
             seals = {str(p.relative_to(folder)): _seal(p) for p in files if _ENGINE_FILE.fullmatch(p.name)}
@@ -122,7 +133,7 @@ def this_platform() -> str:
     """In conda's spelling, such as linux-64 or linux-aarch64."""
     system = {"win32": "win", "darwin": "osx"}.get(sys.platform, sys.platform)
     machine = platform.machine().lower()
-    return f"{system}-{'64' if machine in ('x86_64', 'amd64') else machine}"
+    return system + "-" + {"x86_64": "64", "amd64": "64"}.get(machine, machine)
 
 
 def for_this_platform(spec: EngineSpec, value: str | dict[str, str]) -> str:

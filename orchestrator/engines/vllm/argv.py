@@ -1,4 +1,4 @@
-"""A registry entry as `vllm serve` flags. A knob that vLLM lacks is an error, never dropped."""
+"""A registry entry as `vllm serve` flags."""
 
 import json
 import math
@@ -6,15 +6,35 @@ import re
 from typing import Any
 
 from orchestrator.engines.flags import Flags, pairs, require_nothink_is_off, thinking_in, user_flags, without_thinking
-from orchestrator.engines.values import Allowance, Knobs
+from orchestrator.engines.knobs import Knobs, budget_in_force
+from orchestrator.engines.sizing import Allowance
 from orchestrator.errors import BadInput
-from orchestrator.registry.values import NOTHINK, Model
+from orchestrator.registry.schema import NOTHINK, VECTOR_KINDS, Model
 from orchestrator.units import MIB
-from orchestrator.weights.values import Bundle
+from orchestrator.weights.files import Bundle
 
 KWARGS = "--default-chat-template-kwargs"
 METHODS = {"draft": "draft_model", "mtp": "mtp", "dspark": "dspark", "eagle3": "eagle3", "ngram": "ngram"}
 DEFAULT_SLOTS = 4  # vLLM's own 256 would plan a cache that no box holds
+
+_SAMPLING = {"temp": "temperature", "top_p": "top_p", "top_k": "top_k", "min_p": "min_p"}
+KEYS = {  # see `Engine.keys`
+    "host": "--host",
+    "port": "--port",
+    "ctx_size": "--max-model-len",
+    "n_parallel": "--max-num-seqs",
+    "batch_size": "--max-num-batched-tokens",
+    "chat_template_file": "--chat-template",
+    "reasoning_effort": f"{KWARGS} reasoning_effort",
+    "speculative.method": "--speculative-config",
+    "speculative.draft": "--speculative-config model",
+    "speculative.tokens": "--speculative-config num_speculative_tokens",
+    **dict.fromkeys(("cache_type_k", "cache_type_v"), "--kv-cache-dtype"),
+    **dict.fromkeys(("reasoning_format", "reasoning_parser"), "--reasoning-parser"),
+    **dict.fromkeys(("threads", "reasoning", "reasoning_budget", "nodes"), ""),
+    **{f"sampling.{key}": f"--override-generation-config {field}" for key, field in _SAMPLING.items()},
+}
+FLAG_GROUPS = {"speculative": "spec|draft", "reasoning": "reasoning$|template-kwargs"}
 
 _CANONICAL = {
     "-tp": "--tensor-parallel-size",
@@ -24,7 +44,7 @@ _CANONICAL = {
     "--device-memory-utilization": "--gpu-memory-utilization",
     "--no-enable-prefix-caching": "--enable-prefix-caching",
 }
-_NO_EQUIVALENT = {
+INSTEAD_OF = {
     "quant": "Name a repository that is already quantised for vLLM.",
     "mmproj": "vLLM loads the projector from the model's own files.",
     "n_gpu_layers": "vLLM puts every layer on the GPU; its --cpu-offload-gb goes in extra_args.",
@@ -35,7 +55,6 @@ _NO_EQUIVALENT = {
     "rpc": "Use nodes.",
 }
 _KV_TYPES = {"f16": "auto", "bf16": "auto"}  # an explicit 16-bit type must be the model's own
-_SAMPLING = {"temp": "temperature", "top_p": "top_p", "top_k": "top_k", "min_p": "min_p"}
 
 
 def canonical(flag: str) -> str:
@@ -48,45 +67,54 @@ def human_number(text: str) -> int:
     match = re.fullmatch(r"([\d.]+)([kmgKMG])", text)
     if not match:
         return -1 if text == "auto" else int(text)
-    return int(float(match[1]) * (1024 if match[2].isupper() else 1000) ** ("kmg".index(match[2].lower()) + 1))
+    number, suffix = match.groups()
+    base = 1024 if suffix.isupper() else 1000
+    return int(float(number) * base ** {"k": 1, "m": 2, "g": 3}[suffix.lower()])
 
 
 def serve_flags(model: Model, bundle: Bundle | None = None) -> Flags:
-    _refuse_what_vllm_lacks(model)
     extra = user_flags(model, canonical)
-    users_kwargs = without_thinking(extra.json(KWARGS)) if model.reasoning_beats_args else extra.json(KWARGS)
-    reasoning = model.reasoning or ("off" if model.name.endswith(NOTHINK) else "auto")
-    kwargs: dict[str, Any] = {"reasoning_effort": model.reasoning_effort} if model.reasoning_effort else {}
-    if reasoning != "auto" and thinking_in(users_kwargs) is None:
-        kwargs["enable_thinking"] = reasoning == "on"
-    sampling = {name: value for key, name in _SAMPLING.items() if (value := getattr(model.sampling, key)) is not None}
-    words = pairs(
-        {
-            "--served-model-name": model.name,
-            "--host": model.host,
-            "--port": model.port,
-            "--max-model-len": model.ctx_size or None,
-            "--max-num-seqs": model.n_parallel or DEFAULT_SLOTS,
-            "--max-num-batched-tokens": model.batch_size,
-            "--kv-cache-dtype": _kv_type(model),
-            "--chat-template": model.chat_template_file,
-            "--reasoning-parser": _parser(model),
-            "--override-generation-config": json.dumps(sampling) if sampling else None,
-            "--speculative-config": _speculation(model, bundle),
-            "--runner": "pooling" if model.kind in ("embedding", "rerank") else None,
-            "--tensor-parallel-size": len(model.nodes)
-            if model.nodes and "--pipeline-parallel-size" not in extra
-            else None,
-        }
-    )
-    words += ["--enable-prompt-tokens-details", "--enable-tokenizer-info-endpoint"]
-    flags = Flags(words, canonical, f"{model.name} ({model.where})").then(*extra.words)
-    flags = flags.with_json(KWARGS, kwargs | users_kwargs)
+    sampling = {name: getattr(model.sampling, key) for key, name in _SAMPLING.items()}
+    sampling = {name: value for name, value in sampling.items() if value is not None}
+    values: dict[str, object] = {
+        "--served-model-name": model.name,
+        "--host": model.host,
+        "--port": model.port,
+        "--max-model-len": model.ctx_size or None,
+        "--max-num-seqs": model.n_parallel or DEFAULT_SLOTS,
+        "--max-num-batched-tokens": model.batch_size,
+        "--kv-cache-dtype": _kv_type(model),
+        "--chat-template": model.chat_template_file,
+        "--reasoning-parser": _parser(model),
+        "--override-generation-config": json.dumps(sampling) if sampling else None,
+        "--speculative-config": _speculation(model, bundle),
+    }
+    if model.kind in VECTOR_KINDS:
+        values["--runner"] = "pooling"
+    if model.nodes and "--pipeline-parallel-size" not in extra:
+        values["--tensor-parallel-size"] = len(model.nodes)
+    words = [*pairs(values), "--enable-prompt-tokens-details", "--enable-tokenizer-info-endpoint"]
+    flags = Flags(words, canonical, model.label).then(*extra.words)
+    flags = flags.with_json(KWARGS, _template_kwargs(model, extra.json(KWARGS)))
     knobs = knobs_of(model, flags)
     require_nothink_is_off(model, knobs.reasoning)
     if knobs.reasoning_budget is not None and "--reasoning-parser" not in flags:
         raise flags.error("vLLM takes a reasoning budget only with a parser.", 'Set reasoning_parser, such as "qwen3".')
     return flags
+
+
+def _template_kwargs(model: Model, users: dict[str, Any]) -> dict[str, Any]:
+    if model.reasoning_beats_args:
+        users = without_thinking(users)
+    reasoning = model.reasoning
+    if reasoning is None and model.name.endswith(NOTHINK):
+        reasoning = "off"
+    kwargs: dict[str, Any] = {}
+    if model.reasoning_effort:
+        kwargs["reasoning_effort"] = model.reasoning_effort
+    if reasoning in ("on", "off") and thinking_in(users) is None:
+        kwargs["enable_thinking"] = reasoning == "on"
+    return kwargs | users
 
 
 def with_memory(flags: Flags, allowance: Allowance | None) -> Flags:
@@ -97,7 +125,8 @@ def with_memory(flags: Flags, allowance: Allowance | None) -> Flags:
         sizing = allowance.sizing
         cards = max(len(sizing.card_mib), 1)  # both flags are per GPU
         kv_bytes = math.ceil(((sizing.kv_mib or 0) + (sizing.state_mib or 0)) * MIB / cards) or None
-        utilisation = f"{min(math.ceil(100 * sizing.need_mib / cards / allowance.pool_total_mib) / 100, 0.97):.2f}"
+        percent = math.ceil(100 * sizing.need_mib / cards / allowance.pool_total_mib)
+        utilisation = f"{min(percent, 97) / 100:.2f}"
     planned = {"--kv-cache-memory-bytes": kv_bytes, "--gpu-memory-utilization": utilisation}
     return flags.then(*pairs({name: value for name, value in planned.items() if name not in flags}))
 
@@ -105,16 +134,15 @@ def with_memory(flags: Flags, allowance: Allowance | None) -> Flags:
 def knobs_of(model: Model, flags: Flags) -> Knobs:
     reasoning = thinking_in(flags.json(KWARGS)) or "auto"
     ctx_size = max(flags.number("--max-model-len", human_number) or 0, 0) or None
-    budget = model.reasoning_budget
-    method = str(
-        flags.json("--speculative-config").get("method", "draft" if "--speculative-config" in flags else "off")
-    )
+    method = "off"
+    if "--speculative-config" in flags:
+        method = str(flags.json("--speculative-config").get("method", "draft"))
     return Knobs(
         host=flags.get("--host") or "",
         port=flags.number("--port") or 0,
         model_id=flags.get("--served-model-name") or "",
         reasoning=reasoning,
-        reasoning_budget=budget if reasoning != "off" and budget is not None and budget >= 0 else None,
+        reasoning_budget=budget_in_force(reasoning, model.reasoning_budget),
         ctx_size=ctx_size,
         ctx_per_slot=ctx_size,
         slots=flags.number("--max-num-seqs"),
@@ -125,13 +153,7 @@ def knobs_of(model: Model, flags: Flags) -> Knobs:
 
 
 def _no_equivalent(model: Model, what: str, hint: str) -> BadInput:
-    return BadInput("no_equivalent", f"{model.name} ({model.where}): vLLM has no equivalent of {what}.", hint)
-
-
-def _refuse_what_vllm_lacks(model: Model) -> None:
-    for key, hint in _NO_EQUIVALENT.items():
-        if getattr(model, key) not in (None, ()):
-            raise _no_equivalent(model, key, f"Remove it, from [defaults] too if it is set there. {hint}")
+    return BadInput("no_equivalent", f"{model.label}: vLLM has no equivalent of {what}.", hint)
 
 
 def _kv_type(model: Model) -> str | None:

@@ -5,40 +5,39 @@ import shutil
 from functools import cache
 from pathlib import Path
 
-from orchestrator.engines.pins import pip, store
-from orchestrator.engines.values import Installation
+from orchestrator.engines.pins import image, pip, store
+from orchestrator.engines.pins.store import Installation
 from orchestrator.errors import BadInput, Failure
 from orchestrator.host import tools
 from orchestrator.progress import Progress
-from orchestrator.registry.values import EngineSpec
+from orchestrator.registry.schema import EngineSpec
 
 # `vllm --version` imports torch, which takes many seconds.
 VERSION_CODE = "import importlib.metadata as m; print(m.version('vllm'))"
 
 
+def _recipe(spec: EngineSpec) -> store.Recipe | None:
+    if spec.container_image:
+        return image.recipe(spec.container_image)
+    return pip.recipe(spec.pip) if spec.pip and not spec.bin_dir else None
+
+
 def installed(spec: EngineSpec) -> Installation | None:
-    if spec.image and not spec.bin_dir:
-        return store.installed(spec, _image_recipe(spec.image))
-    if spec.pip and not spec.bin_dir:
-        found = store.installed(spec, pip.recipe(spec.pip))
+    if recipe := _recipe(spec):
+        found = store.installed(spec, recipe)
         return found and _verified(spec, found)
     on_path = shutil.which("vllm")
-    folder = spec.bin_dir or (Path(on_path).parent if on_path else None)
-    if folder is None or not (folder / "vllm").is_file():
+    folder = spec.bin_dir or (on_path and Path(on_path).parent)
+    if not folder or not (folder / "vllm").is_file():
         return None
     pinned = bool(spec.version or spec.pip)
-    return _verified(
-        spec, Installation(f"{'bin_dir' if pinned else 'unpinned'} vllm {version_in(folder)}", folder, pinned)
-    )
+    pin = f"{'bin_dir' if pinned else 'unpinned'} vllm {version_in(folder)}"
+    return _verified(spec, Installation(pin, folder, pinned))
 
 
 def install(spec: EngineSpec, progress: Progress) -> Installation:
-    if found := installed(spec):
-        return found
-    if spec.image and not spec.bin_dir:
-        return store.install(spec, _image_recipe(spec.image), progress)
-    if spec.pip and not spec.bin_dir:
-        return _verified(spec, store.install(spec, pip.recipe(spec.pip), progress))
+    if recipe := _recipe(spec):
+        return _verified(spec, store.install(spec, recipe, progress))
     message = f'Engine "{spec.name}" ({spec.where}) has no vllm command in {spec.bin_dir or "PATH"}.'
     raise BadInput("no_engine", message, "Give it pip, image, or the bin_dir of an environment that holds vLLM.")
 
@@ -61,17 +60,11 @@ def speculative_source(installation: Installation) -> str | None:
 
 
 def _verified(spec: EngineSpec, installation: Installation) -> Installation:
+    if spec.container_image:  # its digest is its pin
+        return installation
     wanted = spec.version or (spec.pip or "").partition("==")[2]
     version = version_in(installation.bin_dir)
     if wanted and wanted not in (version, version.partition("+")[0]):
         message = f'Engine "{spec.name}" ({spec.where}) is pinned to {wanted}, but its vLLM is {version}.'
         raise Failure("pin_mismatch", message, "Install that version, or change the pin.")
     return installation
-
-
-def _image_recipe(image: str) -> store.Recipe:
-    def build(job: store.Job) -> Installation:
-        job.run(f"pulling {image}", ["docker", "pull", image], "Check the digest, and that you may use docker.")
-        return Installation(f"image {image}", job.folder)
-
-    return store.Recipe(["image", image], build)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from orchestrator.engines.logs import Cause, LogFacts, lines_with
+from orchestrator.engines.logs import Cause, LogFacts, Phase, lines_with
 from orchestrator.units import MIB_PER_GIB
 
 _SMALLER = "Lower ctx_size or n_parallel, or stop what else holds memory; `orchestrator fit` shows the plan."
@@ -74,8 +74,14 @@ _COUNTS = (
     ("ctx_size", "Maximum concurrency", rf"Maximum concurrency for {_NUMBER} tokens"),
     ("block_tokens", "attention block size", rf"Setting attention block size to {_NUMBER} tokens"),
 )
-_PHASES = {"Starting to load model": "loading weights", "Loading weights took": "compiling and warming up"}
+_PHASES = {"Starting to load model": Phase.LOADING_WEIGHTS, "Loading weights took": Phase.COMPILING}
 _READY = "Application startup complete"
+
+
+def recognises(start: bytes) -> bool:
+    return bool(
+        re.search(rb"\[\w+\.py:\d+\]|\((?:APIServer|EngineCore)\b|^\w+Error: |^usage: vllm", start, re.MULTILINE)
+    )
 
 
 def read(path: Path) -> LogFacts:

@@ -8,13 +8,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from orchestrator.engines.flags import Flags
-from orchestrator.engines.values import Sizing
+from orchestrator.engines.sizing import Sizing
 from orchestrator.engines.vllm.argv import human_number
 from orchestrator.errors import BadInput
-from orchestrator.registry.values import Model
+from orchestrator.registry.schema import Model
 from orchestrator.units import MIB, round_up
+from orchestrator.weights.files import Bundle, Weights
 from orchestrator.weights.read import read_json
-from orchestrator.weights.values import Bundle, Weights
 
 # Allowances, not measurements: Python, torch and the device context; then CUDA graphs (0.7 to 1.7 GiB in public logs).
 _RUNTIME_MIB, _GRAPHS_MIB = 3072, 2048
@@ -32,10 +32,11 @@ def size(model: Model, bundle: Bundle, flags: Flags) -> Sizing:
     config = _text_config(bundle.main)
     native = config.get("max_position_embeddings")
     asked = flags.number("--max-model-len", human_number) or 0
-    ctx_size, slots = asked if asked > 0 else native, flags.number("--max-num-seqs") or 1
+    ctx_size = asked if asked > 0 else native
+    slots = flags.number("--max-num-seqs") or 1
     may_exceed = config.get("rope_scaling") or "--hf-overrides" in flags or "VLLM_ALLOW_LONG_MAX_MODEL_LEN" in model.env
     if native and asked > native and not may_exceed:
-        message = f"{model.name} ({model.where}) asks for a context of {asked:,}, and the model has {native:,}."
+        message = f"{model.label} asks for a context of {asked:,}, and the model has {native:,}."
         raise BadInput("context_above_model_limit", message, f"Set ctx_size to {native} or less.")
 
     nodes = max(len(model.nodes), 1)
@@ -53,18 +54,24 @@ def size(model: Model, bundle: Bundle, flags: Flags) -> Sizing:
     weights_bytes = _weights_bytes(bundle.main, flags)
     activations = 4 * config.get("intermediate_size", 0) + 16 * config.get("hidden_size", 0)
     activations *= (flags.number("--max-num-batched-tokens", human_number) or _DEFAULT_BATCH_TOKENS) * 2
+    runtime_mib = _RUNTIME_MIB + activations / MIB
+    if "--enforce-eager" not in flags:
+        runtime_mib += _GRAPHS_MIB
+    has_experts = any("expert" in key and value for key, value in config.items())
     sizing = Sizing(
         method="formula",
         weights_mib=weights_bytes / nodes / MIB,
-        kv_mib=None if kv_bytes is None else kv_bytes * cards / MIB,
         state_mib=state_bytes * cards / MIB,
-        compute_mib=(_RUNTIME_MIB + (0 if "--enforce-eager" in flags else _GRAPHS_MIB) + activations / MIB) * cards,
+        compute_mib=runtime_mib * cards,
         draft_mib=_weights_bytes(bundle.draft, flags) / MIB if bundle.draft else 0,
-        unknowns=("the KV cache (give --kv-cache-memory-bytes in extra_args)",) if kv_bytes is None else (),
         ctx_size=ctx_size,
         native_ctx=native,
-        active_bytes=None if any("expert" in key and value for key, value in config.items()) else round(weights_bytes),
+        active_bytes=None if has_experts else round(weights_bytes),
     )
+    if kv_bytes is None:
+        sizing = replace(sizing, unknowns=("the KV cache (give --kv-cache-memory-bytes in extra_args)",))
+    else:
+        sizing = replace(sizing, kv_mib=kv_bytes * cards / MIB)
     return replace(sizing, card_mib=(sizing.need_mib / cards,) * cards)
 
 
@@ -86,8 +93,10 @@ def _weights_bytes(weights: Weights, flags: Flags) -> float:
         raise BadInput("missing_shard", f"{weights.label} lacks the shard {name}.", "Use a revision that has it.")
     config = _text_config(weights)
     stored_as = config.get("dtype") or config.get("torch_dtype")
-    widened = stored_as in ("bfloat16", "float16") and _value_bytes(flags) == 4
-    return sum(size for name, size in sizes.items() if name in used or not used) * (2 if widened else 1)
+    stored_bytes = sum(sizes[name] for name in used or sizes)
+    if stored_as in ("bfloat16", "float16"):  # --dtype may widen them
+        return stored_bytes * _value_bytes(flags) // 2
+    return stored_bytes
 
 
 def _cache_bytes(config: dict[str, Any], flags: Flags, ctx_size: int | None, ranks: int) -> tuple[float | None, float]:

@@ -1,0 +1,63 @@
+"""gate, eval, bench, probe and run: each is a run on one target, whose error is raised."""
+
+from pathlib import Path
+from typing import Any
+
+from orchestrator.app.execution import Execution
+from orchestrator.app.plan import Plan, Request, Verb
+from orchestrator.app.project import Project
+from orchestrator.app.results import RunResult
+from orchestrator.app.runs import open_run
+from orchestrator.app.tool import Tool
+from orchestrator.measure.bench.grid import PRESETS, Grid
+from orchestrator.measure.probe.dimensions import select
+from orchestrator.progress import Progress
+from orchestrator.runs.records import write_rows
+from orchestrator.serving.server import Server
+
+
+def gate(
+    project: Project, request: Request, progress: Progress, *, junit: Path | None = None, server: Server | None = None
+) -> RunResult:
+    return _run_one(project, request.plan(Verb.GATE, gate=True), progress, junit=junit, server=server)
+
+
+def evaluate(project: Project, request: Request, progress: Progress, *, resume: bool = False) -> RunResult:
+    return _run_one(project, request.plan(Verb.EVAL, eval=True), progress, resume=resume)
+
+
+def bench(
+    project: Project,
+    request: Request,
+    progress: Progress,
+    grid: Grid | None,
+    *,
+    gate_url: bool = False,
+    resume: bool = False,
+    out: Path | None = None,
+    server: Server | None = None,
+) -> RunResult:
+    """An entry is always gated first, and a server at a URL only with `gate_url`."""
+    if grid is None and not resume:  # a resumed run keeps its own
+        grid = PRESETS["quick"]
+    plan = request.plan(Verb.BENCH, gate=gate_url or not request.remote, grid=grid)
+    result = _run_one(project, plan, progress, resume=resume, server=server)
+    measured = result.entries[0].steps.get("bench")
+    if out and measured:
+        write_rows(out, measured.rows)
+    return result
+
+
+def probe(project: Project, request: Request, progress: Progress, only: list[str]) -> RunResult:
+    return _run_one(project, request.plan(Verb.PROBE, probe=select(only)), progress)
+
+
+def run_tool(project: Project, request: Request, progress: Progress, tool: Tool) -> RunResult:
+    return _run_one(project, request.plan(Verb.RUN, gate=True), progress, use=tool.run)
+
+
+def _run_one(project: Project, plan: Plan, progress: Progress, *, resume: bool = False, **options: Any) -> RunResult:
+    result = Execution(project.state, open_run(project, plan, resume=resume), progress, **options).carry_out()
+    if error := result.entries[0].outcome.exception:
+        raise error
+    return result

@@ -1,0 +1,68 @@
+"""What a run is to do. It is stored with the run, so that a resumed one does the same."""
+
+from enum import StrEnum, auto
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+
+from orchestrator.endpoint.address import Endpoint
+from orchestrator.measure.bench.grid import Grid
+from orchestrator.measure.gate.evidence import Claims
+from orchestrator.measure.handover import is_hosted
+from orchestrator.registry.overrides import Overrides
+from orchestrator.serving.start import StartOptions
+
+
+class Verb(StrEnum):
+    """The use cases that make a run."""
+
+    SMOKE = auto()
+    GATE = auto()
+    EVAL = auto()
+    BENCH = auto()
+    PROBE = auto()
+    RUN = auto()
+
+
+class Remote(Struct, frozen=True, kw_only=True):
+    """A server as it is seen over HTTP, and what we were told of it."""
+
+    endpoint: Endpoint
+    claims: Claims = Claims()
+    hosted: bool = False
+    speculative: str | None = None
+
+    def for_measuring(self, *, spend: bool, self_hosted: bool, speculative: str | None = None) -> "Remote":
+        """Measuring a hosted API costs money, so that is refused unless the user accepts it."""
+        hosted = is_hosted(self.endpoint, spend=spend, self_hosted=self_hosted)
+        return replace(self, hosted=hosted, speculative=speculative)
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    """What to work on, and how: registry entries by name, or a server that someone else started."""
+
+    names: list[str] = []
+    remote: Remote | None = None
+    overrides: Overrides = {}  # from --set. With any, the results are not the entry's own
+    gate_overrides: dict[str, Any] = {}  # from the gate's own flags, such as --corpus
+    ignore_gate: bool = False
+    start: StartOptions = StartOptions()
+
+    def plan(self, verb: Verb, **steps: Any) -> "Plan":
+        ignore_gate = verb is not Verb.GATE and (self.ignore_gate or self.start.force)
+        return Plan(**asdict(replace(self, ignore_gate=ignore_gate)), verb=verb, **steps)
+
+
+class Plan(Request, frozen=True, kw_only=True):
+    """Targets × steps. Each step reads from the fields below whether it is wanted."""
+
+    verb: Verb
+    gate: bool = False
+    eval: bool = False
+    grid: Grid | None = None
+    probe: list[str] = []
+
+    @property
+    def entry_names(self) -> list[str]:
+        return [self.remote.endpoint.model] if self.remote else self.names

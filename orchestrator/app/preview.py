@@ -1,0 +1,35 @@
+"""show: what would be launched, worked out without installing, downloading or starting anything."""
+
+from msgspec import Struct
+
+from orchestrator.engines.launchers.command import Command
+from orchestrator.engines.sizing import Allowance
+from orchestrator.engines.target import Target
+from orchestrator.errors import OrchestratorError
+from orchestrator.host.box import this_box
+from orchestrator.serving.prepare import exposure_warnings
+
+
+class Preview(Struct, frozen=True):
+    target: Target
+    command: Command
+    download_bytes: int | None
+    notes: list[str]
+
+
+def preview(target: Target) -> Preview:
+    spec, notes = target.model.engine_spec, []
+    if target.installation is None:
+        notes.append(f'Engine "{spec.name}" is not installed yet, so the flags are spelled for a current build.')
+        if spec.git and not spec.commit:
+            notes.append(f"Its commit is not known: set commit or bin_dir at {spec.where}.")
+    weights = allowance = download_bytes = None
+    try:
+        weights = target.weights
+        download_bytes = sum(file.size_bytes for part in weights.parts for file in part.missing)
+        if target.engine.takes_allowance:
+            allowance = Allowance(target.engine.size(weights, None), this_box().smallest_device_mib)
+    except OrchestratorError as error:
+        notes.append(f"{error.message} {error.hint or ''}".strip())
+    command = target.command(weights, allowance)
+    return Preview(target, command, download_bytes, notes + command.invocation.warnings + exposure_warnings(target))

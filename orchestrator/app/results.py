@@ -1,0 +1,63 @@
+"""What a run recorded, read back."""
+
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from orchestrator.app.plan import Plan
+from orchestrator.app.run_record import Outcome
+from orchestrator.app.steps import STEPS
+from orchestrator.measure.gate.result import GateResult
+from orchestrator.runs.folders import EntryFolder, RunFolder
+from orchestrator.runs.records import read_record
+from orchestrator.serving.launch import Launch
+
+
+class EntryResult(Struct, frozen=True):
+    """All that one entry left in one run. `steps` has the result of each step that ended, by the step's name."""
+
+    outcome: Outcome
+    launch: Launch | None
+    steps: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return self.outcome.name
+
+    @property
+    def passed(self) -> bool:
+        return self.outcome.passed
+
+    @property
+    def gate(self) -> GateResult | None:
+        return self.steps.get("gate")
+
+
+class RunResult(Struct, frozen=True):
+    run_dir: Path
+    plan: Plan
+    entries: list[EntryResult]
+    cards: list[Path] = []  # those that it brought up to date
+
+    @property
+    def exit_code(self) -> int:
+        return max(entry.outcome.exit_code for entry in self.entries)
+
+    @property
+    def passed(self) -> bool:
+        return self.exit_code == 0
+
+    def folder_of(self, entry: EntryResult) -> EntryFolder:
+        return RunFolder(self.run_dir).entry(entry.name)
+
+
+def read_entries(run: RunFolder, names: list[str]) -> list[EntryResult]:
+    """An entry that has not ended is left out."""
+    entries = []
+    for folder in map(run.entry, names):
+        if outcome := read_record(folder.outcome, Outcome):
+            stored = {step.name: step.stored(folder) for step in STEPS}
+            steps = {name: result for name, result in stored.items() if result is not None}
+            entries.append(EntryResult(outcome, read_record(folder.launch, Launch), steps))
+    return entries

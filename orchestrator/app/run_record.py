@@ -1,0 +1,69 @@
+"""A run's own record, and how each of its entries ended."""
+
+from pathlib import Path
+
+from msgspec import Struct
+
+from orchestrator.app.plan import Plan, Verb
+from orchestrator.errors import BadInput, Failure, OrchestratorError, Refused
+from orchestrator.host.processes import ProcessId
+from orchestrator.runs.folders import RunFolder
+from orchestrator.runs.records import read_record
+
+
+class Run(Struct, frozen=True, kw_only=True):
+    verb: Verb
+    started: str
+    names: list[str]  # registry entries; none for a run against a URL
+    plan: Plan
+    configuration: dict[str, str] = {}  # each entry's fingerprint
+    owner: tuple[int, str] | None = None  # the pid and start time of the command at work on it
+    finished: str | None = None
+    times_finished: int = 0  # a run that ended in an error can be resumed and end again
+
+    @property
+    def is_active(self) -> bool:
+        return self.finished is None and self.owner is not None and ProcessId(*self.owner).alive
+
+
+def read_run(folder: RunFolder) -> Run:
+    run = read_record(folder.record, Run)
+    if run is None:
+        raise BadInput("no_run", f"{folder.path} is not a run directory.", "`orchestrator status` lists the latest.")
+    return run
+
+
+class ErrorRecord(Struct, frozen=True):
+    cause: str
+    message: str
+    hint: str | None
+    said: str | None
+    log: Path | None
+
+
+class Outcome(Struct, frozen=True, kw_only=True):
+    name: str
+    exit_code: int
+    error: ErrorRecord | None = None
+
+    @classmethod
+    def of_error(cls, name: str, error: OrchestratorError) -> "Outcome":
+        record = ErrorRecord(error.cause, error.message, error.hint, error.said, error.log)
+        return cls(name=name, exit_code=error.exit_code, error=record)
+
+    @property
+    def passed(self) -> bool:
+        return self.exit_code == 0
+
+    @property
+    def is_final(self) -> bool:
+        """A verdict stands. Anything else is tried again when the run is resumed."""
+        return self.error is None and self.exit_code != Failure.exit_code
+
+    @property
+    def exception(self) -> OrchestratorError | None:
+        """The error as it was raised."""
+        if self.error is None:
+            return None
+        kind = {Refused.exit_code: Refused, BadInput.exit_code: BadInput}.get(self.exit_code, Failure)
+        return kind(self.error.cause, self.error.message, self.error.hint, said=self.error.said, log=self.error.log)

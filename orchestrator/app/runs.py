@@ -1,0 +1,139 @@
+"""A run's life: checked, created or resumed, held by one command at a time, detached, finished."""
+
+import subprocess
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import astuple, replace
+
+from orchestrator import settings
+from orchestrator.app.plan import Plan
+from orchestrator.app.project import Project, vocabulary
+from orchestrator.app.run_record import Run, read_run
+from orchestrator.app.steps import steps_of
+from orchestrator.engines.target import Target
+from orchestrator.errors import BadInput, Failure
+from orchestrator.host import processes, tools
+from orchestrator.measure.gate import checks
+from orchestrator.registry.fingerprint import configuration_of
+from orchestrator.registry.overrides import gate_of_a_url
+from orchestrator.registry.schema import VECTOR_KINDS, GateSettings
+from orchestrator.runs.folders import RunFolder, StateFolder
+from orchestrator.runs.locks import locked
+from orchestrator.runs.records import fingerprint, write_record
+
+
+class Subject(Struct, frozen=True):
+    """One thing that a run's steps are performed on."""
+
+    name: str
+    target: Target | None  # None for a server at a URL
+    settings: GateSettings
+
+
+class OpenRun(Struct, frozen=True):
+    """A run that this process holds."""
+
+    folder: RunFolder
+    plan: Plan
+    subjects: list[Subject]
+
+    def update(self, **changes: Any) -> None:
+        write_record(self.folder.record, replace(read_run(self.folder), **changes))
+
+    def finish(self, did_work: bool) -> None:
+        run = read_run(self.folder)
+        if did_work or not run.finished:
+            self.update(finished=_now(), times_finished=run.times_finished + 1)
+
+
+def subjects_of(project: Project, plan: Plan) -> list[Subject]:
+    """Resolve each entry, and refuse the mistakes that would otherwise show only after a load."""
+    subjects = []
+    for name in plan.entry_names:
+        if plan.remote:
+            settings.api_key(plan.remote.endpoint.api_key_env)
+            target, gate = None, gate_of_a_url(plan.overrides, vocabulary())
+        else:
+            target = project.target(name, plan.overrides)
+            gate = target.model.gate
+        gate = replace(gate, **plan.gate_overrides)
+        checks.validate(gate)
+        verb_needs_text = any(step.needs_text and step.name == plan.verb for step in steps_of(plan))
+        if target and target.model.kind in VECTOR_KINDS and verb_needs_text:
+            raise BadInput("wrong_kind", f"{name} generates no text.", f"Use `orchestrator gate {name}`.")
+        subjects.append(Subject(name, target, gate))
+    return subjects
+
+
+def open_run(project: Project, plan: Plan, *, resume: bool = False) -> OpenRun:
+    if resume:
+        return _resume(project, _latest(project.state, plan), plan)
+    subjects = subjects_of(project, plan)
+    configuration = _fingerprints(subjects)
+    folder = project.state.new_run(plan.verb)
+    run = Run(verb=plan.verb, started=_now(), names=plan.names, plan=plan, configuration=configuration, owner=_me())
+    write_record(folder.record, run)
+    return OpenRun(folder, plan, subjects)
+
+
+def _latest(state: StateFolder, wanted: Plan) -> RunFolder:
+    """The newest run of this verb on these names, or on any if none is given."""
+    for folder in reversed(state.runs()):
+        plan = read_run(folder).plan
+        same_remote = not wanted.remote or (plan.remote and plan.remote.endpoint == wanted.remote.endpoint)
+        if plan.verb is wanted.verb and same_remote and wanted.names in ([], plan.names):
+            return folder
+    message = f"There is no such {wanted.verb} run to resume in {state.path}."
+    raise BadInput("no_run", message, "Run it without --resume.")
+
+
+def _resume(project: Project, folder: RunFolder, wanted: Plan) -> OpenRun:
+    """Take over a run, if no one else has it and nothing that its results depend on has changed."""
+    with locked("runs", "resuming a run"):
+        run = read_run(folder)
+        if run.is_active:
+            raise BadInput("run_active", f"Run {folder.id} is still going.", "Follow it with `orchestrator status`.")
+        plan = replace(run.plan, start=wanted.start)
+        subjects = subjects_of(project, plan)
+        changed = [name for name, current in _fingerprints(subjects).items() if current != run.configuration[name]]
+        changed += [step.name for step in steps_of(wanted) if not step.wanted(plan)]
+        for part in ("grid", "gate_overrides", "overrides"):  # one that is not given again stays as it was
+            if getattr(wanted, part) and fingerprint(getattr(wanted, part)) != fingerprint(getattr(plan, part)):
+                changed.append(part)
+        if changed:
+            message = f"Run {folder.id} cannot be resumed: the configuration of {', '.join(changed)} has changed."
+            raise BadInput("configuration_changed", message, "Change it back, or start a new run without --resume.")
+        write_record(folder.record, replace(run, owner=_me(), plan=plan))
+    return OpenRun(folder, plan, subjects)
+
+
+def detach(project: Project, run: OpenRun, junit: Path | None) -> int:
+    """Hand the run to a process that the terminal cannot reach. Returns its pid."""
+    argv = tools.python_module("orchestrator", "smoke", "--carry-on", run.folder.path)
+    if not project.location.packaged:
+        argv += ["--registry", str(project.location.path)]
+    if junit:
+        argv += ["--junit", str(junit)]
+    with run.folder.console_log.open("ab") as log:
+        child = subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=log, stderr=log, **processes.detached())
+    with child.stdin or log:  # the child waits for this pipe to close, and so never reads a record that is still ours
+        started = processes.identify(child.pid)
+        if started is None:
+            raise Failure("detach_failed", "The detached run ended at once.", log=run.folder.console_log)
+        run.update(owner=astuple(started), finished=None)
+    return child.pid
+
+
+def _fingerprints(subjects: list[Subject]) -> dict[str, str]:
+    return {one.name: configuration_of(one.target.model, with_gate=True) for one in subjects if one.target}
+
+
+def _me() -> tuple[int, str]:
+    return astuple(processes.this_process())
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")

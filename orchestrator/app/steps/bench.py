@@ -1,0 +1,53 @@
+"""The speed grid."""
+
+from orchestrator.app.session import Session
+from orchestrator.app.steps.step import Step
+from orchestrator.errors import Failure
+from orchestrator.measure.bench.grid import PRESETS
+from orchestrator.measure.bench.rows import LIVE
+from orchestrator.measure.bench.sweep import BenchResult, run_grid
+from orchestrator.reports.bench_page import as_page
+from orchestrator.reports.bench_table import as_markdown
+from orchestrator.reports.cards.material import Contribution, ResultRow
+from orchestrator.runs.records import write_rows
+from orchestrator.textfile import write_atomically
+from orchestrator.units import figure
+
+
+def _run(session: Session) -> BenchResult:
+    folder, grid = session.folder, session.plan.grid or PRESETS["quick"]
+    result = run_grid(
+        session.handover, grid, folder.bench_requests, session.progress, session.settings.request_timeout_s
+    )
+    session.require_alive()  # rows from a server that died must not be left for `compare`
+    write_rows(folder.bench_rows, result.rows)
+    write_atomically(folder.bench_markdown, as_markdown(result).encode())
+    write_atomically(folder.bench_page, as_page(result).encode())
+    return result
+
+
+def _describe(bench: BenchResult) -> Contribution:
+    """A card shows one cell: the shortest prompt at the fewest streams."""
+    measured = [row for row in bench.rows if row.measurement == LIVE and row.ttft_ms]
+    if not measured:
+        return Contribution()
+    cell = min(measured, key=lambda row: (row.streams, row.length))
+    result = f"first token {figure(cell.ttft_ms, ',.0f')} ms, parity {cell.quality_parity}"
+    if cell.speculative != "off":
+        result += f", {cell.speculative} (acceptance {cell.accepted_token_ratio})"
+    if cell.errors:
+        result += f", {cell.errors} errors"
+    decode, prefill = figure(cell.output_toks_per_s), figure(cell.prefill_toks_per_s, ",.0f")
+    row = ResultRow(f"bench {cell.prompt_shape}", result, decode_tps=decode, cold_prefill_tps=prefill)
+    return Contribution(f"{decode} tokens/s at {cell.prompt_shape}", row)
+
+
+STEP = Step(
+    name="bench",
+    result_type=BenchResult,
+    wanted=lambda plan: plan.grid is not None,
+    run=_run,
+    describe=_describe,
+    exit_code=lambda bench: Failure.exit_code if bench.errors else 0,
+    needs_text=True,
+)

@@ -1,0 +1,62 @@
+"""The gate: is this healthy server also right?"""
+
+from contextlib import nullcontext
+
+from orchestrator.app.session import Session
+from orchestrator.app.steps.step import Step
+from orchestrator.errors import Refused
+from orchestrator.measure.gate.interview import run_gate
+from orchestrator.measure.gate.result import GateResult
+from orchestrator.measure.suites import suite_for
+from orchestrator.reports.cards.material import Contribution, ResultRow
+from orchestrator.serving.headroom import lowest_headroom
+from orchestrator.units import figure, format_seconds
+
+
+def _run(session: Session) -> GateResult:
+    with lowest_headroom(session.server.launch) if session.server else nullcontext(lambda: None) as lowest_mib:
+        result = run_gate(
+            session.remote.endpoint,
+            session.remote.claims,
+            session.settings,
+            rows_path=session.folder.gate_rows,
+            lowest_headroom_mib=lowest_mib,
+            progress=session.progress,
+        )
+    # Failed requests may be the first sign of a server that is dying, which is an error and not a verdict.
+    session.require_alive(patience_s=1 if "all_answered" in result.blockers else 0)
+    ratio = figure(result.warm_cache_ratio, ".2f")
+    session.progress.note(f"{result.model}: {_verdict(result)}, warm cache ratio {ratio}")
+    return result
+
+
+def _verdict(gate: GateResult) -> str:
+    return "gate passed" if gate.passed else f"gate FAILED ({', '.join(gate.blockers)})"
+
+
+def _describe(gate: GateResult) -> Contribution:
+    score = f"{gate.correct}/{gate.expected_items} right"
+    summary = f"{_verdict(gate)}, {score} on {gate.corpus}"
+    if gate.warm_cache_ratio is not None:
+        summary += f", warm cache ratio {gate.warm_cache_ratio:.2f}"
+    row = ResultRow(
+        f"gate ({gate.corpus})",
+        f"{'passed' if gate.passed else 'FAILED'}, {score}",
+        decode_tps=figure(gate.decode_tps),
+        cold_prefill_tps=figure(gate.cold_prefill_tps, ",.0f"),
+        cache_reuse=figure(gate.overall_cache_ratio, ".1%"),
+        wall_clock=format_seconds(gate.wall_s),
+    )
+    return Contribution(summary, row, _verdict(gate))
+
+
+STEP = Step(
+    name="gate",
+    result_type=GateResult,
+    wanted=lambda plan: plan.gate,
+    run=_run,
+    describe=_describe,
+    exit_code=lambda gate: 0 if gate.passed else Refused.exit_code,
+    before_load=lambda settings, progress: suite_for(settings).fetch(progress, for_gate=True),
+    is_gate=True,
+)

@@ -1,0 +1,131 @@
+"""What every engine does for one registry entry."""
+
+import re
+from abc import ABC, abstractmethod
+from operator import attrgetter
+from pathlib import Path
+from typing import ClassVar
+
+from msgspec.structs import replace
+
+from orchestrator.engines.flags import Flags, user_flags
+from orchestrator.engines.knobs import Knobs
+from orchestrator.engines.launchers.command import Invocation
+from orchestrator.engines.logs import LogFacts
+from orchestrator.engines.pins.store import Installation
+from orchestrator.engines.sizing import Allowance, Sizing
+from orchestrator.errors import BadInput
+from orchestrator.progress import Progress
+from orchestrator.registry.schema import Model
+from orchestrator.weights.files import Bundle
+
+# Keys that mean the same for every engine, or that we act on ourselves.
+_COMMON_KEYS = (
+    *("engine", "kind", "repo", "revision", "file", "primary", "api_key_env", "system_prompt", "ssh_args", "env"),
+    *("extra_args", "health_timeout_s", "stall_timeout_s", "memory_floor_mib", "drop_page_cache", "gate"),
+)
+
+
+class Engine(ABC):
+    title: ClassVar[str]
+    sources: ClassVar[tuple[str, ...]]  # the keys under [engines] that can pin it
+    # Every other model key that it handles, with a pattern for the flags that set the same thing. "FLAG FIELD" is one
+    # field of a flag that takes JSON. An entry that sets a key which is not here is refused.
+    keys: ClassVar[dict[str, str]]
+    instead_of: ClassVar[dict[str, str]] = {}  # advice for keys that it lacks
+    flag_groups: ClassVar[dict[str, str]] = {}  # patterns of flags that a comparison counts as one setting
+    no_sizes_hint: ClassVar[str] = ""  # for a healthy log that gives no sizes
+    smaller_kv_types: ClassVar[tuple[str, ...]] = ()
+    takes_allowance: ClassVar[bool] = False  # whether its command line depends on the fit
+
+    def __init__(self, model: Model, winning_keys: tuple[str, ...] = ()) -> None:
+        """`extra_args` normally has the last word. It does not over the keys in `winning_keys`."""
+        for key in model.keys_in_use():
+            if key not in self.keys and key.partition(".")[0] not in _COMMON_KEYS:
+                message = f"{model.label}: {self.title} has no {key}, and no equivalent."
+                hint = f"Remove it, from [defaults] too if it is set there. {self.instead_of.get(key, '')}"
+                raise BadInput("no_equivalent", message, hint.strip())
+        extra = user_flags(model, self.canonical)
+        for key, flags in self.keys.items():
+            if key in winning_keys or key.partition(".")[0] in winning_keys:
+                extra = _give_way(extra, flags, attrgetter(key)(model))
+        self.model = replace(model, extra_args=tuple(extra.words))
+
+    @staticmethod
+    @abstractmethod
+    def canonical(flag: str) -> str:
+        """One name for every spelling of a flag."""
+
+    @staticmethod
+    @abstractmethod
+    def read_log(path: Path) -> LogFacts: ...
+
+    @staticmethod
+    def recognises_log(start: bytes) -> bool:
+        """Whether a log of unknown origin is surely this engine's."""
+        return False
+
+    @abstractmethod
+    def resolve_knobs(self) -> Knobs:
+        """Needs no installation, weights or network. Callers read the result as `Target.knobs`."""
+
+    @abstractmethod
+    def installed(self) -> Installation | None:
+        """Raises if what is there is not the pin."""
+
+    @abstractmethod
+    def install(self, progress: Progress) -> Installation:
+        """Called when `installed` has found nothing."""
+
+    @abstractmethod
+    def locate(self, *, refresh: bool = False) -> Bundle:
+        """The files to load. Downloads none of them."""
+
+    @abstractmethod
+    def pull(self, bundle: Bundle, progress: Progress) -> Bundle: ...
+
+    @abstractmethod
+    def size(self, bundle: Bundle, installation: Installation | None) -> Sizing:
+        """By the engine's own dry run if it is installed and has one, else by formula."""
+
+    @abstractmethod
+    def invocation(
+        self, bundle: Bundle | None, installation: Installation | None, allowance: Allowance | None
+    ) -> Invocation:
+        """What is not known yet appears as a placeholder in angle brackets."""
+
+    @abstractmethod
+    def check_flags(self, installation: Installation) -> None:
+        """Refuse, before any download, a command line that this build would not take."""
+
+    @abstractmethod
+    def check_peers(self, bundle: Bundle, installation: Installation, sizing: Sizing) -> None:
+        """Refuse to start unless every other machine that takes part is ready."""
+
+    @abstractmethod
+    def speculation_methods(self, installation: Installation) -> list[str] | None:
+        """None if the build does not say."""
+
+    def promised_context(self, knobs: Knobs, sizing: Sizing) -> int | None:
+        """The tokens that each request is owed, which the gate holds the server to."""
+        if knobs.ctx_size is None and sizing.native_ctx:
+            return sizing.native_ctx // (knobs.slots or 1)
+        return knobs.ctx_per_slot
+
+    def uses_gpu(self, observed: LogFacts) -> bool | None:
+        """None if the log does not say."""
+        return None
+
+    def group_of(self, flag: str) -> str | None:
+        return next((group for group, pattern in self.flag_groups.items() if re.search(pattern, flag)), None)
+
+
+def _give_way(extra: Flags, flags: str, value: object) -> Flags:
+    """`extra` changed so that it no longer contradicts a key that has this value."""
+    pattern, _, field = flags.partition(" ")
+    if not field:
+        return extra.without(*(flag.name for flag in extra.items if pattern and re.fullmatch(pattern, flag.name)))
+    if pattern not in extra:
+        return extra
+    fields = extra.json(pattern) | {field: value}
+    return extra.with_json(pattern, {name: given for name, given in fields.items() if given is not None})

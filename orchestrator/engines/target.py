@@ -1,0 +1,58 @@
+"""A registry entry resolved once, for every layer that works on it."""
+
+from functools import cached_property
+from typing import Any
+
+from msgspec.structs import replace
+
+from orchestrator.engines.kinds import KINDS
+from orchestrator.engines.launchers.command import Command
+from orchestrator.engines.launchers.placement import command_for
+from orchestrator.engines.pins.store import Installation
+from orchestrator.engines.sizing import Allowance
+from orchestrator.progress import Progress
+from orchestrator.registry.overrides import Overrides
+from orchestrator.registry.schema import Model
+from orchestrator.weights.files import Bundle
+
+
+class Target:
+    """An entry with its overrides, its engine, the knobs in force and its weights.
+
+    The installation and the weights are looked up on first use, since that can take a process or the network.
+    """
+
+    def __init__(self, model: Model, overrides: Overrides | None = None) -> None:
+        """`model` already holds the values of the `overrides`."""
+        self.overrides = overrides or {}
+        self.engine = KINDS[model.engine_spec.kind](model, tuple(self.overrides))
+        self.model = self.engine.model
+        self.name = model.name
+        self.knobs = self.engine.resolve_knobs()
+
+    @cached_property
+    def installation(self) -> Installation | None:
+        return self.engine.installed()
+
+    @cached_property
+    def weights(self) -> Bundle:
+        return self.engine.locate()
+
+    def install(self, progress: Progress) -> Installation:
+        self.installation = self.installation or self.engine.install(progress)
+        return self.installation
+
+    def refresh_weights(self) -> None:
+        """Ask the hub again which revision is meant."""
+        self.weights = self.engine.locate(refresh=True)
+
+    def download(self, progress: Progress) -> None:
+        self.weights = self.engine.pull(self.weights, progress)
+
+    def command(self, weights: Bundle | None = None, allowance: Allowance | None = None) -> Command:
+        invocation = self.engine.invocation(weights, self.installation, allowance)
+        return command_for(invocation, self.model, self.knobs.port, self.installation)
+
+    def varied(self, **keys: Any) -> "Target":
+        """The same entry with some keys changed, whatever its `extra_args` say."""
+        return Target(replace(self.model, **keys), self.overrides | keys)

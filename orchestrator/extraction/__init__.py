@@ -1,1 +1,0 @@
-"""Filings, turned into questions and scored answers."""

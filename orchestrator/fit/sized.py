@@ -1,0 +1,40 @@
+"""Size a target, or bare figures, without downloading anything."""
+
+from msgspec import Struct
+
+from orchestrator.engines.sizing import DEFAULT_PROMPT_CACHE_MIB, Sizing, SizingMethod
+from orchestrator.engines.target import Target
+from orchestrator.errors import BadInput
+from orchestrator.host.box import Box
+from orchestrator.units import MIB
+
+
+class Sized(Struct, frozen=True):
+    target: Target
+    sizing: Sizing
+
+
+def size_target(target: Target, box: Box, method: SizingMethod | None = None) -> Sized:
+    """Another box has another build and backend, so the engine here is asked about it only on request."""
+    asks_engine = method == "engine" or (method is None and not box.planned)
+    installation = target.installation if asks_engine else None
+    if installation:
+        target.engine.check_flags(installation)
+    sizing = target.engine.size(target.weights, installation)
+    if method == "engine" and sizing.method != "engine":
+        message = f'Engine "{target.model.engine_spec.name}" is not installed, or has no dry run for these weights.'
+        raise BadInput("no_engine", message, f"Run `orchestrator pull --engine-only {target.name}`, or drop --method.")
+    return Sized(target, sizing)
+
+
+def what_if(weights_bytes: int, kv_bytes: int | None, compute_bytes: int | None) -> Sizing:
+    missing = {"the KV cache (--kv-size)": kv_bytes, "the compute buffers (--compute-size)": compute_bytes}
+    return Sizing(
+        method="formula",
+        weights_mib=weights_bytes / MIB,
+        kv_mib=kv_bytes and kv_bytes / MIB,
+        state_mib=0,
+        compute_mib=compute_bytes and compute_bytes / MIB,
+        unknowns=tuple(name for name, size in missing.items() if size is None),
+        prompt_cache_mib=DEFAULT_PROMPT_CACHE_MIB,
+    )

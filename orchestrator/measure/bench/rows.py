@@ -1,0 +1,144 @@
+"""The row: one cell's figures, with all that is needed to decide whether it may be compared. Its fields are locked."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from msgspec import Struct
+
+from orchestrator.errors import BadInput
+from orchestrator.measure.bench.batch import Batch, total_drafts
+from orchestrator.measure.bench.grid import Cell, Grid
+from orchestrator.measure.handover import GateSummary, Handover
+from orchestrator.measure.statistics import median
+from orchestrator.runs.records import decode
+from orchestrator.textfile import read_text_file
+from orchestrator.units import MIB
+
+SPECULATIVE_MODES = ("off", "mtp", "dspark", "draft", "eagle3", "ngram")
+UNKNOWN, OBSERVED, LIVE, VERIFIED = "unknown", "provider-observed", "live", "verified"
+_PARITY_BY_GATE = {True: VERIFIED, False: "gate-failed"}
+
+
+class BenchRow(Struct, frozen=True, kw_only=True):
+    """Figures are medians over the requests that succeeded, and None where the server gave nothing to go by."""
+
+    model_id: str
+    provider_route: str = UNKNOWN
+    engine_route: str = UNKNOWN
+    hosting: str = UNKNOWN
+    prompt_shape: str
+    length: int = 0
+    content: str = UNKNOWN
+    streams: int = 1
+    ttft_ms: float | None = None
+    first_answer_ms: float | None = None
+    tpot_ms: float | None = None
+    e2e_ms: float | None = None
+    output_toks_per_s: float | None = None
+    aggregate_toks_per_s: float | None = None
+    prefill_toks_per_s: float | None = None
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    prompt_cache_hit_tokens: int | None = None
+    prompt_cache_miss_tokens: int | None = None
+    cache_attribution: str = UNKNOWN
+    speculative: str = ""
+    accepted_token_ratio: str = UNKNOWN
+    requests: int = 0
+    errors: int = 0
+    think_tag_leaks: int = 0
+    drift: float | None = None
+    quality_parity: str = "unverified"
+    gate: GateSummary | None = None
+    measurement: str = UNKNOWN
+    speed_provenance: str = UNKNOWN
+    fingerprint: str | None = None
+    configuration: dict[str, str] = {}
+
+
+def measured_row(cell: Cell, batches: Sequence[Batch], handover: Handover, drift: float | None) -> BenchRow:
+    replies = [reply for batch in batches for reply in batch.replies]
+    good = [reply for reply in replies if not reply.error]
+
+    def middle(name: str) -> float | None:
+        return median(getattr(reply, name) for reply in good)
+
+    def count(name: str) -> int | None:
+        value = middle(name)
+        return None if value is None else round(value)
+
+    prompt_tokens, hits, gate = count("prompt_tokens"), count("cached_tokens"), handover.gate
+    drafts = total_drafts([batch.drafts for batch in batches])
+    return BenchRow(
+        model_id=handover.model,
+        provider_route=urlsplit(handover.base_url).netloc,
+        engine_route=handover.engine_pin or UNKNOWN,
+        hosting="hosted" if handover.hosted else "self-hosted",
+        prompt_shape=cell.shape,
+        length=cell.length,
+        content=cell.content,
+        streams=cell.streams,
+        ttft_ms=middle("ttft_ms"),
+        first_answer_ms=middle("first_answer_ms"),
+        tpot_ms=middle("tpot_ms"),
+        e2e_ms=middle("e2e_ms"),
+        output_toks_per_s=middle("decode_tps"),
+        aggregate_toks_per_s=median(batch.aggregate_tps for batch in batches),
+        prefill_toks_per_s=middle("prefill_tps"),
+        prompt_tokens=prompt_tokens,
+        completion_tokens=count("completion_tokens"),
+        reasoning_tokens=count("reasoning_tokens"),
+        prompt_cache_hit_tokens=hits,
+        prompt_cache_miss_tokens=None if hits is None or prompt_tokens is None else prompt_tokens - hits,
+        cache_attribution=UNKNOWN if hits is None else OBSERVED,
+        # Drafts from a server whose mode nobody named leave the label off the vocabulary, which compare refuses.
+        speculative=handover.speculative or (UNKNOWN if drafts else "off"),
+        accepted_token_ratio=f"{drafts.accepted / drafts.drafted:.3f}" if drafts and drafts.drafted else UNKNOWN,
+        requests=len(replies),
+        errors=len(replies) - len(good),
+        think_tag_leaks=sum(reply.leaks_think_tag for reply in good),
+        drift=drift,
+        quality_parity=_PARITY_BY_GATE[gate.passed] if gate else "unverified",
+        gate=gate,
+        measurement=LIVE,
+        speed_provenance=OBSERVED,
+        fingerprint=handover.fingerprint,
+        configuration=handover.configuration,
+    )
+
+
+def fixture_rows(grid: Grid, model_id: str) -> list[BenchRow]:
+    """Placeholders, a plain function of the axes, for building tools against the schema with no server."""
+    return [
+        BenchRow(
+            model_id=model_id,
+            provider_route="none",
+            engine_route="none",
+            hosting="none",
+            prompt_shape=cell.shape,
+            length=cell.length,
+            content=cell.content,
+            streams=cell.streams,
+            ttft_ms=cell.length * cell.streams,
+            tpot_ms=10 * cell.streams,
+            e2e_ms=(cell.length + 10 * cell.output_tokens) * cell.streams,
+            output_toks_per_s=100 / cell.streams,
+            prompt_tokens=cell.length,
+            completion_tokens=cell.output_tokens,
+            speculative="off",
+            measurement="dry-run-fixture",
+            speed_provenance="fixture-placeholder-not-measured",
+        )
+        for cell in grid.cells
+    ]
+
+
+def read_bench_rows(path: Path) -> list[BenchRow]:
+    """The rows of a JSONL file, which may have passed through an editor or PowerShell."""
+    lines = read_text_file(path, "bench file", 64 * MIB).unix_text.split("\n")
+    rows = [decode(line, BenchRow, f"{path}:{number}") for number, line in enumerate(lines, 1) if line.strip()]
+    if not rows:
+        raise BadInput("bad_record", f"{path} holds no rows.", "Give the output of `orchestrator bench`.")
+    return rows

@@ -1,0 +1,83 @@
+"""Checks on the prompt cache. Without it every question reads the whole filing again."""
+
+from orchestrator.endpoint.reply import Reply
+from orchestrator.measure.gate.evidence import Evidence, Finding
+from orchestrator.measure.statistics import median
+from orchestrator.measure.suites.speeds import speeds
+from orchestrator.units import format_seconds
+
+WARM_ROWS_TO_GIVE_UP = 3
+_QUESTION_TOKENS = 96  # the part of a warm prompt that is new
+_PREAMBLE_TOKENS = 128  # the template's own opening, which every prompt shares
+_LARGEST_UBATCH = 4096
+_SUITE_ITEMS = 121
+
+
+def _warm_replies(evidence: Evidence) -> list[Reply]:
+    return [row.reply for row in evidence.answered if row.warm and row.reply.cached_tokens is not None]
+
+
+def _reused_the_document(reply: Reply, evidence: Evidence) -> bool:
+    return (reply.cached_tokens or 0) > _PREAMBLE_TOKENS + evidence.shared_opening_tokens
+
+
+def _step_tokens(evidence: Evidence) -> int:
+    """How much of a cached prompt a healthy server of this kind reads again."""
+    return max(evidence.claims.reread_tokens or 0, evidence.facts.block_tokens or 0)
+
+
+def shows_no_reuse(evidence: Evidence) -> bool:
+    """True if the server read every warm prompt from its start, though each was long enough to have been cached."""
+    warm = _warm_replies(evidence)
+    if len(warm) < WARM_ROWS_TO_GIVE_UP or any(_reused_the_document(reply, evidence) for reply in warm):
+        return False
+    shortest_to_judge = _step_tokens(evidence) + _QUESTION_TOKENS + _PREAMBLE_TOKENS
+    return all((reply.prompt_tokens or 0) > shortest_to_judge for reply in warm)
+
+
+def prompt_cache(evidence: Evidence) -> Finding:
+    found, wanted, warm = speeds(evidence.rows), evidence.settings.min_cache_ratio, _warm_replies(evidence)
+    ratio, gap = found.warm_cache_ratio, round(found.cache_gap_tokens or 0)
+    if ratio is None:
+        if not any(row.warm for row in evidence.answered):
+            return Finding("unknown", "no warm row was answered")
+        fix = "vLLM needs --enable-prompt-tokens-details."
+        return Finding("unknown", "the server reports no cached-token counts", fix)
+    detail = f"warm median {ratio:.2f} (needs {wanted:.2f}), overall {found.overall_cache_ratio:.2%}"
+    detail += f", {gap:,} tokens re-read"
+    if ratio >= wanted:
+        return Finding("pass", detail)
+    if shows_no_reuse(evidence):
+        each_s = (median(reply.e2e_ms for reply in warm) or 0) / 1000
+        each, total = format_seconds(each_s), format_seconds(each_s * _SUITE_ITEMS)
+        cost = f"at {each} a question, the {_SUITE_ITEMS}-item suite would take about {total}"
+        fix = "Check that prompt caching is not switched off, then try a newer pin: some cannot reuse a model's prefix."
+        return Finding("fail", f"no reuse: {detail}; {cost}", fix)
+
+    prompt, block = median(reply.prompt_tokens for reply in warm) or 1, evidence.facts.block_tokens or 0
+    if block and prompt - gap >= 2 * block and ratio + block / prompt >= wanted:
+        return Finding("pass", f"{detail}; met once its {block}-token blocks are allowed for")
+    # Behind a URL we do not know the ubatch, so any steady gap up to the largest in use may be one.
+    gaps = [(reply.prompt_tokens or 0) - (reply.cached_tokens or 0) for reply in warm]
+    steady = evidence.claims.model_path is None and max(gaps) - min(gaps) <= _QUESTION_TOKENS
+    step = _step_tokens(evidence)
+    if not step and steady and _reused_the_document(warm[0], evidence):
+        step = _LARGEST_UBATCH
+    if step and gap <= step + _QUESTION_TOKENS + _PREAMBLE_TOKENS and wanted < 1:
+        enough = round(2 * max(gap, _step_tokens(evidence)) / (1 - wanted))
+        detail = f"it re-reads one ubatch or block, and the prompt is too short to judge: {detail}"
+        return Finding("unknown", detail, f"Set gate.prompt_tokens to {enough} or more.")
+    return Finding("fail", f"partial reuse: {detail}", "Check that nothing else is using the server's slots.")
+
+
+def cold_rows(evidence: Evidence) -> Finding:
+    cold = [row for row in evidence.answered if not row.warm and row.reply.cached_tokens is not None]
+    if not cold:
+        return Finding("skipped", "no cold row came with a cached-token count")
+    for row in cold:
+        mostly_cached = (row.reply.cached_tokens or 0) > (row.reply.prompt_tokens or 0) / 2
+        if mostly_cached and _reused_the_document(row.reply, evidence):
+            detail = f"{row.reply.cached_tokens:,} tokens of a prompt never sent before were reported as cached"
+            fix = "Its counters cannot be trusted; is --cache-reuse on, or a proxy in between?"
+            return Finding("fail", detail, fix)
+    return Finding("pass", f"at most {max(row.reply.cached_tokens or 0 for row in cold)} tokens were cached")

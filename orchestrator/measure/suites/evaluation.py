@@ -1,0 +1,85 @@
+"""A whole suite, asked document by document so that each is read once."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import asdict
+
+from orchestrator.endpoint.client import Client
+from orchestrator.endpoint.facts import read_facts
+from orchestrator.errors import Failure, Refused
+from orchestrator.measure.statistics import wilson_interval
+from orchestrator.measure.suites.asking import Row, ask
+from orchestrator.measure.suites.speeds import Speeds, speeds
+from orchestrator.measure.suites.suite import Suite
+from orchestrator.progress import Progress
+from orchestrator.runs.records import append_row, read_rows, write_rows
+
+
+class EvalResult(Speeds, frozen=True, kw_only=True):
+    """`wall_s` sums the requests, so it is the same whether or not the run was resumed."""
+
+    suite: str = "extract-full"
+    corpus: str
+    items: int
+    correct: int
+    accuracy: float
+    interval: tuple[float, float] | None
+    full: int
+    full_correct: int
+    section: int
+    section_correct: int
+    too_long: list[str]
+    truncated: int
+    errors: int
+    scale_errors: int
+    misses: list[str]
+    wall_s: float
+
+
+def run_suite(client: Client, suite: Suite, rows_path: Path, progress: Progress) -> EvalResult:
+    """Rows already in `rows_path` are kept, except those that ended in an error."""
+    rows = {row.id: row for row in read_rows(rows_path, Row) if not row.reply.error}
+    write_rows(rows_path, list(rows.values()))
+    documents = suite.documents(client, read_facts(client).ctx_per_slot, progress, for_gate=False)
+    too_long = [document.name for document in documents if document.mode == "too_long"]
+    for name in too_long:
+        progress.warn(f"not even the shortest form of {name} fits the context, so it is left out")
+    documents = [document for document in documents if document.mode != "too_long"]
+    total = sum(len(document.cases) for document in documents)
+    for document in documents:
+        unasked = [case for case in document.cases if case.id not in rows]
+        for position, case in enumerate(unasked):
+            progress.working(f"{client.endpoint.model}: eval, {case.label}", len(rows), total)
+            row = rows[case.id] = ask(client, document, case, suite.settings, warm=position > 0)
+            append_row(rows_path, row)
+            if row.reply.server_is_gone:
+                message = f"The server stopped answering at {row.id}."
+                hint = "Run the same command with --resume; the answers so far are kept."
+                raise Failure("request_failed", message, hint, said=row.reply.error)
+    if not rows:
+        raise Refused("context_too_small", "No document fits this server's context.", "Raise ctx_size.")
+    return summarise(suite.name, list(rows.values()), too_long)
+
+
+def summarise(suite_name: str, rows: Sequence[Row], too_long: list[str]) -> EvalResult:
+    right = [row for row in rows if row.score == "correct"]
+    return EvalResult(
+        **asdict(speeds(rows)),
+        suite=suite_name,
+        corpus=rows[0].corpus,
+        items=len(rows),
+        correct=len(right),
+        accuracy=round(len(right) / len(rows), 4),
+        interval=wilson_interval(len(right), len(rows)),
+        full=sum(row.mode == "full" for row in rows),
+        full_correct=sum(row.mode == "full" for row in right),
+        section=sum(row.mode == "section" for row in rows),
+        section_correct=sum(row.mode == "section" for row in right),
+        too_long=too_long,
+        truncated=sum(row.truncated for row in rows),
+        errors=sum(row.reply.error is not None for row in rows),
+        scale_errors=sum(row.score == "scale_error" for row in rows),
+        misses=[row.id for row in rows if row.score != "correct"],
+        wall_s=round(sum(row.reply.e2e_ms or 0 for row in rows) / 1000, 1),
+    )

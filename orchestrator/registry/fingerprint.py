@@ -1,0 +1,40 @@
+"""A short hash of what an entry says, which tells whether a stored run or a running server is still that entry's."""
+
+from typing import Any
+
+from msgspec.structs import fields
+
+from orchestrator.registry.schema import Model, Table
+from orchestrator.runs.records import fingerprint
+
+# A key that has its default is left out, so that adding a key changes no fingerprint. Format 1 counted these even at
+# their defaults, and so they always will be. Never add to this list.
+_ALWAYS_COUNTED = {
+    "Model": "kind host port sampling speculative health_timeout_s stall_timeout_s memory_floor_mib drop_page_cache "
+    "gate reasoning_beats_args",
+    "Sampling": "temp top_p top_k min_p",
+    "Speculative": "method draft tokens",
+    "GateSettings": "corpus prompt_tokens max_tokens json_schema min_cache_ratio min_accuracy min_decode_tps "
+    "max_truncated request_timeout_s advisory",
+    "EngineSpec": "kind conda git commit cmake_args archive sha256 pip image bin_dir version",
+}
+
+
+def configuration_of(model: Model, *, with_gate: bool = False) -> str:
+    """Moving the entry within its file, or editing a comment, does not change it. Editing its template does."""
+    counted = _counted(model)
+    if not with_gate:
+        del counted["gate"]
+    template = model.chat_template_file
+    return fingerprint(counted, template.read_bytes() if template and template.is_file() else None)
+
+
+def _counted(table: Table) -> dict[str, Any]:
+    always = _ALWAYS_COUNTED.get(type(table).__name__, "").split()
+    counted = {}
+    for field in fields(table):
+        value = getattr(table, field.name)
+        is_default = value in (field.default, {})
+        if field.name not in ("where", "primary") and (field.name in always or not is_default):
+            counted[field.name] = _counted(value) if isinstance(value, Table) else value
+    return counted

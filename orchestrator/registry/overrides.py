@@ -1,0 +1,84 @@
+"""--set KEY=VALUE: an entry changed for one command, by the same rules as an entry that extends it."""
+
+import tomllib
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import asdict, replace
+
+from orchestrator.errors import BadInput, did_you_mean
+from orchestrator.registry.coerce import Checker
+from orchestrator.registry.load import inherit, make_model
+from orchestrator.registry.schema import INNER_TABLES, GateSettings, Model, ModelSettings, Registry, Vocabulary
+from orchestrator.registry.source import Keys
+from orchestrator.settings import is_secret
+
+Overrides = dict[str, Any]  # such as {"ctx_size": "8K", "gate.min_accuracy": 0.9}. None takes a key away
+
+
+def parse_overrides(assignments: list[str]) -> Overrides:
+    overrides = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not (equals and key.strip()):
+            raise BadInput("usage", f"--set {assignment} is not KEY=VALUE.", "Write it like --set ctx_size=32K")
+        overrides[key.strip()] = _value_of(text)
+    return overrides
+
+
+def _value_of(text: str) -> Any:
+    """Only a list, a table or a quoted text is read as TOML. The key's type says what any other text means."""
+    if text.startswith(("[", "{", '"', "'")):
+        with suppress(ValueError, RecursionError):
+            return tomllib.loads(f"value = {text}")["value"]
+    return text or None
+
+
+def overridden(registry: Registry, model: Model, overrides: Overrides) -> Model:
+    own = _checked(overrides, registry.vocabulary, model.folder)
+    if own.get("engine") and own["engine"] not in registry.engines:
+        message = f"there is no engine {own['engine']}."
+        raise _error(("engine",), "unknown_engine", message, did_you_mean(own["engine"], registry.engines))
+    values = {key: getattr(model, key) for key in (*ModelSettings.__struct_fields__, "reasoning_beats_args")}
+    values |= {key: asdict(values[key]) for key in INNER_TABLES}
+    changed = make_model(model.name, model.where, model.folder, inherit(values, own), registry.engines)
+    if not changed.has_weights:
+        raise BadInput("no_weights", f"--set leaves {model.name} with no weights.", "Give it a repo or a file.")
+    return replace(changed, reasoning_beats_args=changed.reasoning_beats_args or "reasoning" in own)
+
+
+def gate_of_a_url(overrides: Overrides, vocabulary: Vocabulary) -> GateSettings:
+    """A server at a URL has no entry, so only the gate's keys can be set for it."""
+    own = _checked(overrides, vocabulary, Path.cwd())
+    for key in own.keys() - {"gate"}:
+        raise _error((key,), "usage", "a server at a URL is not ours to change.", "Only gate.KEY can be set for it.")
+    return GateSettings(**inherit({}, own).get("gate", {}))
+
+
+def dotted(values: Overrides, prefix: str = "") -> Overrides:
+    """The same overrides with no inner tables: {"gate": {"corpus": "edgar"}} gives {"gate.corpus": "edgar"}."""
+    flat: Overrides = {}
+    for key, value in values.items():
+        flat |= dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
+
+
+def _checked(overrides: Overrides, vocabulary: Vocabulary, folder: Path) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in dotted(overrides).items():
+        table, dot, inner_key = key.partition(".")
+        if table == "env" and is_secret(inner_key) and value is not None:
+            hint = f"Export {inner_key} in your shell instead: the engine inherits it."
+            raise _error((key,), "bad_value", "it looks like a secret, and overrides are recorded.", hint)
+        if table in nested and not (dot and isinstance(nested[table], dict)):
+            raise _error((key,), "usage", f"{table} is set both whole and in part.", f"Give each as {table}.KEY.")
+        if dot:
+            nested.setdefault(table, {})[inner_key] = value
+        else:
+            nested[key] = value
+    return Checker(vocabulary, folder, _error, commas_make_lists=True).table((), nested, ModelSettings)
+
+
+def _error(keys: Keys, cause: str, message: str, hint: str) -> BadInput:
+    return BadInput(cause, f"--set {'.'.join(keys)}: {message}", hint)

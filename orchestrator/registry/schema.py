@@ -1,0 +1,207 @@
+"""The registry's types. The fields of each table are its keys."""
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from orchestrator.errors import BadInput, did_you_mean
+
+NOTHINK = "-nothink"
+
+Switch = Literal["on", "off", "auto"]
+Kind = Literal["chat", "multimodal", "embedding", "rerank"]
+VECTOR_KINDS = ("embedding", "rerank")  # these generate no text
+Method = Literal["draft", "mtp", "dspark", "eagle3", "ngram"]
+Positive = Annotated[int, Meta(gt=0, le=2**31)]
+Count = Annotated[int, Meta(ge=0, le=2**31)]
+CountOrUnlimited = Annotated[int, Meta(ge=-1, le=2**31)]
+Seconds = Annotated[float, Meta(gt=0, le=10**7)]
+Ratio = Annotated[float, Meta(ge=0, le=1)]
+
+
+class Table(Struct, frozen=True, kw_only=True):
+    """A TOML table."""
+
+
+class Sampling(Table, frozen=True):
+    temp: Annotated[float, Meta(ge=0)] | None = None
+    top_p: Ratio | None = None
+    top_k: CountOrUnlimited | None = None
+    min_p: Ratio | None = None
+
+
+class Speculative(Table, frozen=True):
+    method: Literal[Method, "off"] = "off"
+    draft: str | None = None
+    tokens: Positive | None = None
+
+
+class GateSettings(Table, frozen=True):
+    corpus: str = "builtin"  # one of `Vocabulary.corpora`
+    prompt_tokens: Positive | None = None
+    max_tokens: Positive = 4096
+    json_schema: bool = False
+    min_cache_ratio: Ratio = 0.8
+    min_accuracy: Ratio = 0.5
+    min_decode_tps: Annotated[float, Meta(gt=0)] | None = None
+    max_truncated: Count = 0
+    request_timeout_s: Seconds = 1800
+    advisory: tuple[str, ...] = ()
+
+
+class EngineSettings(Table, frozen=True):
+    kind: str = "llama.cpp"  # one of `Vocabulary.engine_sources`
+    conda: str | dict[str, str] | None = None
+    git: str | None = None
+    commit: str | None = None
+    cmake_args: tuple[str, ...] = ()
+    archive: str | dict[str, str] | None = None
+    sha256: str | dict[str, str] | None = None
+    pip: str | None = None
+    image: str | None = None
+    bin_dir: Path | None = None
+    version: str | None = None
+
+
+class ModelSettings(Table, frozen=True):
+    """None leaves a knob to the engine."""
+
+    engine: str | None = None
+    kind: Kind = "chat"
+    repo: str | None = None
+    revision: str | None = None
+    quant: str | None = None
+    file: str | None = None
+    mmproj: str | None = None
+    primary: bool = False
+
+    host: str = "127.0.0.1"
+    port: Annotated[int, Meta(gt=0, le=65535)] = 8080
+    api_key_env: str | None = None
+
+    ctx_size: Count | None = None
+    n_parallel: Positive | None = None
+    n_gpu_layers: CountOrUnlimited | Literal["all", "auto"] | None = None
+    flash_attn: Switch | None = None
+    batch_size: Positive | None = None
+    ubatch_size: Positive | None = None
+    cache_type_k: str | None = None
+    cache_type_v: str | None = None
+    cache_ram_mib: CountOrUnlimited | None = None
+    threads: CountOrUnlimited | None = None
+    mmap: bool | None = None
+
+    reasoning: Switch | None = None
+    reasoning_budget: CountOrUnlimited | None = None
+    reasoning_format: str | None = None
+    reasoning_parser: str | None = None
+    reasoning_effort: str | None = None
+    chat_template_file: Path | None = None
+    system_prompt: str | None = None
+    sampling: Sampling = Sampling()
+    speculative: Speculative = Speculative()
+
+    nodes: tuple[str, ...] = ()
+    ssh_args: tuple[str, ...] = ()
+    rpc: tuple[str, ...] = ()
+    env: dict[str, str] = {}
+    extra_args: tuple[str, ...] = ()
+
+    health_timeout_s: Seconds = 900
+    stall_timeout_s: Seconds = 300
+    memory_floor_mib: Count = 1024
+    drop_page_cache: bool = False
+    gate: GateSettings = GateSettings()
+
+
+INNER_TABLES: dict[str, type[Table]] = {"sampling": Sampling, "speculative": Speculative, "gate": GateSettings}
+
+
+class EngineSpec(EngineSettings, frozen=True, kw_only=True):
+    """One table under [engines]."""
+
+    name: str
+    where: str
+
+    @property
+    def container_image(self) -> str | None:
+        return None if self.bin_dir else self.image  # the user's own build wins
+
+
+class Model(ModelSettings, frozen=True, kw_only=True):
+    """One entry with its inheritance resolved."""
+
+    name: str
+    where: str
+    folder: Path  # where its relative paths start
+    engine_spec: EngineSpec
+    # A twin's own `reasoning` replaces the thinking switches in the `extra_args` that it inherits.
+    reasoning_beats_args: bool = False
+
+    @property
+    def card_name(self) -> str:
+        return self.name.removesuffix(NOTHINK)
+
+    @property
+    def label(self) -> str:
+        """How an error names it, such as "qwen3-8b (models.toml:12)"."""
+        return f"{self.name} ({self.where})"
+
+    def keys_in_use(self) -> list[str]:
+        """The keys that it sets to something other than their default, such as `sampling.temp`."""
+        return _changed_keys(self, ModelSettings())
+
+    @property
+    def has_weights(self) -> bool:
+        return bool(self.repo or self.file)
+
+    def is_twin_of(self, other: "Model") -> bool:
+        """Twins are entries with the same weights and the same port."""
+        same_quant = (self.quant or "").lower() == (other.quant or "").lower()
+        return same_quant and all(getattr(self, k) == getattr(other, k) for k in ("repo", "file", "revision", "port"))
+
+
+def _changed_keys(table: Table, defaults: Table) -> list[str]:
+    changed = []
+    for key in defaults.__struct_fields__:
+        value, default = getattr(table, key), getattr(defaults, key)
+        if isinstance(value, Table):
+            changed += [f"{key}.{inner}" for inner in _changed_keys(value, default)]
+        elif value not in (default, ""):
+            changed.append(key)
+    return changed
+
+
+class Vocabulary(Struct, frozen=True):
+    """The names that higher layers define, and that a registry may use."""
+
+    engine_sources: Mapping[str, tuple[str, ...]]  # for each kind of engine, the keys that can pin it
+    corpora: Collection[str]
+
+
+class Registry(Struct, frozen=True):
+    path: Path
+    vocabulary: Vocabulary
+    models: dict[str, Model]
+    engines: dict[str, EngineSpec]
+    packaged: bool = False  # ours, and so not to be edited
+
+    def model(self, name: str) -> Model:
+        if name in self.models:
+            return self.models[name]
+        if base := self.models.get(name.removesuffix(NOTHINK)):
+            return replace(base, name=name, reasoning="off", reasoning_beats_args=True, primary=False)
+        raise BadInput("unknown_model", f"{self.path} has no model called {name}.", did_you_mean(name, self.models))
+
+    def with_twins(self, names: list[str]) -> list[Model]:
+        """Each name with its declared twins, the primary first. A -nothink name stands alone."""
+        chosen: dict[str, Model] = {}
+        for model in map(self.model, names):
+            twins = [model]
+            if not model.name.endswith(NOTHINK):
+                twins += filter(model.is_twin_of, self.models.values())
+            chosen |= {twin.name: twin for twin in sorted(twins, key=lambda twin: not twin.primary)}
+        return list(chosen.values())

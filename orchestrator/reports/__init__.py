@@ -1,0 +1,1 @@
+"""Cards, comparisons and pages, made from stored results."""

@@ -1,0 +1,105 @@
+import json
+
+import httpx
+import pytest
+
+from orchestrator import api
+from orchestrator.errors import BadInput, Failure, Refused
+from orchestrator.host.processes import wait_until
+from tests.support import fake_engine
+from tests.support.filings import annual_report
+from tests.support.scripted import changing
+
+GRID = api.Grid(lengths=(256,), contents=("prose",), streams=(1,), repeats=1, output_tokens=4)
+
+
+@pytest.fixture
+def fake(project, monkeypatch):
+    fake_engine.install(project)
+    monkeypatch.setenv("LOCAL_LLM_MODELS_TOML", str(project.registry_path))
+    return project
+
+
+def recorded_verbs(project):
+    return sorted(json.loads(path.read_text())["verb"] for path in project.state.glob("runs/*/run.json"))
+
+
+def test_one_real_load_is_fitted_gated_measured_recorded_and_cleaned_up(real):
+    (real.path / "short.htm").write_bytes(annual_report(filler_paragraphs=4))
+    real.run("filings", "import", "short.htm")
+    real.model("tiny", gate=real.tables["models"]["tiny"]["gate"] | {"corpus": "imported", "min_cache_ratio": 0.5})
+    assert api.fit("tiny", registry=real.registry_path).passed
+    with api.serve("tiny-nothink", registry=real.registry_path) as served:
+        assert api.gate(served).passed
+        assert api.bench(served, GRID).rows[0].quality_parity == "verified"
+        assert (
+            api.gate(served, settings=api.GateSettings(corpus="imported", max_tokens=8, min_cache_ratio=1)).passed
+            is False
+        )
+    with pytest.raises(httpx.ConnectError):
+        httpx.get(served.base_url)
+    assert len(list(real.state.rglob("server.log"))) == 1
+    assert recorded_verbs(real) == ["bench", "gate", "gate"]
+    card, _index = api.card("tiny", registry=real.registry_path)
+    assert card.path.read_text().partition("## Changelog")[2].count("gate passed") == 2
+    assert "FAILED" not in card.text  # that gate had other settings than the entry
+
+
+def test_smoke_is_the_command_lines_smoke(fake):
+    run = api.smoke("fake", full=True, grid=GRID)
+    assert run.passed
+    assert list(run.entries[0].steps) == ["gate", "eval", "bench"]
+    assert run.cards == [fake.path / "cards/fake.md"]
+    assert fake.json("smoke", "--resume")["run_dir"] == str(run.run_dir)
+    assert not any(update.stale for update in api.card(write=False))
+    crashed = api.smoke("fake", overrides={"env": {"FAULT": "crash"}})
+    assert crashed.entries[0].outcome.error.cause == "out_of_memory"
+
+
+def test_what_is_served_with_overrides_stays_off_the_card(fake):
+    with api.serve("fake", overrides={"ctx_size": 4096}) as served:
+        assert api.gate(served).passed
+    assert "gate passed" not in api.card("fake")[0].text
+
+
+def test_an_endpoint_is_recorded_and_needs_no_readable_registry(fake, scripted):
+    fake.registry_path.write_text("not TOML")
+    assert api.gate(scripted().endpoint).passed
+    wrong = scripted(answer=changing(content="12")).endpoint
+    with pytest.raises(Refused, match="accuracy"):
+        api.bench(wrong, GRID)
+    assert api.bench(wrong, GRID, ignore_gate=True).rows[0].quality_parity == "gate-failed"
+    assert recorded_verbs(fake) == ["bench", "bench", "gate"]
+
+
+def test_errors_keep_their_classes(fake):
+    with pytest.raises(BadInput, match="nothing to fit"):
+        api.fit()
+    with pytest.raises(Failure, match="Nothing answers"):
+        api.gate(api.Endpoint(f"http://127.0.0.1:{fake.port}/v1", "m"))
+    with pytest.raises(BadInput, match="hosted"):
+        api.bench(api.Endpoint("https://api.hosted.invalid/v1", "m"))
+
+
+def test_a_server_that_dies_in_the_gate_is_an_error_not_a_verdict(fake):
+    class Killer(api.Progress):
+        def working(self, text, done=None, total=None):
+            if done == 21:  # before the last item, so that no later request can notice
+                next(process for process in fake.processes() if process.has("--alias")).send(9)
+
+    with api.serve("fake") as served, pytest.raises(Failure) as raised:
+        api.gate(served, progress=Killer())
+    assert raised.value.cause == "engine_died"
+
+
+def test_a_run_that_the_caller_breaks_off_can_be_resumed(fake):
+    class Impatient(api.Progress):
+        def working(self, text, done=None, total=None):
+            if done == 3:
+                raise LookupError
+
+    with pytest.raises(LookupError):
+        api.smoke("fake", progress=Impatient())
+    assert wait_until(lambda: not fake.processes(), 20)
+    assert fake.json("status")["runs"][0]["state"] == "interrupted"
+    assert api.smoke(resume=True).passed

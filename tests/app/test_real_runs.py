@@ -1,0 +1,103 @@
+"""Whole pipelines on the real llama-server."""
+
+import json
+import statistics
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.filings import annual_report
+from tests.support.project import TEST_CACHE, statuses
+
+CLIENT = """
+import json, os, openai
+messages = [{"role": "user", "content": "What is the capital of France?"}]
+reply = openai.OpenAI().chat.completions.create(model=os.environ["OPENAI_MODEL"], messages=messages, temperature=0)
+record = json.load(open(os.environ["LOCAL_LLM_ENDPOINT_RECORD"]))
+print(json.dumps([reply.choices[0].message.content, record]))
+raise SystemExit(7)
+"""
+
+
+@pytest.mark.slow
+def test_full_and_bench_share_one_load_and_agree_with_the_engines_own_timings(real):
+    grid = ["--lengths", "1K", "--streams", "1", "--repeats", "2"]
+    found = real.json("smoke", "tiny", "--full", "--bench", *grid)
+    assert len(list(real.state.rglob("server.log"))) == 2
+    for model in found["models"]:
+        folder = Path(found["run_dir"], model["name"])
+        assert (folder / "server.log").read_text().count("server is listening") == 1
+        assert model["eval"]["items"] == 21
+        assert model["bench"]["rows"][0]["quality_parity"] == "verified"
+        batches = [json.loads(line) for line in (folder / "bench-requests.jsonl").read_text().splitlines()]
+        replies = [batch["batch"]["replies"][0] for batch in batches if not batch["is_drift_repeat"]]
+        # Two clocks on the same requests: this holds however fast the machine is.
+        for ours, theirs in (("output_toks_per_s", "server_decode_tps"), ("prefill_toks_per_s", "server_prefill_tps")):
+            assert model["bench"]["rows"][0][ours] == pytest.approx(
+                statistics.median(r[theirs] for r in replies), rel=0.03
+            )
+    card = (real.path / "cards/tiny.md").read_text()
+    assert card.count("| extract-full (builtin) |") == 2
+    assert card.count("| bench 1K-prose-x1-out256 |") == 2
+    assert "extract-full" in card.partition("## Changelog")[2]
+
+
+@pytest.mark.slow
+def test_an_imported_filing_is_its_own_corpus(real):
+    (real.path / "x.htm").write_bytes(annual_report(filler_paragraphs=25))
+    real.run("filings", "import", "x.htm")
+    (model,) = real.json("smoke", "tiny-nothink", "--full", "--corpus", "imported")["models"]
+    assert model["gate"]["corpus"] == "imported"
+    assert model["eval"]["corpus"] == "imported"
+    assert model["eval"]["items"] == 3
+
+
+@pytest.mark.slow
+def test_run_drives_the_openai_package(real):
+    answer, record = json.loads(
+        real.run_apart("run", "tiny-nothink", "--", sys.executable, "-c", CLIENT, code=7).stdout
+    )
+    assert "Paris" in answer
+    assert record["gate"]["passed"] is True
+    assert record["ctx_per_slot"] == 4096
+    assert record["kv_pool_tokens"] == 4096
+    assert record["slots"] == 1
+    assert all(record[key] for key in ("engine_pin", "weights", "flags", "fingerprint"))
+    assert real.processes() == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["ngram", "draft"])
+def test_speculation_is_measured_against_a_control(real, tiny, method):
+    speculative = {"method": method, "tokens": 4} | ({"draft": tiny.weights} if method == "draft" else {})
+    real.model("tiny", speculative=speculative, n_parallel=2)
+    only = "speculation" if method == "draft" else "speculation,structured_overhead,structured_first_use,tools,samplers"
+    found = {d["name"]: d for d in real.json("probe", "tiny-nothink", "--only", only)["dimensions"]}
+    assert 0 < found["spec_acceptance"]["figures"]["acceptance_rate"] <= 1
+    assert [name for name, d in found.items() if d["status"] == "no-claim" and d["detail"] != "not selected"] == []
+    assert method in found["spec_speedup"]["detail"]
+    assert method in found["spec_methods"]["figures"]["methods"]
+    assert method == "draft" or set(found["samplers"]["figures"].values()) == {"acts"}
+    real.run("card", "tiny")
+    assert "| spec_speedup | measured |" in (real.path / "cards/tiny.md").read_text()
+
+
+@pytest.mark.builds
+@pytest.mark.parametrize("build", [6441, 7423, 8646, 9222])
+def test_the_nothink_twin_passes_on_every_build(real, build):
+    real.env["LOCAL_LLM_CACHE_DIR"] = str(TEST_CACHE)
+    real.engine("cpu", conda=f"llama.cpp =={build} cpu*")
+    served = real.json("serve", "tiny-nothink")
+    log = real.json("log", "tiny-nothink")
+    assert served["kv_mib"] == 47.81
+    assert log["ctx_per_slot"] == 4096
+    assert log["weights_mib"] == pytest.approx(136.4, abs=0.1)
+    gate = real.json("gate", "tiny-nothink")
+    assert gate["items"] == 22
+    assert statuses(gate)["thinking_switch"] == "pass"
+    real.run("stop")
+    if build < 8000:
+        error = real.error("serve", "tiny", code=2)
+        assert "takes only -1 or 0" in error["message"]
+        assert not list(real.state.rglob("tiny/server.log"))

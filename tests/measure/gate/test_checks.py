@@ -1,0 +1,214 @@
+"""Each check, made to fail by a fault that no flag of a real server causes."""
+
+import json
+from xml.etree import ElementTree
+
+import pytest
+
+from orchestrator.endpoint.reply import Reply
+from orchestrator.measure.gate.cache import prompt_cache
+from orchestrator.measure.gate.checks import CHECKS
+from orchestrator.measure.gate.evidence import Claims, Evidence
+from orchestrator.measure.gate.interview import run_gate
+from orchestrator.measure.suites.asking import Row
+from orchestrator.measure.suites.speeds import speeds
+from orchestrator.registry.schema import GateSettings
+from tests.support.project import ROOT, reference, statuses
+from tests.support.scripted import changing, prompt_of, right_answer
+
+THINKING, QUIET = Claims(reasoning="on", reasoning_budget=256), Claims(reasoning="off")
+LAUNCHED = {"model_path": "/m.gguf"}
+
+
+def on_items(**changes):
+    """A fault on the 22 items, with 81 / 9 left alone."""
+    return lambda body: right_answer(body) | ({} if "81 / 9" in prompt_of(body) else changes)
+
+
+def props(**more):
+    return {"extra": {"/props": {"default_generation_settings": {"n_ctx": 8192}, "chat_template": "served"} | more}}
+
+
+def swapped_switch(body):
+    return {"prompt": "quiet" if body.get("chat_template_kwargs") == {"enable_thinking": False} else "thinking"}
+
+
+def gate(server, claims=None, headroom=lambda: None, **settings):
+    settings = GateSettings(**{"prompt_tokens": 2000, "request_timeout_s": 2} | settings)
+    return run_gate(server.endpoint, claims or Claims(), settings, lowest_headroom_mib=headroom)
+
+
+def check(result, name):
+    return next(found for found in result.checks if found.name == name)
+
+
+FAULTS = [
+    ("all_answered", {"answer": on_items(fault="cut")}, {}),
+    ("all_answered", {"answer": on_items(fault="error_line")}, {}),
+    ("all_answered", {"answer": changing(fault="hang")}, {}),
+    ("model_identity", {"name": "an-older-model"}, {}),
+    ("model_identity", props(model_path="/other.gguf"), {"claims": Claims(**LAUNCHED)}),
+    ("context", {"ctx": 4096}, {"claims": Claims(ctx_per_slot=8192)}),
+    ("gpu_offload", {}, {"claims": Claims(gpu_layers=99, uses_gpu=True, layers_offloaded=30, layers_total=44)}),
+    ("headroom", {}, {"claims": Claims(memory_floor_mib=1024), "headroom": lambda: 900}),
+    ("decode_speed", {"token_s": 0.01}, {"min_decode_tps": 1e6}),
+    ("chat_template", props(), {"claims": Claims(template_file="t.jinja", template_text="asked for")}),
+    ("thinking_switch", {"extra": {"/apply-template": swapped_switch}}, {"claims": QUIET}),
+    ("reasoning", {}, {"claims": THINKING}),
+    ("reasoning", {"answer": changing(reasoning="hm")}, {"claims": QUIET}),
+    ("think_tags", {"answer": lambda body: {"content": "so</think>" + right_answer(body)["content"]}}, {}),
+    ("reasoning_budget", {"answer": changing(reasoning_content=str(list(range(300))))}, {"claims": THINKING}),
+    (
+        "stream_agreement",
+        {"answer": lambda body: right_answer(body) | ({} if body["stream"] else {"content": "8"})},
+        {},
+    ),
+    ("cold_rows", {"cached": lambda shared, total: total - 1}, {}),
+    (
+        "prompt_cache",
+        {"cached": lambda shared, total: shared // 2},
+        {"claims": Claims(**LAUNCHED), "advisory": ("chat_template",)},
+    ),
+    ("degenerate_text", {"answer": changing(reasoning="/" * 40)}, {}),
+    ("degenerate_text", {"answer": changing(reasoning="I see. " * 20)}, {}),
+    ("degenerate_text", {"answer": changing(reasoning="caf\ufffd")}, {}),
+    (
+        "dividend_echo",
+        {"answer": lambda body: {"content": "81"} if "81 / 9" in prompt_of(body) else right_answer(body)},
+        {},
+    ),
+    ("accuracy", {"answer": on_items(content="12")}, {}),
+    ("empty_answers", {"answer": on_items(content="")}, {"advisory": ("accuracy",)}),
+    (
+        "empty_at_budget",
+        {"answer": on_items(content="", reasoning="so", tokens=258)},
+        {"claims": THINKING, "advisory": ("accuracy",)},
+    ),
+    ("truncation", {"answer": on_items(finish_reason="length")}, {}),
+]
+
+
+def test_a_right_server_passes_twice_with_really_cold_rows(scripted):
+    server = scripted(answer=changing(reasoning="A table:\n|---|---|\n" + "-" * 60))
+    for _ in range(2):
+        result = gate(server, THINKING)
+        assert result.passed
+        assert result.items == 22
+        assert result.correct == 22
+        assert 1900 < result.longest_prompt_tokens <= 2000
+    asked = [body for body in server.bodies if "81 / 9" not in prompt_of(body)]
+    assert {(body["temperature"], body["seed"], body["max_tokens"], body["stream"]) for body in asked} == {
+        (0, 42, 4096, True)
+    }
+    assert len({prompt_of(body).partition("\n")[0] for body in asked}) == 4
+
+
+@pytest.mark.parametrize(("name", "script", "options"), FAULTS, ids=[name for name, _, _ in FAULTS])
+def test_a_fault_fails_its_own_check(scripted, name, script, options):
+    result = gate(scripted(**script), **options)
+    assert not result.passed
+    assert check(result, name).status == "fail"
+    assert result.blockers == [name] or "all_answered" in result.blockers
+
+
+def test_every_check_has_a_fault_and_a_place_in_the_docs():
+    names = {found.__name__ for found in CHECKS}
+    assert {name for name, _, _ in FAULTS} == names
+    assert [name for name in names if f"| `{name}` |" not in (ROOT / "docs/gate.md").read_text()] == []
+
+
+def test_documents_are_as_long_as_the_real_filings_unless_the_context_caps_them(scripted):
+    for ctx, expected in ((131072, [48_000, 110_000]), (32768, [28_600, 28_600])):
+        server = scripted(ctx=ctx)
+        gate(server, prompt_tokens=None)
+        assert [len(prompt_of(server.bodies[n])) // 4 for n in (2, -1)] == pytest.approx(expected, rel=0.015)
+
+
+def test_no_counters_is_unknown_and_does_not_pass(scripted):
+    result = gate(scripted(cached=lambda shared, total: None))
+    assert result.blockers == ["prompt_cache"]
+    assert check(result, "prompt_cache").status == "unknown"
+    assert result.warm_cache_ratio is None
+
+
+def test_a_server_that_rereads_one_ubatch_is_told_from_one_that_reuses_nothing(scripted):
+    rereads = scripted(cached=lambda shared, total: shared - 2030, ctx=131072)
+    short = check(gate(rereads, prompt_tokens=6000), "prompt_cache")
+    assert short.status == "unknown"
+    assert "too short to judge" in short.detail
+    assert "too short" in check(gate(rereads, Claims(reread_tokens=2048), prompt_tokens=1500), "prompt_cache").detail
+    assert gate(rereads, prompt_tokens=int(short.fix.split()[3])).passed
+
+
+def test_whole_blocks_are_allowed_for(scripted):
+    metrics = {"/metrics": b'vllm:cache_config_info{block_size="528"} 1.0\n'}
+    server = scripted(cached=lambda shared, total: shared // 528 * 528, extra=metrics)
+    result = gate(server, prompt_tokens=1550)
+    assert result.passed
+    assert result.warm_cache_ratio < 0.8
+
+
+def test_truncation_has_an_allowance_and_stops_the_gate_past_it(scripted):
+    def sometimes(body):
+        return right_answer(body) | (
+            {"content": "", "finish_reason": "length"} if "was total" in prompt_of(body) else {}
+        )
+
+    assert gate(scripted(answer=sometimes), max_truncated=6).passed
+    result = gate(scripted(answer=sometimes), max_truncated=1)
+    assert result.blockers == ["all_answered", "truncation"]
+    assert result.items < 11
+
+
+def test_the_real_run_passes_the_cache_check():
+    rows = []
+    for line in map(json.loads, reference("answers/deepseek-v4-flash-tokens.jsonl").read_text().splitlines()):
+        reply = Reply(prompt_tokens=line["prompt_tokens"], cached_tokens=line["cached_prompt_tokens"])
+        rows.append(
+            Row(
+                id="", corpus="edgar", mode="full", warm=line["warm"], expected=0, value=0, score="correct", reply=reply
+            )
+        )
+    assert len(rows) == 121
+    assert speeds(rows).overall_cache_ratio == 0.8795
+    assert prompt_cache(Evidence(model="m", rows=rows)).status == "pass"
+
+
+def test_a_url_is_gated_and_its_text_stays_text(project, scripted):
+    hostile = "</think>[red]\x1b[2J<b>&"
+    server = scripted(answer=changing(content=hostile), name="scripted-2026\x1b[2J\0")
+    shown = project.run("gate", *server.flags, "--reasoning", "off", "--junit", "out.xml", code=1).stdout
+    assert "[red]" in shown
+    assert "\x1b" not in shown
+    failed = [
+        case.get("name")
+        for case in ElementTree.parse(project.path / "out.xml").iter("testcase")
+        if case.find("failure") is not None
+    ]
+    assert "think_tags" in failed
+    assert (
+        project.error("gate", "--url", f"http://127.0.0.1:{project.port}/v1", "--model", "m", code=3)["cause"]
+        == "unreachable"
+    )
+    assert "accuracy?" in project.error("gate", *server.flags, "--advisory", "acuracy", code=2)["hint"]
+
+
+@pytest.mark.parametrize(
+    ("score", "failing"),
+    [
+        (lambda index, text: -(text.split()[-1] in ("well.", "wrench.", "years.", "songs.")), []),
+        (lambda index, text: 0.5, ["accuracy"]),
+        (lambda index, text: -index, ["repeatable"]),
+        (lambda index, text: float("nan"), ["all_answered", "accuracy", "repeatable"]),
+    ],
+)
+def test_a_rerankers_short_gate(project, scripted, score, failing):
+    def rerank(body):
+        return {
+            "results": [{"index": n, "relevance_score": score(n, text)} for n, text in enumerate(body["documents"])]
+        }
+
+    found = project.json(
+        "gate", *scripted(extra={"/v1/rerank": rerank}).flags, "--kind", "rerank", code=int(bool(failing))
+    )
+    assert [name for name, status in statuses(found).items() if status == "fail"] == failing

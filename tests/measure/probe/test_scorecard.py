@@ -1,0 +1,179 @@
+"""For each dimension, a scripted server gets it wrong and the probe says so."""
+
+import json
+import random
+import time
+
+import pytest
+
+from orchestrator.endpoint.client import Client
+from orchestrator.measure.handover import GateSummary, Handover
+from orchestrator.measure.probe import speculation
+from orchestrator.measure.probe.arm import measure_arm
+from orchestrator.measure.probe.decoding import probe_decoding
+from orchestrator.measure.probe.dimensions import DIMENSIONS
+from orchestrator.progress import SILENT
+from orchestrator.registry.schema import GateSettings
+from tests.support.scripted import prompt_of, right_answer
+
+TOWN = {"name": "Harbourside on the Water", "population": 1200}
+
+
+def handover(server, speculative="off", correct=22):
+    gate = GateSummary(passed=True, corpus="builtin", items=22, correct=correct)
+    return Handover(base_url=server.endpoint.base_url, model="scripted", slots=2, speculative=speculative, gate=gate)
+
+
+def digits(body, alphabet="0123456789"):
+    chance = random.Random(body.get("seed") if body.get("temperature") else prompt_of(body)[:9])
+    return {"content": "".join(chance.choices(alphabet, k=4 * min(body["max_tokens"], 8))), "token_s": 0}
+
+
+def decoder(token_s, accepted=None, change=lambda body: {}):
+    def answer(body):
+        drafts = {"timings": {"draft_n": 8, "draft_n_accepted": accepted}} if accepted is not None else {}
+        return digits(body) | {"token_s": token_s if body["max_tokens"] > 8 else 0} | drafts | change(body)
+
+    return answer
+
+
+def paired(scripted, on_answer, correct=22):
+    arms = []
+    for answer, label in ((on_answer, "ngram"), (decoder(0.006), "off")):
+        server = scripted(answer=answer)
+        with Client(server.endpoint) as client:
+            record = handover(server, label, correct if label == "ngram" else 22)
+            arms.append(measure_arm(client, record, SILENT, paired=True, is_control=label == "off"))
+    return {found.name: found for found in (speculation.acceptance(arms[0]), *speculation.paired(*arms))}
+
+
+@pytest.mark.alone
+def test_good_speculation_has_no_problem(scripted):
+    found = paired(scripted, decoder(0.0005, accepted=6))
+    assert [(dimension.status, dimension.problem) for dimension in found.values()] == [("measured", False)] * 7
+    assert found["spec_acceptance"].figures == {"acceptance_rate": 0.75, "mean_accepted_length": 4}
+    assert "ngram, acceptance 75%" in found["spec_speedup"].detail
+    assert found["spec_lossless"].figures["power"] > 0.5
+
+
+@pytest.mark.alone
+def test_useless_speculation_is_reported_as_a_slowdown_in_every_speed_dimension(scripted):
+    found = paired(scripted, decoder(0.02, accepted=0))
+    assert [name for name, dimension in found.items() if not dimension.problem] == ["spec_lossless"]
+    assert "a slowdown" in found["spec_speedup"].detail
+
+
+@pytest.mark.parametrize(
+    ("change", "correct", "lossy"),
+    [
+        (lambda body: {} if body.get("temperature") else {"content": "other text, in every reply"}, 22, True),
+        (lambda body: digits(body, "0123") if body.get("temperature") else {}, 22, True),
+        (lambda body: {}, 12, False),
+    ],
+    ids=["greedy", "sampled", "accuracy"],
+)
+def test_no_speedup_prints_without_parity(scripted, change, correct, lossy):
+    found = paired(scripted, decoder(0.0005, 6, change), correct)
+    assert found["spec_lossless"].problem is lossy
+    assert found["spec_speedup"].status == "no-claim"
+    assert found["spec_speedup"].detail[:15] == "[NOT COMPARABLE"
+    assert ("first at character 0" in found["spec_lossless"].detail) == bool(found["spec_lossless"].figures["diverged"])
+
+
+def test_a_pin_without_the_declared_method():
+    assert [speculation.methods(["draft"], declared).problem for declared in ("draft", "dspark")] == [False, True]
+
+
+def probe(server, name):
+    with Client(server.endpoint) as client:
+        return probe_decoding(client, handover(server), GateSettings(prompt_tokens=800), [name], SILENT)[0]
+
+
+def town(body):
+    schema = body.get("response_format", {}).get("json_schema", {}).get("schema", {"required": ["coastal"]})
+    return {"content": json.dumps(TOWN | {schema["required"][-1]: True})}
+
+
+@pytest.mark.alone
+def test_a_slow_grammar(scripted):
+    server = scripted(answer=lambda body: town(body) | {"token_s": 0.008 if "response_format" in body else 0.001})
+    assert probe(server, "structured_overhead").problem
+
+
+@pytest.mark.alone
+def test_a_slow_first_use_of_a_schema(scripted):
+    seen = set()
+
+    def compiling(body):
+        time.sleep(0 if str(body) in seen else 0.3)
+        seen.add(str(body))
+        return town(body)
+
+    assert probe(scripted(answer=compiling), "structured_first_use").problem
+    assert not probe(scripted(answer=town), "structured_first_use").problem
+
+
+def test_a_schema_that_is_ignored_or_costs_accuracy(scripted):
+    ignoring = scripted(answer=lambda body: {"content": "416161000000"})
+    assert probe(ignoring, "structured_quality").figures["valid"] == 0
+    assert "does not enforce" in probe(ignoring, "structured_overhead").detail
+    taxed = scripted(
+        answer=lambda body: {"content": '{"answer": "1"}'} if "response_format" in body else right_answer(body)
+    )
+    found = probe(taxed, "structured_quality")
+    assert found.problem
+    assert found.figures == {"valid": 22, "correct_with": 0, "correct_without": 22}
+    assert not probe(scripted(), "structured_quality").problem
+
+
+def calling(body, arguments=json.dumps):
+    prompt = prompt_of(body)
+    calls = [("get_weather", {"city": city}) for city in ("Oslo", "Lima") if city in prompt]
+    calls += [("book_room", {"guest": {"name": "G", "email": "e"}, "nights": 2})] * ("Book" in prompt)
+    return {"tool_calls": [{"function": {"name": name, "arguments": arguments(values)}} for name, values in calls]}
+
+
+@pytest.mark.parametrize(
+    ("answer", "counts"),
+    [
+        (calling, (5, 0, 0)),
+        (lambda body: calling(body, str), (1, 4, 0)),
+        (lambda body: {"content": '<tool_call>{"name": "get_weather"'} if body["stream"] else calling(body), (4, 0, 1)),
+    ],
+)
+def test_tool_calls(scripted, answer, counts):
+    found = probe(scripted(answer=answer), "tool_calls")
+    assert tuple(found.figures[kind] for kind in ("parsed", "malformed", "leaked")) == counts
+    assert found.problem == (counts[0] < 5)
+
+
+SAMPLERS = ("temperature", "top_k", "top_p", "min_p", "seed", "frequency_penalty", "presence_penalty", "logit_bias")
+
+
+@pytest.mark.parametrize("ignored", [None, *SAMPLERS])
+def test_a_sampler_that_is_accepted_and_ignored(scripted, ignored):
+    def sampling(body):
+        heard = {key: value for key, value in body.items() if key != ignored}
+        greedy = (
+            not heard.get("temperature")
+            or 1 in (heard.get("top_k"), heard.get("min_p"))
+            or heard.get("top_p", 1) < 0.01
+        )
+        return {
+            "content": str(
+                [heard.get(name) for name in SAMPLERS[5:]] if greedy else heard.get("seed", len(server.bodies))
+            )
+        }
+
+    server = scripted(answer=sampling)
+    verdicts = probe(server, "samplers").figures
+    assert [name for name in SAMPLERS if verdicts[name] == "ignored"] == [ignored] * bool(ignored)
+
+
+def test_a_url_shows_all_thirteen_each_measured_or_with_its_reason(project, scripted):
+    server = scripted(answer=decoder(0, accepted=4))
+    found = project.json("probe", *server.flags, "--only", "speculation,tools")["dimensions"]
+    assert len(found) == 13
+    assert [dimension["name"] for dimension in found] == list(DIMENSIONS)
+    assert [d["name"] for d in found if d["status"] == "measured"] == ["spec_acceptance", "tool_calls"]
+    assert "relaunch" in found[0]["detail"]

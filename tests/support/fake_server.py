@@ -1,0 +1,61 @@
+"""The process behind `fake_engine`. It imports little, since tests start it often."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+from tests.support.scripted import ScriptedServer, changing, right_answer
+
+_SHARER = """
+import mmap, sys, time
+file = open(sys.argv[1], "w+b")
+file.truncate(4096)
+mapped = mmap.mmap(file.fileno(), 0)
+time.sleep(600)
+"""
+
+
+def _paced(answer, name):
+    """A benchmark is slow enough to be timed on a busy machine, and `fake_engine.hold` can keep the rest waiting."""
+    requests, hold = count(), Path(f"hold-{name}")
+
+    def paced(body):
+        answered = next(requests)
+        with suppress(FileNotFoundError):
+            while answered >= int(hold.read_text()):
+                time.sleep(0.02)
+        return answer(body) | {"token_s": 0.03 * ("ignore_eos" in body)}
+
+    return paced
+
+
+def _serve(fault, flag):
+    if fault == "stubborn":  # ignores SIGTERM, and leaves a child in a session of its own, with shared memory
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        subprocess.Popen([sys.executable, "-c", _SHARER, f"/dev/shm/psm_test_{flag('--port')}"], start_new_session=True)
+        time.sleep(0.5)
+    while fault == "slow":
+        print("load_tensors: loading model tensors", time.time(), flush=True)
+        time.sleep(0.2)
+    if fault == "crash":
+        print("allocating 9000.00 MiB on device 0: cudaMalloc failed: out of memory")
+        sys.exit(1)
+    if fault == "instant":  # no fault: it is all that its command line says, and takes no time
+        print("load_tensors: offloaded 3/3 layers to GPU\nload_tensors: CUDA0 model buffer size = 2.00 MiB", flush=True)
+        props = {"default_generation_settings": {"n_ctx": int(flag("-c"))}, "chat_template": "{{ messages }}"}
+        answer = changing(reasoning="So.") if '"enable_thinking": true' in " ".join(sys.argv) else right_answer
+        ScriptedServer(answer, port=int(flag("--port")), name=flag("--alias"), extra={"/props": props})
+    elif fault != "stall":
+        answers = {"no_token": changing(fault=500), "frozen": changing(fault="hang")}
+        answer = _paced(answers.get(fault, right_answer), flag("--alias"))
+        ScriptedServer(answer, port=int(flag("--port")), name=flag("--alias"))
+    time.sleep(600)
+
+
+if __name__ == "__main__":
+    _serve(os.environ["FAULT"], lambda name: sys.argv[sys.argv.index(name) + 1])
