@@ -160,6 +160,5 @@ def _aim(
 
 
 def _differences(settings: GateSettings | None, own: GateSettings) -> Overrides:
-    return {
-        f"gate.{key}": value for key, value in structs.asdict(settings or own).items() if value != getattr(own, key)
-    }
+    given = structs.asdict(settings or own)
+    return {f"gate.{key}": value for key, value in given.items() if value != getattr(own, key)}

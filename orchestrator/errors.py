@@ -14,7 +14,7 @@ _MOST_CHOICES = 12
 
 
 class OrchestratorError(Exception):
-    """`cause` is a stable name for programs; `said` quotes the tool that failed; `hint` is the fix."""
+    """An error with its fix in `hint`. `cause` is a stable name for programs, and `said` quotes what failed."""
 
     exit_code = 3
 

@@ -14,7 +14,7 @@ _MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM
 
 
 class TextFile(Struct, frozen=True):
-    """`text` has the file's own line ends, so whatever an edit leaves alone is written back byte for byte."""
+    """A file's text with its own encoding and line ends, so that an edit keeps every other byte."""
 
     path: Path
     text: str
@@ -66,7 +66,7 @@ def _likely_encodings(data: bytes, mark: bytes) -> list[str]:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """After a crash or a full disk the file is the old one or the new one."""
+    """Replace a file so that after a crash or a full disk it is either the old one or the new one."""
     path = path.resolve()  # a symbolic link stays one
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")

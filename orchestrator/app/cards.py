@@ -16,7 +16,7 @@ from orchestrator.runs.locks import locked
 def update_cards(project: Project, names: list[str], *, write: bool = True) -> list[CardUpdate]:
     """One update for each card, then the index's. No name means every card that exists."""
     project.add_default_pair()
-    registry, folder = project.registry, project.location.cards
+    registry, folder = project.registry, project.cards
     card_names = dict.fromkeys(registry.model(name).card_name for name in names or registry.models)
     paths = [folder / f"{name}.md" for name in card_names]
     with locked("cards", "updating a card"):

@@ -1,7 +1,7 @@
 """Carry out a plan. Each target is loaded once for all of its steps, and one's failure does not stop the next."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -74,20 +74,16 @@ class Execution:
     @contextmanager
     def _session(self, subject: Subject, folder: EntryFolder) -> Iterator[Session]:
         plan, target, progress = self.run.plan, subject.target, self.progress
-        session = partial(
-            Session, plan=plan, settings=subject.settings, state=self.state, folder=folder, progress=progress
-        )
+        session = partial(Session, plan, subject.settings, self.state, folder, progress)
         if plan.remote:
-            yield session(remote=plan.remote)
+            yield session(plan.remote)
         elif target:
             _require_same_as_before(target, read_record(folder.launch, Launch))
-            serving = (
-                nullcontext(self.server) if self.server else served(target, self.state, folder, plan.start, progress)
-            )
-            with serving as server:
+            with ExitStack() as stack:
+                server = self.server or stack.enter_context(served(target, self.state, folder, plan.start, progress))
                 if server.path != folder.path:  # a borrowed server: this run must stand on its own
                     write_record(folder.launch, server.launch)
-                yield session(remote=remote_of(target, server), target=target, server=server)
+                yield session(remote_of(target, server), target, server)
 
     def _perform_steps(self, session: Session) -> int:
         """Returns the entry's exit code."""

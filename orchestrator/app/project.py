@@ -5,14 +5,16 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from orchestrator import settings
 from orchestrator.engines.kinds import KINDS
 from orchestrator.engines.target import Target
+from orchestrator.host.halo import halo_memory
 from orchestrator.measure.suites import SUITES
 from orchestrator.registry.load import resolve
-from orchestrator.registry.locate import find_registry, packaged_registry
 from orchestrator.registry.overrides import Overrides, dotted, overridden
 from orchestrator.registry.schema import Registry, Vocabulary
-from orchestrator.registry.source import Source
+from orchestrator.registry.source import Source, packaged_registry
+from orchestrator.runs.folders import StateFolder
 
 DEFAULT_MODEL = "smollm2-135m"
 
@@ -21,14 +23,23 @@ def vocabulary() -> Vocabulary:
     return Vocabulary({kind: engine.sources for kind, engine in KINDS.items()}, SUITES)
 
 
+def _registry_in_this_folder() -> Path | None:
+    if Path("models.halo.toml").exists() and halo_memory():
+        return Path("models.halo.toml")
+    return Path("models.toml") if Path("models.toml").exists() else None
+
+
 class Project:
     def __init__(self, registry_path: Path | None = None) -> None:
-        self.location = find_registry(registry_path)
-        self.state = self.location.state
+        own = registry_path or settings.models_toml() or _registry_in_this_folder()
+        self.packaged = own is None  # the user has no registry, so ours is read and nothing is written beside it
+        self.path = (own or packaged_registry(halo=halo_memory() is not None)).expanduser().absolute()
+        self.state = StateFolder(settings.state_dir(None if self.packaged else self.path.parent))
+        self.cards = (self.state.path if self.packaged else self.path.parent) / "cards"
 
     @cached_property
     def registry(self) -> Registry:
-        return resolve(Source(self.location.path), vocabulary(), self.location.packaged)
+        return resolve(Source(self.path), vocabulary(), self.packaged)
 
     def target(self, name: str, overrides: Overrides | None = None) -> Target:
         model = self.registry.model(name)

@@ -113,8 +113,8 @@ def _resume(project: Project, folder: RunFolder, wanted: Plan) -> OpenRun:
 def detach(project: Project, run: OpenRun, junit: Path | None) -> int:
     """Hand the run to a process that the terminal cannot reach. Returns its pid."""
     argv = tools.python_module("orchestrator", "smoke", "--carry-on", run.folder.path)
-    if not project.location.packaged:
-        argv += ["--registry", str(project.location.path)]
+    if not project.packaged:
+        argv += ["--registry", str(project.path)]
     if junit:
         argv += ["--junit", str(junit)]
     with run.folder.console_log.open("ab") as log:

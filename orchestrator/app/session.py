@@ -22,16 +22,16 @@ from orchestrator.serving.server import Server
 from orchestrator.serving.start import served
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Session:
-    """`target` and `server` are None for a server at a URL."""
+    """What a step is given. `target` and `server` are None for a server at a URL."""
 
     plan: Plan
-    remote: Remote
     settings: GateSettings
     state: StateFolder
     folder: EntryFolder
     progress: Progress
+    remote: Remote
     target: Target | None = None
     server: Server | None = None
     handover: Handover = field(init=False)  # set by `hand_over`, which runs before every step but a gate

@@ -24,7 +24,7 @@ def unit_text(project: Project, name: str, assignments: list[str]) -> str:
     program, *arguments = python_module("orchestrator", "serve", name, "--foreground")
     arguments += [f"--set={assignment}" for assignment in assignments]
     environment = {
-        "LOCAL_LLM_MODELS_TOML": str(project.location.path),
+        "LOCAL_LLM_MODELS_TOML": str(project.path),
         "LOCAL_LLM_STATE_DIR": str(project.state.path),
         "LOCAL_LLM_CACHE_DIR": str(settings.cache_dir()),
         "LOCAL_LLM_MODELS_DIR": str(settings.models_dir()),

@@ -68,7 +68,7 @@ def _root(
 
 
 def build_app(wanted: str | None = None) -> typer.Typer:
-    """With only the wanted verb, if that is one: building them all takes a tenth of a quick verb's time."""
+    """The typer application. Given a verb, it holds only that one, since building them all is slow."""
     # Plain help: drawing it with rich would double the time that it takes.
     app = typer.Typer(cls=_Grouped, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
     app.callback()(_root)

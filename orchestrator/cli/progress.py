@@ -70,7 +70,7 @@ def _interrupt(*_: object) -> None:
 
 @contextmanager
 def reporting(live: bool = True) -> Iterator[Progress]:
-    """For long work, which a hang-up or SIGTERM ends as tidily as Ctrl-C does."""
+    """Show progress during long work, and let a hang-up or SIGTERM end that work as tidily as Ctrl-C does."""
     from orchestrator.host import processes
 
     processes.on_termination(_interrupt)

@@ -24,7 +24,7 @@ def remote_from(
     if url and model_id and not name:
         return Remote(endpoint=endpoint_at(url, model_id, api_key_env), claims=Claims(**claims))
     if not name or url or model_id:
-        raise BadInput("usage", "Give either NAME, or both --url and --model.", "See the verb's --help.")
+        raise BadInput("usage", "Give either NAME, or both --url and --model.", "`orchestrator list` shows the names.")
     if api_key_env or Claims(**claims) != Claims():
         raise BadInput("usage", "That option describes a server at --url.", f"For {name}, set it in the registry.")
     return None
@@ -60,7 +60,7 @@ def request_from(
 def grid_from(
     preset: str | None, lengths: str | None, contents: str | None, streams: str | None, **numbers: int | None
 ) -> Grid | None:
-    """None if no flag asks for a grid."""
+    """The benchmark grid that the flags describe, or None if none of them is given."""
     for content in o.words(contents):
         if content not in CONTENTS:
             raise BadInput("usage", f"There is no content {content}.", did_you_mean(content, CONTENTS))

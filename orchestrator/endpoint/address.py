@@ -11,7 +11,7 @@ Message = dict[str, Any]
 
 
 class Endpoint(Struct, frozen=True):
-    """`request_fields` are settings that the engine takes only per request, so every client must send them."""
+    """A served model's address. `request_fields` are settings that every client must send with each request."""
 
     base_url: str
     model: str

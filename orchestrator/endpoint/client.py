@@ -18,7 +18,7 @@ DEFAULT_TIMEOUT_S = 1800.0  # a cold 110K-token prompt takes five minutes on a G
 
 
 class Client:
-    """Safe to share between threads. `timeout_s` is the longest that the server may stay silent."""
+    """A client for one endpoint, safe to share between threads. `timeout_s` is the longest silence allowed."""
 
     def __init__(self, endpoint: Endpoint, timeout_s: float = DEFAULT_TIMEOUT_S) -> None:
         self.endpoint = endpoint
@@ -87,7 +87,9 @@ class Client:
 
     def ask(self, path: str, body: object = None, timeout_s: float = 60) -> httpx.Response | None:
         """GET, or POST with a body, relative to the server's root. None if it did not answer."""
-        url = self.endpoint.base_url + path[3:] if path.startswith("/v1/") else self.endpoint.root_url + path
+        url = self.endpoint.root_url + path
+        if path.startswith("/v1/"):  # the API may have been given another prefix
+            url = self.endpoint.base_url + path.removeprefix("/v1")
         try:
             return self._http.request("GET" if body is None else "POST", url, json=body, timeout=timeout_s)
         except (httpx.HTTPError, httpx.InvalidURL):

@@ -20,7 +20,7 @@ class ToolCall(Struct):
 
 
 class Reply(Struct, kw_only=True):
-    """Counters are the server's own, and None where it gave none. Times run from sending the request."""
+    """One reply. Token counts are the server's own, or None. Times run from when the request was sent."""
 
     content: str = ""
     reasoning: str = ""

@@ -9,7 +9,7 @@ _CHARACTERS_PER_TOKEN = 3  # low for prose, so that an estimated prompt rarely o
 
 
 class TokenCounter:
-    """`exact` is false for a server with no tokenizer endpoint, whose counts are estimates."""
+    """Counts tokens with the server's tokenizer. Without one it estimates, and `exact` is false."""
 
     def __init__(self, client: Client) -> None:
         self._client = client

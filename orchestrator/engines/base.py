@@ -39,7 +39,7 @@ class Engine(ABC):
     takes_allowance: ClassVar[bool] = False  # whether its command line depends on the fit
 
     def __init__(self, model: Model, winning_keys: tuple[str, ...] = ()) -> None:
-        """`extra_args` normally has the last word. It does not over the keys in `winning_keys`."""
+        """Refuses keys that this engine lacks. Flags in `extra_args` that contradict `winning_keys` are dropped."""
         for key in model.keys_in_use():
             if key not in self.keys and key.partition(".")[0] not in _COMMON_KEYS:
                 message = f"{model.label}: {self.title} has no {key}, and no equivalent."
@@ -67,15 +67,15 @@ class Engine(ABC):
 
     @abstractmethod
     def resolve_knobs(self) -> Knobs:
-        """Needs no installation, weights or network. Callers read the result as `Target.knobs`."""
+        """Work out the knobs, with no installation, weights or network. Callers read `Target.knobs`."""
 
     @abstractmethod
     def installed(self) -> Installation | None:
-        """Raises if what is there is not the pin."""
+        """The installed engine, or None. Raises if what is installed is not the pin."""
 
     @abstractmethod
     def install(self, progress: Progress) -> Installation:
-        """Called when `installed` has found nothing."""
+        """Install the pin. It is called when `installed` has found nothing."""
 
     @abstractmethod
     def locate(self, *, refresh: bool = False) -> Bundle:
@@ -86,13 +86,13 @@ class Engine(ABC):
 
     @abstractmethod
     def size(self, bundle: Bundle, installation: Installation | None) -> Sizing:
-        """By the engine's own dry run if it is installed and has one, else by formula."""
+        """The memory needed: by the engine's own dry run if it is installed and has one, else by formula."""
 
     @abstractmethod
     def invocation(
         self, bundle: Bundle | None, installation: Installation | None, allowance: Allowance | None
     ) -> Invocation:
-        """What is not known yet appears as a placeholder in angle brackets."""
+        """What to run. Whatever is not known yet appears as a placeholder in angle brackets."""
 
     @abstractmethod
     def check_flags(self, installation: Installation) -> None:
@@ -104,7 +104,7 @@ class Engine(ABC):
 
     @abstractmethod
     def speculation_methods(self, installation: Installation) -> list[str] | None:
-        """None if the build does not say."""
+        """The methods of speculation that this build has, or None if it does not say."""
 
     def promised_context(self, knobs: Knobs, sizing: Sizing) -> int | None:
         """The tokens that each request is owed, which the gate holds the server to."""
@@ -113,7 +113,7 @@ class Engine(ABC):
         return knobs.ctx_per_slot
 
     def uses_gpu(self, observed: LogFacts) -> bool | None:
-        """None if the log does not say."""
+        """Whether any of the weights landed on a GPU, or None if the log does not say."""
         return None
 
     def group_of(self, flag: str) -> str | None:

@@ -29,7 +29,7 @@ class Knobs(Struct, frozen=True, kw_only=True):
 
 
 def budget_in_force(reasoning: Switch, budget: int | None) -> int | None:
-    """None where thinking is off or unlimited."""
+    """The cap on thinking tokens, or None where thinking is off or unlimited."""
     if reasoning == "off" or budget is None or budget < 0:
         return None
     return budget

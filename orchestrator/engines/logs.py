@@ -28,14 +28,20 @@ class Phase(StrEnum):
 
 
 class Cause(Struct, frozen=True):
-    """A known way to fail. `summary` and `fix` may use the pattern's named groups."""
+    """A known way to fail. `summary` and `fix` may use the named groups of its signs' patterns."""
 
     name: str
-    keyword: str  # a literal part of the pattern, which the scan looks for
-    pattern: str
     summary: str
     fix: str
     fatal: bool = True
+
+
+class Sign(Struct, frozen=True):
+    """A line that shows a cause: it holds `keyword`, which the scan looks for, and matches `pattern`."""
+
+    cause: Cause
+    keyword: str
+    pattern: str = ""
 
 
 class LogFacts(Struct, kw_only=True):
@@ -71,12 +77,13 @@ class LogFacts(Struct, kw_only=True):
         """Weights that the kernel counts as page cache, and so as available."""
         return self.by_device.get("weights", {}).get("CPU_Mapped", 0)
 
-    def note_cause(self, line: str, causes: Iterable[Cause]) -> None:
-        """The first fatal line is the root cause; those after it are its echoes."""
+    def note_cause(self, line: str, signs: Iterable[Sign]) -> None:
+        """Record the failure that this line shows, if any. The first fatal line wins, since later ones echo it."""
         if self.outcome == "fatal":
             return
-        for cause in causes:
-            if cause.keyword in line and (match := re.search(cause.pattern, line)):
+        for sign in signs:
+            if sign.keyword in line and (match := re.search(sign.pattern, line)):
+                cause = sign.cause
                 self.details = {name: value for name, value in match.groupdict().items() if value}
                 self.cause, self.said = cause.name, line[:500]
                 self.summary, self.fix = (text.format(**match.groupdict("")) for text in (cause.summary, cause.fix))
@@ -84,7 +91,7 @@ class LogFacts(Struct, kw_only=True):
                 return
 
     def forgive_cpu_fallback(self) -> None:
-        """For a server that was meant for the CPU."""
+        """Forget that no GPU was found, for a server that was meant to run on the CPU."""
         if self.cause == "cpu_fallback":
             self.outcome = "ready"
             self.cause = self.summary = self.said = self.fix = None

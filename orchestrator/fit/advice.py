@@ -31,7 +31,7 @@ class Option(Struct, frozen=True):
 
 
 class Advice(Struct, frozen=True, kw_only=True):
-    """`max_ctx` is the largest context that `fits`; if none does, the largest that is `tight`."""
+    """What to change. `max_ctx` is the largest context that `fits`, or else the largest that is `tight`."""
 
     max_ctx: int | None = None
     max_ctx_verdict: Verdict | None = None
@@ -41,7 +41,7 @@ class Advice(Struct, frozen=True, kw_only=True):
 
 
 def advise(sized: Sized, box: Box, others: Sequence[Sizing] = ()) -> Advice:
-    """`others` are served beside it, and stay as they are."""
+    """Advice for one target, with `others` served beside it and left as they are."""
     what_if = _WhatIf(sized, box, others)
     advice = Advice(kv_types=what_if.smaller_kv_types(), cache_ram_mib=what_if.prompt_cache_cap())
     if box.bandwidth_gb_s and sized.sizing.active_bytes:
@@ -77,7 +77,7 @@ def _shifted(sizing: Sizing, **changes: float) -> Sizing:
 
 
 class _WhatIf:
-    """A dry run takes up to 0.3 s, so searches move the engine's figure by the formula's difference."""
+    """Sizes for other settings. A dry run is slow, so the engine's figure is moved by the formula's difference."""
 
     def __init__(self, sized: Sized, box: Box, others: Sequence[Sizing]) -> None:
         self.target = sized.target

@@ -15,7 +15,7 @@ class Sized(Struct, frozen=True):
 
 
 def size_target(target: Target, box: Box, method: SizingMethod | None = None) -> Sized:
-    """Another box has another build and backend, so the engine here is asked about it only on request."""
+    """Size a target for a box. A planned box has another build, so it gets the formula unless `method` insists."""
     asks_engine = method == "engine" or (method is None and not box.planned)
     installation = target.installation if asks_engine else None
     if installation:

@@ -30,7 +30,7 @@ class PoolFit(Struct, frozen=True, kw_only=True):
 
 
 class Fit(Struct, frozen=True, kw_only=True):
-    """`available_mib` and `headroom_mib` are those of the pool that decides the verdict."""
+    """A verdict with its figures. `available_mib` and `headroom_mib` are those of the pool that decides it."""
 
     verdict: Verdict
     method: str
@@ -55,7 +55,7 @@ class Fit(Struct, frozen=True, kw_only=True):
 
     @property
     def may_launch(self) -> bool:
-        """A small model of an unknown shape is worth the risk; one that takes half the pool is not."""
+        """Whether to launch without --force. A model of unknown shape may, if its weights take under half the pool."""
         return self.passed or (self.verdict == "unknown" and self.weights_mib <= self.pools[0].available_mib / 2)
 
     @property
@@ -67,7 +67,7 @@ class Fit(Struct, frozen=True, kw_only=True):
 
 
 def judge(sizings: Sequence[Sizing], box: Box) -> Fit:
-    """Several sizings are served together."""
+    """The verdict for these sizings, served together on this box."""
 
     def total(part: str) -> float:
         return round(float(sum(getattr(sizing, part) or 0 for sizing in sizings)), 2)

@@ -13,7 +13,7 @@ from orchestrator.units import MIB, MIB_PER_GIB
 
 
 class Box(Struct, frozen=True):
-    """`host` is None for a planned card, whose host we know nothing about. Bandwidth is the maker's rating."""
+    """A machine's memory pools. `host` is None for a planned card. Bandwidth is the maker's rating."""
 
     name: str
     host: Pool | None

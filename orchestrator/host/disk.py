@@ -15,7 +15,7 @@ def free_bytes(path: Path) -> int:
 
 
 def supports_sparse_files(folder: Path) -> bool:
-    """Found by trying a small one: without support, extending a file to 97 GB would write 97 GB."""
+    """Whether a file here can have a hole. If not, extending one to 97 GB would write 97 GB."""
     if sys.platform == "win32":
         return False  # a file there is sparse only when marked so, and Python's truncate writes zeros regardless
     probe = folder / "sparse-probe"

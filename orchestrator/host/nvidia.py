@@ -11,7 +11,7 @@ from orchestrator.units import MIB
 
 
 class NvidiaGpu(Struct, frozen=True):
-    """`pool` is None for a GPU that shares the host's memory."""
+    """One GPU. `pool` is None if it shares the host's memory."""
 
     name: str
     pool: Pool | None
@@ -54,7 +54,8 @@ def _visible(uuids: list[str]) -> list[int]:
         return list(range(len(uuids)))
     indexes = []
     for word in map(str.strip, wanted.split(",")):
-        found = [i for i, uuid in enumerate(uuids) if word == str(i) or (word[:4] == "GPU-" and uuid.startswith(word))]
+        is_uuid = word.startswith("GPU-")
+        found = [i for i, uuid in enumerate(uuids) if word == str(i) or (is_uuid and uuid.startswith(word))]
         if not found:
             break  # as CUDA does at the first entry that names nothing
         indexes.append(found[0])

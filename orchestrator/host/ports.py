@@ -63,7 +63,7 @@ def is_taken(host: str, port: int) -> bool:
 
 
 def is_held(host: str, port: int) -> bool:
-    """Taken by a listener, as opposed to the closed connections of a server that has gone."""
+    """Whether something listens there. A port can also be taken by the closed connections of a server that has gone."""
     return is_taken(host, port) and bool(listeners(host, port))
 
 

@@ -58,7 +58,7 @@ def descendants(root: ProcessId) -> list[ProcessId]:
 
 
 def family(roots: Iterable[ProcessId]) -> list[ProcessId]:
-    """Those of `roots` that live, with all that they started."""
+    """The processes in `roots` that are alive, and all of their descendants."""
     members = {member for root in roots for member in (root, *descendants(root))}
     return [member for member in members if member.alive]
 
@@ -66,7 +66,8 @@ def family(roots: Iterable[ProcessId]) -> list[ProcessId]:
 def send(target: ProcessId, *, kill: bool = False) -> None:
     with suppress(psutil.Error):
         if process := target.find():
-            process.kill() if kill else process.terminate()
+            send_signal = process.kill if kill else process.terminate
+            send_signal()
 
 
 def wait_until(condition: Callable[[], object], timeout_s: float, interval_s: float = 0.02) -> bool:
@@ -79,7 +80,7 @@ def wait_until(condition: Callable[[], object], timeout_s: float, interval_s: fl
 
 
 def end_all(find_members: Callable[[], list[ProcessId]], grace_s: float, timeout_s: float = 120) -> bool:
-    """Ask, then kill. Members are looked up afresh each time, because a dying parent can still fork."""
+    """Ask processes to end, then kill them. They are looked up afresh each time, since a dying parent can fork."""
     if grace_s:
         for member in find_members():
             send(member)

@@ -10,7 +10,7 @@ _SHM = Path("/dev/shm")
 
 
 def existing() -> dict[int, Path]:
-    """By inode, because a semaphore is mapped under a temporary name and then linked to its real one."""
+    """The files in /dev/shm, by inode: a semaphore is mapped under one name and then linked to another."""
     files = {}
     for path in _SHM.glob("*"):
         with suppress(OSError):

@@ -27,25 +27,23 @@ def logout_risk(root: Path = Path("/")) -> str | None:
 
 
 def _kills_user_processes(root: Path, user: str) -> bool:
-    drop_ins = [
-        path for base in ("usr/lib", "run", "etc") for path in root.glob(f"{base}/systemd/logind.conf.d/*.conf")
-    ]
+    folders = [root / base / "systemd/logind.conf.d" for base in ("usr/lib", "run", "etc")]
+    drop_ins = [path for folder in folders for path in folder.glob("*.conf")]
     values = {"KillUserProcesses": "no", "KillExcludeUsers": "root"}
     for path in (root / "etc/systemd/logind.conf", *sorted(drop_ins, key=lambda path: path.name)):
         with suppress(OSError):
             values |= dict(re.findall(r"^\s*(\w+)\s*=\s*(.*?)\s*$", path.read_text(), re.MULTILINE))
-    return values["KillUserProcesses"].lower() in ("yes", "true", "1", "on") and (
-        user not in values["KillExcludeUsers"].split()
-    )
+    kills = values["KillUserProcesses"].lower() in ("yes", "true", "1", "on")
+    return kills and user not in values["KillExcludeUsers"].split()
 
 
 def swap_devices(root: Path = Path("/")) -> list[str] | None:
-    """None where the system does not say."""
+    """The swap devices in use, or None where the system does not say."""
     swaps = root / "proc/swaps"
     return [line.split()[0] for line in swaps.read_text().splitlines()[1:]] if swaps.exists() else None
 
 
 def earlyoom_arguments() -> list[str] | None:
-    """None when it is not running."""
+    """earlyoom's command line, or None if it is not running."""
     processes = psutil.process_iter(["name", "cmdline"])
     return next((p.info["cmdline"] or [] for p in processes if p.info["name"] == "earlyoom"), None)

@@ -47,9 +47,8 @@ class Checker(msgspec.Struct, frozen=True):
             raise self.error(keys, "wrong_type", f"{keys[-1]} must be a table.", f"Write it as [{'.'.join(keys)}].")
         for key in raw:
             if key not in fields_of(table):
-                raise self.error(
-                    (*keys, key), "unknown_key", f"unknown key {key}.", did_you_mean(key, fields_of(table))
-                )
+                hint = did_you_mean(key, fields_of(table))
+                raise self.error((*keys, key), "unknown_key", f"unknown key {key}.", hint)
         return {key: self._value((*keys, key), value, table) for key, value in raw.items()}
 
     def _value(self, keys: Keys, value: Any, table: type[Table]) -> Any:
@@ -64,12 +63,10 @@ class Checker(msgspec.Struct, frozen=True):
         if isinstance(value, str) and key not in _FREE_TEXT + _COMMAND_LINES and re.search(r"[\x00-\x1f]", value):
             # A Windows path such as "D:\new\test.gguf" is valid TOML, with a line feed and a tab in it.
             raise self.error(keys, "bad_value", f"{key} holds a control character.", BACKSLASH_HINT)
-        names = {
-            (EngineSettings, "kind"): self.vocabulary.engine_sources,
-            (GateSettings, "corpus"): self.vocabulary.corpora,
-        }
-        if (table, key) in names:
-            return self._one_of(keys, value, names[table, key])
+        if (table, key) == (EngineSettings, "kind"):
+            return self._one_of(keys, value, self.vocabulary.engine_sources)
+        if (table, key) == (GateSettings, "corpus"):
+            return self._one_of(keys, value, self.vocabulary.corpora)
         is_list = isinstance(kinds[0], types.VarTupleType) and key not in _COMMAND_LINES
         if is_list and self.commas_make_lists and isinstance(value, str):
             value = [item.strip() for item in value.split(",")]

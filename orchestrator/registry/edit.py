@@ -10,9 +10,8 @@ import tomlkit
 from orchestrator.errors import BadInput
 from orchestrator.host.ports import is_taken
 from orchestrator.registry.load import resolve
-from orchestrator.registry.locate import packaged_registry
 from orchestrator.registry.schema import NOTHINK, Registry
-from orchestrator.registry.source import MAX_REGISTRY_BYTES, Source
+from orchestrator.registry.source import MAX_REGISTRY_BYTES, Source, packaged_registry
 from orchestrator.runs.locks import locked
 from orchestrator.textfile import read_text_file, write_atomically
 

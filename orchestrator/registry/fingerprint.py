@@ -21,7 +21,7 @@ _ALWAYS_COUNTED = {
 
 
 def configuration_of(model: Model, *, with_gate: bool = False) -> str:
-    """Moving the entry within its file, or editing a comment, does not change it. Editing its template does."""
+    """The entry's fingerprint. It covers the template's text, and not the entry's place in its file."""
     counted = _counted(model)
     if not with_gate:
         del counted["gate"]

@@ -61,7 +61,7 @@ def resolve(source: Source, vocabulary: Vocabulary, packaged: bool = False) -> R
 
 
 def _named_tables(source: Source, section: str, document: dict[str, Any], table: type) -> dict[str, tuple[Keys, Any]]:
-    """TOML reads [models.qwen3.5-27b] as a table inside "qwen3", so such parts are joined into one name again."""
+    """A section's tables by name. TOML nests [models.qwen3.5-27b] in "qwen3", so such parts are joined again."""
     found: dict[str, tuple[Keys, Any]] = {}
     known = fields_of(table)
 

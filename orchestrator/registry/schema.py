@@ -67,7 +67,7 @@ class EngineSettings(Table, frozen=True):
 
 
 class ModelSettings(Table, frozen=True):
-    """None leaves a knob to the engine."""
+    """The keys of a model's table. None leaves a knob to the engine."""
 
     engine: str | None = None
     kind: Kind = "chat"

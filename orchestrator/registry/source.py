@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.errors import BadInput
+from orchestrator.settings import DATA_DIR
 from orchestrator.textfile import read_text_file
 from orchestrator.units import MIB
 
@@ -20,10 +21,16 @@ _ASSIGNMENT = re.compile(rf"\s*({_DOTTED})\s*=")
 BACKSLASH_HINT = r"In double quotes a backslash starts an escape. Use single quotes: 'C:\models\new.gguf'"
 
 
+def packaged_registry(halo: bool) -> Path:
+    name = "models.halo.toml" if halo else "models.toml"
+    # A wheel carries the repository's two registries as package data.
+    return next(path for path in (DATA_DIR / name, DATA_DIR.parents[1] / name) if path.exists())
+
+
 class Source:
     def __init__(self, path: Path, text: str | None = None) -> None:
         self.path = path
-        self.text = read_text_file(path, "registry", MAX_REGISTRY_BYTES).unix_text if text is None else text
+        self.text = text or read_text_file(path, "registry", MAX_REGISTRY_BYTES).unix_text
         self._lines: dict[Keys, int] = {}
         self._index_lines()
 

@@ -78,7 +78,7 @@ class StateFolder(Struct, frozen=True):
                 path = runs / f"{name}-{attempt}"
 
     def runs(self) -> list[RunFolder]:
-        """Oldest first."""
+        """Every run that has a record, oldest first."""
         return [RunFolder(record.parent) for record in sorted((self.path / "runs").glob("*/run.json"))]
 
     def server(self, name: str) -> Path:

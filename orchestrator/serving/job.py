@@ -11,7 +11,7 @@ READY, DETACH = b"ready\n", b"detach\n"
 
 
 class Job(Struct, frozen=True, kw_only=True):
-    """Sent through a pipe and never stored: `env` may hold a key."""
+    """What a supervisor is to run. It is sent through a pipe and never stored, since `env` may hold a key."""
 
     folder: str
     cwd: str
@@ -39,7 +39,7 @@ class Ending(Struct, frozen=True):
 
 
 class ProcessRecord(Struct, kw_only=True):
-    """`members` and `shared_memory` let another command finish the job if the supervisor itself is killed."""
+    """What a supervisor has seen. Another command can clean up from it if the supervisor is killed."""
 
     engine: ProcessId | None = None
     members: list[ProcessId] = []

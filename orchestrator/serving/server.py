@@ -67,7 +67,7 @@ class Server(Struct, frozen=True, kw_only=True):
 
     @property
     def ending(self) -> Ending | None:
-        """None while it runs. A supervisor records the ending as its last act, and may outlive that by a moment."""
+        """How it ended, or None while it runs. A supervisor outlives its record of the ending by a moment."""
         supervised = self.supervisor.alive  # asked first: once this is false, the record is final
         recorded = self.process.ending
         if recorded or supervised:
@@ -125,7 +125,7 @@ class Server(Struct, frozen=True, kw_only=True):
             raise self.failure()
 
     def stop(self) -> None:
-        """Returns when its processes are gone and its memory is really free."""
+        """Stop it, and return when its processes are gone and its memory is really free."""
         was_running = self.supervisor.alive
         processes.send(self.supervisor)
         processes.wait_until(lambda: not self.supervisor.alive, _STOP_TIMEOUT_S)
@@ -152,7 +152,7 @@ class Server(Struct, frozen=True, kw_only=True):
 
 
 def _wait_for_memory_to_settle() -> None:
-    """A GPU driver gives memory back a moment after its process has gone."""
+    """Wait until free memory stops rising. A GPU driver gives it back a moment after the process has gone."""
     samples = [-float("inf")]
 
     def settled() -> bool:

@@ -62,7 +62,7 @@ def _is_healthy(client: Client) -> bool:
 
 
 def _require_our_port(server: Server) -> None:
-    """Some builds share a port in silence, and then an older server gives the answers."""
+    """Fail if another process also listens there. Some builds share a port in silence."""
     ours: set[int | None] = {member.pid for member in server.members()}
     if server.process.cleanup_argv:  # a container's processes are not ours to see; the gate checks the model's name
         return

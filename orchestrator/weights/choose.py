@@ -33,7 +33,8 @@ def choose_gguf(repo: str, files: list[WeightFile], name: str | None, quant: str
     by_name = {file.name: file for file in files}
     candidates = gguf_models(files)
     if name:
-        matches = [name] if name in by_name else [n for n in by_name if PurePosixPath(n).name.lower() == name.lower()]
+        in_any_folder = [path for path in by_name if PurePosixPath(path).name.lower() == name.lower()]
+        matches = [name] if name in by_name else in_any_folder
         if not matches:
             raise BadInput("missing_file", f"{repo} has no file {name}.", did_you_mean(name, candidates))
     elif quant:

@@ -24,9 +24,8 @@ def is_transient(error: BaseException) -> bool:
 
 
 def retrying() -> Retrying:
-    return Retrying(
-        retry=retry_if_exception(is_transient), stop=stop_after_attempt(4), wait=wait_exponential(0.25), reraise=True
-    )
+    retry = retry_if_exception(is_transient)
+    return Retrying(retry=retry, stop=stop_after_attempt(4), wait=wait_exponential(0.25), reraise=True)
 
 
 def partial_path(path: Path) -> Path:
@@ -42,7 +41,7 @@ def download(
     sha256: str | None = None,
     headers: dict[str, str] | None = None,
 ) -> str:
-    """Returns the file's sha256. HTTP errors are left to the caller, who knows what they mean."""
+    """Download a file and return its sha256. HTTP errors are left to the caller, who knows what they mean."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = partial_path(path)
 
@@ -68,7 +67,9 @@ def _fetch_rest(
     have = partial.stat().st_size if partial.exists() else 0
     if size and have >= size:
         return
-    headers = headers | {"Accept-Encoding": "identity"} | ({"Range": f"bytes={have}-"} if have else {})
+    headers = headers | {"Accept-Encoding": "identity"}
+    if have:
+        headers["Range"] = f"bytes={have}-"
     with httpx.stream("GET", url, headers=headers, follow_redirects=True, timeout=TIMEOUT) as response:
         response.raise_for_status()
         resumed = response.status_code == httpx.codes.PARTIAL_CONTENT

@@ -9,7 +9,7 @@ Format = Literal["gguf", "safetensors"]
 
 
 class WeightFile(Struct, frozen=True):
-    """`name` is relative to the repository or folder. `sha256` is the hub's, where it gives one."""
+    """One file. `name` is relative to its repository or folder, and `sha256` is the hub's if it gives one."""
 
     name: str
     size_bytes: int

@@ -82,7 +82,7 @@ def read_header(chunks: Iterator[bytes], file_bytes: int, name: str) -> Header:
 
 
 def _least_size_of_last(tensors: list[Tensor], alignment: int) -> float:
-    """Judged by the other tensors of its type, since we keep no table of types."""
+    """The fewest bytes that the last tensor can take, judged by the other tensors of its type."""
     *others, last = tensors
     rates = [(t.size_bytes - alignment) / max(math.prod(t.shape), 1) for t in others if t.type_id == last.type_id]
     return max(1, min(rates, default=0) * math.prod(last.shape))
@@ -90,14 +90,15 @@ def _least_size_of_last(tensors: list[Tensor], alignment: int) -> float:
 
 class _Cursor:
     def __init__(self, chunks: Iterator[bytes], file_bytes: int, name: str) -> None:
-        self._chunks, self._file_bytes, self._name = chunks, file_bytes, name
+        self._chunks = chunks
+        self._file_bytes = file_bytes
+        self._name = name
         self.data = bytearray()
         self.position = 0
 
     def refusal(self, problem: str) -> BadInput:
-        return BadInput(
-            "bad_gguf", f"{self._name} {problem}.", "Download it again, or check that it is the right file."
-        )
+        hint = "Download it again, or check that it is the right file."
+        return BadInput("bad_gguf", f"{self._name} {problem}.", hint)
 
     def _reach(self, end: int) -> None:
         if end > MAX_HEADER_BYTES:

@@ -103,7 +103,8 @@ def fetch(weights: Weights, progress: Progress) -> None:
         missing = weights.missing
         partials = [partial_path(weights.folder / file.name) for file in missing]
         needed = sum(file.size_bytes for file in missing) - sum(p.stat().st_size for p in partials if p.exists())
-        if needed + min(needed, _SPARE_DISK_BYTES) > (free := free_bytes(weights.folder)):
+        free = free_bytes(weights.folder)
+        if needed + min(needed, _SPARE_DISK_BYTES) > free:
             message = f"{weights.repo} needs {format_bytes(needed)} of disk, and {format_bytes(free)} is free."
             raise Failure("disk_full", message, f"Free space at {weights.folder}, or set LOCAL_LLM_MODELS_DIR.")
         for file in missing:

@@ -45,7 +45,7 @@ def find_local(wanted: Wanted) -> Path | None:
 
 
 def locate(wanted: Wanted, *, prefer_gguf: bool = True, refresh: bool = False) -> Weights:
-    """Weights that are already downloaded stay at their revision until `refresh` asks the hub again."""
+    """Find the files. Downloaded weights stay at their revision until `refresh` asks the hub again."""
     if path := find_local(wanted):
         return local_weights(path)
     if not wanted.repo:

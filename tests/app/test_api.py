@@ -7,7 +7,6 @@ from orchestrator import api
 from orchestrator.errors import BadInput, Failure, Refused
 from orchestrator.host.processes import wait_until
 from tests.support import fake_engine
-from tests.support.filings import annual_report
 from tests.support.scripted import changing
 
 GRID = api.Grid(lengths=(256,), contents=("prose",), streams=(1,), repeats=1, output_tokens=4)
@@ -24,10 +23,9 @@ def recorded_verbs(project):
     return sorted(json.loads(path.read_text())["verb"] for path in project.state.glob("runs/*/run.json"))
 
 
+@pytest.mark.alone
 def test_one_real_load_is_fitted_gated_measured_recorded_and_cleaned_up(real):
-    (real.path / "short.htm").write_bytes(annual_report(filler_paragraphs=4))
-    real.run("filings", "import", "short.htm")
-    real.model("tiny", gate=real.tables["models"]["tiny"]["gate"] | {"corpus": "imported", "min_cache_ratio": 0.5})
+    real.shorten_gate()
     assert api.fit("tiny", registry=real.registry_path).passed
     with api.serve("tiny-nothink", registry=real.registry_path) as served:
         assert api.gate(served).passed

@@ -10,6 +10,7 @@ from tests.support import fake_engine
 from tests.support.models import huge_model
 
 
+@pytest.mark.alone
 def test_the_real_pair_passes_and_its_card_is_written(real):
     done = real.run_apart("smoke", "tiny", "--json")
     found = json.loads(done.stdout)

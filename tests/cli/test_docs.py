@@ -41,7 +41,7 @@ def test_the_registry_reference_has_every_key_with_its_default(heading, table):
 
 
 def test_every_cause_variable_field_and_dimension_is_documented():
-    makers = ("BadInput", "Failure", "Refused", "Cause", "_cause")
+    makers = ("BadInput", "Failure", "Refused", "Cause", "_sign")
     calls = [node for text in SOURCE for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Call)]
     causes = [
         c.args[0].value for c in calls if getattr(c.func, "id", "") in makers and isinstance(c.args[0], ast.Constant)

@@ -12,6 +12,8 @@ import pytest
 from orchestrator.host.memory import host_pool
 from orchestrator.host.processes import wait_until
 
+pytestmark = pytest.mark.alone
+
 
 def test_serve_status_log_swap_and_stop(real):
     real.env["LLAMA_ARG_N_PREDICT"] = "1"

@@ -21,6 +21,7 @@ import tomlkit
 from orchestrator.app.project import Project as Opened
 from orchestrator.cli import main, output
 from orchestrator.host.ports import is_taken
+from tests.support.filings import annual_report
 
 ROOT = Path(__file__).parents[2]
 TEST_CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "llm-orchestrator-tests"
@@ -87,6 +88,13 @@ class Project:
         self.engine("cpu", bin_dir=tiny.bin_dir, version="1")
         self.model("tiny", **default | {"repo": None, "revision": None, "file": tiny.weights, "port": self.port})
         self.model("tiny-nothink", extends="tiny", reasoning="off", primary=True)
+
+    def shorten_gate(self):
+        """Six questions on two short filings, for a fault that shows as well on those as on all 22."""
+        for ticker in ("ONE", "TWO"):
+            (self.path / f"{ticker}.htm").write_bytes(annual_report(ticker, filler_paragraphs=4))
+            self.run("filings", "import", f"{ticker}.htm")
+        self.model("tiny", gate=self.tables["models"]["tiny"]["gate"] | {"corpus": "imported", "min_cache_ratio": 0.5})
 
     def entry(self, name):
         return load_registry(self.registry_path).model(name)

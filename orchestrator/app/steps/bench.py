@@ -16,9 +16,8 @@ from orchestrator.units import figure
 
 def _run(session: Session) -> BenchResult:
     folder, grid = session.folder, session.plan.grid or PRESETS["quick"]
-    result = run_grid(
-        session.handover, grid, folder.bench_requests, session.progress, session.settings.request_timeout_s
-    )
+    timeout_s = session.settings.request_timeout_s
+    result = run_grid(session.handover, grid, folder.bench_requests, session.progress, timeout_s)
     session.require_alive()  # rows from a server that died must not be left for `compare`
     write_rows(folder.bench_rows, result.rows)
     write_atomically(folder.bench_markdown, as_markdown(result).encode())

@@ -14,7 +14,8 @@ from orchestrator.units import figure, format_seconds
 
 
 def _run(session: Session) -> GateResult:
-    with lowest_headroom(session.server.launch) if session.server else nullcontext(lambda: None) as lowest_mib:
+    watching_memory = lowest_headroom(session.server.launch) if session.server else nullcontext(lambda: None)
+    with watching_memory as lowest_mib:
         result = run_gate(
             session.remote.endpoint,
             session.remote.claims,

@@ -71,9 +71,8 @@ def fit(
         quants=quants,
     )
     found = fitting.apply_fit(project, question) if apply else fitting.fit(project, question)
-    return respond(
-        as_json, fit_json(question, found), lambda: show_fit(question, found, apply), int(not found.fit.passed)
-    )
+    exit_code = int(not found.fit.passed)
+    return respond(as_json, fit_json(question, found), lambda: show_fit(question, found, apply), exit_code)
 
 
 def pull(

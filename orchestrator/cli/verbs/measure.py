@@ -43,9 +43,8 @@ def gate(
     from orchestrator.cli.requests import remote_from, request_from, start_from
     from orchestrator.cli.views.results import respond_with
 
-    remote = remote_from(
-        name, url, model, api_key_env, kind=kind, reasoning=reasoning, reasoning_budget=reasoning_budget
-    )
+    claims = {"kind": kind, "reasoning": reasoning, "reasoning_budget": reasoning_budget}
+    remote = remote_from(name, url, model, api_key_env, **claims)
     flags: dict[str, object] = {
         "corpus": corpus,
         "prompt_tokens": prompt_tokens,
@@ -87,9 +86,8 @@ def evaluate(
 
     remote = remote_from(name, url, model, api_key_env)
     flags = {"corpus": corpus, "prompt_tokens": prompt_tokens, "max_tokens": max_tokens, "json_schema": json_schema}
-    request = request_from(
-        [name], remote, assignments, start_from(force, replace), flags | {"request_timeout_s": timeout}
-    )
+    start = start_from(force, replace)
+    request = request_from([name], remote, assignments, start, flags | {"request_timeout_s": timeout})
     with reporting() as progress:
         result = measuring.evaluate(o.open_project(registry), request, progress, resume=resume)
     return respond_with(result, as_json)
@@ -139,9 +137,8 @@ def bench(
 
     grid = grid_from(preset, lengths, contents, streams, repeats=repeats, output_tokens=output_tokens, seed=seed)
     if dry_run:
-        return respond_with_placeholders(
-            comparing.placeholder_rows(grid, name or model or "fixture", out), out, as_json
-        )
+        rows = comparing.placeholder_rows(grid, name or model or "fixture", out)
+        return respond_with_placeholders(rows, out, as_json)
     remote = remote_from(name, url, model, api_key_env)
     remote = remote and remote.for_measuring(spend=spend, self_hosted=self_hosted, speculative=speculative)
     flags = {"prompt_tokens": prompt_tokens, "advisory": o.words(advisory), "request_timeout_s": timeout}

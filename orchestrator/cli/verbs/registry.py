@@ -42,9 +42,8 @@ def add(
 
     project = o.open_project(registry)
     keys = {"engine": engine, "kind": kind, "repo": repo, "quant": quant, "file": file}
-    done = entries.add(
-        project, name, twin=twin, **keys, ctx_size=o.optional_count("--ctx", ctx), n_parallel=1, port=port
-    )
+    ctx_size = o.optional_count("--ctx", ctx)
+    done = entries.add(project, name, twin=twin, **keys, ctx_size=ctx_size, n_parallel=1, port=port)
 
     def draw() -> None:
         where = project.registry.model(name).where
@@ -68,16 +67,15 @@ def list_models(registry: o.RegistryPath = None, as_json: o.Json = False) -> int
             | {"repo": model.repo, "quant": model.quant, "file": model.file}
         )
         context = format_count(knobs.ctx_size) if knobs.ctx_size else "its own"
-        rows.append(
-            (model.name + " *" * model.primary, model.engine_spec.name, str(knobs.port), context, knobs.thinking)
-        )
+        name = f"{model.name} *" if model.primary else model.name
+        rows.append((name, model.engine_spec.name, str(knobs.port), context, knobs.thinking))
 
     def draw() -> None:
         table(("Model", "Engine", "Port", "Context", "Reasoning"), rows)
-        source = "the packaged registry" if project.location.packaged else project.location.path
+        source = "the packaged registry" if project.packaged else project.path
         say((f"* runs first. From {source}.", "dim"))
 
-    return respond(as_json, {"registry": project.location.path, "models": listed}, draw)
+    return respond(as_json, {"registry": project.path, "models": listed}, draw)
 
 
 def show(name: o.Name, assignments: o.Set = None, registry: o.RegistryPath = None, as_json: o.Json = False) -> int:

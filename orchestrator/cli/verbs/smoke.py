@@ -61,9 +61,8 @@ def smoke(
     if bench and not grid:
         grid = PRESETS["quick"]
     flags = {"corpus": corpus, "prompt_tokens": prompt_tokens}
-    request = request_from(
-        names or [], None, assignments, start_from(force, replace, health_timeout), flags, ignore_gate
-    )
+    start = start_from(force, replace, health_timeout)
+    request = request_from(names or [], None, assignments, start, flags, ignore_gate)
     plan = smoking.plan_smoke(project, request, full=full, grid=grid, resume=resume)
     if dry_run:
         return launch.respond_with_dry_run(smoking.dry_run(project, plan), as_json)

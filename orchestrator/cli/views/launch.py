@@ -35,7 +35,7 @@ def preview_json(found: Preview) -> dict[str, object]:
 
 
 def show_command(found: Preview) -> None:
-    """Only the command goes to stdout, so it can be piped to a shell."""
+    """Print the command to stdout and its notes to stderr, so that it can be piped to a shell."""
     recorded = found.command.recorded_environment()
     variables = [f"{name}={shlex.quote(recorded[name])}" for name in found.command.env]
     say(" ".join([*variables, shlex.join(found.command.argv)]))
@@ -49,9 +49,9 @@ def respond_with_dry_run(plan: "DryRun", as_json: bool) -> int:
         say(f"For each model in turn: {', '.join(plan.steps)}.")
         for found in plan.previews:
             size, engine = found.download_bytes, found.target.model.engine_spec.name
-            download = {None: "download size unknown", 0: "downloaded"}.get(
-                size, f"{format_bytes(size or 0)} to download"
-            )
+            download = "download size unknown"
+            if size is not None:
+                download = f"{format_bytes(size)} to download" if size else "downloaded"
             say("\n", (found.target.name, "bold"), f" (engine {engine}, {download})")
             show_command(found)
 

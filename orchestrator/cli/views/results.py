@@ -1,5 +1,6 @@
 """The results of runs."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -189,4 +190,5 @@ def _show_smoke(run: RunResult) -> None:
     table(("Model", "Gate", "Items", "Right", "Warm", "Prompt", "KV", "Headroom"), map(_smoke_row, run.entries))
     _show_overrides(run)
     for label, path in [("Run", run.run_dir), *(("Card", card) for card in run.cards)]:
-        say((f"{label}: {path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path}", "dim"))
+        shortest = str(path).removeprefix(f"{Path.cwd()}{os.sep}")
+        say((f"{label}: {shortest}", "dim"))

@@ -33,7 +33,7 @@ class Invocation(Struct, frozen=True, kw_only=True):
 
 
 class RemoteRank(Struct, frozen=True):
-    """`argv` runs here. It holds the rank alive for as long as lines reach its standard input."""
+    """A rank on another node. `argv` runs here, and keeps it alive while lines reach its standard input."""
 
     node: str
     argv: list[str]

@@ -151,7 +151,7 @@ def _sizes(model: Model, build: Build) -> list[object]:
 
 
 def _thinking(model: Model, extra: Flags, build: Build) -> tuple[list[object], dict[str, object]]:
-    """Flags, and arguments for the chat template."""
+    """The flags, and the chat template's arguments, that set how the model thinks."""
     reasoning = model.reasoning
     if reasoning is None and model.name.endswith(NOTHINK) and reasoning_of(extra) == "auto":
         reasoning = "off"
@@ -205,7 +205,7 @@ def reasoning_of(flags: Flags) -> Switch:
 
 
 def gpu_layers_of(flags: Flags) -> int | None:
-    """None leaves it to the engine, which offloads everything if it has a GPU."""
+    """How many layers go to the GPU. None leaves it to the engine, which offloads all if it has a GPU."""
     if flags.get("-ngl") in (None, "auto"):
         return None
     return ALL_LAYERS if flags.get("-ngl") in ("all", "-1") else flags.number("-ngl")

@@ -87,7 +87,7 @@ def _run(argv: list[str], model: Model, estimate: Sizing) -> Sizing:
 
 
 def _first_load(text: str) -> Iterator[str]:
-    """Without -fitp the tool goes on to try smaller settings, which are not the ones asked about."""
+    """The log of the settings that we asked about. Without -fitp the tool goes on to try smaller ones."""
     for line in text.splitlines():
         if "memory breakdown" in line:
             return

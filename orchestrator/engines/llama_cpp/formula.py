@@ -43,7 +43,7 @@ class Layout(Struct, frozen=True):
 
     @property
     def cells(self) -> int:
-        """In each stream of the cache."""
+        """How many tokens each stream of the cache holds."""
         return round_up(self.ctx_size // self.streams, _CELL_PADDING)
 
     @property
@@ -100,7 +100,7 @@ def size_by_formula(header: Header, flags: Flags) -> Sizing:
 
 
 def _keys_only(header: Header) -> bool:
-    """Latent attention keeps one compressed vector, which serves as key and value."""
+    """Whether the cache has no values. Latent attention keeps one compressed vector for key and value."""
     return header.architecture == "deepseek4" or header.get("attention.key_length_mla") is not None
 
 

@@ -20,7 +20,7 @@ SERVER, FIT_TOOL = "llama-server", "llama-fit-params"
 
 
 def stray_variables() -> tuple[str, ...]:
-    """llama.cpp reads flags from these."""
+    """The LLAMA_* variables in our environment, from which llama.cpp would read flags."""
     return tuple(sorted(name for name in os.environ if name.startswith("LLAMA_") and name != "LLAMA_CACHE"))
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from orchestrator.engines.llama_cpp.causes import CAUSES
+from orchestrator.engines.llama_cpp.causes import SIGNS
 from orchestrator.engines.logs import LogFacts, Phase, lines_with
 
 _MIB = r"\s*(\d{1,12}(?:\.\d+)?) MiB"
@@ -29,7 +29,7 @@ _PHASES = {
 }
 _KEYWORDS = (
     *("buffer size", "size =", "size  =", "model size:", "MiB free", "offloaded", "n_ctx ", "n_ctx_s", "n_slots"),
-    *("creating ", "fitting params", "loading model", "listening on", *_PHASES, *(cause.keyword for cause in CAUSES)),
+    *("creating ", "fitting params", "loading model", "listening on", *_PHASES, *(sign.keyword for sign in SIGNS)),
 )
 
 
@@ -57,7 +57,7 @@ class _Reader:
         self._dsv4_unfinished = False
 
     def take(self, line: str) -> None:
-        self.facts.note_cause(line, CAUSES)
+        self.facts.note_cause(line, SIGNS)
         if "listening on http" in line:
             self.facts.note_ready()
         if "fitting params to" in line:  # --fit logs a whole trial load between these lines

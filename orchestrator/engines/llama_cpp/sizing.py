@@ -41,10 +41,8 @@ def size(model: Model, bundle: Bundle, flags: Flags, installation: Installation 
         main = replace(main, host_mib=main.host_mib + beside_mib)
     if main.card_mib:
         main = replace(main, card_mib=(main.card_mib[0] + beside_mib, *main.card_mib[1:]))
-    cache_mib = _prompt_cache_mib(model, flags, installation)
-    return replace(
-        main, draft_mib=draft_mib, projector_mib=projector_mib, unknowns=unknowns, prompt_cache_mib=cache_mib
-    )
+    main = replace(main, draft_mib=draft_mib, projector_mib=projector_mib, unknowns=unknowns)
+    return replace(main, prompt_cache_mib=_prompt_cache_mib(model, flags, installation))
 
 
 def _prompt_cache_mib(model: Model, flags: Flags, installation: Installation | None) -> int:
@@ -82,7 +80,7 @@ def _draft(
 
 
 def _mtp_head_mib(model: Model, header: Header, main: Sizing) -> float:
-    """A second context: its own compute buffer, a cache for its layers, and a state to roll back to for each token."""
+    """The memory of MTP's second context: compute, a cache for its layers, and a state for each token."""
     heads = header.get("nextn_predict_layers", 0)
     if not heads:
         message = f"{model.name} cannot start: its weights have no multi-token-prediction head."

@@ -14,7 +14,7 @@ _BUILD_HINT = "Read the log, and run `orchestrator doctor` to check the build to
 
 
 def build_path() -> str:
-    """The Spark keeps nvcc off the default PATH."""
+    """PATH for a build, with CUDA's folder added: the Spark keeps nvcc off the default one."""
     return os.pathsep.join([os.environ.get("PATH", ""), "/usr/local/cuda/bin"])
 
 
@@ -41,9 +41,7 @@ def recipe(url: str, commit: str, cmake_args: tuple[str, ...]) -> Recipe:
         try:
             install.run("building llama-fit-params", [*make, "llama-fit-params"], _BUILD_HINT, env)
         except Failure:
-            install.progress.warn(
-                f"this commit builds no llama-fit-params, so fit will use its formula (see {install.log})"
-            )
+            install.progress.warn(f"this commit has no llama-fit-params, so fit will use its formula ({install.log})")
 
         server = next(work.rglob(executable(work, "llama-server").name), None)
         if server is None:

@@ -22,7 +22,7 @@ _ENGINE_FILE = re.compile(r"(?:lib)?(?:llama(?:-server|-fit-params|-common)?|ggm
 
 
 class Installation(Struct, frozen=True):
-    """`pin` says exactly what was installed."""
+    """An engine that is ready to run. `pin` says exactly which one it is."""
 
     pin: str
     bin_dir: Path
@@ -75,7 +75,7 @@ class Install:
 
 
 class Recipe(Struct, frozen=True):
-    """`key` is all that decides the result. `build` fills the install's folder."""
+    """How to install one pin. `key` holds all that decides the result, and `build` does the work."""
 
     key: object
     build: Callable[[Install], Installation]
@@ -130,7 +130,7 @@ def _is_intact(path: Path, seal: _Seal) -> bool:
 
 
 def this_platform() -> str:
-    """In conda's spelling, such as linux-64 or linux-aarch64."""
+    """This platform in conda's spelling, such as linux-64 or linux-aarch64."""
     system = {"win32": "win", "darwin": "osx"}.get(sys.platform, sys.platform)
     machine = platform.machine().lower()
     return system + "-" + {"x86_64": "64", "amd64": "64"}.get(machine, machine)

@@ -63,7 +63,7 @@ def canonical(flag: str) -> str:
 
 
 def human_number(text: str) -> int:
-    """vLLM's spelling: 1k is 1,000 and 1K is 1,024. `auto` becomes -1, which means the same."""
+    """A number as vLLM reads it: 1k is 1,000, 1K is 1,024, and `auto` is -1."""
     match = re.fullmatch(r"([\d.]+)([kmgKMG])", text)
     if not match:
         return -1 if text == "auto" else int(text)
@@ -118,7 +118,7 @@ def _template_kwargs(model: Model, users: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_memory(flags: Flags, allowance: Allowance | None) -> Flags:
-    """Both are needed: vLLM checks the utilisation against free memory even when it is given the KV bytes."""
+    """Add the KV bytes and the utilisation. vLLM checks the second against free memory even given the first."""
     kv_bytes: object = "<from the fit>"
     utilisation = kv_bytes
     if allowance:

@@ -71,7 +71,7 @@ class Vllm(Engine):
             if "--master-addr" not in flags:
                 arguments += ["--master-addr", nodes.head_address(model)]
         key_variables = {"VLLM_API_KEY": model.api_key_env} if model.api_key_env else {}
-        warnings = []
+        budget, warnings = knobs.reasoning_budget, []
         if "--gpu-memory-utilization" in flags:
             warnings.append("extra_args sets the memory utilisation, so vLLM's start-up check is not the fit's")
         if key_variables and knobs.host != "127.0.0.1":
@@ -83,7 +83,7 @@ class Vllm(Engine):
             tuning=flags.tuning("--served-model-name"),
             unset=("VLLM_API_KEY",),
             key_variables=key_variables,
-            request_fields={} if knobs.reasoning_budget is None else {"thinking_token_budget": knobs.reasoning_budget},
+            request_fields={} if budget is None else {"thinking_token_budget": budget},
             warnings=warnings,
         )
 

@@ -44,7 +44,8 @@ def install(spec: EngineSpec, progress: Progress) -> Installation:
 
 @cache
 def version_in(bin_dir: Path) -> str:
-    output = tools.capture([bin_dir / "python", "-P", "-c", VERSION_CODE]) if (bin_dir / "python").exists() else None
+    python = bin_dir / "python"
+    output = tools.capture([python, "-P", "-c", VERSION_CODE]) if python.exists() else None
     if output is None or output.exit_code:
         output = tools.capture([bin_dir / "vllm", "--version"], timeout_s=300)
     version = re.search(r"^\d+\.\d+\S*", output.stdout, re.MULTILINE)

@@ -4,60 +4,60 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from orchestrator.engines.logs import Cause, LogFacts, Phase, lines_with
+from orchestrator.engines.logs import Cause, LogFacts, Phase, Sign, lines_with
 from orchestrator.units import MIB_PER_GIB
 
 _SMALLER = "Lower ctx_size or n_parallel, or stop what else holds memory; `orchestrator fit` shows the plan."
 
 
-def _cause(name: str, keyword: str, summary: str, fix: str, pattern: str | None = None) -> Cause:
-    return Cause(name, keyword, pattern or re.escape(keyword), summary, fix)
+def _sign(name: str, keyword: str, summary: str, fix: str, pattern: str = "") -> Sign:
+    return Sign(Cause(name, summary, fix), keyword, pattern)
 
 
-CAUSES = (
-    _cause(
+SIGNS = (
+    _sign(
         "not_enough_kv_memory",
         "KV cache is needed",
         "one request needs {needed_gib} GiB of KV cache and it has {available_gib}",
         "Lower ctx_size, or raise --kv-cache-memory-bytes in extra_args.",
         r"max seq len \((?P<n_ctx>\d+)\), \((?P<needed_gib>[\d.]+) GiB.*?memory \((?P<available_gib>[\d.]+) GiB",
     ),
-    _cause("not_enough_kv_memory", "No available memory for the cache", "nothing is left for the KV cache", _SMALLER),
-    _cause("not_enough_kv_memory", "exceeds available Mamba cache", "its state cache is too small", _SMALLER),
-    _cause(
+    _sign("not_enough_kv_memory", "No available memory for the cache", "nothing is left for the KV cache", _SMALLER),
+    _sign("not_enough_kv_memory", "exceeds available Mamba cache", "its state cache is too small", _SMALLER),
+    _sign(
         "free_memory_below_utilization",
         "on startup is less",
         "only {free_gib} of {total_gib} GiB was free at start-up",
         "Look for a VLLM::EngineCore process left by an earlier server, and set drop_page_cache = true.",
         r"\((?P<free_gib>[\d.]+)/(?P<total_gib>[\d.]+) GiB\) on startup is less",
     ),
-    _cause(
+    _sign(
         "context_above_model_limit",
         "is greater than the derived max_model_len",
         "the context is longer than the model allows",
         "Lower ctx_size.",
     ),
-    _cause("out_of_memory", "not enough GPU memory", "it ran out of memory", _SMALLER),
-    _cause("out_of_memory", "CUDA out of memory", "it ran out of memory", _SMALLER),
-    _cause("out_of_memory", "Error in memory profiling", "free memory changed while it measured", "Start it again."),
-    _cause("bind_failed", "Address already in use", "its port is taken", "Stop what holds it, or use another port."),
-    _cause("no_device", "Failed to infer device type", "it found no GPU", "Check the driver: `orchestrator doctor`."),
-    _cause("no_device", "is larger than the number of available GPUs", "it has too few GPUs", "Set nodes."),
-    _cause("bad_parallelism", "must be divisible by tensor parallel", "the heads do not divide", "Use -pp instead."),
-    _cause("bad_parallelism", "Pipeline parallelism is not supported", "this model has no -pp", "Use -tp instead."),
-    _cause("node_unreachable", "Cannot provide a placement group", "Ray has too few nodes", "Use nodes, not Ray."),
-    _cause("node_unreachable", "Timed out waiting for engine core", "a rank never joined", "Read each rank's log."),
-    _cause("unknown_architecture", "are not supported for now", "it does not know this model", "Pin a newer vLLM."),
-    _cause(
+    _sign("out_of_memory", "not enough GPU memory", "it ran out of memory", _SMALLER),
+    _sign("out_of_memory", "CUDA out of memory", "it ran out of memory", _SMALLER),
+    _sign("out_of_memory", "Error in memory profiling", "free memory changed while it measured", "Start it again."),
+    _sign("bind_failed", "Address already in use", "its port is taken", "Stop what holds it, or use another port."),
+    _sign("no_device", "Failed to infer device type", "it found no GPU", "Check the driver: `orchestrator doctor`."),
+    _sign("no_device", "is larger than the number of available GPUs", "it has too few GPUs", "Set nodes."),
+    _sign("bad_parallelism", "must be divisible by tensor parallel", "the heads do not divide", "Use -pp instead."),
+    _sign("bad_parallelism", "Pipeline parallelism is not supported", "this model has no -pp", "Use -tp instead."),
+    _sign("node_unreachable", "Cannot provide a placement group", "Ray has too few nodes", "Use nodes, not Ray."),
+    _sign("node_unreachable", "Timed out waiting for engine core", "a rank never joined", "Read each rank's log."),
+    _sign("unknown_architecture", "are not supported for now", "it does not know this model", "Pin a newer vLLM."),
+    _sign(
         "bad_argument",
         ": error: ",
         "it does not accept {argument}",
         "Correct it in extra_args.",
         r"^\S+(?: serve)?: error: (?:unrecognized arguments:|argument) (?P<argument>[^\s:]+)",
     ),
-    _cause("engine_died", "EngineDeadError", "its engine core died", "The log's first traceback has the reason."),
-    _cause("engine_died", "died unexpectedly", "one of its processes died", "Look for an OOM kill in dmesg."),
-    _cause("engine_died", "Engine core initialization failed", "its engine core did not start", "Read the traceback."),
+    _sign("engine_died", "EngineDeadError", "its engine core died", "The log's first traceback has the reason."),
+    _sign("engine_died", "died unexpectedly", "one of its processes died", "Look for an OOM kill in dmesg."),
+    _sign("engine_died", "Engine core initialization failed", "its engine core did not start", "Read the traceback."),
 )
 
 _NUMBER = r"(\d[\d,]{0,15}(?:\.\d+)?)"
@@ -79,20 +79,19 @@ _READY = "Application startup complete"
 
 
 def recognises(start: bytes) -> bool:
-    return bool(
-        re.search(rb"\[\w+\.py:\d+\]|\((?:APIServer|EngineCore)\b|^\w+Error: |^usage: vllm", start, re.MULTILINE)
-    )
+    its_own = rb"\[\w+\.py:\d+\]|\((?:APIServer|EngineCore)\b|^\w+Error: |^usage: vllm"
+    return re.search(its_own, start, re.MULTILINE) is not None
 
 
 def read(path: Path) -> LogFacts:
-    keywords = [*(entry[1] for entry in _FIGURES + _COUNTS), *(cause.keyword for cause in CAUSES), *_PHASES, _READY]
+    keywords = [*(entry[1] for entry in _FIGURES + _COUNTS), *(sign.keyword for sign in SIGNS), *_PHASES, _READY]
     return parse(lines_with(path, keywords))
 
 
 def parse(lines: Iterable[str]) -> LogFacts:
     facts = LogFacts(engine="vllm", rounding_mib=0.01 * MIB_PER_GIB)
     for line in lines:
-        facts.note_cause(line, CAUSES)
+        facts.note_cause(line, SIGNS)
         facts.phase = next((phase for text, phase in _PHASES.items() if text in line), facts.phase)
         if _READY in line:
             facts.note_ready()

@@ -33,7 +33,7 @@ def fixed_length(output_tokens: int, hosted: bool) -> dict[str, Any]:
 
 
 def run_batch(client: Client, requests: Sequence[tuple[str, dict[str, Any]]], *, read_metrics: bool = True) -> Batch:
-    """Each request is a prompt and its fields."""
+    """Send these requests at the same moment. Each is a prompt and its fields."""
     before = draft_counters(client) if read_metrics else None
     replies = [Reply(error="the request was not sent", error_kind=ErrorKind.CONNECTION) for _ in requests]
     go = threading.Event()

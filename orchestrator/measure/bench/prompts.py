@@ -59,6 +59,6 @@ def body(content: str, seed: int, characters: int) -> str:
 
 
 def prompt(counter: TokenCounter, content: str, tokens: int, seed: int) -> str:
-    """The same seed gives the same body. Only the first line changes, so a second run does not find the first's."""
+    """A prompt of about this many tokens. The seed decides all but its first line, which keeps it out of caches."""
     characters = counter.longest_within(lambda size: body(content, seed, size), tokens - _TEMPLATE_TOKENS)
     return f"{random.SystemRandom().randrange(10**12):012}\n{body(content, seed, characters)}"

@@ -21,7 +21,7 @@ _PARITY_BY_GATE = {True: VERIFIED, False: "gate-failed"}
 
 
 class BenchRow(Struct, frozen=True, kw_only=True):
-    """Figures are medians over the requests that succeeded, and None where the server gave nothing to go by."""
+    """One cell's figures: medians over the requests that succeeded, or None where the server gave none."""
 
     model_id: str
     provider_route: str = UNKNOWN
@@ -110,7 +110,7 @@ def measured_row(cell: Cell, batches: Sequence[Batch], handover: Handover, drift
 
 
 def fixture_rows(grid: Grid, model_id: str) -> list[BenchRow]:
-    """Placeholders, a plain function of the axes, for building tools against the schema with no server."""
+    """Placeholder rows, worked out from the axes alone, for building tools against the schema."""
     return [
         BenchRow(
             model_id=model_id,

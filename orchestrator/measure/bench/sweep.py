@@ -40,7 +40,7 @@ class BenchResult(Struct, frozen=True, kw_only=True):
 
 
 def run_grid(handover: Handover, grid: Grid, requests_path: Path, progress: Progress, timeout_s: float) -> BenchResult:
-    """Batches already in `requests_path` are kept, except those with a failure."""
+    """Measure every cell. Batches already in `requests_path` are kept, unless a request in them failed."""
     misfits = {cell.shape: cell.too_large_for(handover.ctx_per_slot, handover.kv_pool_tokens) for cell in grid.cells}
     skipped = {shape: why for shape, why in misfits.items() if why}
     cells = [cell for cell in grid.cells if cell.shape not in skipped]

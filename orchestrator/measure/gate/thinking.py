@@ -20,7 +20,8 @@ def chat_template(evidence: Evidence) -> Finding:
         return Finding("unknown" if claims.model_path else "skipped", "the server does not show its template")
     digest = f"sha256 {(template_sha256(evidence) or '')[:12]}"
     if claims.template_file is None:
-        return Finding("pass", f"{'embedded in the model' if claims.model_path else 'as served'}, {digest}")
+        source = "embedded in the model" if claims.model_path else "as served"
+        return Finding("pass", f"{source}, {digest}")
     name = PurePath(claims.template_file).name
     if served.split() != (claims.template_text or "").split():
         return Finding("fail", f"the served template ({digest}) is not {name}", "Look in the log for a template error.")
@@ -81,7 +82,7 @@ def reasoning_budget(evidence: Evidence) -> Finding:
 
 
 def ran_out_of_budget(reply: Reply, claims: Claims) -> bool:
-    """The reasoning was cut at the cap, and the model then stopped without an answer."""
+    """Whether the reasoning was cut at its budget, and the model then stopped without an answer."""
     if reply.content.strip() or reply.finish_reason != "stop" or claims.reasoning == "off":
         return False
     if claims.reasoning_budget is None:  # a server behind a URL may have a budget that we were not told of

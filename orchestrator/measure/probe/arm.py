@@ -63,7 +63,7 @@ def measure_arm(
     is_control: bool = False,
     concurrency: bool = True,
 ) -> Arm:
-    """With no other arm to be `paired` with, it gathers only what the acceptance rate needs."""
+    """Measure one side. If it is not `paired` with another, only what the acceptance rate needs is gathered."""
     label = f"{handover.model}: probe, speculation {'off' if is_control else 'on'}"
     greedy: dict[str, Any] = fixed_length(OUTPUT_TOKENS, handover.hosted) | {"temperature": 0, "seed": 42}
     prompts = FREE_PROMPTS + GROUNDED_PROMPTS

@@ -27,7 +27,7 @@ NOT_SELECTED = "not selected"
 
 
 class Dimension(Struct, frozen=True):
-    """`problem` marks a measurement that shows the server getting something wrong, or slower."""
+    """One line of the scorecard. `problem` means that the server got something wrong, or slower."""
 
     name: str
     status: Literal["measured", "no-claim"]

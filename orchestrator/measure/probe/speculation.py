@@ -84,7 +84,7 @@ def _lossless(on: Arm, off: Arm) -> Dimension:
 
 
 def _speedup(on: Sequence[Batch], off: Sequence[Batch]) -> Ratio:
-    """Decode time summed over the prompts, each of which makes the same number of tokens."""
+    """How much faster decoding is with speculation. Every prompt makes the same number of tokens."""
     on_ms, off_ms = (sum(batch.replies[0].tpot_ms or 0 for batch in side) for side in (on, off))
     return ratio(off_ms, on_ms) or Ratio(1, True)
 

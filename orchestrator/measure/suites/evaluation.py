@@ -17,7 +17,7 @@ from orchestrator.runs.records import append_row, read_rows, write_rows
 
 
 class EvalResult(Speeds, frozen=True, kw_only=True):
-    """`wall_s` sums the requests, so it is the same whether or not the run was resumed."""
+    """A whole suite's score. `wall_s` sums the requests, so resuming a run does not change it."""
 
     suite: str = "extract-full"
     corpus: str
@@ -38,7 +38,7 @@ class EvalResult(Speeds, frozen=True, kw_only=True):
 
 
 def run_suite(client: Client, suite: Suite, rows_path: Path, progress: Progress) -> EvalResult:
-    """Rows already in `rows_path` are kept, except those that ended in an error."""
+    """Ask every case. Rows already in `rows_path` are kept, unless they ended in an error."""
     rows = {row.id: row for row in read_rows(rows_path, Row) if not row.reply.error}
     write_rows(rows_path, list(rows.values()))
     documents = suite.documents(client, read_facts(client).ctx_per_slot, progress, for_gate=False)

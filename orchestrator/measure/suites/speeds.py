@@ -9,7 +9,7 @@ from orchestrator.measure.suites.asking import Row
 
 
 class Speeds(Struct, frozen=True, kw_only=True):
-    """Medians, except the overall ratio."""
+    """Speed and cache figures. All are medians, except the overall ratio and the longest prompt."""
 
     decode_tps: float | None
     cold_prefill_tps: float | None

@@ -51,7 +51,7 @@ class Document(Struct, frozen=True, kw_only=True):
 
 
 class Suite(ABC):
-    """With `for_gate`, each method means the short selection that the gate asks. Without, it means every case."""
+    """A set of documents with cases. `for_gate` asks for the short selection that the gate uses, and not all."""
 
     name: ClassVar[str]  # what cards call a run of the whole suite
 

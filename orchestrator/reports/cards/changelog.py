@@ -14,7 +14,7 @@ def cited_runs(text: str) -> set[str]:
 
 
 def add_entries(text: str, entries: list[tuple[str, str]], newline: str) -> str:
-    """`entries` are dates and sentences, oldest first."""
+    """The card's text with these entries added. Each is a date and a sentence, oldest first."""
     if not entries:
         return text
     lines = re.findall(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+", text)

@@ -15,16 +15,15 @@ _SHOWN = ("Entry", "Task", "Box", "Result", "Decode tok/s", "Run")
 
 
 def regenerate_index(folder: Path, pending: list[CardUpdate]) -> CardUpdate:
-    """`pending` are cards that count as already saved. A README with no marked region is left alone."""
+    """The index, as it will be once the `pending` cards are saved. One with no marked region is left alone."""
     texts = {path: read_card(path).text for path in folder.glob("*.md") if path.name != "README.md"}
     texts |= {update.path: update.text for update in pending}
     rows = [row for path in _kept_in_git(folder, sorted(texts)) for row in _rows(path, texts[path])]
     table = markdown.table(("Model", *_SHOWN), rows)
     file = read_card(folder / "README.md")
     if not file.text and rows:
-        return CardUpdate(
-            file, f"# Model cards\n\nThe latest result of each task.\n\n{regions.marked(_REGION, table)}\n"
-        )
+        introduction = "# Model cards\n\nThe latest result of each task."
+        return CardUpdate(file, f"{introduction}\n\n{regions.marked(_REGION, table)}\n")
     return CardUpdate(file, regions.with_body(file.text, _REGION, table, file.newline))
 
 

@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.project import detail, statuses
 
+pytestmark = pytest.mark.alone
+
 
 def loosen(real, **gate):
     real.model("tiny", gate=real.tables["models"]["tiny"]["gate"] | gate)
@@ -11,9 +13,10 @@ def loosen(real, **gate):
 
 def test_no_cache_prompt_stops_early_with_the_cost(real):
     real.model("tiny", extra_args=["--no-cache-prompt"])
+    real.shorten_gate()
     gate = real.json("gate", "tiny-nothink", code=1)
     assert statuses(gate)["prompt_cache"] == "fail"
-    assert gate["items"] == 4
+    assert gate["items"] == 5  # two cold rows and three warm ones
     assert gate["warm_cache_ratio"] == 0
     assert "no reuse" in detail(gate, "prompt_cache")
     assert "suite would take" in detail(gate, "prompt_cache")
@@ -22,6 +25,7 @@ def test_no_cache_prompt_stops_early_with_the_cost(real):
 
 def test_reasoning_format_none_leaks_think_tags(real):
     real.model("tiny", reasoning_format="none")
+    real.shorten_gate()
     loosen(real, json_schema=False, max_tokens=16)
     assert statuses(real.json("gate", "tiny", code=1))["think_tags"] == "fail"
 
@@ -34,6 +38,7 @@ def test_a_twin_declared_off_whose_template_always_thinks(real):
     )
     (real.path / "always.jinja").write_text(template)
     real.model("tiny", extra_args=["--chat-template-file", "always.jinja"])
+    real.shorten_gate()
     loosen(real, json_schema=False, max_tokens=16)
     found = statuses(real.json("gate", "tiny-nothink", code=1))
     assert found["thinking_switch"] == "fail"
@@ -42,6 +47,7 @@ def test_a_twin_declared_off_whose_template_always_thinks(real):
 
 def test_unbounded_thinking_a_split_context_and_a_missing_gpu(real):
     real.model("tiny", reasoning_budget=None, n_gpu_layers=99, extra_args=["-np", "2"])
+    real.shorten_gate()
     loosen(real, json_schema=False, max_tokens=8, advisory=[])
     gate = real.json("gate", "tiny", code=1)
     assert [statuses(gate)[name] for name in ("truncation", "context", "gpu_offload")] == ["fail"] * 3
@@ -61,6 +67,6 @@ def test_an_embedding_model_gets_the_short_gate(real, tiny):
         "vectors", engine="cpu", file=tiny.weights, kind="embedding", port=real.port, extra_args=["--pooling", "mean"]
     )
     gate = real.json("gate", "vectors")
-    assert gate["items"] == 4
+    assert gate["items"] == 5  # two cold rows and three warm ones
     assert statuses(gate)["accuracy"] == "pass"
     assert statuses(gate)["repeatable"] == "pass"

@@ -25,7 +25,7 @@ class Company(Struct, frozen=True):
     lines: tuple[_Line, ...]
 
     def filing(self, filler_characters: int = 0) -> Filing:
-        """The statements stand three fifths of the way in, about where a real 10-K has them."""
+        """The company's report. Its statements stand three fifths of the way in, as in a real 10-K."""
         rows = [f"{line.label} | {_shown(line.this_year)} | {_shown(line.last_year)}" for line in self.lines]
         headings = ["Financial statements (millions of dollars unless marked)", "Line | 2025 | 2024"]
         statements = "\n".join(headings + rows)

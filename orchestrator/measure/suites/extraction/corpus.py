@@ -37,7 +37,7 @@ def import_files(paths: Iterable[Path]) -> list[Filing]:
 
 
 def fetch(tickers: Iterable[str], progress: Progress) -> list[Filing]:
-    """All twelve companies if none is named. EDGAR is asked only for what the cache lacks."""
+    """These companies' 10-Ks, or all twelve if none is named. EDGAR is asked only for what the cache lacks."""
     from orchestrator.measure.suites.extraction.edgar import CIKS, PINNED_ACCESSIONS, Edgar
     from orchestrator.measure.suites.extraction.xbrl import read_filing
 

@@ -58,7 +58,7 @@ class Edgar:
         return self._get(f"{self._archive_url}/Archives/edgar/data/{cik}/{folder}/{report.document}")
 
     def _pages(self, cik: int) -> Iterator[dict[str, Any]]:
-        """Newest first. A busy filer's last 10-K is often beyond the first page."""
+        """A company's lists of filings, newest first. A busy filer's last 10-K is often beyond the first."""
         try:
             filings = msgspec.json.decode(self._get(f"{self._data_url}/submissions/CIK{cik:010}.json"))["filings"]
             yield filings["recent"]

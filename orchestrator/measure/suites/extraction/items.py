@@ -4,7 +4,7 @@ from msgspec import Struct
 
 
 class Figure(Struct, frozen=True):
-    """`tags` are the XBRL concepts that may carry it, best first."""
+    """A figure that can be asked for. `tags` are the XBRL concepts that may carry it, best first."""
 
     question: str
     unit: str
@@ -70,7 +70,7 @@ class Item(Struct, frozen=True):
 
 
 class Filing(Struct, frozen=True, kw_only=True):
-    """`statements` is the part of `text` to fall back on when the whole does not fit."""
+    """An annual report. `statements` is the part of `text` to fall back on when the whole does not fit."""
 
     ticker: str
     company: str

@@ -104,7 +104,7 @@ def _facts_of_the_year(root: Any, periods: dict[str, _Period], period_end: str) 
 
 
 def _precision(fact: Any) -> int:
-    """A figure may be tagged twice, as 9,037 million in a table and as 9.0 billion in prose."""
+    """How exact a fact is. One figure may be tagged as 9,037 million in a table and as 9.0 billion in prose."""
     decimals = fact.get("decimals", "")
     return int(decimals) if re.fullmatch(r"-?\d+", decimals) else 99
 
