@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
@@ -22,7 +23,7 @@ from orchestrator.registry.overrides import gate_of_a_url
 from orchestrator.registry.schema import VECTOR_KINDS, GateSettings
 from orchestrator.runs.folders import RunFolder, StateFolder
 from orchestrator.runs.locks import locked
-from orchestrator.runs.records import fingerprint, write_record
+from orchestrator.runs.records import fingerprint, to_plain, write_record
 
 
 class Subject(Struct, frozen=True):
@@ -70,8 +71,9 @@ def subjects_of(project: Project, plan: Plan) -> list[Subject]:
 
 def open_run(project: Project, plan: Plan, *, resume: bool = False) -> OpenRun:
     if resume:
-        return _resume(project, _latest(project.state, plan), plan)
+        return _resume(project, latest(project.state, plan), plan)
     subjects = subjects_of(project, plan)
+    _require_storable(plan)
     configuration = _fingerprints(subjects)
     folder = project.state.new_run(plan.verb)
     run = Run(verb=plan.verb, started=_now(), names=plan.names, plan=plan, configuration=configuration, owner=_me())
@@ -79,7 +81,15 @@ def open_run(project: Project, plan: Plan, *, resume: bool = False) -> OpenRun:
     return OpenRun(folder, plan, subjects)
 
 
-def _latest(state: StateFolder, wanted: Plan) -> RunFolder:
+def _require_storable(plan: Plan) -> None:
+    """A program can pass any value, and a record that cannot be read back would block `status` and `card`."""
+    try:
+        msgspec.convert(to_plain(plan), Plan)
+    except (msgspec.ValidationError, TypeError) as error:
+        raise BadInput("usage", f"An argument is not valid: {error}.", "Correct the value that is named.") from None
+
+
+def latest(state: StateFolder, wanted: Plan) -> RunFolder:
     """The newest run of this verb on these names, or on any if none is given."""
     for folder in reversed(state.runs()):
         plan = read_run(folder).plan

@@ -44,7 +44,9 @@ def smoke(project: Project, plan: Plan, progress: Progress, *, resume: bool, jun
     return _carry_out(project, runs.open_run(project, plan, resume=resume), progress, junit)
 
 
-def dry_run(project: Project, plan: Plan) -> DryRun:
+def dry_run(project: Project, plan: Plan, *, resume: bool) -> DryRun:
+    if resume:
+        plan = read_run(runs.latest(project.state, plan)).plan
     steps = ["install", "fit", "download", "fit again", "serve", *(step.name for step in steps_of(plan)), "stop"]
     if not plan.overrides:
         steps.append("card")

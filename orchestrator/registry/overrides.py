@@ -1,5 +1,6 @@
 """--set KEY=VALUE: an entry changed for one command, by the same rules as an entry that extends it."""
 
+import re
 import tomllib
 from contextlib import suppress
 from pathlib import Path
@@ -21,8 +22,8 @@ def parse_overrides(assignments: list[str]) -> Overrides:
     overrides = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
-        if not (equals and key.strip()):
-            raise BadInput("usage", f"--set {assignment} is not KEY=VALUE.", "Write it like --set ctx_size=32K")
+        if not (equals and key.strip()) or re.search("[\ud800-\udfff]", assignment):  # bytes that are not text
+            raise BadInput("usage", f"--set {assignment!r} is not KEY=VALUE.", "Write it like --set ctx_size=32K")
         overrides[key.strip()] = _value_of(text)
     return overrides
 

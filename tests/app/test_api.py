@@ -2,6 +2,7 @@ import json
 
 import httpx
 import pytest
+from msgspec.structs import replace
 
 from orchestrator import api
 from orchestrator.errors import BadInput, Failure, Refused
@@ -77,6 +78,22 @@ def test_errors_keep_their_classes(fake):
         api.gate(api.Endpoint(f"http://127.0.0.1:{fake.port}/v1", "m"))
     with pytest.raises(BadInput, match="hosted"):
         api.bench(api.Endpoint("https://api.hosted.invalid/v1", "m"))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda endpoint: api.gate(endpoint, reasoning="OFF"),
+        lambda endpoint: api.gate(endpoint, settings=api.GateSettings(min_accuracy=50)),
+        lambda endpoint: api.bench(endpoint, replace(GRID, repeats=0)),
+        lambda endpoint: api.bench(endpoint, replace(GRID, streams=())),
+        lambda endpoint: api.bench(endpoint, replace(GRID, contents=("poetry",))),
+    ],
+)
+def test_a_bad_argument_is_refused_before_anything_is_recorded(fake, scripted, call):
+    with pytest.raises(BadInput):
+        call(scripted().endpoint)
+    assert not fake.state.exists()
 
 
 def test_a_server_that_dies_in_the_gate_is_an_error_not_a_verdict(fake):

@@ -7,7 +7,6 @@ import pytest
 from msgspec import Struct
 
 from orchestrator.app import steps
-from orchestrator.app.plan import Verb
 from orchestrator.app.steps.step import Step
 from orchestrator.engines.kinds import KINDS
 from orchestrator.engines.llama_cpp.engine import LlamaCpp
@@ -31,7 +30,7 @@ def greet(session):
 GREET = Step(
     name="greet",
     result_type=Greeting,
-    wanted=lambda plan: plan.verb is Verb.SMOKE,
+    wanted=lambda plan: plan.gate,
     run=greet,
     describe=lambda result: Contribution(f"greeted in {result.characters} characters", ResultRow("greeting", "polite")),
     exit_code=lambda result: 0 if result.characters else 3,
@@ -50,6 +49,9 @@ def test_a_step_takes_one_file_and_one_line(project, greeting_step):
     assert project.json("smoke", "fake", "--dry-run")["steps"][5:8] == ["gate", "greet", "stop"]
 
     (project.path / "mute").touch()
+    gated = project.json("gate", "fake", code=3)
+    assert gated["greet"] == {"characters": 0}
+    assert gated["passed"] is False
     run_dir = Path(project.json("smoke", "fake", code=3)["run_dir"])
     assert project.json("status")["runs"][0]["steps"] == {"fake": {"gate": True, "greet": False}}
 

@@ -56,6 +56,7 @@ def test_an_override_gives_what_the_same_edit_of_the_registry_gives(project, ass
     ("assignment", "cause", "advice"),
     [
         ("ctx_size", "usage", "ctx_size=32K"),
+        ("system_prompt=\udcff", "usage", ""),
         ("ctx_sise=1", "unknown_key", "Did you mean ctx_size?"),
         ("gate.min_acuracy=", "unknown_key", "Did you mean min_accuracy?"),
         ("extends=other", "unknown_key", ""),
@@ -71,7 +72,7 @@ def test_an_override_gives_what_the_same_edit_of_the_registry_gives(project, ass
         ("env.HF_TOKEN=hunter2", "bad_value", "Export HF_TOKEN"),
         ("extra_args=--api-key hunter2", "bad_argument", "api_key_env"),
     ],
-    ids=lambda text: text[:30],
+    ids=lambda text: ascii(text[:30]),
 )
 def test_a_mistake_is_refused_before_anything_is_recorded(fake, assignment, cause, advice):
     error = fake.error("gate", "fake", "--set", assignment, code=2)
@@ -178,6 +179,7 @@ def test_a_resumed_or_detached_run_keeps_its_overrides(fake):
     assert wait_until(lambda: not fake.processes(), 60)
     assert fake.error("smoke", "--resume", code=3)["cause"] == "out_of_memory"
     assert fake.error("smoke", "--resume", *sets("env.FAULT=none"), code=2)["cause"] == "configuration_changed"
+    assert fake.json("smoke", "--resume", "--dry-run")["models"][0]["env"]["FAULT"] == "crash"
     assert not (fake.path / "cards").exists()
 
 

@@ -65,7 +65,7 @@ def smoke(
     request = request_from(names or [], None, assignments, start, flags, ignore_gate)
     plan = smoking.plan_smoke(project, request, full=full, grid=grid, resume=resume)
     if dry_run:
-        return launch.respond_with_dry_run(smoking.dry_run(project, plan), as_json)
+        return launch.respond_with_dry_run(smoking.dry_run(project, plan, resume=resume), as_json)
     with reporting() as progress:
         if detach:
             detached = smoking.detach(project, plan, progress, resume=resume, junit=junit)

@@ -67,7 +67,7 @@ def show_fit(question: Question, found: Answer, applying: bool) -> None:
         totals.append(["", f"headroom{where}", format_mib(pool.headroom_mib)])
     table(None, [*now, *totals, *rows[len(now) :], ["", "reserve", format_mib(fit.pools[0].reserve_mib)]])
     say()
-    for line in _advice(fit, found.advice):
+    for line in _advice(fit, found.advice, can_apply=not _overrides(question)):
         say(line)
     for heading, options in (("KV type", found.advice.kv_types), ("Quant", found.quants)):
         if options:
@@ -83,13 +83,14 @@ def show_fit(question: Question, found: Answer, applying: bool) -> None:
         say("\nNothing was written: it does not fit.")
 
 
-def _advice(fit: Fit, advice: Advice) -> list[str]:
+def _advice(fit: Fit, advice: Advice, can_apply: bool) -> list[str]:
     lines = [f"Not counted: {unknown}." for unknown in fit.unknowns]
     if fit.verdict == "tight":
         lines.append("It will launch, without room for all that grows later and the reserve.")
     if advice.max_ctx:
         goal = "fits" if advice.max_ctx_verdict == "fits" else "launches, tight"
-        lines.append(f"Largest context that {goal}: {format_count(advice.max_ctx)} (--apply writes it).")
+        how = " (--apply writes it)" if can_apply else ""
+        lines.append(f"Largest context that {goal}: {format_count(advice.max_ctx)}{how}.")
     if advice.cache_ram_mib is not None:
         lines.append(f"It fits with the prompt cache capped: cache_ram_mib = {advice.cache_ram_mib}")
     if advice.decode_ceiling_tps:

@@ -32,6 +32,9 @@ def respond_with(run: RunResult, as_json: bool) -> int:
     (entry,), verb = run.entries, run.plan.verb
     result = entry.steps.get(verb)
     data = to_plain(result) if result else {"passed": False, "gate": entry.gate}
+    data |= {name: other for name, other in entry.steps.items() if name not in (verb, "gate")}
+    if "passed" in data:
+        data["passed"] = run.passed
 
     def draw() -> None:
         if entry.gate and (verb is Verb.GATE or result is None):

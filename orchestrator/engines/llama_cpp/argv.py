@@ -25,12 +25,21 @@ SPECULATION_TYPES = {
 }
 
 # Keys whose value goes to one flag as it is.
-_SIZE_FLAGS = {"ctx_size": "-c", "n_parallel": "-np", "n_gpu_layers": "-ngl", "flash_attn": "-fa", "batch_size": "-b"}
-_SIZE_FLAGS |= {"ubatch_size": "-ub", "cache_type_k": "-ctk", "cache_type_v": "-ctv", "threads": "--threads"}
-_SIZE_FLAGS |= {"cache_ram_mib": "--cache-ram"}
+_PLAIN_FLAGS = {
+    "ctx_size": "-c",
+    "n_parallel": "-np",
+    "n_gpu_layers": "-ngl",
+    "flash_attn": "-fa",
+    "batch_size": "-b",
+    "ubatch_size": "-ub",
+    "cache_type_k": "-ctk",
+    "cache_type_v": "-ctv",
+    "threads": "--threads",
+    "cache_ram_mib": "--cache-ram",
+}
 _SAMPLING_FLAGS = {"temp": "--temp", "top_p": "--top-p", "top_k": "--top-k", "min_p": "--min-p"}
 KEYS = {  # see `Engine.keys`
-    **_SIZE_FLAGS,
+    **_PLAIN_FLAGS,
     **{f"sampling.{key}": flag for key, flag in _SAMPLING_FLAGS.items()},
     **dict.fromkeys(("repo", "file", "quant"), "-m"),
     **{key: f"--{key}" for key in ("mmproj", "host", "port", "rpc")},
@@ -96,7 +105,7 @@ def switch(value: str | None) -> Switch:
 
 def server_flags(model: Model, bundle: Bundle | None, build: Build) -> Flags:
     extra = _extra_flags(model)
-    words = [*_files(model, bundle), *_sizes(model, build), *_speculation(model, bundle, build), "--jinja"]
+    words = [*_files(model, bundle), *_plain(model, build), *_speculation(model, bundle, build), "--jinja"]
     words += {"embedding": ["--embeddings"], "rerank": ["--reranking"]}.get(model.kind, [])
     words += pairs({flag: getattr(model.sampling, key) for key, flag in _SAMPLING_FLAGS.items()})
     thinking, kwargs = _thinking(model, extra, build)
@@ -134,8 +143,8 @@ def _files(model: Model, bundle: Bundle | None) -> list[object]:
     return pairs(values)
 
 
-def _sizes(model: Model, build: Build) -> list[object]:
-    values = {flag: getattr(model, key) for key, flag in _SIZE_FLAGS.items()}
+def _plain(model: Model, build: Build) -> list[object]:
+    values = {flag: getattr(model, key) for key, flag in _PLAIN_FLAGS.items()}
     if values["-ngl"] in ("all", -1):
         values["-ngl"] = ALL_LAYERS
     for flag in ("-ctk", "-ctv"):

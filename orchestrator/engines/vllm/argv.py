@@ -18,12 +18,12 @@ METHODS = {"draft": "draft_model", "mtp": "mtp", "dspark": "dspark", "eagle3": "
 DEFAULT_SLOTS = 4  # vLLM's own 256 would plan a cache that no box holds
 
 _SAMPLING = {"temp": "temperature", "top_p": "top_p", "top_k": "top_k", "min_p": "min_p"}
+# Keys whose value goes to one flag as it is.
+_PLAIN_FLAGS = {"host": "--host", "port": "--port", "batch_size": "--max-num-batched-tokens"}
 KEYS = {  # see `Engine.keys`
-    "host": "--host",
-    "port": "--port",
+    **_PLAIN_FLAGS,
     "ctx_size": "--max-model-len",
     "n_parallel": "--max-num-seqs",
-    "batch_size": "--max-num-batched-tokens",
     "chat_template_file": "--chat-template",
     "reasoning_effort": f"{KWARGS} reasoning_effort",
     "speculative.method": "--speculative-config",
@@ -78,11 +78,9 @@ def serve_flags(model: Model, bundle: Bundle | None = None) -> Flags:
     sampling = {name: value for name, value in sampling.items() if value is not None}
     values: dict[str, object] = {
         "--served-model-name": model.name,
-        "--host": model.host,
-        "--port": model.port,
+        **{flag: getattr(model, key) for key, flag in _PLAIN_FLAGS.items()},
         "--max-model-len": model.ctx_size or None,
         "--max-num-seqs": model.n_parallel or DEFAULT_SLOTS,
-        "--max-num-batched-tokens": model.batch_size,
         "--kv-cache-dtype": _kv_type(model),
         "--chat-template": model.chat_template_file,
         "--reasoning-parser": _parser(model),

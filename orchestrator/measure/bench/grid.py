@@ -1,12 +1,16 @@
 """Which cells are measured, and which a server cannot hold."""
 
 from itertools import product
+from typing import Annotated, Literal, get_args
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
+from orchestrator.registry.schema import Positive
 from orchestrator.units import format_count
 
-CONTENTS = ("prose", "code", "reasoning", "json")
+Content = Literal["prose", "code", "reasoning", "json"]
+CONTENTS: tuple[Content, ...] = get_args(Content)
+_Counts = Annotated[tuple[Positive, ...], Meta(min_length=1)]
 
 
 class Cell(Struct, frozen=True):
@@ -29,11 +33,11 @@ class Cell(Struct, frozen=True):
 
 
 class Grid(Struct, frozen=True, kw_only=True):
-    lengths: tuple[int, ...]
-    contents: tuple[str, ...]
-    streams: tuple[int, ...]
-    repeats: int
-    output_tokens: int
+    lengths: _Counts
+    contents: Annotated[tuple[Content, ...], Meta(min_length=1)]
+    streams: _Counts
+    repeats: Positive
+    output_tokens: Positive
     seed: int = 42
 
     @property
