@@ -29,7 +29,6 @@ from orchestrator.endpoint.address import Endpoint
 from orchestrator.engines.target import Target
 from orchestrator.errors import BadInput, Refused
 from orchestrator.fit.verdict import Fit
-from orchestrator.host.box import choose_box
 from orchestrator.measure.bench.grid import Grid
 from orchestrator.measure.bench.sweep import BenchResult
 from orchestrator.measure.gate.evidence import Claims
@@ -63,7 +62,7 @@ def fit(*names: str, registry: RegistryPath = None, box: str | None = None, over
     """The memory verdict for these models served together, here or on a planned box such as "gb10"."""
     project = _project(registry)
     targets = [project.target(name, overrides) for name in names]
-    question = fitting.Question(targets=targets, box=choose_box(box) if box else None, wants_advice=False)
+    question = fitting.Question(targets=targets, box=fitting.planned_box(project, box), wants_advice=False)
     return fitting.fit(project, question).fit
 
 

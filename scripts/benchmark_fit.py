@@ -1,16 +1,19 @@
 """The cost of a verdict on a 97 GB model in three shards with a 130K vocabulary, from disk and from a hub."""
 
 import json
+import statistics
+from pathlib import Path
 
-from scripts.measuring import Cost, orchestrator, report, scratch_project
+from scripts.measuring import Cost, cost_of, orchestrator, report, scratch_project
 from tests.support.hub import Hub
 from tests.support.models import huge_model
 
 
-def _report(where: str, cost: Cost, goal_s: float | None) -> None:
+def _report(where: str, cost: Cost, bare_s: float, goal: float | None) -> None:
     if json.loads(cost.stdout)["method"] != "engine":
         raise SystemExit("the engine was not asked")
-    report(f"{where}: time", cost.wall_s, "s", goal_s)
+    report(f"{where}: time", cost.wall_s, "s")
+    report(f"{where}: against one bare call", cost.wall_s / bare_s, "x", goal)
     report(f"{where}: memory with the dry run's", cost.peak_mb + cost.child_peak_mb, "MB", 150)
 
 
@@ -21,10 +24,14 @@ def main() -> None:
         project.env |= {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "HF_TOKEN": "none"}
         project.model("local", engine="cpu", file=shards[0], ctx_size=131072, n_parallel=1)
         project.model("remote", extends="local", repo="org/huge", quant="UD-Q2_K_XL")
+        tool = Path(project.tables["engines"]["cpu"]["bin_dir"], "llama-fit-params")
+        bare = [tool, "-m", shards[0], "-c", 131072, "-np", 1, "-fitp", "on"]
+        bare_s = statistics.median(cost_of(bare, project).wall_s for _ in range(5))
+        report("one bare llama-fit-params call", bare_s, "s")
         # With this much memory there is a largest context to find, which takes a second dry run.
         asked = ("--memory", "113GiB", "--json")
-        _report("on disk", orchestrator(project, "fit", "local", *asked, runs=5), 1.5)
-        _report("on a hub, first time", orchestrator(project, "fit", "remote", *asked), None)
+        _report("on disk", orchestrator(project, "fit", "local", *asked, runs=5), bare_s, 3)
+        _report("on a hub, first time", orchestrator(project, "fit", "remote", *asked), bare_s, None)
         report("on a loopback hub: transferred", hub.sent_bytes / 1e6, "MB", 20)
         hub.close()
 

@@ -24,7 +24,7 @@ from tests.support.scripted import ScriptedServer
 SIGNALS = {"kill -9": signal.SIGKILL, "SIGHUP": signal.SIGHUP, "Ctrl-C": signal.SIGINT}
 FAULTS = [f"{name} of the {who}" for who in ("orchestrator", "engine") for name in SIGNALS]
 FAULTS += ["kill -9 of the supervisor", "a full disk", "a stranger on the port"]
-TRUE_BLOCKERS = {"tiny-nothink": [], "tiny": ["gpu_offload"]}
+TRUE_BLOCKERS = {"tiny-nothink": [], "tiny": ["context"]}
 RESUME_EVERY = 4
 
 
@@ -108,8 +108,8 @@ def _set_up(project: Any, undo: ExitStack) -> float:
     (project.path / "short.htm").write_bytes(annual_report(filler_paragraphs=4))
     project.run("filings", "import", "short.htm")
     gate = project.tables["models"]["tiny"]["gate"] | {"corpus": "imported", "min_cache_ratio": 0.5}
-    project.model("tiny", gate=gate, n_gpu_layers=99)
-    project.model("tiny-nothink", n_gpu_layers=0)
+    project.model("tiny", gate=gate, extra_args=["-np", "2"])  # which halves the context that it promises
+    project.model("tiny-nothink", extra_args=["-np", "1"])
     project.state.mkdir()
     if not subprocess.run(
         ["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", project.state], capture_output=True

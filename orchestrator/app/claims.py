@@ -18,6 +18,7 @@ def claims_of(target: Target, launch: Launch) -> Claims:
         template_file=knobs.template_file,
         template_text=template.read_text(encoding="utf-8", errors="replace") if template.is_file() else None,
         gpu_layers=knobs.gpu_layers,
+        expects_gpu=launch.expects_gpu,
         layers_offloaded=seen.layers_offloaded,
         layers_total=seen.layers_total,
         uses_gpu=target.engine.uses_gpu(seen),

@@ -46,9 +46,9 @@ def examine(project: Project) -> list[Diagnosis]:
 def _gpu(box: Box) -> Diagnosis:
     if box.gpu is None:
         fix = "If this box has one, check that nvidia-smi answers or that amdgpu is loaded."
-        return Diagnosis("gpu", "warn", "no NVIDIA GPU or Strix Halo found; models run on the CPU", fix)
+        return Diagnosis("gpu", "warn", "no NVIDIA or AMD GPU found", fix)
     free = f"{format_mib(box.main_pool.available_mib)} of {format_mib(box.main_pool.total_mib)} free"
-    return Diagnosis("gpu", "pass", f"{box.gpu}: {free}, {'on the card' if box.cards else 'unified'}")
+    return Diagnosis("gpu", "pass", f"{box.gpu}: {free}, {'unified' if box.is_unified else 'on the card'}")
 
 
 def _memory() -> Diagnosis:

@@ -8,7 +8,7 @@ from orchestrator import settings
 from orchestrator.app.cards import update_cards
 from orchestrator.app.project import Project
 from orchestrator.errors import BadInput
-from orchestrator.host.halo import halo_memory
+from orchestrator.host.amd import is_halo
 from orchestrator.registry.edit import add_model, write_starter
 from orchestrator.registry.load import NAME
 from orchestrator.registry.schema import NOTHINK
@@ -24,7 +24,7 @@ class Added(Struct, frozen=True):
 
 def init(path: Path | None, halo: bool) -> Path:
     path = path or settings.models_toml() or Path("models.toml")
-    write_starter(path, halo or halo_memory() is not None)
+    write_starter(path, halo or is_halo())
     return path
 
 

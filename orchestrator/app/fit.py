@@ -11,12 +11,16 @@ from orchestrator.engines.sizing import Sizing, SizingMethod
 from orchestrator.engines.target import Target
 from orchestrator.errors import BadInput
 from orchestrator.fit.advice import Advice, Option, advise, other_quants
+from orchestrator.fit.planned import named_box, with_main_pool, with_sizes
 from orchestrator.fit.sized import size_target
+from orchestrator.fit.together import on_one_box
 from orchestrator.fit.verdict import Fit, judge
-from orchestrator.host.box import Box
+from orchestrator.fit.what_if import WhatIf
+from orchestrator.host.box import Box, this_box
 from orchestrator.progress import Progress
-from orchestrator.serving.neighbours import box_for
+from orchestrator.serving.neighbours import beside_servers, box_for, in_the_way
 from orchestrator.serving.prepare import prepare
+from orchestrator.serving.server import running_servers
 
 
 class Question(Struct, frozen=True, kw_only=True):
@@ -51,13 +55,44 @@ def fit(project: Project, question: Question) -> Answer:
         raise BadInput("usage", "There is nothing to fit.", "Give the name of a model.")
     if question.ctx_size:
         targets[0] = targets[0].varied(ctx_size=question.ctx_size)
-    box = question.box or box_for(targets, project.state)
-    sized = [size_target(target, box, question.method) for target in targets]
-    sizings = [*(one.sizing for one in sized), *question.what_ifs]
-    if not (sized and question.wants_advice):
-        return Answer(judge(sizings, box))
-    quants = other_quants(sized[0], box) if question.quants else []
-    return Answer(judge(sizings, box), advise(sized[0], box, sizings[1:]), quants)
+    if not targets:
+        return Answer(judge(question.what_ifs, question.box or beside_servers(this_box())))
+    running = running_servers(project.state)
+    leaving = [server for target in targets for server in in_the_way(target, running)]
+    boxes = [question.box or beside_servers(target.read_box(), leaving) for target in targets]
+    views = [(size_target(target, box, question.method), box) for target, box in zip(targets, boxes, strict=True)]
+    sized, box = on_one_box(views)
+    others = [*(one.sizing for one in sized[1:]), *question.what_ifs]
+    verdict = judge([sized[0].sizing, *others], box)
+    if not question.wants_advice:
+        return Answer(verdict)
+    what_if = WhatIf(*views[0], box, others)
+    return Answer(verdict, advise(what_if), other_quants(what_if) if question.quants else [])
+
+
+def planned_box(
+    project: Project,
+    name: str | None,
+    *,
+    memory_bytes: int | None = None,
+    gpu_bytes: Sequence[int] = (),
+    host_bytes: int | None = None,
+) -> Box | None:
+    """The box that these describe, or None for this machine as it is."""
+    by_parts = bool(gpu_bytes) or host_bytes is not None
+    if memory_bytes is not None and by_parts:
+        raise BadInput("usage", "--memory is for a box with one pool.", "Use it, or --gpu with --host-memory.")
+    if name:
+        box = named_box(name, project.registry.boxes)
+    elif by_parts:
+        box = Box("planned box", None, planned=True)
+    elif memory_bytes is not None:
+        box = this_box()
+    else:
+        return None
+    if memory_bytes is not None:
+        return with_main_pool(box, memory_bytes)
+    return with_sizes(box, gpu_bytes, host_bytes)
 
 
 def apply_fit(project: Project, question: Question) -> Answer:
@@ -68,7 +103,7 @@ def apply_fit(project: Project, question: Question) -> Answer:
     if target.overrides:
         message = "--apply would write a context that was judged with other settings than the entry has."
         raise BadInput("usage", message, "Write what you --set to the registry first, or drop --apply.")
-    question = replace(question, box=question.box or box_for([target], project.state))  # one reading for both answers
+    question = replace(question, box=question.box or box_for(target, project.state))  # one reading for both answers
     before = fit(project, question)
     ctx_size = question.ctx_size or before.advice.max_ctx
     if ctx_size is None or (question.ctx_size and not before.fit.passed):
@@ -84,6 +119,6 @@ def apply_fit(project: Project, question: Question) -> Answer:
 def pull(project: Project, target: Target, progress: Progress, *, engine_only: bool, force: bool) -> Pulled:
     installation, weights = target.install(progress), None
     if not engine_only:
-        prepare(target, box_for([target], project.state), progress, force=force, refresh=True)
+        prepare(target, project.state, progress, force=force, refresh=True)
         weights = target.weights.main.path
     return Pulled(target.name, installation.pin, installation.bin_dir, weights)

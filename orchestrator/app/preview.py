@@ -6,7 +6,6 @@ from orchestrator.engines.launchers.command import Command
 from orchestrator.engines.sizing import Allowance
 from orchestrator.engines.target import Target
 from orchestrator.errors import OrchestratorError
-from orchestrator.host.box import this_box
 from orchestrator.serving.prepare import exposure_warnings
 
 
@@ -28,7 +27,7 @@ def preview(target: Target) -> Preview:
         weights = target.weights
         download_bytes = sum(file.size_bytes for part in weights.parts for file in part.missing)
         if target.engine.takes_allowance:
-            allowance = Allowance(target.engine.size(weights, None), this_box().smallest_device_mib)
+            allowance = Allowance(target.engine.size(weights, None), target.read_box().smallest_device_mib)
     except OrchestratorError as error:
         notes.append(f"{error.message} {error.hint or ''}".strip())
     command = target.command(weights, allowance)

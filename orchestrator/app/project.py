@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from orchestrator import settings
 from orchestrator.engines.kinds import KINDS
 from orchestrator.engines.target import Target
-from orchestrator.host.halo import halo_memory
+from orchestrator.host.amd import is_halo
 from orchestrator.measure.suites import SUITES
 from orchestrator.registry.load import resolve
 from orchestrator.registry.overrides import Overrides, dotted, overridden
@@ -24,7 +24,7 @@ def vocabulary() -> Vocabulary:
 
 
 def _registry_in_this_folder() -> Path | None:
-    if Path("models.halo.toml").exists() and halo_memory():
+    if Path("models.halo.toml").exists() and is_halo():
         return Path("models.halo.toml")
     return Path("models.toml") if Path("models.toml").exists() else None
 
@@ -33,7 +33,7 @@ class Project:
     def __init__(self, registry_path: Path | None = None) -> None:
         own = registry_path or settings.models_toml() or _registry_in_this_folder()
         self.packaged = own is None  # the user has no registry, so ours is read and nothing is written beside it
-        self.path = (own or packaged_registry(halo=halo_memory() is not None)).expanduser().absolute()
+        self.path = (own or packaged_registry(halo=is_halo())).expanduser().absolute()
         self.state = StateFolder(settings.state_dir(None if self.packaged else self.path.parent))
         self.cards = (self.state.path if self.packaged else self.path.parent) / "cards"
 

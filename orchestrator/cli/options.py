@@ -99,6 +99,10 @@ def total_size(flag: str, texts: list[str] | None) -> int | None:
     return sum(parsed(flag, text, parse_size) for text in texts) if texts else None
 
 
+def optional_size(flag: str, text: str | None) -> int | None:
+    return parsed(flag, text, parse_size) if text else None
+
+
 def optional_count(flag: str, text: str | None) -> int | None:
     return positive_count(flag, text) if text else None
 

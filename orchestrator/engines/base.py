@@ -15,10 +15,13 @@ from orchestrator.engines.logs import LogFacts
 from orchestrator.engines.pins.store import Installation
 from orchestrator.engines.sizing import Allowance, Sizing
 from orchestrator.errors import BadInput
+from orchestrator.host.box import Box
+from orchestrator.host.memory import Gpu
 from orchestrator.progress import Progress
 from orchestrator.registry.schema import Model
 from orchestrator.weights.files import Bundle
 
+NO_CARDS = Box("one pool", None)
 # Keys that mean the same for every engine, or that we act on ourselves.
 _COMMON_KEYS = (
     *("engine", "kind", "repo", "revision", "file", "primary", "api_key_env", "system_prompt", "ssh_args", "env"),
@@ -35,7 +38,6 @@ class Engine(ABC):
     instead_of: ClassVar[dict[str, str]] = {}  # advice for keys that it lacks
     flag_groups: ClassVar[dict[str, str]] = {}  # patterns of flags that a comparison counts as one setting
     no_sizes_hint: ClassVar[str] = ""  # for a healthy log that gives no sizes
-    smaller_kv_types: ClassVar[tuple[str, ...]] = ()
     takes_allowance: ClassVar[bool] = False  # whether its command line depends on the fit
 
     def __init__(self, model: Model, winning_keys: tuple[str, ...] = ()) -> None:
@@ -85,7 +87,7 @@ class Engine(ABC):
     def pull(self, bundle: Bundle, progress: Progress) -> Bundle: ...
 
     @abstractmethod
-    def size(self, bundle: Bundle, installation: Installation | None) -> Sizing:
+    def size(self, bundle: Bundle, installation: Installation | None, box: Box = NO_CARDS) -> Sizing:
         """The memory needed: by the engine's own dry run if it is installed and has one, else by formula."""
 
     @abstractmethod
@@ -112,9 +114,28 @@ class Engine(ABC):
             return sizing.native_ctx // (knobs.slots or 1)
         return knobs.ctx_per_slot
 
-    def uses_gpu(self, observed: LogFacts) -> bool | None:
+    @property
+    def smaller_kv_types(self) -> tuple[str, ...]:
+        """The cache types that advice may offer."""
+        return ()
+
+    def devices(self, installation: Installation | None) -> list[Gpu] | None:
+        """The GPUs that its server would see, or None to go by the drivers."""
+        return None
+
+    def expects_gpu(self, installation: Installation) -> bool:
+        """Whether a load that lands on the CPU has gone wrong."""
+        return False
+
+    @staticmethod
+    def uses_gpu(observed: LogFacts) -> bool | None:
         """Whether any of the weights landed on a GPU, or None if the log does not say."""
         return None
+
+    @staticmethod
+    def pool_of(buffer: str) -> str:
+        """The pool that holds a buffer of this name in its log."""
+        return buffer
 
     def group_of(self, flag: str) -> str | None:
         return next((group for group, pattern in self.flag_groups.items() if re.search(pattern, flag)), None)

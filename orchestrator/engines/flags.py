@@ -77,6 +77,10 @@ class Flags:
         later = self._like(words)
         return self._like([*self.without(*(flag.name for flag in later.items)).words, *later.words])
 
+    def after(self, *words: object) -> "Flags":
+        """These flags with others before them, which count only where these are silent or where flags add up."""
+        return self._like([*words, *self.words])
+
     def with_json(self, name: str, value: dict[str, Any]) -> "Flags":
         return self.then(name, json.dumps(value)) if value else self.without(name)
 

@@ -13,7 +13,14 @@ from orchestrator.units import MIB
 
 MAX_LINE_BYTES = 8192  # the rest of a longer line is not read
 _BLOCK_BYTES = 1 * MIB
-_COLOUR = re.compile(r"[\x1b←]?\[[0-9;]{1,12}m")
+_COLOUR = re.compile(r"(?:\x1b|←|#033)\[[0-9;]{0,24}[mK]|\[[0-9;]{1,12}m")
+_PREFIXES = (
+    r"[\w.-]+ +\|",  # compose
+    r"\w{3} +\d\d? [\d:.]{8,15} \S+ [^\s:]+:",  # journalctl
+    r"\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-][\d:]{4,5})(?: \S+ \S+\[\d+\]:)?",  # docker -t, and journalctl -o short-iso
+    r"\[ *[\w.-]+\](?: <[^\s>]+>)?",  # llama-swap, and llama-server's own router
+)
+_PREFIX = re.compile(rf"^(?:(?:{'|'.join(_PREFIXES)}) +)+")
 
 
 class Phase(StrEnum):
@@ -34,6 +41,15 @@ class Cause(Struct, frozen=True):
     summary: str
     fix: str
     fatal: bool = True
+
+
+UNNAMED = Cause("engine_died", "it ended on an error", "Its own words are all that is known; the log may have more.")
+ON_THE_CPU = Cause(
+    "cpu_fallback",
+    "it found no GPU and runs on the CPU",
+    "Check the driver with `orchestrator doctor`, and that the engine is a GPU build; or set n_gpu_layers = 0.",
+    fatal=False,
+)
 
 
 class Sign(Struct, frozen=True):
@@ -83,29 +99,38 @@ class LogFacts(Struct, kw_only=True):
             return
         for sign in signs:
             if sign.keyword in line and (match := re.search(sign.pattern, line)):
-                cause = sign.cause
-                self.details = {name: value for name, value in match.groupdict().items() if value}
-                self.cause, self.said = cause.name, line[:500]
-                self.summary, self.fix = (text.format(**match.groupdict("")) for text in (cause.summary, cause.fix))
-                self.outcome = "fatal" if cause.fatal else "degraded"
+                self.set_cause(sign.cause, line, **match.groupdict(""))
                 return
 
-    def forgive_cpu_fallback(self) -> None:
-        """Forget that no GPU was found, for a server that was meant to run on the CPU."""
-        if self.cause == "cpu_fallback":
-            self.outcome = "ready"
-            self.cause = self.summary = self.said = self.fix = None
+    def set_cause(self, cause: Cause, said: str | None, **details: str) -> None:
+        self.outcome = "fatal" if cause.fatal else "degraded"
+        self.cause = cause.name
+        self.summary = cause.summary.format(**details)
+        self.fix = cause.fix.format(**details)
+        self.said = said and said[:500]
+        self.details = {name: value for name, value in details.items() if value}
+
+    def forget_cause(self) -> None:
+        """For an error that the engine got over, or a warning that does not matter to this server."""
+        self.outcome = "ready" if self.phase is Phase.READY else "fragment"
+        self.cause = self.summary = self.said = self.fix = None
+        self.details = {}
 
     def note_ready(self) -> None:
         self.phase = Phase.READY
-        if self.outcome == "fragment":
-            self.outcome = "ready"
+        if self.outcome != "degraded":
+            self.forget_cause()
 
 
 def lines_with(path: Path, keywords: Iterable[str]) -> Iterator[str]:
     """The lines that hold any of the keywords, in order."""
+    return lines_in(_blocks(path), keywords)
+
+
+def lines_in(blocks: Iterable[bytes], keywords: Iterable[str]) -> Iterator[str]:
+    """The same, from blocks of whole lines."""
     needles = {keyword.encode() for keyword in keywords}
-    for block in _blocks(path):
+    for block in blocks:
         starts = set()
         for needle in needles:
             found = block.find(needle)
@@ -118,7 +143,8 @@ def lines_with(path: Path, keywords: Iterable[str]) -> Iterator[str]:
 
 
 def clean(line: str) -> str:
-    return _COLOUR.sub("", line).strip()
+    """A line as the engine wrote it, without colour and without what a log collector put before it."""
+    return _PREFIX.sub("", _COLOUR.sub("", line).strip())
 
 
 def last_line(path: Path) -> str | None:

@@ -1,49 +1,118 @@
-"""How much memory a server needs, part by part."""
+"""How much memory a server needs, part by part and pool by pool."""
 
+import re
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
+
+from orchestrator.host.box import Box
+from orchestrator.host.memory import HOST
 
 SizingMethod = Literal["engine", "formula"]
 DEFAULT_PROMPT_CACHE_MIB = 8192  # llama-server's, which a what-if also assumes
+PARTS = ("weights", "kv", "state", "compute", "draft", "projector", "adapters")
+
+# For the host and each device, the MiB of each part: {"CUDA0": {"weights": 900, "kv": 64}, "memory": {"weights": 30}}
+Places = dict[str, dict[str, float]]
 
 
 class Sizing(Struct, frozen=True, kw_only=True):
     """Memory in MiB. With `unknowns` the sum is only a lower bound."""
 
     method: SizingMethod
-    weights_mib: float
+    weights_mib: float = 0
     kv_mib: float | None = None
     state_mib: float | None = None
     compute_mib: float | None = None
     draft_mib: float = 0
     projector_mib: float = 0
+    adapters_mib: float = 0
     unknowns: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # what the user should know about these figures
 
     # These grow after the load, in host memory.
     prompt_cache_mib: float = 0
     checkpoints_mib: float = 0
+    floor_mib: float = 0  # what the entry wants left over
 
-    host_mib: float = 0  # the part that stays in host memory beside a discrete card
-    card_mib: tuple[float, ...] = ()  # each card's part, where the engine has said
+    places: Places = {}  # with none, it is all on the cards of a box that has any
+    host_mib: float = 0
+    card_mib: tuple[float, ...] = ()
+
     ctx_size: int | None = None
     native_ctx: int | None = None
+    layers: int | None = None  # that can be placed one by one
+    has_experts: bool = False
     active_bytes: int | None = None  # read for each token
+    active_host_bytes: int = 0  # those of them that stay on the host beside a card
     reread_tokens: int | None = None  # of a cached prompt, by a model that can only go back to a checkpoint
 
     @property
-    def need_mib(self) -> float:
-        parts = (self.weights_mib, self.kv_mib, self.state_mib, self.compute_mib, self.draft_mib, self.projector_mib)
-        return sum(part or 0 for part in parts)
+    def parts(self) -> dict[str, float]:
+        return {part: getattr(self, f"{part}_mib") or 0 for part in PARTS}
 
     @property
-    def on_cards_mib(self) -> float:
-        """The part that goes to discrete cards, on a box that has them."""
-        return self.need_mib - self.host_mib
+    def need_mib(self) -> float:
+        return sum(self.parts.values())
 
     @property
     def growth_mib(self) -> float:
         return self.prompt_cache_mib + self.checkpoints_mib
+
+    def placed(self, *all_places: Places) -> "Sizing":
+        """This sizing with the sum of these places, and the totals that follow. An unknown part stays unknown."""
+        places = summed(*all_places)
+        totals = {f"{part}_mib": float(sum(shares(places, part).values())) for part in PARTS}
+        known = {name: mib for name, mib in totals.items() if mib or getattr(self, name) is not None}
+        needs = {name: sum(parts.values()) for name, parts in places.items()}
+        host_mib = needs.pop(HOST, 0)
+        return replace(self, places=places, host_mib=host_mib, card_mib=tuple(needs.values()), **known)
+
+    def places_on(self, box: Box) -> Places:
+        """Its places under the names of this box's pools."""
+        places = self.places or {"any card": self.parts}
+        return summed(
+            *(spread(mib, part, _pools_for(name, box)) for name in places for part, mib in places[name].items())
+        )
+
+
+def summed(*all_places: Places) -> Places:
+    """Parts added up pool by pool. What comes to nothing, or to less, is left out."""
+    sums: dict[tuple[str, str], float] = {}
+    for places in all_places:
+        for name, parts in places.items():
+            for part, mib in parts.items():
+                sums[name, part] = sums.get((name, part), 0) + mib
+    result: Places = {}
+    for (name, part), mib in sums.items():
+        if mib > 0:
+            result.setdefault(name, {})[part] = mib
+    return result
+
+
+def shares(places: Places, part: str) -> dict[str, float]:
+    """How much of one part each pool has."""
+    return {name: parts[part] for name, parts in places.items() if part in parts}
+
+
+def spread(mib: float, part: str, proportions: dict[str, float]) -> Places:
+    """So much of a part, divided between pools in these proportions. With none, it goes to the host."""
+    whole = sum(proportions.values())
+    if not whole:
+        return {HOST: {part: mib}}
+    return {name: {part: mib * (share / whole)} for name, share in proportions.items()}
+
+
+def _pools_for(name: str, box: Box) -> dict[str, float]:
+    if name == HOST or not box.cards:
+        return {HOST: 1}
+    if any(card.name == name for card in box.cards):
+        return {name: 1}
+    index = re.search(r"\d+$", name)
+    if index and int(index[0]) < len(box.cards):
+        return {box.cards[int(index[0])].name: 1}
+    return {card.name: max(card.available_mib, 1) for card in box.cards}
 
 
 class Allowance(Struct, frozen=True):

@@ -1,5 +1,6 @@
 """A registry entry resolved once, for every layer that works on it."""
 
+import os
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +11,7 @@ from orchestrator.engines.launchers.command import Command
 from orchestrator.engines.launchers.placement import command_for
 from orchestrator.engines.pins.store import Installation
 from orchestrator.engines.sizing import Allowance
+from orchestrator.host.box import Box, this_box
 from orchestrator.progress import Progress
 from orchestrator.registry.overrides import Overrides
 from orchestrator.registry.schema import Model
@@ -41,6 +43,10 @@ class Target:
     def install(self, progress: Progress) -> Installation:
         self.installation = self.installation or self.engine.install(progress)
         return self.installation
+
+    def read_box(self) -> Box:
+        """This machine now, as this entry's server would see it."""
+        return this_box(os.environ | self.model.env, self.engine.devices(self.installation))
 
     def refresh_weights(self) -> None:
         """Ask the hub again which revision is meant."""

@@ -1,7 +1,7 @@
 """What to change. Every suggestion is put through the same verdict as the question was."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -9,15 +9,18 @@ from msgspec.structs import replace
 from orchestrator.engines.flags import wanted_weights
 from orchestrator.engines.sizing import Sizing
 from orchestrator.errors import BadInput
-from orchestrator.fit.sized import Sized
-from orchestrator.fit.verdict import BEST_FIRST, Fit, Verdict, judge
+from orchestrator.fit.verdict import BEST_FIRST, Fit, Verdict
+from orchestrator.fit.what_if import WhatIf
 from orchestrator.host.box import Box
+from orchestrator.host.memory import HOST
 from orchestrator.units import MIB
 from orchestrator.weights.choose import gguf_models, quant_of
 from orchestrator.weights.locate import from_listing, listing
 
+ASSUMED_HOST_GB_S = 100  # two channels of fast DDR5; nothing reports it
 _CTX_STEP = 1024
-_ENGINE_CHECKS = 6
+_CACHE_STEP_MIB = 256
+_SURE_HEADROOM_MIB = 4096  # more than an estimate is ever off by
 
 
 class Option(Struct, frozen=True):
@@ -37,113 +40,113 @@ class Advice(Struct, frozen=True, kw_only=True):
     max_ctx_verdict: Verdict | None = None
     kv_types: list[Option] = []
     cache_ram_mib: int | None = None
+    n_cpu_moe: int | None = None
+    n_gpu_layers: int | None = None
     decode_ceiling_tps: float | None = None
+    assumed_host_gb_s: float | None = None  # where the ceiling rests on it
 
 
-def advise(sized: Sized, box: Box, others: Sequence[Sizing] = ()) -> Advice:
-    """Advice for one target, with `others` served beside it and left as they are."""
-    what_if = _WhatIf(sized, box, others)
-    advice = Advice(kv_types=what_if.smaller_kv_types(), cache_ram_mib=what_if.prompt_cache_cap())
-    if box.bandwidth_gb_s and sized.sizing.active_bytes:
-        advice = replace(advice, decode_ceiling_tps=round(box.bandwidth_gb_s * 1e9 / sized.sizing.active_bytes, 1))
-    for goal in BEST_FIRST[:2]:
-        if max_ctx := what_if.largest_ctx(goal):
-            return replace(advice, max_ctx=max_ctx, max_ctx_verdict=goal)
+def advise(what_if: WhatIf) -> Advice:
+    sizing = what_if.base
+    fit = what_if.judged(sizing)
+    advice = _decode_ceiling(sizing, what_if.box)
+    advice = replace(advice, kv_types=list(_smaller_kv_types(what_if)), cache_ram_mib=_prompt_cache_cap(what_if, fit))
+    if sizing.unknowns:
+        return advice
+    longest = sizing.native_ctx or sizing.ctx_size or 0
+    contexts = range(_CTX_STEP, longest + 1, _CTX_STEP)[::-1]
+    if found := _first_that_fits(what_if, "ctx_size", contexts, lambda fit: fit.verdict):
+        advice = replace(advice, max_ctx=found[0], max_ctx_verdict=found[1])
+    if sizing.layers and _on_cards(fit) == "no":
+        advice = replace(advice, n_gpu_layers=_placing(what_if, "n_gpu_layers", range(sizing.layers, -1, -1)))
+        if sizing.has_experts:
+            advice = replace(advice, n_cpu_moe=_placing(what_if, "n_cpu_moe", range(1, sizing.layers + 1)))
     return advice
 
 
-def other_quants(sized: Sized, box: Box) -> list[Option]:
+def other_quants(what_if: WhatIf) -> list[Option]:
     """Every model in the repository by its file sizes, with this entry's caches."""
-    target, wanted = sized.target, wanted_weights(sized.target.model)
+    target, wanted = what_if.target, wanted_weights(what_if.target.model)
     if not wanted.repo:
         raise BadInput("no_repo", f"{target.name} is a local file, so it has no other quants.", "Drop --quants.")
-    what_if, listed = _WhatIf(sized, box, ()), listing(wanted)
+    listed = listing(wanted)
     options = []
     for name in gguf_models(listed.files):
         try:
             weights = from_listing(replace(wanted, file=name), listed)
         except BadInput:
             continue  # an upload that lacks a shard
-        extra_mib = (weights.size_bytes - target.weights.main.size_bytes) / MIB
-        options.append(what_if.option(quant_of(name), _shifted(sized.sizing, weights_mib=extra_mib)))
+        more_mib = (weights.size_bytes - target.weights.main.size_bytes) / MIB
+        options.append(_option(quant_of(name), what_if.with_more_weights(more_mib)))
     return sorted(options, key=lambda option: option.weights_mib)
 
 
-def _shifted(sizing: Sizing, **changes: float) -> Sizing:
-    """Parts made larger or smaller, with the change spread over the pools as the whole is."""
-    changed = replace(sizing, **{part: max((getattr(sizing, part) or 0) + mib, 0) for part, mib in changes.items()})
-    scale = changed.need_mib / sizing.need_mib
-    return replace(changed, host_mib=sizing.host_mib * scale, card_mib=tuple(mib * scale for mib in sizing.card_mib))
+def _option(name: str, fit: Fit) -> Option:
+    return Option(name, fit.verdict, fit.headroom_mib, fit.weights_mib, fit.kv_mib)
 
 
-class _WhatIf:
-    """Sizes for other settings. A dry run is slow, so the engine's figure is moved by the formula's difference."""
+def _smaller_kv_types(what_if: WhatIf) -> Iterator[Option]:
+    target = what_if.target
+    for name in target.engine.smaller_kv_types:
+        if name in target.knobs.kv_types or what_if.by_formula.unknowns:
+            continue
+        keys = {"cache_type_k": name, "cache_type_v": name}
+        fit: Fit | None = what_if.estimate(**keys)
+        if fit and fit.passed and any(pool.headroom_mib - pool.floor_mib < _SURE_HEADROOM_MIB for pool in fit.pools):
+            fit = what_if.exact(**keys)
+        if fit:
+            yield _option(name, fit)
 
-    def __init__(self, sized: Sized, box: Box, others: Sequence[Sizing]) -> None:
-        self.target = sized.target
-        self.base = sized.sizing
-        self.box = box
-        self.others = others
-        self.by_formula = self.target.engine.size(self.target.weights, None)
 
-    def judged(self, sizing: Sizing) -> Fit:
-        return judge([sizing, *self.others], self.box)
-
-    def option(self, name: str, sizing: Sizing) -> Option:
-        fit = self.judged(sizing)
-        return Option(name, fit.verdict, fit.headroom_mib, fit.weights_mib, fit.kv_mib)
-
-    def estimate(self, **keys: object) -> Sizing:
-        """The sizing with these registry keys changed."""
-        after = self.target.varied(**keys).engine.size(self.target.weights, None)
-        parts = ("kv_mib", "state_mib", "compute_mib", "draft_mib", "checkpoints_mib")
-        changes = {part: (getattr(after, part) or 0) - (getattr(self.by_formula, part) or 0) for part in parts}
-        return _shifted(self.base, **changes)
-
-    def estimate_at(self, ctx_size: int) -> Sizing:
-        if not self.by_formula.unknowns:
-            return self.estimate(ctx_size=ctx_size)
-        # Only the engine knows this shape, so take its cache to grow in proportion.
-        growth = ctx_size / (self.base.ctx_size or 1) - 1
-        return _shifted(self.base, kv_mib=(self.base.kv_mib or 0) * growth)
-
-    def ask_engine_at(self, ctx_size: int) -> Sizing:
-        if ctx_size == self.base.ctx_size:
-            return self.base
-        return self.target.varied(ctx_size=ctx_size).engine.size(self.target.weights, self.target.installation)
-
-    def smaller_kv_types(self) -> list[Option]:
-        if self.by_formula.unknowns:
-            return []
-        names = [name for name in self.target.engine.smaller_kv_types if name not in self.target.knobs.kv_types]
-        return [self.option(name, self.estimate(cache_type_k=name, cache_type_v=name)) for name in names]
-
-    def prompt_cache_cap(self) -> int | None:
-        """The cap that would turn `tight` into `fits`, if there is one."""
-        fit = self.judged(self.base)
-        pool = fit.pools[0]
-        room_mib = pool.headroom_mib - pool.reserve_mib - pool.growth_mib + self.base.prompt_cache_mib
-        if fit.verdict == "tight" and pool.growth_mib and room_mib >= 0:
-            return int(room_mib // 256 * 256)
+def _prompt_cache_cap(what_if: WhatIf, fit: Fit) -> int | None:
+    """The cap that would turn `tight` into `fits`, if there is one."""
+    pool = fit.pools[0]
+    room_mib = pool.headroom_mib - pool.reserve_mib - pool.growth_mib + what_if.base.prompt_cache_mib
+    if fit.verdict != "tight" or room_mib < 0:
         return None
+    cap_mib = int(room_mib // _CACHE_STEP_MIB * _CACHE_STEP_MIB)
+    return cap_mib if what_if.judged(replace(what_if.base, prompt_cache_mib=cap_mib)).verdict == "fits" else None
 
-    def largest_ctx(self, goal: Verdict) -> int | None:
-        def reaches(sizing: Sizing) -> bool:
-            return BEST_FIRST.index(self.judged(sizing).verdict) <= BEST_FIRST.index(goal)
 
-        ctx_size = _largest(lambda ctx: reaches(self.estimate_at(ctx)), self.base.native_ctx or self.base.ctx_size or 0)
-        if self.base.method != "engine":
-            return ctx_size
-        for attempt in range(_ENGINE_CHECKS):
-            if not ctx_size:
+def _decode_ceiling(sizing: Sizing, box: Box) -> Advice:
+    if not (box.bandwidth_gb_s and sizing.active_bytes):
+        return Advice()
+    host_bytes = 0 if box.is_unified else sizing.active_host_bytes
+    nanoseconds = (sizing.active_bytes - host_bytes) / box.bandwidth_gb_s + host_bytes / ASSUMED_HOST_GB_S
+    assumed = ASSUMED_HOST_GB_S if host_bytes else None
+    return Advice(decode_ceiling_tps=round(1e9 / nanoseconds, 1), assumed_host_gb_s=assumed)
+
+
+def _on_cards(fit: Fit) -> Verdict:
+    return max((pool.verdict for pool in fit.pools if pool.name != HOST), key=BEST_FIRST.index, default="fits")
+
+
+def _placing(what_if: WhatIf, key: str, candidates: Sequence[int]) -> int | None:
+    """The first value that leaves room on the cards, if the host can then take the rest."""
+    found = _first_that_fits(what_if, key, candidates, _on_cards)
+    return found[0] if found else None
+
+
+def _first_that_fits(
+    what_if: WhatIf, key: str, candidates: Sequence[int], verdict_of: Callable[[Fit], Verdict]
+) -> tuple[int, Verdict] | None:
+    """The first value of a key that `fits`, or else the first that is `tight`. Each needs less than the one before."""
+
+    def rank(value: int) -> int:
+        return -BEST_FIRST.index(verdict_of(what_if.estimate(**{key: value})))
+
+    for goal in (0, 1):
+        first = bisect_left(candidates, -goal, key=rank)
+        for value in _growing_steps(candidates[first:]):
+            fit = what_if.exact(**{key: value})
+            if fit and BEST_FIRST.index(verdict_of(fit)) <= goal:
+                if fit.passed:
+                    return value, fit.verdict
                 break
-            if reaches(self.ask_engine_at(ctx_size)):
-                return ctx_size
-            ctx_size = int(ctx_size * (1 - 0.02 * 2**attempt)) // _CTX_STEP * _CTX_STEP
-        return None
+    return None
 
 
-def _largest(holds: Callable[[int], bool], limit: int) -> int | None:
-    candidates = range(_CTX_STEP, limit + 1, _CTX_STEP)
-    first_too_large = bisect_left(candidates, True, key=lambda ctx: not holds(ctx))
-    return candidates[first_too_large - 1] if first_too_large else None
+def _growing_steps(values: Sequence[int]) -> list[int]:
+    """A few values to try in turn, from the first to the last, for when the estimate was too low."""
+    indexes = {0, 1, 2, *(len(values) * percent // 100 for percent in (2, 6, 15, 40)), len(values) - 1}
+    return [values[index] for index in sorted(indexes) if 0 <= index < len(values)]

@@ -1,12 +1,16 @@
 """The prediction beside what the engine then allocated."""
 
+from collections.abc import Callable
+
 from msgspec import Struct
 
 from orchestrator.engines.logs import LogFacts
-from orchestrator.engines.sizing import Sizing
+from orchestrator.engines.sizing import Sizing, summed
+from orchestrator.host.memory import HOST
 from orchestrator.units import format_mib
 
 TOLERANCE = 0.02
+_PARTS = ("weights", "kv", "state", "compute")
 
 
 class Audit(Struct, frozen=True):
@@ -19,17 +23,28 @@ class Audit(Struct, frozen=True):
         return f"{self.part} was predicted at {format_mib(self.predicted_mib)} and is {format_mib(self.observed_mib)}"
 
 
-def audit(sizing: Sizing, observed: LogFacts) -> list[Audit]:
-    parts = ("weights", "kv", "state", "compute")
-    pairs = {part: (getattr(sizing, f"{part}_mib"), getattr(observed, f"{part}_mib")) for part in parts}
+def audit(sizing: Sizing, observed: LogFacts, pool_of: Callable[[str], str]) -> list[Audit]:
+    """Each part, and each card. `pool_of` gives the pool of a buffer in the log."""
+    seen_at = summed(
+        *({pool_of(name): {part: mib}} for part in _PARTS for name, mib in observed.by_device.get(part, {}).items())
+    )
+    cards = [name for name in sizing.places if name in seen_at and name != HOST]
+    pairs = {part: (getattr(sizing, f"{part}_mib"), getattr(observed, f"{part}_mib")) for part in _PARTS}
+    if cards:  # the log gives the host's weights as the span of the file that is mapped, with the cards' inside it
+        predicted, seen = (sum(at[name].get("weights", 0) for name in cards) for at in (sizing.places, seen_at))
+        pairs["weights"] = (predicted, seen)
     if sizing.draft_mib:  # the log's figures include the drafter's
-        seen_in_all = sum(seen or 0 for _, seen in pairs.values())
-        pairs = {"total": (sizing.need_mib - sizing.projector_mib, seen_in_all or None)}
+        predicted_in_all, seen_in_all = (sum(pair[side] or 0 for pair in pairs.values()) for side in (0, 1))
+        pairs = {"total": (predicted_in_all + sizing.draft_mib, seen_in_all or None)}
+    for name in cards:
+        logged = [mib for part, mib in sizing.places[name].items() if part in (*_PARTS, "draft")]
+        pairs[name] = (sum(logged), round(sum(seen_at[name].values()), 2))
     audits = []
     for part, (predicted, seen) in pairs.items():
         if predicted is not None and seen is not None:
             slack = max(predicted * TOLERANCE, observed.rounding_mib)
-            meant_to_err_high = sizing.method == "formula" and part in ("compute", "total")
-            within = seen - predicted <= slack and (meant_to_err_high or predicted - seen <= slack)
+            # What includes compute may err high: newer servers reserve fewer logits than their dry run does.
+            may_be_high = part not in ("weights", "kv", "state")
+            within = seen - predicted <= slack and (may_be_high or predicted - seen <= slack)
             audits.append(Audit(part, round(predicted, 2), seen, within))
     return audits

@@ -20,7 +20,7 @@ def size_target(target: Target, box: Box, method: SizingMethod | None = None) ->
     installation = target.installation if asks_engine else None
     if installation:
         target.engine.check_flags(installation)
-    sizing = target.engine.size(target.weights, installation)
+    sizing = target.engine.size(target.weights, installation, box)
     if method == "engine" and sizing.method != "engine":
         message = f'Engine "{target.model.engine_spec.name}" is not installed, or has no dry run for these weights.'
         raise BadInput("no_engine", message, f"Run `orchestrator pull --engine-only {target.name}`, or drop --method.")

@@ -1,13 +1,13 @@
 """Sizes against a box. Pure arithmetic."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from msgspec import Struct
 
-from orchestrator.engines.sizing import Sizing
+from orchestrator.engines.sizing import Places, Sizing, summed
 from orchestrator.host.box import Box
-from orchestrator.host.memory import Pool
+from orchestrator.host.memory import HOST, Pool
 from orchestrator.units import format_mib
 
 Verdict = Literal["fits", "tight", "unknown", "no"]
@@ -27,6 +27,8 @@ class PoolFit(Struct, frozen=True, kw_only=True):
     growth_mib: float
     reserve_mib: float
     headroom_mib: float
+    floor_mib: float = TIGHT_MIB  # less headroom than this is `no`
+    parts: dict[str, float] = {}  # `shared` is what a device takes of the host's memory
 
 
 class Fit(Struct, frozen=True, kw_only=True):
@@ -41,12 +43,14 @@ class Fit(Struct, frozen=True, kw_only=True):
     compute_mib: float | None
     draft_mib: float
     projector_mib: float
+    adapters_mib: float = 0
     need_mib: float
     available_mib: float
     headroom_mib: float
     prompt_cache_mib: float
     checkpoints_mib: float
     unknowns: list[str]
+    notes: list[str] = []
     pools: list[PoolFit]  # the deciding one first
 
     @property
@@ -55,15 +59,20 @@ class Fit(Struct, frozen=True, kw_only=True):
 
     @property
     def may_launch(self) -> bool:
-        """Whether to launch without --force. A model of unknown shape may, if its weights take under half the pool."""
-        return self.passed or (self.verdict == "unknown" and self.weights_mib <= self.pools[0].available_mib / 2)
+        """Whether to launch without --force. A model of unknown shape may, if it is known to take half of each pool."""
+        if self.verdict != "unknown":
+            return self.passed
+        return all(pool.need_mib - pool.parts.get("compute", 0) <= pool.available_mib / 2 for pool in self.pools)
 
     @property
     def summary(self) -> str:
         pool = self.pools[0]
-        where = "" if pool.name == "memory" else f" on {pool.name}"
+        where = "" if pool.name == HOST else f" on {pool.name}"
         needs = "needs at least" if self.unknowns else "needs"
-        return f"{needs} {format_mib(pool.need_mib)} of the {format_mib(pool.available_mib)} available{where}"
+        summary = f"{needs} {format_mib(pool.need_mib)} of the {format_mib(pool.available_mib)} available{where}"
+        if 0 <= pool.headroom_mib < pool.floor_mib:
+            summary += f", and {format_mib(pool.floor_mib)} must stay free"
+        return summary
 
 
 def judge(sizings: Sequence[Sizing], box: Box) -> Fit:
@@ -76,7 +85,9 @@ def judge(sizings: Sequence[Sizing], box: Box) -> Fit:
         return None if any(getattr(sizing, part) is None for sizing in sizings) else total(part)
 
     unknowns = [unknown for sizing in sizings for unknown in sizing.unknowns]
-    pools = [_judge_pool(pool, need, growth, bool(unknowns)) for pool, need, growth in _demands(sizings, box)]
+    places = _places(sizings, box)
+    in_use = [pool for pool in box.pools if pool.name in places] or box.pools[:1]
+    pools = [_judge_pool(pool, places.get(pool.name, {}), sizings, box) for pool in in_use]
     pools.sort(key=lambda pool: (-BEST_FIRST.index(pool.verdict), pool.headroom_mib))
     return Fit(
         verdict=pools[0].verdict,
@@ -88,40 +99,37 @@ def judge(sizings: Sequence[Sizing], box: Box) -> Fit:
         compute_mib=total_if_known("compute_mib"),
         draft_mib=total("draft_mib"),
         projector_mib=total("projector_mib"),
+        adapters_mib=total("adapters_mib"),
         need_mib=total("need_mib"),
         available_mib=pools[0].available_mib,
         headroom_mib=pools[0].headroom_mib,
         prompt_cache_mib=total("prompt_cache_mib"),
         checkpoints_mib=total("checkpoints_mib"),
         unknowns=unknowns,
+        notes=[*(note for sizing in sizings for note in sizing.notes), *_notes(box, places, pools)],
         pools=pools,
     )
 
 
-def _demands(sizings: Sequence[Sizing], box: Box) -> list[tuple[Pool, float, float]]:
-    """Each pool, with what is needed of it now and what grows in it later."""
-    need, growth = sum(s.need_mib for s in sizings), sum(s.growth_mib for s in sizings)
-    if not box.cards:
-        return [(box.main_pool, need, growth)]
-    on_host = sum(sizing.host_mib for sizing in sizings)
-    demands = [(box.host, on_host, growth)] if box.host else []
-    if box.host and need - on_host < 1:
-        return demands
-    if all(0 < len(sizing.card_mib) <= len(box.cards) for sizing in sizings):
-        for index, card in enumerate(box.cards):
-            if share := sum(sum(sizing.card_mib[index : index + 1]) for sizing in sizings):
-                demands.append((card, share, 0))
-        return demands
-    return [*demands, (box.main_pool, need - on_host, 0)]  # llama.cpp divides layers by each card's free memory
+def _places(sizings: Sequence[Sizing], box: Box) -> Places:
+    places = summed(*(sizing.places_on(box) for sizing in sizings))
+    shared_mib = sum(card.borrows_mib(sum(places.get(card.name, {}).values())) for card in box.cards)
+    return {HOST: {}} | summed(places, {HOST: {"shared": shared_mib}})
 
 
-def _judge_pool(pool: Pool, need: float, growth: float, is_lower_bound: bool) -> PoolFit:
+def _judge_pool(pool: Pool, parts: dict[str, float], sizings: Sequence[Sizing], box: Box) -> PoolFit:
+    need = sum(parts.values())
     headroom = pool.available_mib - need
-    reserve = min(RESERVE_MIB, max(TIGHT_MIB, pool.total_mib * _RESERVE_SHARE))
+    floor = max(TIGHT_MIB, *(sizing.floor_mib for sizing in sizings))
+    growth = 0.0
+    if pool.name == HOST:
+        floor = max(floor, box.floor_mib)
+        growth = sum(sizing.growth_mib for sizing in sizings)
+    reserve = max(floor, min(RESERVE_MIB, pool.total_mib * _RESERVE_SHARE))
     verdict: Verdict = "fits"
-    if headroom < TIGHT_MIB:
+    if headroom < floor:
         verdict = "no"
-    elif is_lower_bound:
+    elif any(sizing.unknowns for sizing in sizings):
         verdict = "unknown"
     elif headroom < growth + reserve:
         verdict = "tight"
@@ -134,4 +142,16 @@ def _judge_pool(pool: Pool, need: float, growth: float, is_lower_bound: bool) ->
         growth_mib=round(growth, 2),
         reserve_mib=round(reserve, 2),
         headroom_mib=round(headroom, 2),
+        floor_mib=floor,
+        parts={part: round(mib, 2) for part, mib in parts.items()},
     )
+
+
+def _notes(box: Box, places: Places, pools: list[PoolFit]) -> Iterator[str]:
+    if box.host is None and places[HOST]:
+        on_host = format_mib(sum(places[HOST].values()))
+        yield f"{on_host} stays in host memory, which is not judged without --host-memory"
+    short = [pool.name for pool in pools if pool.verdict != "fits"]
+    for card in box.cards:
+        if card.hint and card.name in short:
+            yield f"{card.name}: {card.hint}"

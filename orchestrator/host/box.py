@@ -1,19 +1,25 @@
-"""A machine as the fit sees it: one pool of unified memory, or host memory with cards beside it."""
+"""A machine as the fit sees it: host memory, and a pool for each device that has a limit of its own."""
 
+import os
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from orchestrator.errors import BadInput, did_you_mean
-from orchestrator.host.halo import halo_memory
-from orchestrator.host.memory import Pool, host_pool
-from orchestrator.host.nvidia import nvidia_gpus
-from orchestrator.units import MIB, MIB_PER_GIB
+from orchestrator.host.amd import HALO, amd_gpus
+from orchestrator.host.memory import Gpu, Pool, host_pool
+from orchestrator.host.nvidia import nvidia_available_mib, nvidia_gpus
+
+# The short name of each GPU that we know, and the maker's rating of its bandwidth in GB/s.
+KNOWN_GPUS = {"NVIDIA GB10": ("gb10", 273), HALO: ("halo", 256), "NVIDIA GeForce RTX 5090": ("rtx5090", 1792)}
+_NVIDIA_VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
+_SAME_SIZE = 0.05  # a driver keeps a little of a card for itself
 
 
 class Box(Struct, frozen=True):
-    """A machine's memory pools. `host` is None for a planned card. Bandwidth is the maker's rating."""
+    """A machine's memory pools. `host` is None for planned cards whose host is not given."""
 
     name: str
     host: Pool | None
@@ -21,6 +27,7 @@ class Box(Struct, frozen=True):
     gpu: str | None = None
     bandwidth_gb_s: float | None = None
     planned: bool = False
+    floor_mib: float = 0  # below this much host memory, a running server's guard would stop it
 
     @property
     def main_pool(self) -> Pool:
@@ -31,41 +38,76 @@ class Box(Struct, frozen=True):
         return Pool("GPU", total, available)
 
     @property
+    def pools(self) -> list[Pool]:
+        return [pool for pool in (self.host, *self.cards) if pool]
+
+    @property
+    def is_unified(self) -> bool:
+        return all(card.own_mib is not None for card in self.cards)
+
+    @property
     def smallest_device_mib(self) -> float:
         return min(pool.total_mib for pool in self.cards or [self.main_pool])
 
 
-_HALO_CAP_MIB = 96 * 10**9 / MIB
-PLANNED_BOXES = {
-    "gb10": Box("gb10", Pool("memory", 121.7 * MIB_PER_GIB, 113 * MIB_PER_GIB), (), "NVIDIA GB10", 273, True),
-    "halo": Box("halo", Pool("memory", _HALO_CAP_MIB, _HALO_CAP_MIB), (), "AMD Strix Halo", 256, True),
-    "rtx5090": Box("rtx5090", None, (Pool("CUDA0", 32607, 32000),), "NVIDIA GeForce RTX 5090", 1792, True),
-}
+def this_box(env: Mapping[str, str] = os.environ, listed: Sequence[Gpu] | None = None, root: Path = Path("/")) -> Box:
+    """This machine, as an engine with this environment sees it.
+
+    `listed` is the engine's own list of devices. Without one, it is taken to use the GPUs that the drivers report.
+    """
+    nvidia, amd = nvidia_gpus(env), amd_gpus(root)
+    gpus = nvidia or amd
+    in_use = gpus if listed is None else [_identified(device, nvidia, amd) for device in listed]
+    cards = tuple(gpu.pool for gpu in in_use if gpu.pool)
+    descriptions = [gpu.description for gpu in in_use or gpus]
+    whole = " + ".join(descriptions)
+    name, bandwidth = KNOWN_GPUS.get(whole, (whole or "cpu", None))
+    return Box(name, host_pool(root), cards, next(iter(descriptions), None), bandwidth if in_use else None)
 
 
-def this_box(root: Path = Path("/")) -> Box:
-    host = host_pool(root)
-    if gpus := nvidia_gpus():
-        cards = tuple(gpu.pool for gpu in gpus if gpu.pool)
-        known = next((box for box in PLANNED_BOXES.values() if box.gpu == gpus[0].name and len(gpus) == 1), None)
-        if known:
-            return replace(known, host=host, cards=cards, planned=False)
-        return Box(" + ".join(gpu.name for gpu in gpus), host, cards, gpus[0].name)
-    if halo := halo_memory(root):
-        available = halo.carve_out_free_mib + min(halo.gtt_free_mib, host.available_mib)
-        pool = Pool("memory", halo.carve_out_mib + host.total_mib, available)
-        return replace(PLANNED_BOXES["halo"], host=pool, planned=False)
-    return Box("cpu", host)
+def _identified(device: Gpu, nvidia: list[Gpu], amd: list[Gpu]) -> Gpu:
+    """An engine's device, with what the drivers know of it: which one it is, and whether its memory is the host's."""
+    pool = device.pool
+    if pool is None or "GB10" in device.description:
+        return Gpu(device.description, None)
+    matches = _same_device(device.description, pool, nvidia, amd)
+    if not matches:
+        return Gpu(device.description, replace(pool, own_mib=0))  # nothing says, so it is held to both
+    description, known = matches[0].description, matches[0].pool
+    if known is None:
+        return matches[0]
+    if description == HALO and known.id:  # ROCm lists only one of its two kinds of memory
+        return Gpu(HALO, replace(known, name=pool.name))
+    pool = replace(pool, id=known.id if len(matches) == 1 else None, own_mib=known.own_mib)
+    return Gpu(HALO if description == HALO else device.description, pool)
 
 
-def choose_box(name: str | None = None, memory_bytes: int | None = None) -> Box:
-    """This machine or a planned one, with `memory_bytes` in place of what its main pool has available."""
-    if name and name.lower() not in PLANNED_BOXES:
-        raise BadInput("unknown_box", f"There is no box called {name}.", did_you_mean(name, PLANNED_BOXES))
-    box = PLANNED_BOXES[name.lower()] if name else this_box()
-    if memory_bytes is None:
-        return box
-    mib = memory_bytes / MIB
-    if name and box.cards:
-        return replace(box, cards=(Pool("CUDA0", mib, mib),))
-    return replace(box, name=name or "planned box", host=Pool("memory", mib, mib), cards=())
+def _same_device(description: str, pool: Pool, nvidia: list[Gpu], amd: list[Gpu]) -> list[Gpu]:
+    """The drivers' GPUs that this device could be."""
+    if pool.name.startswith("CUDA"):
+        return [gpu for index, gpu in enumerate(nvidia) if pool.name == f"CUDA{index}"]
+    if not re.search("AMD|Radeon", description):
+        return [gpu for gpu in nvidia if gpu.description == description]
+    halos = [gpu for gpu in amd if gpu.description == HALO]
+    cards = [gpu for gpu in amd if gpu.pool and abs(gpu.pool.total_mib - pool.total_mib) < _SAME_SIZE * pool.total_mib]
+    if len(amd) == 1 and re.search(r"Graphics|80\d0S|GFX1151", description):
+        return cards or halos
+    return cards
+
+
+def available_now_mib(card: Pool) -> float | None:
+    """A cheap new reading of a card, or None for one that only an engine can read."""
+    if card.id is None:
+        return None
+    if card.id.startswith(("GPU-", "MIG-")):
+        return nvidia_available_mib(card.id)
+    return next((gpu.pool.available_mib for gpu in amd_gpus() if gpu.pool and gpu.pool.id == card.id), None)
+
+
+def has_gpu(root: Path = Path("/")) -> bool:
+    """Whether there is a GPU to run models on, even one whose driver does not answer."""
+    for device in root.glob("sys/bus/pci/devices/*"):
+        vendor, kind = ((device / name).read_text().strip() for name in ("vendor", "class"))
+        if vendor == _NVIDIA_VENDOR and kind.startswith(_DISPLAY_CLASS):
+            return True
+    return bool(nvidia_gpus({}) or amd_gpus(root))

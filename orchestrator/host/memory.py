@@ -8,13 +8,35 @@ from msgspec import Struct
 
 from orchestrator.units import MIB
 
+HOST = "memory"  # the name of the host's pool
 _NO_LIMIT = 2**60
 
 
 class Pool(Struct, frozen=True):
+    """The host's memory, or a device's under the engine's name for it."""
+
     name: str
     total_mib: float
     available_mib: float
+    id: str | None = None  # the same for one physical device, whatever it is called
+    own_mib: float | None = None  # what it holds beyond this comes out of the host's memory; None if nothing does
+    hint: str | None = None  # how to make it larger
+
+    def is_same_as(self, other: "Pool") -> bool:
+        if self.id and other.id:
+            return self.id == other.id
+        return self.name == other.name
+
+    def borrows_mib(self, need_mib: float) -> float:
+        """How much of this need the host has to give."""
+        return 0 if self.own_mib is None else max(need_mib - self.own_mib, 0)
+
+
+class Gpu(Struct, frozen=True):
+    """One GPU. `pool` is None if the host's memory is all that it has and all that limits it, as on a GB10."""
+
+    description: str
+    pool: Pool | None
 
 
 class CgroupLimit(Struct, frozen=True):
@@ -53,4 +75,4 @@ def host_pool(root: Path = Path("/")) -> Pool:
     memory, limits = psutil.virtual_memory(), cgroup_limits(root)
     total = min([memory.total, *(limit.limit_bytes for limit in limits)])
     available = min([memory.available, *(limit.available_bytes() for limit in limits)])
-    return Pool("memory", total / MIB, max(available, 0) / MIB)
+    return Pool(HOST, total / MIB, max(available, 0) / MIB)

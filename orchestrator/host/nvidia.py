@@ -1,20 +1,11 @@
 """NVIDIA GPUs, through NVML."""
 
-import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
-from msgspec import Struct
-
-from orchestrator.host.memory import Pool
+from orchestrator.host.memory import Gpu, Pool
 from orchestrator.units import MIB
-
-
-class NvidiaGpu(Struct, frozen=True):
-    """One GPU. `pool` is None if it shares the host's memory."""
-
-    name: str
-    pool: Pool | None
 
 
 @contextmanager
@@ -29,34 +20,56 @@ def nvml() -> Iterator[None]:
         yield
 
 
-def nvidia_gpus() -> list[NvidiaGpu]:
-    """The GPUs that an engine started from here would see, in its order."""
+def nvidia_gpus(env: Mapping[str, str]) -> list[Gpu]:
+    """The GPUs that CUDA shows to an engine with this environment, in its order."""
     import pynvml
 
     with nvml(), suppress(pynvml.NVMLError):
         handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-        gpus: list[NvidiaGpu] = []
-        for index in _visible([pynvml.nvmlDeviceGetUUID(handle) for handle in handles]):
-            name, pool = pynvml.nvmlDeviceGetName(handles[index]), None
-            # Some drivers do answer the memory call on a GB10, with a figure that counts page cache as used.
-            if "GB10" not in name:
-                with suppress(pynvml.NVMLError_NotSupported):
-                    memory = pynvml.nvmlDeviceGetMemoryInfo(handles[index])
-                    pool = Pool(f"CUDA{len(gpus)}", memory.total / MIB, memory.free / MIB)
-            gpus.append(NvidiaGpu(name, pool))
-        return gpus
+        if "CUDA_VISIBLE_DEVICES" in env:
+            handles = _visible(handles, env["CUDA_VISIBLE_DEVICES"])
+        return [_describe(handle, f"CUDA{index}") for index, handle in enumerate(handles)]
     return []  # no driver, or one that cannot describe its cards and so cannot run on them either
 
 
-def _visible(uuids: list[str]) -> list[int]:
-    wanted = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if wanted is None:
-        return list(range(len(uuids)))
-    indexes = []
-    for word in map(str.strip, wanted.split(",")):
-        is_uuid = word.startswith("GPU-")
-        found = [i for i, uuid in enumerate(uuids) if word == str(i) or (is_uuid and uuid.startswith(word))]
-        if not found:
+def nvidia_available_mib(uuid: str) -> float | None:
+    import pynvml
+
+    with nvml(), suppress(pynvml.NVMLError):
+        return float(pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(uuid)).free / MIB)
+    return None
+
+
+def _describe(handle: Any, name: str) -> Gpu:
+    import pynvml
+
+    description = pynvml.nvmlDeviceGetName(handle)
+    # Some drivers do answer the memory call on a GB10, with a figure that counts page cache as used.
+    if "GB10" not in description:
+        with suppress(pynvml.NVMLError_NotSupported):
+            memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+            pool = Pool(name, memory.total / MIB, memory.free / MIB, id=pynvml.nvmlDeviceGetUUID(handle))
+            return Gpu(description, pool)
+    return Gpu(description, None)
+
+
+def _visible(handles: list[Any], wanted: str) -> list[Any]:
+    chosen = []
+    for word in wanted.split(","):
+        handle = _named(handles, word.strip())
+        if handle is None:
             break  # as CUDA does at the first entry that names nothing
-        indexes.append(found[0])
-    return indexes
+        chosen.append(handle)
+    return chosen
+
+
+def _named(handles: list[Any], word: str) -> Any:
+    import pynvml
+
+    if word.startswith("MIG-"):
+        with suppress(pynvml.NVMLError):
+            return pynvml.nvmlDeviceGetHandleByUUID(word)
+    for index, handle in enumerate(handles):
+        if word == str(index) or (word.startswith("GPU-") and pynvml.nvmlDeviceGetUUID(handle).startswith(word)):
+            return handle
+    return None

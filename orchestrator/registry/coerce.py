@@ -124,6 +124,8 @@ def _respell(key: str, value: Any, kinds: list[types.Type]) -> Any:
                 return parse_count(value)
             case types.FloatType(), str():
                 return float(value)
+            case types.StrType(), str():
+                return value
             case types.VarTupleType(), str():
                 return _split_command_line(value) if key in _COMMAND_LINES else [value]
             case types.VarTupleType(), list():

@@ -9,6 +9,7 @@ from orchestrator.errors import did_you_mean
 from orchestrator.registry.coerce import Checker, fields_of
 from orchestrator.registry.schema import (
     INNER_TABLES,
+    BoxSettings,
     EngineSettings,
     EngineSpec,
     Model,
@@ -17,10 +18,11 @@ from orchestrator.registry.schema import (
     Vocabulary,
 )
 from orchestrator.registry.source import Keys, Source
+from orchestrator.units import parse_size
 
 NAME = re.compile(r"\w[\w.+-]{0,99}")
 
-_SECTIONS = ("defaults", "engines", "models")
+_SECTIONS = ("defaults", "engines", "models", "boxes")
 # An entry that names other weights must not keep half of its parent's choice.
 _REPLACES = {"repo": "revision", "quant": "file", "file": "quant"}
 
@@ -57,7 +59,11 @@ def resolve(source: Source, vocabulary: Vocabulary, packaged: bool = False) -> R
         models[name] = make_model(name, source.where(keys), source.path.parent, merged[name], engines)
         if not models[name].has_weights:
             raise source.error(keys, "no_weights", f"{name} names no weights.", "Give it a repo, a file or an extends.")
-    return Registry(source.path, vocabulary, models, engines, packaged)
+    boxes = {}
+    for name, (keys, raw) in _named_tables(source, "boxes", document, BoxSettings).items():
+        boxes[name] = BoxSettings(**check.table(keys, raw, BoxSettings))
+        _check_box(source, keys, boxes[name])
+    return Registry(source.path, vocabulary, models, engines, packaged, boxes)
 
 
 def _named_tables(source: Source, section: str, document: dict[str, Any], table: type) -> dict[str, tuple[Keys, Any]]:
@@ -133,6 +139,19 @@ def make_model(name: str, where: str, folder: Path, values: dict[str, Any], engi
     inner: dict[str, Any] = {key: table(**values.get(key, {})) for key, table in INNER_TABLES.items()}
     spec = engines.get(values.get("engine") or "") or EngineSpec(name="llama-server", where=where)
     return Model(name=name, where=where, folder=folder, engine_spec=spec, **values | inner)
+
+
+def _check_box(source: Source, keys: Keys, box: BoxSettings) -> None:
+    sizes = [("gpus", size) for size in box.gpus]
+    if box.host_memory:
+        sizes.append(("host_memory", box.host_memory))
+    if not sizes:
+        raise source.error(keys, "bad_value", "this box has no memory.", "Give it gpus, host_memory or both.")
+    for key, size in sizes:
+        try:
+            parse_size(size)
+        except ValueError as error:
+            raise source.error((*keys, key), "bad_value", f"{key} cannot be {size!r}.", f"{error}.") from None
 
 
 def _check_pin(source: Source, keys: Keys, spec: EngineSpec, vocabulary: Vocabulary) -> None:

@@ -15,6 +15,7 @@ Switch = Literal["on", "off", "auto"]
 Kind = Literal["chat", "multimodal", "embedding", "rerank"]
 VECTOR_KINDS = ("embedding", "rerank")  # these generate no text
 Method = Literal["draft", "mtp", "dspark", "eagle3", "ngram"]
+OneOrMore = str | tuple[str, ...]
 Positive = Annotated[int, Meta(gt=0, le=2**31)]
 Count = Annotated[int, Meta(ge=0, le=2**31)]
 CountOrUnlimited = Annotated[int, Meta(ge=-1, le=2**31)]
@@ -58,12 +59,20 @@ class EngineSettings(Table, frozen=True):
     git: str | None = None
     commit: str | None = None
     cmake_args: tuple[str, ...] = ()
-    archive: str | dict[str, str] | None = None
-    sha256: str | dict[str, str] | None = None
+    archive: OneOrMore | dict[str, OneOrMore] | None = None
+    sha256: OneOrMore | dict[str, OneOrMore] | None = None
     pip: str | None = None
     image: str | None = None
     bin_dir: Path | None = None
     version: str | None = None
+
+
+class BoxSettings(Table, frozen=True):
+    """A machine to plan for. Its sizes are what is available, such as "24GiB"."""
+
+    gpus: tuple[str, ...] = ()
+    host_memory: str | None = None
+    bandwidth_gb_s: Annotated[float, Meta(gt=0, le=10**6)] | None = None
 
 
 class ModelSettings(Table, frozen=True):
@@ -85,6 +94,7 @@ class ModelSettings(Table, frozen=True):
     ctx_size: Count | None = None
     n_parallel: Positive | None = None
     n_gpu_layers: CountOrUnlimited | Literal["all", "auto"] | None = None
+    n_cpu_moe: Count | None = None
     flash_attn: Switch | None = None
     batch_size: Positive | None = None
     ubatch_size: Positive | None = None
@@ -188,6 +198,7 @@ class Registry(Struct, frozen=True):
     models: dict[str, Model]
     engines: dict[str, EngineSpec]
     packaged: bool = False  # ours, and so not to be edited
+    boxes: dict[str, BoxSettings] = {}
 
     def model(self, name: str) -> Model:
         if name in self.models:

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from orchestrator.host.box import this_box
+from orchestrator.host.box import available_now_mib
 from orchestrator.host.memory import host_pool
 from orchestrator.host.nvidia import nvml
 from orchestrator.serving.launch import Launch
@@ -13,12 +13,10 @@ _SAMPLE_S = 0.2
 
 
 def headroom_mib(launch: Launch) -> float:
-    """What is available now, in the fullest pool that the server uses."""
-    box = this_box()
-    available = [(box.host or host_pool()).available_mib - launch.mapped_mib]
-    if launch.sizing.on_cards_mib >= 1:
-        available += [card.available_mib for card in box.cards]
-    return round(min(available))
+    """What is available now, in the fullest pool that the server uses and that a driver reports."""
+    on_host = host_pool().available_mib - launch.mapped_mib
+    on_cards = [available_now_mib(card) for card in launch.box.cards if launch.held_mib(card)]
+    return round(min([on_host, *(mib for mib in on_cards if mib is not None)]))
 
 
 @contextmanager

@@ -1,14 +1,18 @@
 """The record of one load: exactly what was started, what was predicted, and what was seen."""
 
+from pathlib import Path
+
 from msgspec import Struct
 
 from orchestrator.endpoint.address import Endpoint
+from orchestrator.engines.kinds import KINDS, read_log
 from orchestrator.engines.knobs import Knobs
-from orchestrator.engines.logs import LogFacts
+from orchestrator.engines.logs import ON_THE_CPU, LogFacts
 from orchestrator.engines.sizing import Sizing
 from orchestrator.fit.audit import Audit
-from orchestrator.fit.verdict import Fit
+from orchestrator.fit.verdict import Fit, PoolFit
 from orchestrator.host.box import Box
+from orchestrator.host.memory import HOST, Pool
 from orchestrator.registry.overrides import Overrides
 from orchestrator.weights.files import Bundle
 from orchestrator.weights.identity import Identity
@@ -32,6 +36,7 @@ class Launch(Struct, frozen=True, kw_only=True):
     endpoint: Endpoint
     sizing: Sizing
     fit: Fit
+    expects_gpu: bool = False
     # Known once it is ready.
     load_s: float | None = None
     observed: LogFacts | None = None
@@ -44,4 +49,33 @@ class Launch(Struct, frozen=True, kw_only=True):
 
     @property
     def mapped_mib(self) -> float:
-        return self.observed.mapped_mib if self.observed else 0
+        mapped_mib = self.observed.mapped_mib if self.observed else 0
+        if len(self.sizing.places) < 2:
+            return mapped_mib
+        on_host = self.sizing.places.get(HOST, {})  # the mapped span also covers weights that went to a card
+        return min(mapped_mib, on_host.get("weights", 0) + on_host.get("draft", 0))
+
+    @property
+    def shared_mib(self) -> float:
+        """What its devices took of the host's memory."""
+        return sum(pool.parts.get("shared", 0) for pool in self.fit.pools)
+
+    def fit_in(self, pool: Pool) -> PoolFit | None:
+        """Its fit in a pool, which it may know by another name."""
+        names = [own.name for own in self.box.pools if own.is_same_as(pool)]
+        return next((fit for fit in self.fit.pools if fit.name in names), None)
+
+    def held_mib(self, pool: Pool) -> float:
+        fit = self.fit_in(pool)
+        return fit.need_mib if fit else 0
+
+    def read_log(self, path: Path) -> LogFacts:
+        """Its log, in which a load on the CPU is a fault only if a GPU was expected."""
+        facts = read_log(path, self.engine)
+        landed_on_cpu = KINDS[self.engine].uses_gpu(facts) is False
+        is_fault = landed_on_cpu and bool(self.expects_gpu or self.knobs.gpu_layers)
+        if is_fault and facts.cause is None:  # builds with RPC print no warning
+            facts.set_cause(ON_THE_CPU, None)
+        elif facts.cause == ON_THE_CPU.name and not is_fault:
+            facts.forget_cause()
+        return facts

@@ -14,6 +14,8 @@ from orchestrator.serving.job import DETACH, Job
 from orchestrator.serving.launch import Launch
 from orchestrator.serving.server import Server
 
+SUPERVISOR = "orchestrator.serving.supervisor"
+
 
 class Owner:
     def __init__(self, state: StateFolder) -> None:
@@ -27,7 +29,7 @@ class Owner:
     def spawn(self, model: Model, launch: Launch, command: Command, folder: EntryFolder, shared: bool) -> Server:
         folder.process.unlink(missing_ok=True)
         with folder.supervisor_log.open("wb") as log:
-            argv = tools.python_module("orchestrator.serving.supervisor")
+            argv = tools.python_module(SUPERVISOR)
             self._supervisor = subprocess.Popen(
                 argv, bufsize=0, stdin=subprocess.PIPE, stdout=log, stderr=log, **processes.detached()
             )

@@ -5,29 +5,33 @@ from orchestrator.errors import Failure, Refused
 from orchestrator.fit.advice import advise
 from orchestrator.fit.sized import Sized
 from orchestrator.fit.verdict import Fit, judge
+from orchestrator.fit.what_if import WhatIf
 from orchestrator.host.box import Box
 from orchestrator.host.ports import is_loopback
 from orchestrator.progress import Progress
+from orchestrator.runs.folders import StateFolder
+from orchestrator.serving.neighbours import box_for
 
 
-def prepare(target: Target, box: Box, progress: Progress, *, force: bool, refresh: bool = False) -> Sized:
+def prepare(target: Target, state: StateFolder, progress: Progress, *, force: bool, refresh: bool = False) -> Sized:
     target.engine.check_flags(target.install(progress))
     progress.working(f"{target.name}: checking the fit")
     if refresh:
         target.refresh_weights()
-    sized, listed = _size(target, force), target.weights
+    box = box_for(target, state)
+    sized, listed = size_for_launch(target, box, force), target.weights
     require_fit(sized, box, force)
     target.download(progress)
-    return sized if target.weights == listed else _size(target, force)  # a conversion makes another file
+    return sized if target.weights == listed else size_for_launch(target, box, force)  # a conversion is another file
 
 
-def _size(target: Target, force: bool) -> Sized:
+def size_for_launch(target: Target, box: Box, force: bool) -> Sized:
     try:
-        return Sized(target, target.engine.size(target.weights, target.installation))
+        return Sized(target, target.engine.size(target.weights, target.installation, box))
     except Failure:
         if not force:
             raise
-        return Sized(target, target.engine.size(target.weights, None))
+        return Sized(target, target.engine.size(target.weights, None, box))
 
 
 def require_fit(sized: Sized, box: Box, force: bool) -> Fit:
@@ -37,8 +41,10 @@ def require_fit(sized: Sized, box: Box, force: bool) -> Fit:
     if fit.verdict == "unknown":
         message = f"{model.name} may not fit: it {fit.summary}, without {' or '.join(fit.unknowns)}."
         raise Refused("fit_unknown", message, "Pin an engine that has llama-fit-params, or take the risk with --force.")
-    max_ctx = advise(sized, box).max_ctx
-    remedy = f"Set ctx_size = {max_ctx} ({model.where})" if max_ctx else "Use a smaller quant, or free memory"
+    advice = advise(WhatIf(sized, box))
+    values = {"ctx_size": advice.max_ctx, "n_cpu_moe": advice.n_cpu_moe, "n_gpu_layers": advice.n_gpu_layers}
+    settings = " or ".join(f"{key} = {value}" for key, value in values.items() if value is not None)
+    remedy = f"Set {settings} ({model.where})" if settings else "Use a smaller quant, or free memory"
     message = f"{model.name} does not fit: it {fit.summary}."
     raise Refused("does_not_fit", message, f"{remedy}; see `orchestrator fit {model.name}`.")
 

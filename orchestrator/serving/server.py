@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from orchestrator.engines.kinds import read_log
-from orchestrator.engines.logs import LogFacts, last_line
+from orchestrator.engines.logs import UNNAMED, LogFacts, last_line
 from orchestrator.errors import Failure
 from orchestrator.host import ports, processes, shared_memory
 from orchestrator.host.memory import host_pool
@@ -20,6 +20,7 @@ from orchestrator.serving.supervisor import clean_up
 
 _STOP_TIMEOUT_S = 180  # freeing 100 GB can take a while
 _SETTLED_MIB = 64
+_OWN_EXIT_CODES = range(1, 128)  # the others follow a signal
 _FIXES = {
     "memory_guard": "Lower ctx_size or cache_ram_mib. If it is meant to run this close, lower memory_floor_mib.",
     "oom_killed": "Lower ctx_size or cache_ram_mib, or stop what else holds memory.",
@@ -88,10 +89,7 @@ class Server(Struct, frozen=True, kw_only=True):
 
     def read_log(self, path: Path) -> LogFacts:
         launch = read_record(self.folder.launch, Launch)
-        facts = read_log(path, launch.engine if launch else None)
-        if launch and not launch.knobs.gpu_layers:
-            facts.forgive_cpu_fallback()
-        return facts
+        return launch.read_log(path) if launch else read_log(path)
 
     def failure(self) -> Failure:
         """Why it ended, from the supervisor's record and the engine's own words."""
@@ -106,6 +104,8 @@ class Server(Struct, frozen=True, kw_only=True):
             if facts.outcome == "fatal" and ending.reason == "exited":
                 return Failure(str(facts.cause), f"{self.name} failed: {facts.summary}.", facts.fix, said=said, log=log)
         hint = _FIXES.get(ending.reason, "Read the log. If something killed it, see dmesg and earlyoom's journal.")
+        if ending.reason == "exited" and (ending.exit_code or 0) in _OWN_EXIT_CODES:
+            hint = UNNAMED.fix
         cause = "engine_died" if ending.reason == "exited" else ending.reason
         return Failure(cause, f"{self.name} is down: {ending.detail}.", hint, said=said, log=log)
 

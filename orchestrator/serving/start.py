@@ -26,9 +26,9 @@ from orchestrator.runs.records import write_record
 from orchestrator.serving.headroom import headroom_mib
 from orchestrator.serving.job import READY
 from orchestrator.serving.launch import Launch
-from orchestrator.serving.neighbours import box_beside, in_the_way
+from orchestrator.serving.neighbours import beside_servers, in_the_way
 from orchestrator.serving.owner import Owner
-from orchestrator.serving.prepare import exposure_warnings, prepare, require_fit
+from orchestrator.serving.prepare import exposure_warnings, prepare, require_fit, size_for_launch
 from orchestrator.serving.server import Server, all_servers, find_server, running_servers
 from orchestrator.serving.waiting import wait_until_ready
 from orchestrator.units import format_mib, format_seconds
@@ -56,9 +56,8 @@ def served(
     if borrowed := _already_serving(target, state, options, progress):
         yield borrowed
         return
-    running = running_servers(state)
-    leaving = _servers_to_replace(target, running, options)
-    sized = prepare(target, box_beside(running, leaving), progress, force=options.force)
+    _servers_to_replace(target, running_servers(state), options)
+    sized = prepare(target, state, progress, force=options.force)
     with Owner(state) as owner:
         # One load at a time for this user: two that each saw the same free memory would freeze the box together.
         with locked("load", "loading a model", progress):
@@ -104,7 +103,9 @@ def _load(sized: Sized, owner: Owner, folder: EntryFolder, options: StartOptions
     if model.drop_page_cache:
         cached = [*settings.models_dir().rglob("*.gguf"), *settings.models_dir().rglob("*.safetensors")]
         progress.note(drop_page_cache({*cached, *target.weights.paths}))
-    box = box_beside(running_servers(owner.state))  # read again: a download takes long enough for memory to go
+    box = beside_servers(target.read_box())  # read again: a download takes long enough for memory to go
+    if len(box.cards) > 1:  # the engine divides the layers by what each card has free
+        sized = size_for_launch(target, box, options.force)
     command = target.command(target.weights, Allowance(sized.sizing, box.smallest_device_mib))
     launch = _planned_launch(sized, command, box, options.force)
     for warning in [*command.invocation.warnings, *exposure_warnings(target), *_warnings_before(launch)]:
@@ -118,9 +119,10 @@ def _load(sized: Sized, owner: Owner, folder: EntryFolder, options: StartOptions
     wait_until_ready(server, target, progress, options.health_timeout_s)
     owner.tell(READY)
 
-    observed = target.engine.read_log(folder.server_log)
+    observed = launch.read_log(folder.server_log)
     load_s = round(time.monotonic() - started, 2)
-    launch = replace(launch, load_s=load_s, observed=observed, audits=audit(sized.sizing, observed))
+    audits = audit(sized.sizing, observed, target.engine.pool_of)
+    launch = replace(launch, load_s=load_s, observed=observed, audits=audits)
     launch = replace(launch, headroom_mib=headroom_mib(launch))
     write_record(folder.launch, launch)
     sizes = f"KV {format_mib(observed.kv_mib)}, headroom {format_mib(launch.headroom_mib)}"
@@ -128,7 +130,7 @@ def _load(sized: Sized, owner: Owner, folder: EntryFolder, options: StartOptions
     for found in launch.audits:
         if not found.within_tolerance:
             progress.warn(f"{model.name}: the fit was off: {found}")
-    if observed.outcome == "degraded" and launch.knobs.gpu_layers:
+    if observed.outcome == "degraded":
         progress.warn(f"{model.name}: {observed.summary}. {observed.fix}")
     return server
 
@@ -168,12 +170,14 @@ def _planned_launch(sized: Sized, command: Command, box: Box, force: bool) -> La
         endpoint=Endpoint(base_url, knobs.model_id, model.api_key_env, model.system_prompt, invocation.request_fields),
         sizing=sized.sizing,
         fit=require_fit(sized, box, force),
+        expects_gpu=target.engine.expects_gpu(installation),
     )
 
 
 def _warnings_before(launch: Launch) -> Iterator[str]:
     if not launch.pinned:
         yield f"its engine is not pinned ({launch.pin})"
+    yield from launch.fit.notes
     if launch.fit.verdict != "fits":
         left = format_mib(launch.fit.headroom_mib)
         yield f"launching with the verdict {launch.fit.verdict}: at most {left} is left for all that grows later"

@@ -107,7 +107,7 @@ VALUES |= {"host": "127.0.0.2", "port": 81, "rpc": "127.0.0.1:1", "mmproj": "p.g
 VALUES |= {"reasoning": "off", "reasoning_budget": 7, "reasoning_format": "deepseek", "reasoning_parser": "qwen3"}
 VALUES |= {"reasoning_effort": "low", "nodes": "127.0.0.1,b", "repo": "o/other", "file": "other", "quant": "Q2_K"}
 VALUES |= {"sampling.temp": 0.25, "sampling.top_p": 0.5, "sampling.top_k": 3, "sampling.min_p": 0.125}
-VALUES |= {"speculative.method": "mtp", "speculative.draft": "other.gguf", "speculative.tokens": 9}
+VALUES |= {"speculative.method": "mtp", "speculative.draft": "other.gguf", "speculative.tokens": 9, "n_cpu_moe": 2}
 
 
 @pytest.mark.parametrize(("kind", "key"), [(kind, key) for kind, engine in KINDS.items() for key in engine.keys])

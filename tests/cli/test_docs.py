@@ -64,7 +64,8 @@ def test_links_lead_somewhere_and_registries_load(page, tmp_path):
         assert anchor in ["", *(heading.lower().replace(" ", "-") for heading in headings)]
     for example in blocks(page, "toml"):
         (tmp_path / "example.toml").write_text(example)
-        assert load_registry(tmp_path / "example.toml").models
+        registry = load_registry(tmp_path / "example.toml")
+        assert registry.models or registry.boxes
 
 
 @pytest.fixture

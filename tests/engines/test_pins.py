@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from orchestrator.engines.pins import conda
 from orchestrator.engines.pins.store import this_platform
 from tests.support.http import Files
 
@@ -18,6 +19,7 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
 add_compile_definitions(MARK="${MARK}")
 add_executable(llama-server main.c)
 add_executable(llama-fit-params main.c)
+add_executable(ggml-rpc-server main.c)
 """
 
 
@@ -64,12 +66,23 @@ def test_a_commit_is_built_once_and_then_held_to_its_pin(project, commit):
     assert pull(project, code=3)["cause"] == "pin_mismatch"
 
 
-def test_a_failed_build_quotes_the_compiler_and_leaves_only_its_log(project, commit):
-    commit("this is not C")
+def test_a_failed_build_quotes_the_compiler_and_is_kept_to_resume(project, commit):
+    header = project.path / "late.h"
+    commit(f'\n#include "{header}"\n')
     error = pull(project, code=3)
     assert error["cause"] == "install_failed"
-    assert "error" in error["said"]
-    assert list((project.path / "cache" / "engines").iterdir()) == [Path(error["log"])]
+    assert "late.h" in error["said"]
+    header.write_text('puts("built");')
+    assert subprocess.check_output(Path(pull(project)["bin_dir"], "llama-server")) == b"built\n"
+    commands = Path(error["log"]).read_text()
+    assert commands.count("$ git clone") == 1
+    assert "-DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF" in commands
+
+
+def test_a_build_with_rpc_makes_its_worker(project, commit):
+    commit("")
+    project.engine("e", **project.tables["engines"]["e"] | {"cmake_args": ["-DGGML_RPC=ON"]})
+    assert Path(pull(project)["bin_dir"], "ggml-rpc-server").exists()
 
 
 def tar_of(files, links=None):
@@ -111,6 +124,25 @@ def test_an_archives_first_hash_is_held(project, release, pack):
     shutil.rmtree(project.path / "cache" / "engines")
     release["/release"] = pack({"build/bin/llama-server": SERVER + b"# changed"})
     assert pull(project, code=3)["cause"] == "checksum_mismatch"
+
+
+def test_a_second_archive_is_unpacked_beside_the_server_whose_libraries_are_sealed(project, release):
+    release["/release"] = tar_of({"bin/llama-server": SERVER, "bin/libllama-server-impl.so": b"code"})
+    release["/release-cudart"] = zip_of({"cudart/libcudart.so": b"runtime"})
+    url = project.tables["engines"]["e"]["archive"][this_platform()]
+    project.engine("e", archive=[url, f"{url}-cudart"], sha256="0" * 64)
+    assert pull(project, code=2)["cause"] == "bad_engine"
+    project.engine("e", archive=[url, f"{url}-cudart"])
+    pulled = pull(project)
+    assert Path(pulled["bin_dir"], "libcudart.so").read_bytes() == b"runtime"
+    assert hashlib.sha256(release["/release-cudart"]).hexdigest() in pulled["pin"]
+    Path(pulled["bin_dir"], "libllama-server-impl.so").write_bytes(b"other code")
+    assert pull(project, code=3)["cause"] == "pin_mismatch"
+
+
+def test_the_cpu_build_on_apple_silicon_is_the_metal_one(monkeypatch):
+    monkeypatch.setattr(conda, "this_platform", lambda: "osx-arm64")
+    assert conda.recipe("llama.cpp ==9222 cpu*").key == ["conda", "llama.cpp ==9222 mps_*"]
 
 
 def test_a_given_hash_must_match(project, release):

@@ -175,7 +175,25 @@ def test_no_stand_in_is_made_on_a_file_system_without_sparse_files(real, monkeyp
     assert engine.size(remote, engine.installed()).method == "formula"
 
 
-def test_a_prediction_more_than_two_percent_off_is_flagged():
-    predicted = Sizing(method="engine", weights_mib=1000, kv_mib=1000, compute_mib=1000)
-    audits = audit(predicted, LogFacts(engine="llama.cpp", weights_mib=1019, kv_mib=1021, compute_mib=900))
-    assert {found.part: found.within_tolerance for found in audits} == {"weights": True, "kv": False, "compute": False}
+def test_a_prediction_more_than_two_percent_off_is_flagged_unless_it_is_compute_and_too_high():
+    predicted = Sizing(method="engine", weights_mib=1000, kv_mib=1000, state_mib=1000, compute_mib=1000)
+
+    def flagged(**seen):
+        return [
+            found.part for found in audit(predicted, LogFacts(engine="", **seen), str) if not found.within_tolerance
+        ]
+
+    assert flagged(weights_mib=1019, kv_mib=1021, state_mib=900, compute_mib=500) == ["kv", "state"]
+    assert flagged(compute_mib=1021) == ["compute"]
+
+
+def test_a_card_that_holds_more_than_predicted_is_flagged_though_the_sum_is_right():
+    predicted = Sizing(method="engine").placed({"CUDA0": {"weights": 500}, "CUDA1": {"weights": 500}})
+    seen = LogFacts(engine="", by_device={"weights": {"CUDA0": 800, "CUDA1": 200}})
+    assert [found.part for found in audit(predicted, seen, str) if not found.within_tolerance] == ["CUDA0"]
+
+
+def test_a_dry_run_that_prints_crlf_still_gives_each_device():
+    facts = LogFacts(engine="", kv_parts_mib=[90], by_device={"compute": {"Vulkan0": 19, "Vulkan_Host": 5}})
+    places = dry_run._places(facts, "Vulkan0 37 90 19 \r\nHost 95 0 5 \r\n", Sizing(method="formula"))
+    assert places["Vulkan0"] == {"weights": 37.5, "kv": 90, "compute": 19}

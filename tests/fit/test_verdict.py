@@ -1,9 +1,10 @@
 import pytest
 
 from orchestrator.engines.sizing import Sizing
+from orchestrator.fit.planned import named_box
 from orchestrator.fit.sized import what_if
 from orchestrator.fit.verdict import judge
-from orchestrator.host.box import Box, choose_box
+from orchestrator.host.box import Box
 from orchestrator.host.memory import Pool
 from orchestrator.units import GIB, parse_size
 from tests.support.models import dense_model, huge_model
@@ -25,11 +26,11 @@ from tests.support.models import dense_model, huge_model
 )
 def test_what_ifs(box, weights, kv_gib, verdict):
     sizings = [what_if(parse_size(size), kv_gib * GIB, 3 * GIB) for size in weights]
-    assert judge(sizings, choose_box(box)).verdict == verdict
+    assert judge(sizings, named_box(box, {})).verdict == verdict
 
 
 def test_a_lower_bound_proves_no_and_never_fits():
-    fits = [judge([what_if(gb * 10**9, None, None)], choose_box("gb10")) for gb in (10, 90, 155)]
+    fits = [judge([what_if(gb * 10**9, None, None)], named_box("gb10", {})) for gb in (10, 90, 155)]
     assert [(fit.verdict, fit.may_launch) for fit in fits] == [("unknown", True), ("unknown", False), ("no", False)]
 
 
@@ -37,7 +38,10 @@ def test_each_card_is_a_pool_beside_the_host():
     box = Box("two cards", Pool("memory", 64000, 60000), (Pool("CUDA0", 24000, 23000), Pool("CUDA1", 24000, 9000)))
 
     def verdict(host, *cards):
-        fit = judge([Sizing(method="engine", weights_mib=host + sum(cards), host_mib=host, card_mib=cards)], box)
+        places = {
+            name: {"weights": mib} for name, mib in zip(("memory", "CUDA0", "CUDA1"), (host, *cards), strict=False)
+        }
+        fit = judge([Sizing(method="engine").placed(places)], box)
         return fit.verdict, fit.pools[0].name
 
     assert verdict(500, 20000, 7000) == ("fits", "CUDA1")

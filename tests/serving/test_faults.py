@@ -11,12 +11,14 @@ import pytest
 from msgspec.structs import replace
 
 from orchestrator.host import processes
+from orchestrator.host.box import Box
+from orchestrator.host.memory import Pool
 from orchestrator.host.processes import wait_until
 from orchestrator.runs.folders import StateFolder
 from orchestrator.runs.records import write_record
 from orchestrator.serving import headroom
 from orchestrator.serving.job import Ending, Job
-from orchestrator.serving.neighbours import box_beside
+from orchestrator.serving.neighbours import beside_servers
 from orchestrator.serving.server import running_servers
 from orchestrator.serving.supervisor import Supervisor
 from tests.support import fake_engine
@@ -75,16 +77,14 @@ def test_a_stubborn_tree_and_its_shared_memory_go_but_a_neighbours_stays(project
         theirs.unlink()
 
 
-def test_a_twin_that_is_being_replaced_gives_its_memory_back(project, monkeypatch):
+@pytest.mark.alone
+def test_a_twin_that_is_being_replaced_gives_its_memory_back(project):
     fake_engine.install(project, ctx_size=131072)
     project.json("serve", "fake")
     running = running_servers(StateFolder(project.state))
-    box = box_beside([])
-    monkeypatch.setattr("orchestrator.serving.neighbours.this_box", lambda: box)
-    given_back = box_beside(running, running).host.available_mib - box_beside(running).host.available_mib
-    assert given_back == pytest.approx(
-        min(running[0].launch.sizing.need_mib, box.host.total_mib - box.host.available_mib)
-    )
+    box = Box("half full", Pool("memory", 16000, 8000))
+    given_back = beside_servers(box, running).host.available_mib - beside_servers(box).host.available_mib
+    assert given_back == pytest.approx(running[0].launch.sizing.need_mib, abs=0.01)
 
 
 @pytest.mark.slow

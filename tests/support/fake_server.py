@@ -42,6 +42,8 @@ def _serve(fault, flag):
     while fault == "slow":
         print("load_tensors: loading model tensors", time.time(), flush=True)
         time.sleep(0.2)
+    if "MAPPED_MIB" in os.environ:
+        print(f"load_tensors: CPU_Mapped model buffer size = {os.environ['MAPPED_MIB']}.00 MiB", flush=True)
     if fault == "crash":
         print("allocating 9000.00 MiB on device 0: cudaMalloc failed: out of memory")
         sys.exit(1)
@@ -58,4 +60,4 @@ def _serve(fault, flag):
 
 
 if __name__ == "__main__":
-    _serve(os.environ["FAULT"], lambda name: sys.argv[sys.argv.index(name) + 1])
+    _serve(os.environ.get("FAULT", ""), lambda name: sys.argv[sys.argv.index(name) + 1])

@@ -43,9 +43,9 @@ def write_sparse(path, architecture, metadata, tensors, vocabulary=0):
 
 
 def dense_model(
-    folder, name="dense-Q8_0", layers=2, width=256, shards=1, vocabulary=0, architecture="llama", ctx=131072
+    folder, name="dense-Q8_0", layers=2, width=256, shards=1, vocabulary=0, architecture="llama", ctx=131072, experts=0
 ):
-    """A llama-shaped model. 104 layers of width 8192 make 97 GB."""
+    """A llama-shaped model. 104 layers of width 8192 make 97 GB. With `experts` it is shaped like Mixtral."""
     heads, tokens, inner = width // 128, vocabulary or 1024, width * 7 // 2
     kv_heads = max(heads // 8, 1)
     metadata = {
@@ -60,7 +60,12 @@ def dense_model(
     }
     layer = {"attn_norm": (width,), "ffn_norm": (width,), "attn_q": (width, width), "attn_output": (width, width)}
     layer |= {"attn_k": (kv_heads * 128, width), "attn_v": (kv_heads * 128, width)}
-    layer |= {"ffn_gate": (inner, width), "ffn_up": (inner, width), "ffn_down": (width, inner)}
+    feed_forward = {"ffn_gate": (inner, width), "ffn_up": (inner, width), "ffn_down": (width, inner)}
+    if experts:
+        metadata |= {"expert_count": experts, "expert_used_count": 2}
+        feed_forward = {f"{part}_exps": (experts, *shape) for part, shape in feed_forward.items()}
+        feed_forward["ffn_gate_inp"] = (experts, width)
+    layer |= feed_forward
     tensors = {"token_embd.weight": (tokens, width), "output_norm.weight": (width,), "output.weight": (tokens, width)}
     tensors |= {f"blk.{index}.{part}.weight": shape for index in range(layers) for part, shape in layer.items()}
     folder.mkdir(parents=True, exist_ok=True)

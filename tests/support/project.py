@@ -186,7 +186,7 @@ def _expected(done, code):
     assert "Traceback" not in done.stderr, printed
     crash = re.search(r"/\S*orchestrator-traceback-\w+\.txt", printed)
     assert not crash, Path(crash[0]).read_text()
-    assert done.returncode == code, printed
+    assert done.returncode in (code if isinstance(code, tuple) else [code]), printed
     return done
 
 

@@ -8,6 +8,7 @@ from orchestrator.cli import options as o
 from orchestrator.cli.output import respond, say, table, verdict, with_fix
 from orchestrator.cli.progress import reporting
 from orchestrator.errors import BadInput
+from orchestrator.units import parse_size
 
 
 def doctor(registry: o.RegistryPath = None, as_json: o.Json = False) -> int:
@@ -22,8 +23,12 @@ def doctor(registry: o.RegistryPath = None, as_json: o.Json = False) -> int:
 
 def fit(
     names: o.Names = None,
-    box: Annotated[str | None, typer.Option(metavar="gb10|halo|rtx5090", help="Plan for another machine.")] = None,
+    box: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Plan for gb10, halo, rtx5090 or [boxes.NAME].")
+    ] = None,
     memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Plan for this much available memory.")] = None,
+    gpu: Annotated[list[str] | None, typer.Option(metavar="SIZE", help="Plan for this card; repeat for more.")] = None,
+    host_memory: Annotated[str | None, typer.Option(metavar="SIZE", help="And for this much beside it.")] = None,
     ctx: Annotated[str | None, typer.Option("--ctx", metavar="N", help="Try another context, such as 256K.")] = None,
     apply: Annotated[
         bool, typer.Option("--apply", help="Write --ctx, or the largest that fits, to the registry.")
@@ -44,13 +49,13 @@ def fit(
     \b
       orchestrator fit deepseek-v4-flash --quants
       orchestrator fit qwen3-8b gpt-oss-120b --box gb10
+      orchestrator fit gpt-oss-120b --gpu 24GiB --host-memory 96GiB
       orchestrator fit --box gb10 --weights-size 96.8GB \\
         --kv-size 3GiB --compute-size 3GiB
     """
     from orchestrator.app import fit as fitting
     from orchestrator.cli.views.fit import fit_json, show_fit
     from orchestrator.fit.sized import what_if
-    from orchestrator.host.box import choose_box
 
     if not weights_size and (kv_size or compute_size or not names):
         raise BadInput("usage", "Give a NAME, or --weights-size for a what-if.", "See `orchestrator fit --help`.")
@@ -62,10 +67,17 @@ def fit(
     if weights_size:
         caches = o.total_size("--kv-size", kv_size), o.total_size("--compute-size", compute_size)
         what_ifs.append(what_if(o.total_size("--weights-size", weights_size) or 0, *caches))
+    planned = fitting.planned_box(
+        project,
+        box,
+        memory_bytes=o.optional_size("--memory", memory),
+        gpu_bytes=[o.parsed("--gpu", size, parse_size) for size in gpu or []],
+        host_bytes=o.optional_size("--host-memory", host_memory),
+    )
     question = fitting.Question(
         targets=[project.target(name, o.overrides_from(assignments)) for name in names or []],
         what_ifs=what_ifs,
-        box=choose_box(box, o.total_size("--memory", [memory] if memory else None)) if box or memory else None,
+        box=planned,
         method=method,
         ctx_size=o.optional_count("--ctx", ctx),
         quants=quants,

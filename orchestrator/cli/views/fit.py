@@ -1,45 +1,74 @@
-"""A fit: the verdict, a bar against the box, the parts, and advice."""
+"""A fit: the verdict, a bar for each pool, the parts, and advice."""
+
+from collections.abc import Iterable
 
 from orchestrator.app.fit import Answer, Question
 from orchestrator.cli.output import Styled, console, say, show_overrides, table, verdict
 from orchestrator.fit.advice import Advice
-from orchestrator.fit.verdict import Fit
+from orchestrator.fit.verdict import Fit, PoolFit
 from orchestrator.runs.records import to_plain
 from orchestrator.units import format_count, format_mib
 
 _WIDEST_BAR = 72
+# Each part's name, character and colour. The character is for terminals with no colour.
+_PARTS = {
+    "weights": ("weights", "█", "blue"),
+    "kv": ("KV cache", "▓", "cyan"),
+    "state": ("recurrent state", "▓", "green"),
+    "compute": ("compute", "▒", "magenta"),
+    "draft": ("draft model", "▒", "blue"),
+    "projector": ("projector", "▒", "cyan"),
+    "adapters": ("adapters", "▒", "green"),
+    "shared": ("shared with the GPU", "▚", "blue"),
+}
+_LATER = ("░", "yellow")
 
 
-def _parts(fit: Fit) -> list[tuple[str, float | None, str, str]]:
-    """Each part's name, size, character and colour. The character is for terminals with no colour."""
-    parts = [
-        ("weights", fit.weights_mib, "█", "blue"),
-        ("KV cache", fit.kv_mib, "▓", "cyan"),
-        ("recurrent state", fit.state_mib, "▓", "green"),
-        ("compute", fit.compute_mib, "▒", "magenta"),
-        ("draft model", fit.draft_mib, "▒", "blue"),
-        ("projector", fit.projector_mib, "▒", "cyan"),
-        ("later: prompt cache", fit.prompt_cache_mib, "░", "yellow"),
-        ("later: checkpoints", fit.checkpoints_mib, "░", "yellow"),
-    ]
-    return [part for part in parts if part[1] != 0]
-
-
-def _bar(fit: Fit) -> list[Styled]:
+def _bar(pool: PoolFit, width: int) -> list[Styled]:
     """The parts drawn end to end, with a mark where the available memory ends."""
-    width, pool = min(console().width - 4, _WIDEST_BAR), fit.pools[0]
-    # Beside a card, only a share of each part is in the pool that is drawn.
-    now = pool.need_mib / max(fit.need_mib, 1)
-    later = pool.growth_mib / max(fit.prompt_cache_mib + fit.checkpoints_mib, 1)
     mib_per_cell = max(pool.available_mib, pool.need_mib + pool.growth_mib, 1) / width
+    pieces = [(pool.parts.get(part, 0), (character, colour)) for part, (_, character, colour) in _PARTS.items()]
     cells: list[Styled] = []
     reached = 0.0
-    for name, mib, character, colour in _parts(fit):
-        reached += (mib or 0) * (later if name.startswith("later") else now)
-        cells += [(character, colour)] * (round(reached / mib_per_cell) - len(cells))
+    for mib, cell in [*pieces, (pool.growth_mib, _LATER)]:
+        reached += mib
+        cells += [cell] * (round(reached / mib_per_cell) - len(cells))
     cells += [("·", "dim")] * (width - len(cells))
     cells.insert(round(pool.available_mib / mib_per_cell), ("|", "bold"))
     return cells
+
+
+def _show_pools(fit: Fit) -> None:
+    """A bar and a column for each pool: the cards in order, and then the host."""
+    pools = sorted(fit.pools, key=lambda pool: (pool.name == "memory", pool.name))
+    is_plain = [pool.name for pool in pools] == ["memory"]
+    label_width = 0 if is_plain else max(len(pool.name) for pool in pools) + 2
+    say()
+    for pool in pools:
+        label = "" if is_plain else pool.name.ljust(label_width)
+        say(label, *_bar(pool, max(min(console().width - 4, _WIDEST_BAR) - label_width, 8)))
+    say()
+
+    def row(mark: Styled, name: Styled, sizes: Iterable[float | None]) -> list[Styled]:
+        return [mark, name, *map(format_mib, sizes)]
+
+    rows = []
+    for part, (name, character, colour) in _PARTS.items():
+        if getattr(fit, f"{part}_mib", 0) is None:
+            rows.append(row((character, colour), name, [None] * len(pools)))
+        elif any(part in pool.parts for pool in pools):
+            rows.append(row((character, colour), name, (pool.parts.get(part, 0) for pool in pools)))
+    rows.append(row("", ("need, at least" if fit.unknowns else "need", "bold"), (pool.need_mib for pool in pools)))
+    rows.append(row("|", "available", (pool.available_mib for pool in pools)))
+    rows.append(row("", "headroom", (pool.headroom_mib for pool in pools)))
+    for name, mib in (("later: prompt cache", fit.prompt_cache_mib), ("later: checkpoints", fit.checkpoints_mib)):
+        if mib and any(pool.growth_mib for pool in pools):
+            rows.append(row(_LATER, name, (mib if pool.growth_mib else 0 for pool in pools)))
+    rows.append(row("", "reserve", (pool.reserve_mib for pool in pools)))
+    if is_plain:
+        table(None, rows)
+    else:
+        table(("", "", *(pool.name for pool in pools)), [*rows, ["", "", *(verdict(pool.verdict) for pool in pools)]])
 
 
 def fit_json(question: Question, found: Answer) -> object:
@@ -56,16 +85,7 @@ def show_fit(question: Question, found: Answer, applying: bool) -> None:
     title = " + ".join([target.name for target in question.targets] + ["what-if"] * len(question.what_ifs))
     say(verdict(fit.verdict.upper()), (f"  {title}", "bold"), f" on {fit.box}, by {fit.method}")
     show_overrides(_overrides(question))
-    say("\n", *_bar(fit), "\n")
-    rows: list[list[Styled]] = [[(mark, colour), name, format_mib(mib)] for name, mib, mark, colour in _parts(fit)]
-    now = [row for row in rows if not str(row[1]).startswith("later")]
-    need = "need, at least" if fit.unknowns else "need"
-    totals: list[list[Styled]] = [["", (need, "bold"), (format_mib(fit.need_mib), "bold")]]
-    for pool in fit.pools:
-        where = f" ({pool.name})" if len(fit.pools) > 1 or pool.name != "memory" else ""
-        totals.append(["|", f"available{where}", format_mib(pool.available_mib)])
-        totals.append(["", f"headroom{where}", format_mib(pool.headroom_mib)])
-    table(None, [*now, *totals, *rows[len(now) :], ["", "reserve", format_mib(fit.pools[0].reserve_mib)]])
+    _show_pools(fit)
     say()
     for line in _advice(fit, found.advice, can_apply=not _overrides(question)):
         say(line)
@@ -85,15 +105,24 @@ def show_fit(question: Question, found: Answer, applying: bool) -> None:
 
 def _advice(fit: Fit, advice: Advice, can_apply: bool) -> list[str]:
     lines = [f"Not counted: {unknown}." for unknown in fit.unknowns]
+    lines += [f"Note: {note}." for note in fit.notes]
+    if fit.verdict == "no" and fit.headroom_mib >= 0:
+        lines.append(f"It {fit.summary}.")
     if fit.verdict == "tight":
         lines.append("It will launch, without room for all that grows later and the reserve.")
     if advice.max_ctx:
         goal = "fits" if advice.max_ctx_verdict == "fits" else "launches, tight"
         how = " (--apply writes it)" if can_apply else ""
         lines.append(f"Largest context that {goal}: {format_count(advice.max_ctx)}{how}.")
+    if advice.n_cpu_moe is not None:
+        lines.append(f"It launches with some layers' experts on the CPU: n_cpu_moe = {advice.n_cpu_moe}")
+    if advice.n_gpu_layers is not None:
+        lines.append(f"It launches with fewer layers on the GPU: n_gpu_layers = {advice.n_gpu_layers}")
     if advice.cache_ram_mib is not None:
         lines.append(f"It fits with the prompt cache capped: cache_ram_mib = {advice.cache_ram_mib}")
     if advice.decode_ceiling_tps:
         ceiling = f"{advice.decode_ceiling_tps:,.1f} tokens/s"
+        if advice.assumed_host_gb_s:
+            ceiling += f", if the host reads its share at {advice.assumed_host_gb_s:g} GB/s"
         lines.append(f"Decode ceiling from rated bandwidth: {ceiling}. Real speed is lower.")
     return lines

@@ -29,6 +29,7 @@ _PLAIN_FLAGS = {
     "ctx_size": "-c",
     "n_parallel": "-np",
     "n_gpu_layers": "-ngl",
+    "n_cpu_moe": "-ncmoe",
     "flash_attn": "-fa",
     "batch_size": "-b",
     "ubatch_size": "-ub",
@@ -71,7 +72,19 @@ _SPELLINGS = {
     "-ctk": "--cache-type-k",
     "-ctv": "--cache-type-v",
     "-kvu": "--kv-unified -no-kvu --no-kv-unified",
-    "-nkvo": "--no-kv-offload",
+    "-nkvo": "--no-kv-offload -kvo --kv-offload",
+    "--no-mmproj-offload": "--mmproj-offload",
+    "-dev": "--device",
+    "-sm": "--split-mode",
+    "-ts": "--tensor-split",
+    "-mg": "--main-gpu",
+    "-ngld": "--spec-draft-ngl --gpu-layers-draft --n-gpu-layers-draft",
+    "-devd": "--spec-draft-device --device-draft",
+    "-ctkd": "--spec-draft-type-k --cache-type-k-draft --spec-draft-cache-type-k",
+    "-ctvd": "--spec-draft-type-v --cache-type-v-draft --spec-draft-cache-type-v",
+    "-otd": "--spec-draft-override-tensor --override-tensor-draft",
+    "-cmoed": "--spec-draft-cpu-moe --cpu-moe-draft",
+    "-ncmoed": "--spec-draft-n-cpu-moe --spec-draft-ncmoe --n-cpu-moe-draft",
     "-ot": "--override-tensor",
     "-cmoe": "--cpu-moe",
     "-ncmoe": "--n-cpu-moe",
@@ -88,6 +101,7 @@ _SPELLINGS = {
     "-lv": "--verbosity --log-verbosity -v --verbose --log-verbose",
 }
 _CANONICAL = {other: name for name, others in _SPELLINGS.items() for other in others.split()}
+_OPPOSITES = ("-no-kvu", "--no-kv-unified", "-kvo", "--kv-offload", "--mmproj-offload")
 _SWITCHES: dict[str, Switch] = {
     **dict.fromkeys(("on", "true", "1", "enabled"), "on"),
     **dict.fromkeys(("off", "false", "0", "disabled"), "off"),
@@ -101,6 +115,12 @@ def canonical(flag: str) -> str:
 
 def switch(value: str | None) -> Switch:
     return _SWITCHES.get(value or "", "auto")
+
+
+def is_on(flags: Flags, name: str) -> bool:
+    """Whether a switch is given, and not last in the spelling that turns it off."""
+    flag = flags.find(name)
+    return flag is not None and flag.words[0].replace("_", "-") not in _OPPOSITES
 
 
 def server_flags(model: Model, bundle: Bundle | None, build: Build) -> Flags:
@@ -229,8 +249,7 @@ def slots_of(flags: Flags) -> tuple[int | None, bool]:
     slots = flags.number("-np")
     if slots is None or slots < 1:
         return None, True
-    unified = flags.find("-kvu")
-    return slots, unified is not None and "no-" not in unified.words[0]
+    return slots, is_on(flags, "-kvu")
 
 
 def speculation_of(flags: Flags) -> str:

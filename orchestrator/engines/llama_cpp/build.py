@@ -13,8 +13,17 @@ class Build(Struct, frozen=True):
     def takes(self, flag: str) -> bool:
         if self.help_text is None:
             return True
-        entry = re.search(rf"^(?:-\S+,\s+)*{re.escape(flag)}(?=[,\s]).*", self.help_text, re.MULTILINE)
-        return entry is not None and "has been removed" not in entry[0]
+        entry = self._entry(flag)
+        return bool(entry) and "has been removed" not in entry
+
+    def default_of(self, flag: str) -> int | None:
+        default = re.search(r"\(default: (\d+)", self._entry(flag))
+        return int(default[1]) if default else None
+
+    def _entry(self, flag: str) -> str:
+        spelling = re.escape(flag.replace("_", "-"))  # as the engine reads it
+        entry = re.search(rf"^(?:-\S+,\s+)*{spelling}(?=[,\s]).*", self.help_text or "", re.MULTILINE)
+        return entry[0] if entry else ""
 
     def spelling(self, flag: str, older: str) -> str:
         return flag if self.takes(flag) else older

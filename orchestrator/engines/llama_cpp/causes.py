@@ -1,14 +1,15 @@
 """The ways in which llama-server is known to fail, by the line that it prints."""
 
-from orchestrator.engines.logs import Cause, Sign
+from orchestrator.engines.logs import ON_THE_CPU, Cause, Sign
 
 _NEWER_ENGINE = "Pin an engine that has it: a newer commit, or the fork that the model's card names."
 _LESS_MEMORY = "Run `orchestrator fit` for a context that fits; lower ubatch_size; stop other servers."
 _FREE_THE_PORT = "Stop what holds the port, or give the model another; check that host is an address of this machine."
 _SPARE_VULKAN = "Set mmap = false and a smaller ubatch_size or context; look for amdgpu ring timeouts in dmesg."
-_RESTART_CUDA = "Look for Xid lines in dmesg, and restart the server; reboot if nvidia-smi no longer answers."
+_RESTART_GPU = "Look for Xid or amdgpu lines in dmesg, and restart the server; reboot if the GPU no longer answers."
 _DOWNLOAD_AGAIN = "Download the file again; if it is whole, it was made for another build or fork."
-_CHECK_THE_DRIVER = "Check the driver with `orchestrator doctor`, and that the engine is a GPU build."
+_REBUILD = "Rebuild it for this GPU's architecture (CMAKE_CUDA_ARCHITECTURES or GPU_TARGETS), or hide that GPU."
+_OWN_PROJECTOR = "Use the mmproj that was published with these weights, and a build that knows its type."
 _FLASH_ATTENTION = 'Set flash_attn = "on", or cache_type_v = "f16".'
 _EVERY_SHARD = "Run `orchestrator pull`, or put every shard in the same folder."
 
@@ -19,7 +20,14 @@ _PORT = Cause("bind_failed", "it could not listen on port {port}", _FREE_THE_POR
 _ARGUMENT = Cause("bad_argument", "it does not accept {argument}", "Correct it in the registry.")
 _V_CACHE = Cause("v_cache_needs_flash_attn", "a quantised V cache needs flash attention", _FLASH_ATTENTION)
 _SHARD = Cause("missing_shard", "the shard {file} is missing", _EVERY_SHARD)
-_NO_GPU = Cause("cpu_fallback", "it found no GPU and runs on the CPU", _CHECK_THE_DRIVER, fatal=False)
+_KERNELS = Cause("no_kernels", "this build has no kernels for the GPU", _REBUILD)
+_PROJECTOR = Cause("bad_projector", "it cannot load the projector", _OWN_PROJECTOR)
+_TEMPLATE = Cause(
+    "bad_template", "it cannot use the chat template", "Correct chat_template_file, or pin a newer build."
+)
+_ADAPTER = Cause("bad_adapter", "it cannot apply an adapter", "Use a GGUF adapter that was made for these weights.")
+_PATTERN = Cause("bad_argument", "a pattern in -ot is not a regular expression", "Write .* where a glob has *.")
+_GPU_FAILED = Cause("device_lost", "the GPU failed", _RESTART_GPU)
 
 SIGNS = (
     Sign(_ARCHITECTURE, "unknown model architecture", r"unknown model architecture: '(?P<architecture>[^']*)'"),
@@ -31,13 +39,35 @@ SIGNS = (
     Sign(_MEMORY, "std::bad_alloc"),
     Sign(_PORT, "couldn't bind", r"couldn't bind.*port: (?P<port>\d+)"),
     Sign(_ARGUMENT, "while handling argument", r'while handling argument "(?P<argument>[^"]+)"'),
-    Sign(_ARGUMENT, "error: invalid argument", r"^error: invalid argument: (?P<argument>\S+)"),
+    Sign(_ARGUMENT, "error: invalid argument", r"error: invalid argument: (?P<argument>\S+)"),
     Sign(_V_CACHE, "V cache quantization requires flash_attn"),
     Sign(_V_CACHE, "quantized V cache was requested"),
+    Sign(_V_CACHE, "quantized V cache requires"),
+    Sign(_KERNELS, "no kernel image is available"),
+    Sign(_KERNELS, "invalid device function"),
+    Sign(_KERNELS, "has no device code compatible"),
+    Sign(_PROJECTOR, "clip_init: failed to load model"),
+    Sign(_PROJECTOR, "mtmd_init_from_file: error"),
+    Sign(_PROJECTOR, "failed to load multimodal model"),
+    Sign(_TEMPLATE, "chat template is not supported"),
+    Sign(_TEMPLATE, "common_chat_templates_init: error"),
+    Sign(_TEMPLATE, "chat template parsing error"),
+    Sign(_ADAPTER, "failed to apply lora adapter"),
+    Sign(_PATTERN, "in regular expression"),
+    Sign(_PATTERN, "regex_error"),
     Sign(_SHARD, "failed to open GGUF", r"failed to open GGUF file '(?P<file>[^']*-of-\d+\.gguf)'"),
     Sign(Cause("vulkan_device_lost", "the GPU was lost", _SPARE_VULKAN), "DeviceLost"),
-    Sign(Cause("device_lost", "the GPU failed", _RESTART_CUDA), "CUDA error: "),
+    Sign(_GPU_FAILED, "CUDA error: "),
+    Sign(_GPU_FAILED, "ROCm error: "),
     Sign(Cause("bad_model", "it cannot load this file", _DOWNLOAD_AGAIN), "error loading model: "),
-    Sign(_NO_GPU, "no usable GPU found"),
-    Sign(_NO_GPU, "failed to initialize CUDA"),
+    Sign(ON_THE_CPU, "no usable GPU found"),
+    Sign(ON_THE_CPU, "failed to initialize CUDA"),
+    Sign(ON_THE_CPU, "failed to initialize ROCm"),
 )
+# After these it goes on, by a slower way, so the error before them was not fatal.
+RECOVERIES = ("retrying without", "pinned memory")
+# After these it is gone. The first kind says why, and the second only follows the line that did.
+ABORTS = ("GGML_ASSERT", ": fatal error", "what():", "error while loading shared libraries")
+EXITS = ("exiting due to", "terminate called without", "Segmentation fault", "Illegal instruction", "(core dumped)")
+# Error lines that each caller adds on the way out.
+ECHOES = ("failed to load model", "failed to create context", "failed to load draft model")

@@ -11,20 +11,22 @@ from orchestrator import settings
 from orchestrator.engines.flags import Flags
 from orchestrator.engines.llama_cpp import devices, log
 from orchestrator.engines.llama_cpp.formula import Layout
-from orchestrator.engines.llama_cpp.install import FIT_TOOL, binary, build_of, clean_environment
-from orchestrator.engines.logs import LogFacts, clean
+from orchestrator.engines.llama_cpp.implied import without_implied
+from orchestrator.engines.llama_cpp.install import FIT_TOOL, binary, build_of, environment_of
+from orchestrator.engines.logs import UNNAMED, LogFacts, clean
 from orchestrator.engines.pins.store import Installation
-from orchestrator.engines.sizing import Sizing
+from orchestrator.engines.sizing import Places, Sizing, shares, spread, summed
 from orchestrator.errors import Failure
 from orchestrator.host import tools
 from orchestrator.host.disk import supports_sparse_files
+from orchestrator.host.memory import HOST
 from orchestrator.registry.schema import Model
 from orchestrator.weights.files import Weights
 from orchestrator.weights.read import shard_headers
 
 _ATTEMPTS = 4  # the tool aborts on a model that it cannot load, and an abort sometimes loses the line that says why
 _NOT_FOR_SIZING = ("-m", "-md", "-c", "-np", "-lv", "--fit", "--log-file", "--log-disable", "--load-mode", "--mlock")
-_DEVICE_TOTALS = re.compile(r"^(\S+) (\d+) (\d+) \d+ *$", re.MULTILINE)
+_DEVICE_TOTALS = re.compile(r"^(\S+) (\d+) (\d+) \d+[ \r]*$", re.MULTILINE)
 
 
 def has_dry_run(installation: Installation) -> bool:
@@ -48,10 +50,24 @@ def size_by_dry_run(
         # buffers right and all slots the state, so the larger of each is never too low.
         slot_counts = [1, layout.slots] if layout.shared else [layout.slots]
         runs = [_run([*argv, "-np", str(slots)], model, estimate) for slots in slot_counts]
-    parts = ("kv_mib", "state_mib", "compute_mib", "host_mib")
-    largest = {part: max(getattr(run, part) for run in runs) for part in parts}
-    each_card = zip(*(run.card_mib for run in runs), strict=True)
-    return replace(runs[0], card_mib=tuple(map(max, each_card)), **largest)
+    largest: Places = {}
+    for run in runs:
+        for name, parts in run.items():
+            known = largest.setdefault(name, {})
+            known |= {part: max(mib, known.get(part, 0)) for part, mib in parts.items()}
+    return replace(estimate, method="engine", unknowns=(), kv_mib=0, state_mib=0).placed(largest)
+
+
+def arranged_like(places: Places, estimate: Sizing) -> Places:
+    """The engine's totals, in the pools where the formula puts each part: for devices that the engine cannot see."""
+    by_weights = shares(estimate.places, "weights")
+    arranged = [
+        spread(sum(shares(places, part).values()), part, shares(estimate.places, part) or by_weights)
+        for part in ("weights", "kv", "state")
+    ]
+    compute_mib = max(shares(places, "compute").values())
+    compute = {name: {"compute": max(parts.get("compute", 0), compute_mib)} for name, parts in estimate.places.items()}
+    return summed(*arranged, compute)
 
 
 @contextmanager
@@ -74,44 +90,32 @@ def _stand_in(weights: Weights) -> Iterator[Path | None]:
         yield paths[0]
 
 
-def _run(argv: list[str], model: Model, estimate: Sizing) -> Sizing:
+def _run(argv: list[str], model: Model, estimate: Sizing) -> Places:
     for _ in range(_ATTEMPTS):
-        output = tools.capture(argv, clean_environment() | model.env, timeout_s=300, cwd=model.folder)
-        facts = log.parse(_first_load(output.stderr))
+        output = tools.capture(argv, without_implied(environment_of(model)), timeout_s=300, cwd=model.folder)
+        facts = log.read_dry_run(output.stderr)
         if facts.compute_mib is not None:
-            return _sizing(facts, output.stdout, estimate)
-        if facts.outcome == "fatal":
+            return _places(facts, output.stdout, estimate)
+        if facts.outcome == "fatal" and facts.cause != UNNAMED.name:
             raise Failure(str(facts.cause), str(facts.summary), facts.fix, said=facts.said)
     hint = "Plan with `fit --method formula`, and launch with --force."
-    raise Failure("dry_run_failed", "its dry run gave no sizes", hint, said=clean(output.last_line))
+    raise Failure("dry_run_failed", "its dry run gave no sizes", hint, said=facts.said or clean(output.last_line))
 
 
-def _first_load(text: str) -> Iterator[str]:
-    """The log of the settings that we asked about. Without -fitp the tool goes on to try smaller ones."""
-    for line in text.splitlines():
-        if "memory breakdown" in line:
-            return
-        if "fitting params" not in line:
-            yield clean(line)
-
-
-def _sizing(facts: LogFacts, printed: str, estimate: Sizing) -> Sizing:
+def _places(facts: LogFacts, printed: str, estimate: Sizing) -> Places:
     # The printed compute figure is doubled on b9222, so that one comes from the log.
-    totals = {name: (float(model), float(context)) for name, model, context in _DEVICE_TOTALS.findall(printed)}
-    compute = facts.by_device["compute"]
-    sizing = replace(
-        estimate,
-        method="engine",
-        unknowns=(),
-        weights_mib=sum(model for model, _ in totals.values()) or estimate.weights_mib,
-        kv_mib=sum(facts.kv_parts_mib),
-        state_mib=facts.state_mib or 0,
-        compute_mib=facts.compute_mib,
-    )
-    if any(map(devices.is_gpu, compute)) and not totals:
-        return sizing  # an older tool, which does not say how it divides the weights
-    local = [name for name in totals if name != "Host" and not devices.is_remote(name)]
-    card_mib = tuple(sum(totals[name]) + compute.get(name, 0) for name in local)
-    remote_mib = sum(weights for name, (weights, _) in totals.items() if devices.is_remote(name))
-    host_mib = sizing.need_mib - sum(card_mib) - remote_mib
-    return replace(sizing, weights_mib=sizing.weights_mib - remote_mib, card_mib=card_mib, host_mib=host_mib)
+    compute = summed(*({devices.pool_of(name): {"compute": mib}} for name, mib in facts.by_device["compute"].items()))
+    caches = {"kv": sum(facts.kv_parts_mib), "state": facts.state_mib or 0}
+    rows = _DEVICE_TOTALS.findall(printed)
+    if not rows:  # an older tool, which does not say how it divides the model
+        places = summed({HOST: {"weights": estimate.weights_mib, **caches}}, compute)
+        return arranged_like(places, estimate) if list(compute) != [HOST] else places
+    weights = [{devices.pool_of(name): {"weights": _unrounded(model)}} for name, model, _ in rows]
+    contexts = {devices.pool_of(name): _unrounded(context) for name, _, context in rows}
+    places = summed(*weights, *(spread(mib, part, contexts) for part, mib in caches.items()), compute)
+    return {name: parts for name, parts in places.items() if not devices.is_remote(name)}
+
+
+def _unrounded(printed_mib: str) -> float:
+    """The tool rounds down to whole MiB, so the middle of that step is the nearest."""
+    return int(printed_mib) + 0.5 if int(printed_mib) else 0

@@ -1,22 +1,27 @@
 """llama.cpp, as the rest of the package sees an engine."""
 
+import re
+
 from msgspec.structs import replace
 
-from orchestrator.engines.base import Engine
+from orchestrator.engines.base import NO_CARDS, Engine
 from orchestrator.engines.flags import Flags, paths_read, user_flags, wanted_draft, wanted_weights
 from orchestrator.engines.knobs import Knobs
 from orchestrator.engines.launchers.command import Invocation, Rank
-from orchestrator.engines.llama_cpp import argv, devices, install, log, preflight, sizing
+from orchestrator.engines.llama_cpp import argv, devices, implied, install, log, preflight, sizing
 from orchestrator.engines.logs import LogFacts
 from orchestrator.engines.pins.store import Installation
 from orchestrator.engines.sizing import Allowance, Sizing
 from orchestrator.errors import BadInput
+from orchestrator.host.box import Box
+from orchestrator.host.memory import Gpu
 from orchestrator.progress import Progress
 from orchestrator.weights.convert import convert, converted
 from orchestrator.weights.files import Bundle, Weights
 from orchestrator.weights.locate import Wanted, fetch_missing, locate
 
-_OTHER_MODEL_SOURCES = ("-hf", "-hfr", "--hf-repo", "-mu", "--model-url", "-hfd", "-hfrd", "--hf-repo-draft")
+_OTHER_MODEL_SOURCES: tuple[str, ...] = ("-hf", "-hfr", "--hf-repo", "-mu", "--model-url", "-mmu", "--mmproj-url")
+_OTHER_MODEL_SOURCES += ("-hfd", "-hfrd", "--hf-repo-draft", "--spec-draft-hf")
 
 
 class LlamaCpp(Engine):
@@ -26,7 +31,6 @@ class LlamaCpp(Engine):
     instead_of = argv.INSTEAD_OF
     flag_groups = argv.FLAG_GROUPS
     no_sizes_hint = "Builds since May 2026 print sizes only with -lv 4."
-    smaller_kv_types = ("q8_0", "q4_0")
 
     canonical = staticmethod(argv.canonical)
     read_log = staticmethod(log.read)
@@ -34,8 +38,20 @@ class LlamaCpp(Engine):
     def _flags(self, bundle: Bundle | None = None, installation: Installation | None = None) -> Flags:
         return argv.server_flags(self.model, bundle, install.build_of(installation))
 
+    def _flags_in_force(self, bundle: Bundle | None = None, installation: Installation | None = None) -> Flags:
+        """The command line, after the weaker flags that the engine finds elsewhere."""
+        return self._flags(bundle, installation).after(*implied.implied_words(self.model, installation))
+
     def resolve_knobs(self) -> Knobs:
-        return argv.knobs_of(self._flags())
+        return argv.knobs_of(self._flags().after(*implied.variable_words(self.model)))
+
+    @property
+    def smaller_kv_types(self) -> tuple[str, ...]:
+        can_quantise = argv.switch(self._flags_in_force().get("-fa")) != "off"
+        return ("q8_0", "q4_0") if can_quantise else ()
+
+    def devices(self, installation: Installation | None) -> list[Gpu] | None:
+        return devices.listed(self.model, installation)
 
     def installed(self) -> Installation | None:
         return install.installed(self.model.engine_spec)
@@ -45,9 +61,10 @@ class LlamaCpp(Engine):
 
     def locate(self, *, refresh: bool = False) -> Bundle:
         model, extra = self.model, user_flags(self.model, argv.canonical)
-        for flag in filter(extra.__contains__, _OTHER_MODEL_SOURCES):
+        given = extra.after(*implied.implied_words(model, self._installed_if_configured()))
+        for flag in filter(given.__contains__, _OTHER_MODEL_SOURCES):
             raise extra.error(f"{flag} would load weights that were never sized.", "Use repo, quant or speculative.")
-        if model.kind == "multimodal" and not (model.mmproj or "--mmproj" in extra):
+        if model.kind == "multimodal" and not (model.mmproj or "--mmproj" in given):
             raise BadInput("no_weights", f"{model.label} has no projector.", "Set mmproj to its file.")
 
         def find(wanted: Wanted) -> Weights:
@@ -57,13 +74,17 @@ class LlamaCpp(Engine):
             return converted(weights) or weights
 
         def find_part(flag: str, declared: Wanted | None) -> Weights | None:
-            if flag in extra:
-                return find(Wanted(model.folder, file=extra.get(flag)))
+            if flag in (extra if declared else given):  # a key beats a variable, since it goes on the command line
+                return find(Wanted(model.folder, file=given.get(flag)))
             return find(declared) if declared else None
 
         projector = replace(wanted_weights(model), file=model.mmproj, quant=None) if model.mmproj else None
         main = find_part("-m", None) or find(wanted_weights(model))
         return Bundle(main, find_part("-md", wanted_draft(model)), find_part("--mmproj", projector))
+
+    def _installed_if_configured(self) -> Installation | None:
+        """Finding it can take a process, and here it matters only whether it reads a config.ini that is there."""
+        return self.installed() if implied.config_files(self.model, None) else None
 
     def pull(self, bundle: Bundle, progress: Progress) -> Bundle:
         def pull_one(weights: Weights) -> Weights:
@@ -75,8 +96,8 @@ class LlamaCpp(Engine):
         draft, projector = (part and pull_one(part) for part in (bundle.draft, bundle.projector))
         return Bundle(pull_one(bundle.main), draft, projector)
 
-    def size(self, bundle: Bundle, installation: Installation | None) -> Sizing:
-        return sizing.size(self.model, bundle, self._flags(bundle, installation), installation)
+    def size(self, bundle: Bundle, installation: Installation | None, box: Box = NO_CARDS) -> Sizing:
+        return sizing.Sizer(self.model, self._flags_in_force(bundle, installation), box, installation).size(bundle)
 
     def invocation(
         self, bundle: Bundle | None, installation: Installation | None, allowance: Allowance | None
@@ -88,13 +109,18 @@ class LlamaCpp(Engine):
             warnings.append(f"ignoring {', '.join(ignored)}: put such settings in the registry")
         if "--rpc" in flags:
             warnings.append("llama.cpp's RPC protocol has no authentication: use it only on a private link")
-        env = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} | model.env  # so that CUDA0 is the card that NVML lists first
+        tuning = flags.tuning("-m", "--alias", "-lv")
+        for path in implied.config_files(model, installation):
+            settings = implied.read_config(path)
+            warnings.append(f"the engine also reads {path}, which sets {', '.join(settings) or 'nothing'}")
+            public = {key: value for key, value in settings.items() if not re.search("key|token", key.lower())}
+            tuning |= {f"config.ini {key}": f"config.ini: {key} = {value}" for key, value in public.items()}
         key_variables = {"LLAMA_API_KEY": model.api_key_env} if model.api_key_env else {}
         return Invocation(
             program=install.SERVER,
-            ranks=[Rank(flags.words, env, tuple(key_variables))],
+            ranks=[Rank(flags.words, install.own_variables(model), tuple(key_variables))],
             reads=paths_read(model, bundle, flags.get("--chat-template-file")),
-            tuning=flags.tuning("-m", "--alias", "-lv"),
+            tuning=tuning,
             unset=strays,
             key_variables=key_variables,
             warnings=warnings,
@@ -116,8 +142,15 @@ class LlamaCpp(Engine):
             return max(promised or 0, knobs.ctx_size // (self.model.n_parallel or 1))
         return promised
 
-    def uses_gpu(self, observed: LogFacts) -> bool | None:
-        if observed.cause == "cpu_fallback":
-            return False
-        holders = observed.by_device.get("weights")
-        return any(map(devices.is_gpu, holders)) if holders else None
+    def expects_gpu(self, installation: Installation) -> bool:
+        return devices.expects_gpu(self.model, self._flags_in_force(None, installation), installation)
+
+    @staticmethod
+    def uses_gpu(observed: LogFacts) -> bool | None:
+        if holders := observed.by_device.get("weights"):
+            return any(map(devices.is_gpu, holders))
+        return False if observed.cause == "cpu_fallback" else None
+
+    @staticmethod
+    def pool_of(buffer: str) -> str:
+        return devices.pool_of(buffer)

@@ -1,14 +1,17 @@
 """What llama.cpp allocates, by arithmetic: for an engine that is not installed, or for another box."""
 
-import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from orchestrator.engines.flags import Flags
-from orchestrator.engines.llama_cpp.argv import gpu_layers_of, kv_types_of, slots_of, switch
-from orchestrator.engines.sizing import Sizing
+from orchestrator.engines.llama_cpp.argv import kv_types_of, slots_of, switch
+from orchestrator.engines.llama_cpp.placement import Placement
+from orchestrator.engines.sizing import Places, Sizing, summed
+from orchestrator.host.memory import HOST, Pool
 from orchestrator.units import MIB, round_up
 from orchestrator.weights.gguf_header import Header, Tensor
 
@@ -31,6 +34,7 @@ _MAMBA = {"mamba", "mamba2", "jamba", "granitehybrid"}
 _ENCODERS = {"bert", "nomic-bert", "modern-bert"}
 _KNOWN = {*_DENSE, *_SLIDING_PERIOD, *_DELTA_NET, *_NEMOTRON, *_MAMBA, *_ENCODERS, "deepseek4"}
 _CSA_RATIO, _HCA_RATIO = 4, 128
+_PIPELINE_COPIES = 4  # of the inputs, when the layers are divided between cards
 
 
 class Layout(Struct, frozen=True):
@@ -52,6 +56,8 @@ class Layout(Struct, frozen=True):
 
 
 class _Caches(Struct):
+    """One layer's, in bytes."""
+
     kv: float = 0
     state: float = 0
     checkpoint: float = 0  # one slot's copy of all that cannot be rolled back
@@ -67,36 +73,61 @@ def layout_of(flags: Flags, header: Header) -> Layout:
     return Layout(round_up(ctx_size, _CELL_PADDING), slots, shared and slots > 1, ubatch)
 
 
-def size_by_formula(header: Header, flags: Flags) -> Sizing:
+def size_by_formula(header: Header, flags: Flags, cards: Sequence[Pool] = ()) -> Sizing:
     key_type, value_type = kv_types_of(flags)
     types_in_use = [key_type] if _keys_only(header) else [key_type, value_type]
     unknowns = tuple(f"the KV type {name}" for name in types_in_use if name not in _BYTES_PER_VALUE)
     layout = layout_of(flags, header)
-    caches, compute = None, 0.0
+    placement = Placement(flags, header.get("block_count") or 0, cards)
+    weights = _weights(header, placement)
+    caches, compute = None, {}
     if header.architecture in _KNOWN:
         key_bytes, value_bytes = _BYTES_PER_VALUE.get(key_type, 0), _BYTES_PER_VALUE.get(value_type, 0)
-        cache_size = _deepseek4_caches if header.architecture == "deepseek4" else _caches
+        cache_sizes = _deepseek4_caches if header.architecture == "deepseek4" else _caches
         with suppress(TypeError, IndexError, ZeroDivisionError):  # the header lacks a key that it should have
-            compute = _compute_bytes(header, flags, layout)
-            caches = cache_size(header, layout, key_bytes, value_bytes, "--swa-full" in flags)
+            compute = _compute(header, flags, layout, placement)
+            caches = cache_sizes(header, layout, key_bytes, value_bytes, "--swa-full" in flags)
+    active = _active_bytes(header, placement)
     sizing = Sizing(
         method="formula",
-        weights_mib=header.tensor_bytes / MIB,
-        compute_mib=compute / MIB or None,
         unknowns=unknowns,
-        host_mib=_host_bytes(header, flags, caches or _Caches(), compute) / MIB,
         ctx_size=flags.number("-c") or header.get("context_length"),
         native_ctx=header.get("context_length"),
-        active_bytes=_active_bytes(header),
-        reread_tokens=layout.ubatch if caches is None or caches.checkpoint else None,
+        layers=header.get("block_count"),
+        has_experts=any("_exps" in tensor.name for tensor in header.tensors),
+        active_bytes=round(sum(active.values())),
+        active_host_bytes=round(active.get(HOST, 0)) if cards else 0,
+        reread_tokens=layout.ubatch if caches is None or any(layer.checkpoint for layer in caches) else None,
     )
     if caches is None:
-        return replace(sizing, unknowns=(*unknowns, f"the caches of the architecture {header.architecture}"))
+        unknowns += (f"the caches of the architecture {header.architecture}",)
+        return replace(sizing, unknowns=unknowns).placed(weights, compute)
     checkpoints = flags.number("--ctx-checkpoints")
     if checkpoints is None:
         checkpoints = _DEFAULT_CHECKPOINTS
-    checkpoints_mib = caches.checkpoint * layout.slots * checkpoints / MIB
-    return replace(sizing, kv_mib=caches.kv / MIB, state_mib=caches.state / MIB, checkpoints_mib=checkpoints_mib)
+    checkpoints_mib = sum(layer.checkpoint for layer in caches) * layout.slots * checkpoints / MIB
+    cached = [{placement.cache(i): {"kv": one.kv / MIB, "state": one.state / MIB}} for i, one in enumerate(caches)]
+    return replace(sizing, kv_mib=0, state_mib=0, checkpoints_mib=checkpoints_mib).placed(weights, compute, *cached)
+
+
+def _weights(header: Header, placement: Placement) -> Places:
+    by_pool: Counter[str] = Counter()
+    for tensor in header.tensors:
+        by_pool[placement.tensor(tensor.name)] += tensor.size_bytes
+    if tied := _tied_embedding(header):  # a second copy, when the input and the output are in different pools
+        output = placement.tensor(tied.name, as_output=True)
+        if output != placement.tensor(tied.name):
+            by_pool[output] += tied.size_bytes
+    return {name: {"weights": size_bytes / MIB} for name, size_bytes in by_pool.items()}
+
+
+def dense_kv_mib(header: Header, cells: int) -> float:
+    """An f16 cache with a key and a value for every head of every layer: the most that a small model could keep."""
+    heads = _largest(header, "attention.head_count_kv") or _largest(header, "attention.head_count")
+    if not heads:
+        return 0
+    cell_bytes = heads * (_head_size(header, "key") + _head_size(header, "value")) * 2
+    return float(header.get("block_count", 1) * cell_bytes * cells / MIB)
 
 
 def _keys_only(header: Header) -> bool:
@@ -145,47 +176,47 @@ def _window_cells(header: Header, layout: Layout, full: bool) -> int:
     return layout.cells if full else round_up(min(layout.cells, wanted), _CELL_PADDING)
 
 
-def _caches(header: Header, layout: Layout, key_bytes: float, value_bytes: float, swa_full: bool) -> _Caches:
-    caches = _Caches()
-    cached_layers = _layers(header) - header.get("attention.shared_kv_layers", 0)
+def _caches(header: Header, layout: Layout, key_bytes: float, value_bytes: float, swa_full: bool) -> list[_Caches]:
     if header.architecture in _ENCODERS:
-        return caches
-    for layer in range(cached_layers):
+        return []
+    layers = [_Caches() for _ in range(_layers(header) - header.get("attention.shared_kv_layers", 0))]
+    for layer, caches in enumerate(layers):
         kv_heads = _at(header, "attention.head_count_kv", layer, header.get("attention.head_count", 0))
         if _is_recurrent(header, layer, kv_heads):
             inner, state = header.get("ssm.inner_size"), header.get("ssm.state_size")
             convolution = (header.get("ssm.conv_kernel") - 1) * (inner + 2 * header.get("ssm.group_count", 0) * state)
-            caches.state += (convolution + state * inner) * _F32 * layout.slots
-            caches.checkpoint += (convolution + state * inner) * _F32
+            caches.checkpoint = (convolution + state * inner) * _F32
+            caches.state = caches.checkpoint * layout.slots
         elif kv_heads:
             sliding = _is_sliding(header, layer)
             cell = kv_heads * _head_size(header, "key", sliding) * key_bytes
             if not _keys_only(header):
                 cell += kv_heads * _head_size(header, "value", sliding) * value_bytes
             cells = _window_cells(header, layout, swa_full) if sliding else layout.cells
-            caches.kv += cell * cells * layout.streams
+            caches.kv = cell * cells * layout.streams
             if sliding and not swa_full:
-                caches.checkpoint += cell * header.get("attention.sliding_window")
-    return caches
+                caches.checkpoint = cell * header.get("attention.sliding_window")
+    return layers
 
 
-def _deepseek4_caches(header: Header, layout: Layout, key_bytes: float, _: float, swa_full: bool) -> _Caches:
+def _deepseek4_caches(header: Header, layout: Layout, key_bytes: float, _: float, swa_full: bool) -> list[_Caches]:
     """Every layer has a raw window. Compressed layers add a cache and a compressor; 4x layers an indexer with both."""
     head, indexer = header.get("attention.key_length"), header.get("attention.indexer.key_length")
-    kv = state = window = 0.0
+    window = header.get("attention.sliding_window") * head * key_bytes
+    layers = []
     for ratio in header.get("attention.compress_ratios")[: _layers(header)]:
-        kv += _window_cells(header, layout, swa_full) * head * key_bytes
-        window += header.get("attention.sliding_window") * head * key_bytes
+        kv, state = _window_cells(header, layout, swa_full) * head * key_bytes, 0
         if ratio in (_CSA_RATIO, _HCA_RATIO):
             width, overlap = (head + indexer, 2) if ratio == _CSA_RATIO else (head, 1)
             kv += round_up(layout.cells, ratio * _CELL_PADDING) // ratio * width * key_bytes
-            state += (overlap * ratio) * (overlap * width) * 2 * _F32  # values and their scores
-    return _Caches(kv * layout.slots, state * layout.slots, state + window)
+            state = (overlap * ratio) * (overlap * width) * 2 * _F32  # values and their scores
+        layers.append(_Caches(kv * layout.slots, state * layout.slots, state + window))
+    return layers
 
 
-def _compute_bytes(header: Header, flags: Flags, layout: Layout) -> float:
+def _compute(header: Header, flags: Flags, layout: Layout, placement: Placement) -> Places:
     """An estimate that errs high: the larger of the logits and one layer's activations, plus what lives throughout."""
-    embedding = next((tensor for tensor in header.tensors if tensor.name == "token_embd.weight"), None)
+    embedding = _tensor(header, "token_embd.weight")
     vocabulary = embedding.shape[-1] if embedding else header.get("vocab_size")
     width, heads = header.get("embedding_length"), _largest(header, "attention.head_count")
     experts = header.get("expert_used_count", 0) * (header.get("expert_feed_forward_length", 0) + width)
@@ -197,42 +228,45 @@ def _compute_bytes(header: Header, flags: Flags, layout: Layout) -> float:
     mask = 1.5 * layout.cells  # once as f32 and once as f16
     if header.architecture == "deepseek4":  # a quarter as wide, but the indexer keeps scores beside it
         mask, width = 4.5 * layout.cells / _CSA_RATIO, width * header.get("hyper_connection.count", 4)
-    # A model that ties its output to its embedding holds a second copy when the two are on different devices.
-    tied = embedding.size_bytes if embedding and not _has_output(header) else 0
-    return float((max(vocabulary, layer) + mask + 8 * width) * layout.ubatch * _F32 + tied)
+    mib_per_value = layout.ubatch * _F32 / MIB
+    inputs_mib = (mask + 8 * width) * mib_per_value
+    working_mib = max(vocabulary, layer) * mib_per_value
+    if not placement.cards:
+        tied = _tied_embedding(header)  # a GPU that shares the host's memory holds a second copy
+        return {HOST: {"compute": inputs_mib + working_mib + (tied.size_bytes / MIB if tied else 0)}}
+    if len(placement.cards) > 1:
+        inputs_mib *= _PIPELINE_COPIES
+    each_pool = {name: {"compute": inputs_mib + working_mib} for name in (HOST, *placement.cards)}
+    return summed(each_pool, {placement.cards[0]: {"compute": _copied_mib(header, layout, placement)}})
 
 
-def _has_output(header: Header) -> bool:
-    return any(tensor.name == "output.weight" for tensor in header.tensors)
+def _copied_mib(header: Header, layout: Layout, placement: Placement) -> float:
+    """The first card also computes long prompts for the host, on a copy of one layer's weights and cache."""
+    by_layer: Counter[str] = Counter()
+    for tensor in header.tensors:
+        is_read_whole = "token_embd" not in tensor.name or placement.output == HOST
+        if is_read_whole and placement.tensor(tensor.name) == HOST:
+            by_layer[".".join(tensor.name.split(".")[:2])] += tensor.size_bytes
+    cache_mib = dense_kv_mib(header, layout.ctx_size) / header.get("block_count") if placement.cache(0) == HOST else 0
+    return float(max(by_layer.values(), default=0) / MIB + cache_mib)
 
 
-def _active_bytes(header: Header) -> int:
-    used: float = header.get("expert_used_count", 1) / (header.get("expert_count") or 1)
-    looked_up = ["per_layer_token_embd.weight"]
-    if _has_output(header):
-        looked_up.append("token_embd.weight")
-    read = [tensor for tensor in header.tensors if tensor.name not in looked_up]
-    experts = sum(tensor.size_bytes for tensor in read if "_exps" in tensor.name)
-    return round(sum(tensor.size_bytes for tensor in read) - experts * (1 - used))
+def _tensor(header: Header, name: str) -> Tensor | None:
+    return next((tensor for tensor in header.tensors if tensor.name == name), None)
 
 
-def _host_bytes(header: Header, flags: Flags, caches: _Caches, compute: float) -> float:
-    """What stays in host memory beside a discrete card."""
-    layers, offloaded = header.get("block_count") or 1, gpu_layers_of(flags)
-    if offloaded == 0:
-        return header.tensor_bytes + caches.kv + caches.state + compute
-    host_layers = 0 if offloaded is None else max(layers + 1 - offloaded, 0)
-    host_expert_layers = layers if "-cmoe" in flags else flags.number("-ncmoe") or 0
-    overrides = [rule.partition("=")[0] for rule in (flags.get("-ot") or "").split(",") if rule.endswith("=CPU")]
+def _tied_embedding(header: Header) -> Tensor | None:
+    """The embedding of a model that uses it as its output too."""
+    return None if _tensor(header, "output.weight") else _tensor(header, "token_embd.weight")
 
-    def on_host(tensor: Tensor) -> bool:
-        block = re.match(r"blk\.(\d+)\.", tensor.name)
-        if any(re.search(pattern, tensor.name) for pattern in overrides):
-            return True
-        if block is None:
-            return "token_embd" in tensor.name
-        layer = int(block[1])
-        return layer < host_layers or ("_exps" in tensor.name and layer < host_expert_layers)
 
-    share = 1 if "-nkvo" in flags else host_layers / layers
-    return float(sum(t.size_bytes for t in header.tensors if on_host(t)) + (caches.kv + caches.state) * share)
+def _active_bytes(header: Header, placement: Placement) -> dict[str, float]:
+    """What is read from each pool for one token."""
+    used = header.get("expert_used_count", 1) / (header.get("expert_count") or 1)
+    tied = _tied_embedding(header)
+    active: dict[str, float] = defaultdict(float)
+    for tensor in header.tensors:
+        if tensor is tied or "token_embd" not in tensor.name:  # an embedding is only looked up
+            share = used if "_exps" in tensor.name else 1
+            active[placement.tensor(tensor.name, as_output=tensor is tied)] += tensor.size_bytes * share
+    return active

@@ -1,8 +1,10 @@
 """Find or install the llama.cpp that an engine entry pins."""
 
+import mmap
 import os
 import re
 import shutil
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -14,7 +16,7 @@ from orchestrator.errors import BadInput, Failure
 from orchestrator.host import tools
 from orchestrator.host.tools import executable
 from orchestrator.progress import Progress
-from orchestrator.registry.schema import EngineSpec
+from orchestrator.registry.schema import EngineSpec, Model
 
 SERVER, FIT_TOOL = "llama-server", "llama-fit-params"
 
@@ -29,6 +31,15 @@ def clean_environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in strays}
 
 
+def environment_of(model: Model) -> dict[str, str]:
+    """What the server will run with, for the tools that must see the same devices."""
+    return clean_environment() | own_variables(model)
+
+
+def own_variables(model: Model) -> dict[str, str]:
+    return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} | model.env  # so that CUDA0 is the card that NVML lists first
+
+
 def binary(installation: Installation, name: str = SERVER) -> Path:
     return executable(installation.bin_dir, name)
 
@@ -38,6 +49,21 @@ def build_of(installation: Installation | None, name: str = SERVER) -> Build:
     if installation is None:
         return Build()
     return Build(tools.capture([binary(installation, name), "--help"], clean_environment()).text)
+
+
+def holds_text(installation: Installation, text: bytes) -> bool:
+    """Whether the server or one of its libraries holds this text: for what a build does and its help does not say."""
+    folders = installation.bin_dir, installation.bin_dir.parent / "lib"
+    libraries = [path for folder in folders for name in ("*llama*.*", "*ggml*.*") for path in folder.glob(name)]
+    for path in {path.resolve() for path in (binary(installation), *libraries)}:
+        with (
+            suppress(OSError, ValueError),  # a folder, or an empty file
+            path.open("rb") as file,
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
+        ):
+            if content.find(text) >= 0:
+                return True
+    return False
 
 
 def installed(spec: EngineSpec) -> Installation | None:
@@ -78,13 +104,19 @@ def _no_server_in(folder: Path) -> BadInput:
     return BadInput("no_engine", f"There is no {SERVER} in {folder}.", "Name the folder that holds it (build/bin).")
 
 
+def does_not_run(server: Path, said: str) -> Failure:
+    library = re.search(r"shared libraries: ([^\s:]+)", said)
+    hint = f"Install the package that has {library[1]}." if library else "Rebuild it for this machine."
+    return Failure("engine_broken", f"{server} does not run.", hint, said=said)
+
+
 def _users_own(spec: EngineSpec, folder: Path, must_match: bool) -> Installation:
     server = executable(folder, SERVER)
     if not server.is_file():
         raise _no_server_in(folder)
     output = tools.capture([server, "--version"], clean_environment())
     if output.exit_code:
-        raise Failure("engine_broken", f"{server} does not run.", "Rebuild it for this machine.", said=output.last_line)
+        raise does_not_run(server, output.last_line)
     line = re.search(r"^version: (.*)", output.text, re.MULTILINE)
     version = line[1].strip() if line else "unknown"
     commits = re.findall(r"\b[0-9a-f]{7,40}\b", version)

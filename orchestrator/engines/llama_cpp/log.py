@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from orchestrator.engines.llama_cpp.causes import SIGNS
-from orchestrator.engines.logs import LogFacts, Phase, lines_with
+from orchestrator.engines.llama_cpp.causes import ABORTS, ECHOES, EXITS, RECOVERIES, SIGNS
+from orchestrator.engines.logs import UNNAMED, LogFacts, Phase, lines_in, lines_with
 
 _MIB = r"\s*(\d{1,12}(?:\.\d+)?) MiB"
 _BUFFER = re.compile(rf"(\S+) +(model|KV|RS|DSV4 \w+ state|compute) buffer size ={_MIB}")
@@ -21,6 +21,7 @@ _COUNTS = {
     "slots": re.compile(r"n_slots = (\d{1,12})"),
     "ctx_per_sequence": re.compile(r"n_ctx_seq (?: *= |\()(\d{1,12})"),
 }
+_ERROR = re.compile(r"^[\d.]+ E |\berror\b|\bfailed\b")
 _BUFFER_KINDS = {"model": "weights", "KV": "kv", "compute": "compute"}
 _PHASES = {
     "loading model tensors": Phase.LOADING_WEIGHTS,
@@ -30,6 +31,7 @@ _PHASES = {
 _KEYWORDS = (
     *("buffer size", "size =", "size  =", "model size:", "MiB free", "offloaded", "n_ctx ", "n_ctx_s", "n_slots"),
     *("creating ", "fitting params", "loading model", "listening on", *_PHASES, *(sign.keyword for sign in SIGNS)),
+    *("error", "failed", " E ", *RECOVERIES, *ABORTS, *EXITS),
 )
 
 
@@ -37,13 +39,25 @@ def read(path: Path) -> LogFacts:
     return parse(lines_with(path, _KEYWORDS))
 
 
+def read_dry_run(text: str) -> LogFacts:
+    """The load with the settings that we asked about. Without -fitp the tool goes on to try smaller ones."""
+    first_load = text.partition("memory breakdown")[0]
+    lines = lines_in([f"{first_load}\n".encode()], _KEYWORDS)
+    return parse(line for line in lines if "fitting params" not in line)
+
+
 def parse(lines: Iterable[str]) -> LogFacts:
     reader = _Reader()
     for line in lines:
-        if "load_model: loading model" in line and reader.facts.phase is not Phase.STARTING:
+        has_run = reader.facts.phase is not Phase.STARTING or reader.facts.outcome == "fatal"
+        if "load_model: loading model" in line and has_run:
             reader = _Reader()  # the server was started again into the same file
         reader.take(line)
     return reader.finish()
+
+
+def _has_any(line: str, phrases: Iterable[str]) -> bool:
+    return any(phrase in line for phrase in phrases)
 
 
 class _Reader:
@@ -52,20 +66,37 @@ class _Reader:
         self._buffers: dict[str, dict[str, float]] = defaultdict(dict)
         self._counts: dict[str, int] = {}
         self._reserved: set[str] = set()
+        self._last_error: str | None = None
         self._in_trial = False
         self._kv_unfinished = False  # a cache was announced, and its size has not followed
         self._dsv4_unfinished = False
 
     def take(self, line: str) -> None:
-        self.facts.note_cause(line, SIGNS)
+        self._take_error(line)
         if "listening on http" in line:
             self.facts.note_ready()
+            self._last_error = None
         if "fitting params to" in line:  # --fit logs a whole trial load between these lines
             self._in_trial = "took" not in line
         elif self.facts.phase is not Phase.READY:
             self._take_counts(line)
             if not self._in_trial:
                 self._take_sizes(line)
+
+    def _take_error(self, line: str) -> None:
+        facts = self.facts
+        facts.note_cause(line, SIGNS)
+        if facts.outcome == "fatal":
+            if facts.cause == "out_of_memory" and _has_any(line, RECOVERIES):
+                facts.forget_cause()
+        elif _has_any(line, ABORTS):
+            facts.set_cause(UNNAMED, line)
+        elif _has_any(line, EXITS):
+            facts.set_cause(UNNAMED, self._last_error or line)
+        elif facts.phase is not Phase.READY and _ERROR.search(line):  # later errors belong to single requests
+            is_echo = _has_any(line, ECHOES)
+            if not (is_echo and self._last_error):
+                self._last_error = line
 
     def _take_counts(self, line: str) -> None:
         if "n_slots" in line:  # below level 4 the line that ends the trial is not printed

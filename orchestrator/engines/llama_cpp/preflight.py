@@ -5,7 +5,7 @@ import socket
 
 from orchestrator.engines.flags import Flags
 from orchestrator.engines.llama_cpp.build import Build
-from orchestrator.engines.llama_cpp.install import binary, build_of, clean_environment
+from orchestrator.engines.llama_cpp.install import binary, build_of, does_not_run, environment_of
 from orchestrator.engines.logs import clean
 from orchestrator.engines.pins.store import Installation
 from orchestrator.errors import BadInput, Failure
@@ -28,23 +28,30 @@ _REPLACEMENTS = {
 
 
 def check_flags(model: Model, flags: Flags, installation: Installation) -> None:
-    argv = [str(binary(installation)), *flags.words, "--version"]
-    output = tools.capture(argv, clean_environment() | model.env, cwd=model.folder)
+    server, env = binary(installation), environment_of(model)
+    output = tools.capture([server, *flags.words, "--version"], env, cwd=model.folder)
     if output.exit_code == 0:
         return
     lines = [clean(line) for line in output.text.splitlines()]
     said = next((line for line in lines if line.startswith("error")), output.last_line)
-    problem, hint = _explain(said, model, build_of(installation))
+    if not said.startswith("error") and tools.capture([server, "--version"], env, cwd=model.folder).exit_code:
+        raise does_not_run(server, said)
+    check_rpc_workers(model, flags)  # some builds connect to them as they parse
+    problem, hint = _explain(said, model, flags, build_of(installation))
     message = f'{model.name} cannot start: engine "{model.engine_spec.name}" {problem}.'
     raise BadInput("bad_argument", message, hint, said=said)
 
 
-def _explain(said: str, model: Model, build: Build) -> tuple[str, str]:
+def _explain(said: str, model: Model, flags: Flags, build: Build) -> tuple[str, str]:
     named = re.search(r'argument:? "?([^\s"]+)', said)
     flag = named[1] if named else "its command line"
     if kv_type := re.search(r"Unsupported cache type: (\S+)", said):
         hint = f"Give it an engine that has that type ({model.where}), or use one of f16, q8_0, q4_0."
         return f"does not know the KV type {kv_type[1]}", hint
+    if variable := re.search(r'environment variable "(\w+)"', said):
+        return f"does not accept the value of {variable[1]}", f"Correct it in env ({model.where})."
+    if any(given.words == (flag,) for given in flags.items) and build.takes(flag):
+        return f"needs a value after {flag}", f"Give it one at {model.where}; llama-server --help lists them."
     if flag == "--reasoning-budget":
         hint = f"Remove reasoning_budget ({model.where}), or pin a newer build."
         return "takes only -1 or 0 as a reasoning budget", hint
@@ -61,6 +68,6 @@ def check_rpc_workers(model: Model, flags: Flags) -> None:
         try:
             socket.create_connection((host, int(port)), timeout=5).close()
         except OSError as error:
-            hint = f"Start rpc-server there with --host {host} --port {port}."
+            hint = f"Start ggml-rpc-server (rpc-server in older builds) there with --host {host} --port {port}."
             message = f"The RPC worker {worker} does not answer."
             raise Failure("node_unreachable", message, hint, said=str(error)) from None

@@ -1,90 +1,147 @@
-"""All that one llama-server holds: the model, its drafter, its projector, and what grows later."""
+"""All that one llama-server holds: the model, its drafter, its projector, its adapters, and what grows later."""
 
+from collections.abc import Iterator
+
+from msgspec import Struct
 from msgspec.structs import replace
 
 from orchestrator.engines.flags import Flags
-from orchestrator.engines.llama_cpp.argv import speculation_of
-from orchestrator.engines.llama_cpp.dry_run import has_dry_run, size_by_dry_run
-from orchestrator.engines.llama_cpp.formula import layout_of, size_by_formula
+from orchestrator.engines.llama_cpp.argv import is_on, speculation_of
+from orchestrator.engines.llama_cpp.dry_run import arranged_like, has_dry_run, size_by_dry_run
+from orchestrator.engines.llama_cpp.formula import dense_kv_mib, layout_of, size_by_formula
+from orchestrator.engines.llama_cpp.implied import without_implied
 from orchestrator.engines.llama_cpp.install import build_of
+from orchestrator.engines.llama_cpp.named_files import adapters_mib, unsized_files
+from orchestrator.engines.llama_cpp.placement import Placement
 from orchestrator.engines.pins.store import Installation
-from orchestrator.engines.sizing import DEFAULT_PROMPT_CACHE_MIB, Sizing
+from orchestrator.engines.sizing import DEFAULT_PROMPT_CACHE_MIB, Places, Sizing, shares, spread, summed
 from orchestrator.errors import BadInput, Failure
+from orchestrator.host.box import Box
+from orchestrator.host.memory import HOST
 from orchestrator.registry.schema import VECTOR_KINDS, Model
-from orchestrator.units import MIB
+from orchestrator.units import MIB, format_mib
 from orchestrator.weights.convert import planned_header
 from orchestrator.weights.files import Bundle, Weights
 from orchestrator.weights.gguf_header import Header
 from orchestrator.weights.read import whole_header
 
 _PROJECTOR_COMPUTE_MIB = 512  # an allowance: the dry run does not load projectors, and public logs show 38 to 108
-_DEFAULT_DRAFT_TOKENS = 16
+_DEFAULT_DRAFT_TOKENS = 3
+_DRAFT_HEADS = ("dflash", "eagle3")  # architectures that load only beside their target
+_DRAFT_HEAD_SPARE_MIB = 1024
+# A drafter takes none of these from its target. It has flags of its own, the same with a "d" at the end.
+_DRAFTERS_OWN = ("-ctk", "-ctv", "-ngl", "-ot", "-cmoe", "-ncmoe", "-dev")
+_EXTENDS_CONTEXT = ("--override-kv", "--rope-scale", "--rope-freq-scale")
 
 
 def header_of(weights: Weights) -> Header:
     return whole_header(weights) if weights.format == "gguf" else planned_header(weights)
 
 
-def size(model: Model, bundle: Bundle, flags: Flags, installation: Installation | None) -> Sizing:
-    draft_mib, draft_unknowns = _draft(model, bundle, flags, installation)
-    main = _one_model(model, bundle.main, flags, installation, "model")
-    if speculation_of(flags) == "mtp" and not bundle.draft:
-        draft_mib = _mtp_head_mib(model, header_of(bundle.main), main)
-    projector_mib = bundle.projector.size_bytes / MIB + _PROJECTOR_COMPUTE_MIB if bundle.projector else 0
-    unknowns = main.unknowns + draft_unknowns
-    if "--rpc" in flags and main.method == "formula":
-        main = replace(main, weights_mib=0, kv_mib=None, state_mib=None, host_mib=0)
-        unknowns += ("this machine's share beside its RPC workers",)
-    # The drafter and the projector go to the first card, or stay on the host with a model that uses no card.
-    beside_mib = draft_mib + projector_mib
-    if main.on_cards_mib <= 1:
-        main = replace(main, host_mib=main.host_mib + beside_mib)
-    if main.card_mib:
-        main = replace(main, card_mib=(main.card_mib[0] + beside_mib, *main.card_mib[1:]))
-    main = replace(main, draft_mib=draft_mib, projector_mib=projector_mib, unknowns=unknowns)
-    return replace(main, prompt_cache_mib=_prompt_cache_mib(model, flags, installation))
+class Sizer(Struct, frozen=True):
+    """Sizes one entry on one box. With no `installation` it uses the formula."""
 
+    model: Model
+    flags: Flags
+    box: Box
+    installation: Installation | None
 
-def _prompt_cache_mib(model: Model, flags: Flags, installation: Installation | None) -> int:
-    cap = flags.number("--cache-ram")
-    if model.kind in VECTOR_KINDS or not build_of(installation).takes("--cache-ram"):
-        return 0
-    return DEFAULT_PROMPT_CACHE_MIB if cap is None or cap < 0 else cap
+    def size(self, bundle: Bundle) -> Sizing:
+        header = header_of(bundle.main)
+        draft = self._draft(bundle.draft, header) if bundle.draft else None
+        main = self._one_model(bundle.main, self.flags, "model")
+        if "--rpc" in self.flags and main.method == "formula":
+            unknowns = (*main.unknowns, "this machine's share beside its RPC workers")
+            here = {name: {"compute": mib} for name, mib in shares(main.places, "compute").items()}
+            main = replace(main, kv_mib=None, state_mib=None, unknowns=unknowns).placed(here)
+        adapters = spread(adapters_mib(self.model, self.flags), "adapters", shares(main.places, "weights"))
+        beside = [adapters, self._projector(bundle.projector)]
+        unknowns = (*main.unknowns, *unsized_files(self.model, self.flags, without_implied(self.model.env)))
+        notes = tuple(self._context_notes(header))
+        if draft:
+            beside.append({name: {"draft": sum(parts.values())} for name, parts in draft.places.items()})
+            unknowns += draft.unknowns
+            notes += draft.notes
+        elif speculation_of(self.flags) == "mtp":
+            beside.append(self._mtp_head(header, main))
+        main = replace(main, unknowns=unknowns, notes=notes, floor_mib=self.model.memory_floor_mib)
+        return replace(main, prompt_cache_mib=self._prompt_cache_mib()).placed(main.places, *beside)
 
-
-def _one_model(model: Model, weights: Weights, flags: Flags, installation: Installation | None, role: str) -> Sizing:
-    header = header_of(weights)
-    estimate = size_by_formula(header, flags)
-    if not (installation and has_dry_run(installation) and weights.format == "gguf"):
-        return estimate
-    try:
-        return size_by_dry_run(weights, flags, layout_of(flags, header), estimate, installation, model) or estimate
-    except Failure as error:
-        # The dry run really allocates recurrent state, and some drafters load only beside their target.
-        beside_target = role == "draft model" and not error.cause.startswith("unknown_")
-        if error.cause == "out_of_memory" or beside_target:
+    def _one_model(self, weights: Weights, flags: Flags, role: str) -> Sizing:
+        header, model, installation = header_of(weights), self.model, self.installation
+        estimate = size_by_formula(header, flags, self.box.cards)
+        if not (installation and has_dry_run(installation) and weights.format == "gguf"):
             return estimate
-        message = f'{model.name} cannot start: engine "{model.engine_spec.name}" refuses its {role}: {error.message}.'
-        raise Failure(error.cause, message, error.hint, said=error.said) from None
+        try:
+            sizing = size_by_dry_run(weights, flags, layout_of(flags, header), estimate, installation, model)
+        except Failure as error:
+            # The dry run really allocates recurrent state, and some drafters load only beside their target.
+            beside_target = role == "draft model" and not error.cause.startswith("unknown_")
+            if error.cause == "out_of_memory" or beside_target:
+                return estimate
+            refuses = f'engine "{model.engine_spec.name}" refuses its {role}: {error.message}'
+            raise Failure(error.cause, f"{model.name} cannot start: {refuses}.", error.hint, said=error.said) from None
+        if sizing and self.box.planned and self.box.cards:
+            return sizing.placed(arranged_like(sizing.places, estimate))
+        return sizing or estimate
 
+    def _draft(self, weights: Weights, target: Header) -> Sizing:
+        ctx_size = layout_of(self.flags, target).ctx_size
+        flags = self.flags.without(*_DRAFTERS_OWN).then(
+            "-c", self.flags.number("-c") or target.get("context_length", 0)
+        )
+        own = [flag for flag in self.flags.items if flag.name.endswith("d") and flag.name[:-1] in _DRAFTERS_OWN]
+        flags = flags.then(*(word for flag in own for word in (flag.name[:-1], *flag.words[1:])))
+        draft, header = self._one_model(weights, flags, "draft model"), header_of(weights)
+        if header.architecture not in _DRAFT_HEADS or not draft.unknowns:
+            return draft
+        cells = min(header.get("attention.sliding_window") or ctx_size, ctx_size)
+        targets_compute = shares(size_by_formula(target, self.flags).places, "compute").get(HOST, 0)
+        allowance = _DRAFT_HEAD_SPARE_MIB + dense_kv_mib(header, cells) + targets_compute
+        note = (
+            f"the drafter cannot be sized alone: it counts as its weights and an allowance of {format_mib(allowance)}"
+        )
+        allowed = spread(allowance, "compute", shares(draft.places, "weights"))
+        return replace(draft, unknowns=(), notes=(note,)).placed(draft.places, allowed)
 
-def _draft(
-    model: Model, bundle: Bundle, flags: Flags, installation: Installation | None
-) -> tuple[float, tuple[str, ...]]:
-    if bundle.draft is None:
-        return 0, ()
-    ctx_size = flags.number("-c") or header_of(bundle.main).get("context_length", 0)
-    own = flags.without("-ctk", "-ctv", "-ngl", "-ot", "-cmoe", "-ncmoe").then("-c", ctx_size)
-    draft = _one_model(model, bundle.draft, own, installation, "draft model")
-    return draft.need_mib, draft.unknowns
+    def _mtp_head(self, header: Header, main: Sizing) -> Places:
+        """MTP's own layers and its second context: compute, a cache for those layers, and a state for each token."""
+        heads, layers = header.get("nextn_predict_layers", 0), header.get("block_count")
+        if not heads:
+            message = f"{self.model.name} cannot start: its weights have no multi-token-prediction head."
+            raise BadInput("unsupported_speculation", message, 'Use a GGUF that keeps it, or method = "ngram".')
+        placement = Placement(self.flags, layers, self.box.cards)
+        cached_layers = max((layers - heads) // header.get("full_attention_interval", 1), 1)
+        tokens = self.flags.number("--spec-draft-n-max") or build_of(self.installation).default_of("--spec-draft-n-max")
+        states = (main.state_mib or 0) * (tokens or _DEFAULT_DRAFT_TOKENS)
+        places = [
+            spread(main.compute_mib or 0, "draft", shares(main.places, "compute")),
+            spread(states, "draft", shares(main.places, "state")),
+            {placement.cache(layers - 1): {"draft": (main.kv_mib or 0) * heads / cached_layers}},
+        ]
+        # The formula counts every tensor, and the dry run may leave out those that only MTP loads.
+        if main.method == "engine":
+            prefixes = tuple(f"blk.{layer}." for layer in range(layers - heads, layers))
+            own = [tensor for tensor in header.tensors if tensor.name.startswith(prefixes)]
+            places += [{placement.tensor(tensor.name): {"draft": tensor.size_bytes / MIB}} for tensor in own]
+        return summed(*places)
 
+    def _projector(self, weights: Weights | None) -> Places:
+        if weights is None:
+            return {}
+        # It goes to the first GPU even where the model uses none.
+        on_card = self.box.cards and not is_on(self.flags, "--no-mmproj-offload")
+        pool = self.box.cards[0].name if on_card else HOST
+        return {pool: {"projector": weights.size_bytes / MIB + _PROJECTOR_COMPUTE_MIB}}
 
-def _mtp_head_mib(model: Model, header: Header, main: Sizing) -> float:
-    """The memory of MTP's second context: compute, a cache for its layers, and a state for each token."""
-    heads = header.get("nextn_predict_layers", 0)
-    if not heads:
-        message = f"{model.name} cannot start: its weights have no multi-token-prediction head."
-        raise BadInput("unsupported_speculation", message, 'Use a GGUF that keeps it, or method = "ngram".')
-    cached_layers = header.get("block_count") / header.get("full_attention_interval", 1)
-    states = (main.state_mib or 0) * (model.speculative.tokens or _DEFAULT_DRAFT_TOKENS)
-    return float((main.compute_mib or 0) + (main.kv_mib or 0) * heads / max(cached_layers - heads, 1) + states)
+    def _prompt_cache_mib(self) -> int:
+        cap = self.flags.number("--cache-ram")
+        if self.model.kind in VECTOR_KINDS or not build_of(self.installation).takes("--cache-ram"):
+            return 0
+        return DEFAULT_PROMPT_CACHE_MIB if cap is None or cap < 0 else cap
+
+    def _context_notes(self, header: Header) -> Iterator[str]:
+        layout, native = layout_of(self.flags, header), header.get("context_length")
+        asked = (self.flags.number("-c") or 0) // layout.streams
+        if native and asked > native and not any(flag in self.flags for flag in _EXTENDS_CONTEXT):
+            yield f"the model's own context is {native:,}: the engine caps a request there, not at {asked:,}"

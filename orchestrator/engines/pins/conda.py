@@ -1,6 +1,7 @@
 """A conda-forge package, installed by py-rattler with no conda tool on the machine."""
 
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -9,6 +10,9 @@ from orchestrator.host.tools import python_module
 
 
 def recipe(match_spec: str) -> Recipe:
+    if this_platform() == "osx-arm64":  # conda-forge's only build there is the one for Metal
+        match_spec = re.sub(r"(?<=[ =])cpu_?\*$", "mps_*", match_spec)
+
     def build(install: Install) -> Installation:
         hint = (
             f"Check the network. If conda-forge has no {match_spec} for {this_platform()}, give the model an engine "

@@ -7,6 +7,7 @@ import shutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from msgspec import Struct
 
@@ -18,7 +19,10 @@ from orchestrator.registry.schema import EngineSpec
 from orchestrator.runs.locks import locked
 from orchestrator.runs.records import fingerprint, read_record, write_record
 
-_ENGINE_FILE = re.compile(r"(?:lib)?(?:llama(?:-server|-fit-params|-common)?|ggml[\w-]*|mtmd|vllm)(?:\.[\w.]+)?")
+_ENGINE_FILE = re.compile(
+    r"(?:lib)?(?:llama(?:-server|-fit-params|-common)?(?:-impl)?|ggml[\w-]*|mtmd|vllm)(?:\.[\w.]+)?"
+)
+_Pin = TypeVar("_Pin")
 
 
 class Installation(Struct, frozen=True):
@@ -42,7 +46,7 @@ class _Manifest(Struct, frozen=True):
 
 
 class Install:
-    """An install under way: its empty folder, and commands that are logged and shown."""
+    """An install under way: its folder, and commands that are logged and shown."""
 
     def __init__(self, spec: EngineSpec, folder: Path, progress: Progress) -> None:
         self.spec = spec
@@ -79,6 +83,7 @@ class Recipe(Struct, frozen=True):
 
     key: object
     build: Callable[[Install], Installation]
+    resumes: bool = False  # whether `build` can go on from what a failed one left
 
     @property
     def folder(self) -> Path:
@@ -102,8 +107,8 @@ def install(spec: EngineSpec, recipe: Recipe, progress: Progress) -> Installatio
         if found := installed(spec, recipe):
             return found
         # Built in place, not moved there: conda prefixes and virtual environments hold their own path.
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
+        _clear(recipe)
+        folder.mkdir(parents=True, exist_ok=True)
         try:
             built = recipe.build(Install(spec, folder, progress))
             bin_dir = built.bin_dir
@@ -111,10 +116,15 @@ def install(spec: EngineSpec, recipe: Recipe, progress: Progress) -> Installatio
             seals = {str(p.relative_to(folder)): _seal(p) for p in files if _ENGINE_FILE.fullmatch(p.name)}
             write_record(folder / "manifest.json", _Manifest(built.pin, str(bin_dir.relative_to(folder)), seals))
         except BaseException:
-            shutil.rmtree(folder, ignore_errors=True)
+            _clear(recipe)
             raise
     progress.note(f'installed engine "{spec.name}": {built.pin}')
     return built
+
+
+def _clear(recipe: Recipe) -> None:
+    if not recipe.resumes:
+        shutil.rmtree(recipe.folder, ignore_errors=True)
 
 
 def _seal(path: Path) -> _Seal:
@@ -136,8 +146,8 @@ def this_platform() -> str:
     return system + "-" + {"x86_64": "64", "amd64": "64"}.get(machine, machine)
 
 
-def for_this_platform(spec: EngineSpec, value: str | dict[str, str]) -> str:
-    if isinstance(value, str):
+def for_this_platform(spec: EngineSpec, value: _Pin | Mapping[str, _Pin]) -> _Pin:
+    if not isinstance(value, Mapping):
         return value
     if this_platform() not in value:
         message = f'Engine "{spec.name}" ({spec.where}) has no pin for {this_platform()}.'

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from orchestrator.engines.base import Engine
+from orchestrator.engines.base import NO_CARDS, Engine
 from orchestrator.engines.flags import paths_read, require_speculation_method, wanted_draft, wanted_weights
 from orchestrator.engines.knobs import Knobs
 from orchestrator.engines.launchers.command import Invocation, Rank
@@ -10,6 +10,7 @@ from orchestrator.engines.pins.store import Installation
 from orchestrator.engines.sizing import Allowance, Sizing
 from orchestrator.engines.vllm import argv, install, log, nodes, sizing
 from orchestrator.errors import BadInput
+from orchestrator.host.box import Box
 from orchestrator.progress import Progress
 from orchestrator.settings import is_secret
 from orchestrator.weights.files import Bundle
@@ -56,7 +57,7 @@ class Vllm(Engine):
             fetch_missing(part, progress)
         return bundle
 
-    def size(self, bundle: Bundle, installation: Installation | None) -> Sizing:
+    def size(self, bundle: Bundle, installation: Installation | None, box: Box = NO_CARDS) -> Sizing:
         return sizing.size(self.model, bundle, argv.serve_flags(self.model, bundle))
 
     def invocation(

@@ -64,6 +64,7 @@ def size(model: Model, bundle: Bundle, flags: Flags) -> Sizing:
         state_mib=state_bytes * cards / MIB,
         compute_mib=runtime_mib * cards,
         draft_mib=_weights_bytes(bundle.draft, flags) / MIB if bundle.draft else 0,
+        floor_mib=model.memory_floor_mib,
         ctx_size=ctx_size,
         native_ctx=native,
         active_bytes=None if has_experts else round(weights_bytes),
@@ -72,7 +73,8 @@ def size(model: Model, bundle: Bundle, flags: Flags) -> Sizing:
         sizing = replace(sizing, unknowns=("the KV cache (give --kv-cache-memory-bytes in extra_args)",))
     else:
         sizing = replace(sizing, kv_mib=kv_bytes * cards / MIB)
-    return replace(sizing, card_mib=(sizing.need_mib / cards,) * cards)
+    each_card = {part: mib / cards for part, mib in sizing.parts.items()}
+    return sizing.placed({f"GPU{index}": each_card for index in range(cards)})
 
 
 def _text_config(weights: Weights) -> dict[str, Any]:

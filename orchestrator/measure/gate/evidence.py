@@ -25,6 +25,7 @@ class Claims(Struct, frozen=True, kw_only=True):
     uses_gpu: bool | None = None
     reread_tokens: int | None = None
     memory_floor_mib: int | None = None
+    expects_gpu: bool = False  # even with no `gpu_layers`
 
 
 class Evidence(Struct, kw_only=True):

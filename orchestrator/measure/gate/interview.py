@@ -11,7 +11,7 @@ from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.facts import read_facts, render_prompt, require_reachable
 from orchestrator.endpoint.reply import ErrorKind
 from orchestrator.endpoint.tokens import TokenCounter
-from orchestrator.measure.gate import answers, cache, checks, thinking, vectors
+from orchestrator.measure.gate import answers, cache, checks, server, thinking, vectors
 from orchestrator.measure.gate.evidence import Claims, Evidence
 from orchestrator.measure.gate.result import Check, GateResult
 from orchestrator.measure.suites import suite_for
@@ -91,6 +91,8 @@ def _reason_to_stop(evidence: Evidence) -> str | None:
     settings, division = evidence.settings, evidence.division_streamed
     if division and division.error_kind is ErrorKind.TIMEOUT:
         return f"a one-line question timed out: {division.error}"
+    if "gpu_offload" not in settings.advisory and server.gpu_offload(evidence).status == "fail":
+        return "the model is not on the GPU"
     failed = [row.reply for row in evidence.rows if row.reply.error]
     if len(failed) >= _ERRORS_TO_GIVE_UP or any(reply.server_is_gone for reply in failed):
         return "the server is failing requests"

@@ -3,6 +3,7 @@
 from pathlib import PurePath
 
 from orchestrator.measure.gate.evidence import Evidence, Finding, pass_if
+from orchestrator.measure.gate.result import Status
 from orchestrator.measure.suites.speeds import speeds
 from orchestrator.units import figure, format_mib
 
@@ -41,14 +42,15 @@ def context(evidence: Evidence) -> Finding:
 def gpu_offload(evidence: Evidence) -> Finding:
     claims = evidence.claims
     fix = "Check that the engine is a GPU build and the driver works (`orchestrator doctor`), or set n_gpu_layers = 0."
-    if not claims.gpu_layers:
+    if not (claims.gpu_layers or claims.expects_gpu):
         return Finding("skipped", "no GPU layers were asked for")
     if claims.uses_gpu is False:
-        return Finding("fail", "GPU layers were asked for, and the model runs on the CPU", fix)
+        return Finding("fail", "it was meant for a GPU, and the model runs on the CPU", fix)
     if claims.layers_offloaded is None or claims.layers_total is None:
-        return Finding("unknown", "the log does not say where the layers are", "Take any -lv out of extra_args.")
+        status: Status = "unknown" if claims.gpu_layers else "warn"
+        return Finding(status, "the log does not say where the layers are", "Take any -lv out of extra_args.")
     detail = f"{claims.layers_offloaded} of {claims.layers_total} layers are on the GPU"
-    return pass_if(claims.layers_offloaded >= min(claims.gpu_layers, claims.layers_total), detail, fix)
+    return pass_if(claims.layers_offloaded >= min(claims.gpu_layers or 1, claims.layers_total), detail, fix)
 
 
 def headroom(evidence: Evidence) -> Finding:

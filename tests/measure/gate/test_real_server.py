@@ -45,12 +45,20 @@ def test_a_twin_declared_off_whose_template_always_thinks(real):
     assert found["reasoning"] == "fail"
 
 
-def test_unbounded_thinking_a_split_context_and_a_missing_gpu(real):
-    real.model("tiny", reasoning_budget=None, n_gpu_layers=99, extra_args=["-np", "2"])
+def test_a_missing_gpu_fails_before_the_first_long_prompt(real):
+    real.model("tiny", n_gpu_layers=99)
+    gate = real.json("gate", "tiny-nothink", code=1)
+    assert statuses(gate)["gpu_offload"] == "fail"
+    assert gate["items"] == 0
+
+
+def test_unbounded_thinking_and_a_split_context(real):
+    real.model("tiny", reasoning_budget=None, extra_args=["-np", "2"])
     real.shorten_gate()
     loosen(real, json_schema=False, max_tokens=8, advisory=[])
     gate = real.json("gate", "tiny", code=1)
-    assert [statuses(gate)[name] for name in ("truncation", "context", "gpu_offload")] == ["fail"] * 3
+    assert statuses(gate)["truncation"] == "fail"
+    assert statuses(gate)["context"] == "fail"
     assert gate["stopped_early"] == "too many answers were cut off"
 
 
@@ -67,6 +75,6 @@ def test_an_embedding_model_gets_the_short_gate(real, tiny):
         "vectors", engine="cpu", file=tiny.weights, kind="embedding", port=real.port, extra_args=["--pooling", "mean"]
     )
     gate = real.json("gate", "vectors")
-    assert gate["items"] == 5  # two cold rows and three warm ones
+    assert gate["items"] == 4
     assert statuses(gate)["accuracy"] == "pass"
     assert statuses(gate)["repeatable"] == "pass"

@@ -1,0 +1,41 @@
+"""Files that flags and variables name, beside the weights: adapters, which we can size, and others, which we cannot."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from orchestrator.engines.flags import Flags
+from orchestrator.errors import BadInput
+from orchestrator.registry.schema import Model
+from orchestrator.units import MIB, format_bytes
+
+_ADAPTERS = ("--lora", "--lora-scaled", "--control-vector", "--control-vector-scaled")
+_SIZED_OR_NOT_LOADED = (*_ADAPTERS, "-m", "-md", "--mmproj", "--log-file")
+_LARGE_BYTES = 256 * MIB
+
+
+def adapters_mib(model: Model, flags: Flags) -> float:
+    total = 0
+    for flag in flags.items:
+        for text in flag.value.split(",") if flag.name in _ADAPTERS else ():
+            path = _file(model, text)
+            if path is None:
+                raise BadInput("missing_file", f"{model.label}: the adapter {text} is not there.", "Correct its path.")
+            total += path.stat().st_size
+    return total / MIB
+
+
+def unsized_files(model: Model, flags: Flags, env: dict[str, str]) -> Iterator[str]:
+    """A description of each large file that the server may load."""
+    named = [(flag.name, word) for flag in flags.items if flag.name not in _SIZED_OR_NOT_LOADED for word in flag.words]
+    named += [(name, value) for name, value in env.items() if not name.startswith(("LD_", "DYLD_"))]
+    for name, value in named:
+        for path in filter(None, (_file(model, text) for text in value.split(","))):
+            if path.stat().st_size >= _LARGE_BYTES:
+                yield f"{path.name} ({format_bytes(path.stat().st_size)}), which {name} names"
+
+
+def _file(model: Model, text: str) -> Path | None:
+    """The file that FILE or FILE:SCALE names."""
+    paths = model.folder / text, model.folder / text.rpartition(":")[0]
+    return next((path for path in paths if os.path.isfile(path)), None)  # noqa: PTH113 - Path's raises on a long name

@@ -1,0 +1,77 @@
+"""Advice, taken and judged again."""
+
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.models import dense_model
+from tests.support.project import Project
+
+PLACEMENTS = ["", "-ot ffn_.*=CPU", "-ot attn_q=CPU -ot ffn_up=CPU", "-ngl 5", "-ts 3,1", "-nkvo", "-cmoe", "-sm none"]
+SHAPES = st.fixed_dictionaries(
+    {
+        "layers": st.integers(2, 40),
+        "width": st.sampled_from([1024, 4096, 8192]),
+        "experts": st.sampled_from([0, 4]),
+        "ctx": st.sampled_from([8192, 262144]),
+    }
+)
+
+
+def pieces_of(advice):
+    """Each piece as the keys that it would have the user set."""
+    keys = {"max_ctx": "ctx_size", "n_cpu_moe": "n_cpu_moe", "n_gpu_layers": "n_gpu_layers"}
+    keys["cache_ram_mib"] = "cache_ram_mib"
+    pieces = [{key: advice[name]} for name, key in keys.items() if advice[name] is not None]
+    offered = [option["name"] for option in advice["kv_types"] if option["verdict"] != "no"]
+    return pieces + [{"cache_type_k": name, "cache_type_v": name} for name in offered]
+
+
+@settings(max_examples=60)
+@given(SHAPES, st.lists(st.integers(2, 48), max_size=3), st.integers(2, 128), st.sampled_from(PLACEMENTS))
+def test_no_advice_is_no_when_it_is_judged_again(shape, cards, host, placement):
+    box = [f"--host-memory={host}GiB", *(f"--gpu={size}GiB" for size in cards)]
+    with tempfile.TemporaryDirectory() as folder:
+        project = Project(Path(folder))
+        project.model("m", file=dense_model(project.path, **shape)[0], extra_args=placement)
+        for piece in pieces_of(project.json("fit", "m", *box, code=(0, 1))):
+            assert project.json("fit", "m", *box, *(f"--set={key}={value}" for key, value in piece.items()))
+
+
+@pytest.fixture
+def mixture(project):
+    """54 GiB, nearly all of it experts."""
+    weights = dense_model(project.path, layers=36, width=4096, experts=8, ctx=262144)[0]
+    project.model("m", file=weights, ctx_size=32768)
+    return project
+
+
+def test_a_context_is_applied_only_as_far_as_the_card_holds_it(project):
+    weights = dense_model(project.path, layers=64, width=8192, ctx=262144)[0]
+    project.model("m", file=weights, ctx_size=4096, extra_args="-ot ffn_.*=CPU")
+    assert project.json("fit", "m", "--box", "rtx5090", "--apply")["verdict"] == "fits"
+    assert 4096 < project.entry("m").ctx_size < 100_000
+
+
+@pytest.mark.parametrize(("key", "greedier"), [("n_cpu_moe", -1), ("n_gpu_layers", 1)])
+def test_the_advised_placement_is_the_greediest_that_fits(mixture, key, greedier):
+    box = ("--gpu", "16GiB", "--host-memory", "128GiB")
+    advised = mixture.json("fit", "m", *box, code=1)[key]
+    assert mixture.json("fit", "m", *box, "--set", f"{key}={advised}")["verdict"] == "fits"
+    assert mixture.json("fit", "m", *box, "--set", f"{key}={advised + greedier}", code=1)["verdict"] == "no"
+    assert mixture.json("fit", "m", "--gpu", "16GiB", "--host-memory", "16GiB", code=1)[key] is None
+
+
+def test_the_decode_ceiling_knows_that_the_experts_are_on_the_host(mixture):
+    on_the_card = mixture.json("fit", "m", "--box", "rtx5090", code=1)
+    on_the_host = mixture.json("fit", "m", "--box", "rtx5090", "--set", "n_cpu_moe=36")
+    assert on_the_card["assumed_host_gb_s"] is None
+    assert on_the_host["decode_ceiling_tps"] == pytest.approx(100 / 13.5, rel=0.05)
+
+
+def test_a_glob_in_an_override_is_named(mixture):
+    error = mixture.error("fit", "m", "--box", "rtx5090", "--set", "extra_args=-ot *exps=CPU", code=2)
+    assert "not a regular expression" in error["message"]

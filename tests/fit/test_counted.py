@@ -1,0 +1,126 @@
+"""All that a server will load or hold is in its fit, however it is named."""
+
+import pytest
+
+from orchestrator.engines.llama_cpp import implied
+from orchestrator.host.memory import host_pool
+from tests.support import fake_engine
+from tests.support.models import dense_model, write_sparse
+from tests.support.project import Project
+
+SMALL_BOX = ("--host-memory", "16GiB")
+
+
+@pytest.fixture
+def entry(project):
+    project.model("m", file=dense_model(project.path)[0], ctx_size=4096, cache_ram_mib=0)
+    dense_model(project.path, "large", layers=30, width=8192)  # 25 GiB
+    assert project.json("fit", "m", *SMALL_BOX)["verdict"] == "fits"
+    return project
+
+
+@pytest.mark.parametrize(
+    ("keys", "part"),
+    [
+        ({"extra_args": "--lora large.gguf"}, "adapters_mib"),
+        ({"extra_args": "--lora-scaled dense-Q8_0.gguf:1,large.gguf:0.5 --lora dense-Q8_0.gguf"}, "adapters_mib"),
+        ({"env": {"LLAMA_ARG_MMPROJ": "large.gguf"}}, "projector_mib"),
+        ({"env": {"LLAMA_ARG_SPEC_DRAFT_MODEL": "large.gguf"}}, "draft_mib"),
+        ({"env": {"LLAMA_ARG_CTX_SIZE": str(2**24)}, "ctx_size": None}, "kv_mib"),
+    ],
+)
+def test_what_a_flag_or_a_variable_adds_is_counted(entry, keys, part):
+    entry.model("m", **keys)
+    fit = entry.json("fit", "m", *SMALL_BOX, code=1)
+    assert fit["verdict"] == "no"
+    assert fit[part] >= 16 * 1024
+
+
+def test_a_key_beats_a_variable(entry):
+    entry.model("m", env={"LLAMA_ARG_CTX_SIZE": str(2**24)})
+    assert entry.json("fit", "m", *SMALL_BOX)["verdict"] == "fits"
+
+
+@pytest.mark.parametrize("keys", [{"extra_args": "--model-vocoder large.gguf"}, {"env": {"FORK_TABLE": "large.gguf"}}])
+def test_a_large_file_that_we_cannot_size_makes_a_lower_bound(entry, keys):
+    entry.model("m", **keys)
+    fit = entry.json("fit", "m", *SMALL_BOX, code=1)
+    assert fit["verdict"] == "unknown"
+    assert "large.gguf" in fit["unknowns"][0]
+
+
+def test_a_floor_above_the_headroom_is_no(entry):
+    entry.model("m", memory_floor_mib=16 * 1024)
+    assert "16.0 GiB must stay free" in entry.run("fit", "m", *SMALL_BOX, code=1).stdout
+
+
+def test_a_context_above_the_models_own_is_said_at_fit_and_at_serve(project):
+    fake_engine.install(project, ctx_size=8192, file=dense_model(project.path, "short", ctx=4096)[0])
+    assert "4,096" in project.json("fit", "fake")["notes"][0]
+    assert "4,096" in project.run("serve", "fake").stderr
+    assert project.json("fit", "fake", "--set", "n_parallel=2")["notes"] == []
+
+
+def test_a_config_file_counts_and_is_recorded_for_a_build_that_reads_it(project):
+    fake_engine.install(project, ctx_size=None)
+    (project.path / "llama.cpp").mkdir()
+    text = "ctx-size = 2048 ; short\napi-key = secret\n[other]\nctk = q4_0\n[*]\nnp=1\n"
+    (project.path / "llama.cpp/config.ini").write_text(text)
+    project.env["XDG_CONFIG_HOME"] = str(project.path)
+    assert project.json("fit", "fake")["kv_mib"] == 128
+    (project.path / "fake-bin/libllama-common.so").write_bytes(b"\0config.ini\0")
+    assert project.json("fit", "fake")["kv_mib"] == 2
+    assert "config.ini" in project.run("serve", "fake").stderr
+    recorded = next(project.state.rglob("launch.json")).read_text()
+    assert "ctx-size = 2048" in recorded
+    assert "secret" not in recorded
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [("CPU_MOE", "1", ["--cpu-moe"]), ("CPU_MOE", "0", []), ("KV_OFFLOAD", "false", ["--no-kv-offload"])],
+)
+def test_a_switch_in_a_variable(project, name, value, words):
+    project.model("m", file="m.gguf", env={f"LLAMA_ARG_{name}": value})
+    assert implied.variable_words(project.entry("m")) == words
+
+
+def test_an_underscore_in_a_flag_reaches_the_dry_run(real):
+    needs = [
+        real.json("fit", "tiny", "--set", f"extra_args={flag} 2048")["compute_mib"]
+        for flag in ("--ubatch_size", "--ubatch-size", "--keep")
+    ]
+    assert needs[0] == needs[1] > needs[2]
+
+
+def test_a_drafter_that_cannot_load_alone_is_a_stated_allowance(entry):
+    shape = {"block_count": 3, "embedding_length": 4096, "attention.head_count": 32, "attention.head_count_kv": 8}
+    head = write_sparse(entry.path / "head.gguf", "dflash", shape, {"blk.0.fc.weight": (2**16, 2**16)})
+    entry.model("m", speculative={"method": "dspark", "draft": head})
+    fit = entry.json("fit", "m", *SMALL_BOX)
+    assert fit["verdict"] == "fits"
+    assert fit["draft_mib"] > head.stat().st_size / 2**20 + 1024
+    assert "allowance" in fit["notes"][0]
+
+
+def test_mtp_keeps_a_state_for_each_of_three_tokens_unless_told_otherwise(project):
+    shape = {"block_count": 5, "nextn_predict_layers": 1, "embedding_length": 4096, "vocab_size": 1024}
+    shape |= {"attention.head_count": 32, "ssm.inner_size": 4096, "ssm.state_size": 128, "ssm.conv_kernel": 4}
+    weights = write_sparse(project.path / "m.gguf", "qwen35", shape, {"output_norm.weight": (32,)})
+    project.model("m", file=weights, ctx_size=4096, speculative="mtp")
+    default = project.json("fit", "m", *SMALL_BOX)
+    longer = project.json("fit", "m", *SMALL_BOX, "--set", "extra_args=--spec-draft-n-max 5")
+    assert longer["draft_mib"] - default["draft_mib"] == pytest.approx(2 * default["state_mib"], abs=0.05)
+
+
+@pytest.mark.alone
+def test_the_weights_that_another_registrys_server_maps_are_not_available(project, tmp_path_factory):
+    """The fake server logs a large mapping, which a real one could make only by reading that much."""
+    mapped_mib = int(host_pool().available_mib / 2)
+    fake_engine.install(project, env={"MAPPED_MIB": mapped_mib})
+    project.json("serve", "fake")
+    other = Project(tmp_path_factory.mktemp("other"))
+    other.env = {"LOCAL_LLM_STATE_DIR": str(other.state), "LOCAL_LLM_CACHE_DIR": str(other.path)}
+    other.model("m", file=dense_model(other.path)[0])
+    there = other.json("fit", "m")
+    assert there["available_mib"] == pytest.approx(host_pool().available_mib - mapped_mib, abs=256)
