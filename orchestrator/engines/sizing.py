@@ -29,6 +29,7 @@ class Sizing(Struct, frozen=True, kw_only=True):
     projector_mib: float = 0
     adapters_mib: float = 0
     unknowns: tuple[str, ...] = ()
+    unsized_mib: float = 0  # files among the unknowns, which may or may not be loaded whole
     notes: tuple[str, ...] = ()  # what the user should know about these figures
 
     # These grow after the load, in host memory.

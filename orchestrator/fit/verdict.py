@@ -50,6 +50,7 @@ class Fit(Struct, frozen=True, kw_only=True):
     prompt_cache_mib: float
     checkpoints_mib: float
     unknowns: list[str]
+    unsized_mib: float = 0
     notes: list[str] = []
     pools: list[PoolFit]  # the deciding one first
 
@@ -59,10 +60,14 @@ class Fit(Struct, frozen=True, kw_only=True):
 
     @property
     def may_launch(self) -> bool:
-        """Whether to launch without --force. A model of unknown shape may, if it is known to take half of each pool."""
+        """Whether to launch without --force. A lower bound may, if what it loads takes at most half of each pool."""
         if self.verdict != "unknown":
             return self.passed
-        return all(pool.need_mib - pool.parts.get("compute", 0) <= pool.available_mib / 2 for pool in self.pools)
+        for pool in self.pools:
+            loaded_mib = pool.need_mib - pool.parts.get("compute", 0) + self.unsized_mib
+            if loaded_mib > pool.available_mib / 2:
+                return False
+        return True
 
     @property
     def summary(self) -> str:
@@ -106,6 +111,7 @@ def judge(sizings: Sequence[Sizing], box: Box) -> Fit:
         prompt_cache_mib=total("prompt_cache_mib"),
         checkpoints_mib=total("checkpoints_mib"),
         unknowns=unknowns,
+        unsized_mib=total("unsized_mib"),
         notes=[*(note for sizing in sizings for note in sizing.notes), *_notes(box, places, pools)],
         pools=pools,
     )

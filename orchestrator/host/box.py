@@ -78,16 +78,18 @@ def _identified(device: Gpu, nvidia: list[Gpu], amd: list[Gpu]) -> Gpu:
         return matches[0]
     if description == HALO and known.id:  # ROCm lists only one of its two kinds of memory
         return Gpu(HALO, replace(known, name=pool.name))
-    pool = replace(pool, id=known.id if len(matches) == 1 else None, own_mib=known.own_mib)
+    if known.id and len(matches) == 1:
+        pool = replace(pool, id=known.id)
+    pool = replace(pool, own_mib=known.own_mib)
     return Gpu(HALO if description == HALO else device.description, pool)
 
 
 def _same_device(description: str, pool: Pool, nvidia: list[Gpu], amd: list[Gpu]) -> list[Gpu]:
     """The drivers' GPUs that this device could be."""
-    if pool.name.startswith("CUDA"):
-        return [gpu for index, gpu in enumerate(nvidia) if pool.name == f"CUDA{index}"]
     if not re.search("AMD|Radeon", description):
-        return [gpu for gpu in nvidia if gpu.description == description]
+        by_index = [gpu for index, gpu in enumerate(nvidia) if pool.name == f"CUDA{index}"]
+        by_name = [gpu for gpu in nvidia if gpu.description == description]
+        return [gpu for gpu in by_index if gpu in by_name] or by_name or by_index
     halos = [gpu for gpu in amd if gpu.description == HALO]
     cards = [gpu for gpu in amd if gpu.pool and abs(gpu.pool.total_mib - pool.total_mib) < _SAME_SIZE * pool.total_mib]
     if len(amd) == 1 and re.search(r"Graphics|80\d0S|GFX1151", description):

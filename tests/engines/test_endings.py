@@ -64,6 +64,8 @@ def test_a_prefix_makes_no_difference(tmp_path, prefix):
             2,
         ),
         ([READY, "srv send_error: task id = 0, error: the request is too long"], None, None),
+        (["(EngineCore pid=2) KeyError: 'w'", "RuntimeError: Engine core initialization failed."], "engine_died", 0),
+        (["(APIServer pid=1) OSError: survived", "(APIServer pid=1) TypeError: not this one"], "engine_died", 1),
     ],
 )
 def test_the_last_unrecovered_error(tmp_path, lines, cause, said):
@@ -108,6 +110,7 @@ def test_a_missing_library_and_a_dead_worker_are_not_the_registrys_fault(project
     [
         (b"ggml_backend_cuda_reg", {}, True),
         (b"ggml_backend_cpu_reg", {}, False),
+        (b"ggml_backend_cpu_reg", {"env": {"CUDA_VISIBLE_DEVICES": "0", "MAPPED_MIB": 1}}, False),
         (b"ggml_backend_cuda_reg", {"n_gpu_layers": 0}, False),
         (b"ggml_backend_cuda_reg", {"extra_args": "--device none"}, False),
         (b"ggml_backend_cuda_reg", {"env": {"CUDA_VISIBLE_DEVICES": "", "MAPPED_MIB": 1}}, False),

@@ -72,6 +72,17 @@ def test_an_entry_is_judged_on_its_own_cards_and_two_entries_share_only_the_same
     assert project.json("fit", "first", "again", code=1)["verdict"] == "no"
 
 
+def test_cards_that_only_the_engine_knows_are_told_apart_by_the_variable_that_chose_them(project):
+    fake_engine.install(project, file=dense_model(project.path, "large", layers=6, width=8192)[0])  # 5 GiB
+    listing = "Available devices:\n  Vulkan0: Arc (8192 MiB, 8192 MiB free)\r\n  BLAS: MKL (0 MiB, 0 MiB free)"
+    script = f'#!/bin/sh\necho "version: 7 (abc1234)\n--list-devices  print them\n{listing}"\n'
+    (project.path / "fake-bin/llama-server").write_text(script)
+    for name, card in (("first", "0"), ("second", "1")):
+        project.model(name, extends="fake", env={"GGML_VK_VISIBLE_DEVICES": card})
+    assert len(project.json("fit", "first", "second", code=(0, 1))["pools"]) == 3
+    assert project.json("fit", "first", "fake", code=1)["pools"][0]["name"] == "Vulkan0"
+
+
 def test_a_busy_card_that_the_server_does_not_use_is_not_its_headroom(project, monkeypatch):
     nvml.install(monkeypatch, ("A", 0.25), ("B", 2))
     fake_engine.install(project, env={"CUDA_VISIBLE_DEVICES": "1"})

@@ -2,6 +2,7 @@
 
 import pytest
 
+from orchestrator import api
 from orchestrator.engines.llama_cpp import implied
 from orchestrator.host.memory import host_pool
 from tests.support import fake_engine
@@ -47,6 +48,7 @@ def test_a_large_file_that_we_cannot_size_makes_a_lower_bound(entry, keys):
     fit = entry.json("fit", "m", *SMALL_BOX, code=1)
     assert fit["verdict"] == "unknown"
     assert "large.gguf" in fit["unknowns"][0]
+    assert not api.fit("m", registry=entry.registry_path, box="rtx5090").may_launch
 
 
 def test_a_floor_above_the_headroom_is_no(entry):

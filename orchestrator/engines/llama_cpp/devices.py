@@ -1,6 +1,7 @@
 """llama.cpp's devices, and its names for the places that hold a buffer: CUDA0, CPU_Mapped, Vulkan_Host, RPC0."""
 
 import re
+from string import digits
 
 from orchestrator.engines.flags import Flags
 from orchestrator.engines.llama_cpp.argv import gpu_layers_of
@@ -12,8 +13,12 @@ from orchestrator.host.memory import HOST, Gpu, Pool
 from orchestrator.registry.schema import Model
 
 _LISTED = re.compile(r"^ +(\w+): (.*) \((\d+) MiB, (\d+) MiB free\)\s*$", re.MULTILINE)
-_CHOOSES_GPUS = re.compile(r"(?:CUDA|HIP|ROCR|GGML_VK)_VISIBLE_DEVICES")
-_CHOOSES_DRIVER = ("VK_ICD_FILENAMES", "VK_DRIVER_FILES")
+_CHOOSES_DEVICES = {
+    "CUDA": ("CUDA_VISIBLE_DEVICES",),
+    "ROCm": ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
+    "Vulkan": ("GGML_VK_VISIBLE_DEVICES",),
+}
+_CHOOSES_VULKAN = ("GGML_VK_VISIBLE_DEVICES", "VK_ICD_FILENAMES", "VK_DRIVER_FILES")
 _GPU_BACK_ENDS = ("cuda", "vk", "metal", "sycl", "opencl")  # HIP and MUSA builds have CUDA's names
 
 
@@ -39,10 +44,21 @@ def listed(model: Model, installation: Installation | None) -> list[Gpu] | None:
     if "Available devices" not in output.text:
         return None
     return [
-        Gpu(description, Pool(name, float(total), float(free)))
+        Gpu(description, Pool(name, float(total), float(free), id=_unfiltered_name(name, environment_of(model))))
         for name, description, total, free in _LISTED.findall(output.text)
         if is_gpu(name) and not is_remote(name) and int(total)
     ]
+
+
+def _unfiltered_name(name: str, env: dict[str, str]) -> str:
+    """What a device is called when no variable chooses among them: under "1", Vulkan0 is Vulkan1."""
+    back_end = name.rstrip(digits)
+    index = name.removeprefix(back_end)
+    for variable in _CHOOSES_DEVICES.get(back_end, ()):
+        chosen = re.findall(r"[\w-]+", env.get(variable, ""))
+        if index.isdecimal() and int(index) < len(chosen) == len(set(chosen)):
+            index = chosen[int(index)]
+    return back_end + index
 
 
 def expects_gpu(model: Model, flags: Flags, installation: Installation) -> bool:
@@ -50,12 +66,12 @@ def expects_gpu(model: Model, flags: Flags, installation: Installation) -> bool:
         return False
     if gpu_layers_of(flags):
         return True
-    chosen = [value for name, value in model.env.items() if _CHOOSES_GPUS.fullmatch(name)]
-    if chosen:
-        return any(value.strip() not in ("", "-1") for value in chosen)
-    if any(name in model.env for name in _CHOOSES_DRIVER):
+    variables = [name for names in _CHOOSES_DEVICES.values() for name in names if name in model.env]
+    if variables and all(model.env[name].strip() in ("", "-1") for name in variables):
+        return False
+    if any(name in model.env for name in _CHOOSES_VULKAN):  # which some CPU builds can use too
         return True
-    return has_gpu() and not _is_cpu_build(model, installation)
+    return (bool(variables) or has_gpu()) and not _is_cpu_build(model, installation)
 
 
 def _is_cpu_build(model: Model, installation: Installation | None) -> bool:

@@ -1,10 +1,10 @@
 """Files that flags and variables name, beside the weights: adapters, which we can size, and others, which we cannot."""
 
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 from orchestrator.engines.flags import Flags
+from orchestrator.engines.llama_cpp.implied import without_implied
 from orchestrator.errors import BadInput
 from orchestrator.registry.schema import Model
 from orchestrator.units import MIB, format_bytes
@@ -25,14 +25,18 @@ def adapters_mib(model: Model, flags: Flags) -> float:
     return total / MIB
 
 
-def unsized_files(model: Model, flags: Flags, env: dict[str, str]) -> Iterator[str]:
-    """A description of each large file that the server may load."""
+def unsized_files(model: Model, flags: Flags, sized: list[Path]) -> dict[str, float]:
+    """Each other large file that the server may load: its description, and its MiB."""
+    env = without_implied(model.env)
     named = [(flag.name, word) for flag in flags.items if flag.name not in _SIZED_OR_NOT_LOADED for word in flag.words]
     named += [(name, value) for name, value in env.items() if not name.startswith(("LD_", "DYLD_"))]
+    found = {}
     for name, value in named:
         for path in filter(None, (_file(model, text) for text in value.split(","))):
-            if path.stat().st_size >= _LARGE_BYTES:
-                yield f"{path.name} ({format_bytes(path.stat().st_size)}), which {name} names"
+            size_bytes = path.stat().st_size
+            if size_bytes >= _LARGE_BYTES and path.resolve() not in map(Path.resolve, sized):
+                found[f"{path.name} ({format_bytes(size_bytes)}), which {name} names"] = size_bytes / MIB
+    return found
 
 
 def _file(model: Model, text: str) -> Path | None:

@@ -9,7 +9,6 @@ from orchestrator.engines.flags import Flags
 from orchestrator.engines.llama_cpp.argv import is_on, speculation_of
 from orchestrator.engines.llama_cpp.dry_run import arranged_like, has_dry_run, size_by_dry_run
 from orchestrator.engines.llama_cpp.formula import dense_kv_mib, layout_of, size_by_formula
-from orchestrator.engines.llama_cpp.implied import without_implied
 from orchestrator.engines.llama_cpp.install import build_of
 from orchestrator.engines.llama_cpp.named_files import adapters_mib, unsized_files
 from orchestrator.engines.llama_cpp.placement import Placement
@@ -48,7 +47,6 @@ class Sizer(Struct, frozen=True):
 
     def size(self, bundle: Bundle) -> Sizing:
         header = header_of(bundle.main)
-        draft = self._draft(bundle.draft, header) if bundle.draft else None
         main = self._one_model(bundle.main, self.flags, "model")
         if "--rpc" in self.flags and main.method == "formula":
             unknowns = (*main.unknowns, "this machine's share beside its RPC workers")
@@ -56,16 +54,19 @@ class Sizer(Struct, frozen=True):
             main = replace(main, kv_mib=None, state_mib=None, unknowns=unknowns).placed(here)
         adapters = spread(adapters_mib(self.model, self.flags), "adapters", shares(main.places, "weights"))
         beside = [adapters, self._projector(bundle.projector)]
-        unknowns = (*main.unknowns, *unsized_files(self.model, self.flags, without_implied(self.model.env)))
+        unsized = unsized_files(self.model, self.flags, bundle.paths)
+        unknowns = (*main.unknowns, *unsized)
         notes = tuple(self._context_notes(header))
-        if draft:
+        if bundle.draft:
+            draft = self._draft(bundle.draft, header, main)
             beside.append({name: {"draft": sum(parts.values())} for name, parts in draft.places.items()})
             unknowns += draft.unknowns
             notes += draft.notes
         elif speculation_of(self.flags) == "mtp":
             beside.append(self._mtp_head(header, main))
-        main = replace(main, unknowns=unknowns, notes=notes, floor_mib=self.model.memory_floor_mib)
-        return replace(main, prompt_cache_mib=self._prompt_cache_mib()).placed(main.places, *beside)
+        main = replace(main, unknowns=unknowns, unsized_mib=sum(unsized.values()), notes=notes)
+        main = replace(main, floor_mib=self.model.memory_floor_mib, prompt_cache_mib=self._prompt_cache_mib())
+        return main.placed(main.places, *beside)
 
     def _one_model(self, weights: Weights, flags: Flags, role: str) -> Sizing:
         header, model, installation = header_of(weights), self.model, self.installation
@@ -85,7 +86,7 @@ class Sizer(Struct, frozen=True):
             return sizing.placed(arranged_like(sizing.places, estimate))
         return sizing or estimate
 
-    def _draft(self, weights: Weights, target: Header) -> Sizing:
+    def _draft(self, weights: Weights, target: Header, main: Sizing) -> Sizing:
         ctx_size = layout_of(self.flags, target).ctx_size
         flags = self.flags.without(*_DRAFTERS_OWN).then(
             "-c", self.flags.number("-c") or target.get("context_length", 0)
@@ -96,7 +97,7 @@ class Sizer(Struct, frozen=True):
         if header.architecture not in _DRAFT_HEADS or not draft.unknowns:
             return draft
         cells = min(header.get("attention.sliding_window") or ctx_size, ctx_size)
-        targets_compute = shares(size_by_formula(target, self.flags).places, "compute").get(HOST, 0)
+        targets_compute = max(shares(main.places, "compute").values(), default=0)
         allowance = _DRAFT_HEAD_SPARE_MIB + dense_kv_mib(header, cells) + targets_compute
         note = (
             f"the drafter cannot be sized alone: it counts as its weights and an allowance of {format_mib(allowance)}"

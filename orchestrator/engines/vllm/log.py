@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from orchestrator.engines.logs import Cause, LogFacts, Phase, Sign, lines_with
+from orchestrator.engines.logs import UNNAMED, Cause, LogFacts, Phase, Sign, last_line, lines_with
 from orchestrator.units import MIB_PER_GIB
 
 _SMALLER = "Lower ctx_size or n_parallel, or stop what else holds memory; `orchestrator fit` shows the plan."
@@ -75,6 +75,7 @@ _COUNTS = (
     ("block_tokens", "attention block size", rf"Setting attention block size to {_NUMBER} tokens"),
 )
 _PHASES = {"Starting to load model": Phase.LOADING_WEIGHTS, "Loading weights took": Phase.COMPILING}
+_EXCEPTION = re.compile(r"(?:^|[)\]:] )[\w.]*(?:Error|Exception): ")
 _READY = "Application startup complete"
 
 
@@ -85,16 +86,27 @@ def recognises(start: bytes) -> bool:
 
 def read(path: Path) -> LogFacts:
     keywords = [*(entry[1] for entry in _FIGURES + _COUNTS), *(sign.keyword for sign in SIGNS), *_PHASES, _READY]
-    return parse(lines_with(path, keywords))
+    facts = parse(lines_with(path, [*keywords, "Error: ", "Exception: "]))
+    ending = last_line(path) or ""
+    if facts.outcome == "fragment" and _EXCEPTION.search(ending):
+        facts.set_cause(UNNAMED, ending)
+    return facts
 
 
 def parse(lines: Iterable[str]) -> LogFacts:
     facts = LogFacts(engine="vllm", rounding_mib=0.01 * MIB_PER_GIB)
+    last_exception = None
     for line in lines:
+        was_fatal = facts.outcome == "fatal"
         facts.note_cause(line, SIGNS)
+        if facts.cause == UNNAMED.name and not was_fatal:  # this line only reports that another process failed
+            facts.said = last_exception or facts.said
+        elif _EXCEPTION.search(line):
+            last_exception = line[:500]
         facts.phase = next((phase for text, phase in _PHASES.items() if text in line), facts.phase)
         if _READY in line:
             facts.note_ready()
+            last_exception = None
         for name, keyword, pattern, scale in _FIGURES:
             if keyword in line and (match := re.search(pattern, line)):
                 setattr(facts, name, round(float(match[1].replace(",", "")) * scale, 2))
