@@ -129,12 +129,12 @@ class Engine(ABC):
 
     @staticmethod
     def uses_gpu(observed: LogFacts) -> bool | None:
-        """Whether any of the weights landed on a GPU, or None if the log does not say."""
+        """Whether any weights or cache landed on a GPU, or None if the log does not say."""
         return None
 
     @staticmethod
-    def pool_of(buffer: str) -> str:
-        """The pool that holds a buffer of this name in its log."""
+    def pool_of(buffer: str) -> str | None:
+        """The pool that holds a buffer of this name in its log, or None if it stands for several."""
         return buffer
 
     def group_of(self, flag: str) -> str | None:

@@ -46,8 +46,8 @@ class Cause(Struct, frozen=True):
 UNNAMED = Cause("engine_died", "it ended on an error", "Its own words are all that is known; the log may have more.")
 ON_THE_CPU = Cause(
     "cpu_fallback",
-    "it found no GPU and runs on the CPU",
-    "Check the driver with `orchestrator doctor`, and that the engine is a GPU build; or set n_gpu_layers = 0.",
+    "it runs on the CPU, with nothing on a GPU",
+    "Check the driver (`orchestrator doctor`), the build and the flags; or set n_gpu_layers = 0 if that is meant.",
     fatal=False,
 )
 
@@ -58,6 +58,9 @@ class Sign(Struct, frozen=True):
     cause: Cause
     keyword: str
     pattern: str = ""
+
+    def shows_in(self, line: str) -> re.Match[str] | None:
+        return re.search(self.pattern, line) if self.keyword in line else None
 
 
 class LogFacts(Struct, kw_only=True):
@@ -98,7 +101,7 @@ class LogFacts(Struct, kw_only=True):
         if self.outcome == "fatal":
             return
         for sign in signs:
-            if sign.keyword in line and (match := re.search(sign.pattern, line)):
+            if match := sign.shows_in(line):
                 self.set_cause(sign.cause, line, **match.groupdict(""))
                 return
 

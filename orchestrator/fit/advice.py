@@ -20,6 +20,7 @@ from orchestrator.weights.locate import from_listing, listing
 ASSUMED_HOST_GB_S = 100  # two channels of fast DDR5; nothing reports it
 _CTX_STEP = 1024
 _CACHE_STEP_MIB = 256
+_GREEDIER_TRIES = 4
 _SURE_HEADROOM_MIB = 4096  # more than an estimate is ever off by
 
 
@@ -44,6 +45,17 @@ class Advice(Struct, frozen=True, kw_only=True):
     n_gpu_layers: int | None = None
     decode_ceiling_tps: float | None = None
     assumed_host_gb_s: float | None = None  # where the ceiling rests on it
+    take_out: dict[str, str] = {}  # for an advised key, what in `extra_args` would win over it
+
+    @property
+    def keys(self) -> dict[str, int]:
+        """Each advised value, by its key in the registry."""
+        values = {"ctx_size": self.max_ctx, "n_cpu_moe": self.n_cpu_moe, "n_gpu_layers": self.n_gpu_layers}
+        values["cache_ram_mib"] = self.cache_ram_mib
+        return {key: value for key, value in values.items() if value is not None}
+
+    def proviso(self, key: str) -> str:
+        return f", without {self.take_out[key]} in extra_args" if key in self.take_out else ""
 
 
 def advise(what_if: WhatIf) -> Advice:
@@ -61,7 +73,8 @@ def advise(what_if: WhatIf) -> Advice:
         advice = replace(advice, n_gpu_layers=_placing(what_if, "n_gpu_layers", range(sizing.layers, -1, -1)))
         if sizing.has_experts:
             advice = replace(advice, n_cpu_moe=_placing(what_if, "n_cpu_moe", range(1, sizing.layers + 1)))
-    return advice
+    overruling = {key: what_if.overruling(key, value) for key, value in advice.keys.items()}
+    return replace(advice, take_out={key: " ".join(words) for key, words in overruling.items() if words})
 
 
 def other_quants(what_if: WhatIf) -> list[Option]:
@@ -124,7 +137,15 @@ def _on_cards(fit: Fit) -> Verdict:
 def _placing(what_if: WhatIf, key: str, candidates: Sequence[int]) -> int | None:
     """The first value that leaves room on the cards, if the host can then take the rest."""
     found = _first_that_fits(what_if, key, candidates, _on_cards)
-    return found[0] if found else None
+    if found is None:
+        return None
+    best, verdict = found
+    for value in reversed(candidates[: candidates.index(best)][-_GREEDIER_TRIES:]):  # the estimate errs high
+        fit = what_if.exact(**{key: value})
+        if fit is None or BEST_FIRST.index(fit.verdict) > BEST_FIRST.index(verdict):
+            break
+        best = value
+    return best
 
 
 def _first_that_fits(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from orchestrator.engines.logs import LogFacts
-from orchestrator.engines.sizing import Sizing, summed
+from orchestrator.engines.sizing import Places, Sizing, summed
 from orchestrator.host.memory import HOST
 from orchestrator.units import format_mib
 
@@ -23,11 +23,15 @@ class Audit(Struct, frozen=True):
         return f"{self.part} was predicted at {format_mib(self.predicted_mib)} and is {format_mib(self.observed_mib)}"
 
 
-def audit(sizing: Sizing, observed: LogFacts, pool_of: Callable[[str], str]) -> list[Audit]:
+def audit(sizing: Sizing, observed: LogFacts, pool_of: Callable[[str], str | None]) -> list[Audit]:
     """Each part, and each card. `pool_of` gives the pool of a buffer in the log."""
-    seen_at = summed(
-        *({pool_of(name): {part: mib}} for part in _PARTS for name, mib in observed.by_device.get(part, {}).items())
-    )
+    seen_at: Places = {}
+    for part in _PARTS:
+        for buffer, mib in observed.by_device.get(part, {}).items():
+            pool = pool_of(buffer)
+            if pool is None:
+                return []
+            seen_at = summed(seen_at, {pool: {part: mib}})
     cards = [name for name in sizing.places if name in seen_at and name != HOST]
     pairs = {part: (getattr(sizing, f"{part}_mib"), getattr(observed, f"{part}_mib")) for part in _PARTS}
     if cards:  # the log gives the host's weights as the span of the file that is mapped, with the cards' inside it

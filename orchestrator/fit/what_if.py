@@ -1,5 +1,6 @@
 """A target's fit under other settings."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -59,6 +60,11 @@ class WhatIf:
             return self.judged(varied.engine.size(self.target.weights, installation, self.box))
         except Failure:
             return None
+
+    def overruling(self, key: str, value: int) -> list[str]:
+        """The words in `extra_args` that would win over this key in the registry."""
+        kept = self.target.varied(**{key: value}).model.extra_args
+        return list((Counter(self.target.model.extra_args) - Counter(kept)).elements())
 
     def with_more_weights(self, more_mib: float) -> Fit:
         more = spread(more_mib, "weights", shares(self.base.places, "weights"))

@@ -42,8 +42,7 @@ def require_fit(sized: Sized, box: Box, force: bool) -> Fit:
         message = f"{model.name} may not fit: it {fit.summary}, without {' or '.join(fit.unknowns)}."
         raise Refused("fit_unknown", message, "Pin an engine that has llama-fit-params, or take the risk with --force.")
     advice = advise(WhatIf(sized, box))
-    values = {"ctx_size": advice.max_ctx, "n_cpu_moe": advice.n_cpu_moe, "n_gpu_layers": advice.n_gpu_layers}
-    settings = " or ".join(f"{key} = {value}" for key, value in values.items() if value is not None)
+    settings = " or ".join(f"{key} = {value}{advice.proviso(key)}" for key, value in advice.keys.items())
     remedy = f"Set {settings} ({model.where})" if settings else "Use a smaller quant, or free memory"
     message = f"{model.name} does not fit: it {fit.summary}."
     raise Refused("does_not_fit", message, f"{remedy}; see `orchestrator fit {model.name}`.")

@@ -65,6 +65,26 @@ def test_the_advised_placement_is_the_greediest_that_fits(mixture, key, greedier
     assert mixture.json("fit", "m", "--gpu", "16GiB", "--host-memory", "16GiB", code=1)[key] is None
 
 
+def test_a_flag_that_would_win_over_the_advice_is_named(mixture):
+    mixture.model("m", extra_args="--gpu-layers 99 --keep 4")
+    shown = mixture.run("fit", "m", "--box", "rtx5090", code=1).stdout
+    assert shown.count("without --gpu-layers 99 in extra_args") == 1
+
+
+@pytest.mark.parametrize(
+    ("assignment", "code"),
+    [
+        ("env.CUDA_VISIBLE_DEVICES=0", 0),
+        ("env.CUDA_VISIBLE_DEVICES=1", 1),
+        ("extra_args=-dev CUDA1", 1),
+        ("extra_args=-dev CUDA2", 2),
+        ("extra_args=-sm none -mg 2", 2),
+    ],
+)
+def test_an_entry_chooses_among_planned_cards(mixture, assignment, code):
+    assert mixture.json("fit", "m", "--gpu", "96GiB", "--gpu", "24GiB", "--set", assignment, code=code)
+
+
 def test_the_decode_ceiling_knows_that_the_experts_are_on_the_host(mixture):
     on_the_card = mixture.json("fit", "m", "--box", "rtx5090", code=1)
     on_the_host = mixture.json("fit", "m", "--box", "rtx5090", "--set", "n_cpu_moe=36")

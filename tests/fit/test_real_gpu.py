@@ -62,7 +62,15 @@ def test_what_is_over_a_device_is_no_and_its_advice_holds(real, devices, flags, 
     assert fit["pools"][0]["name"] == over
     assert real.error("serve", "tiny", code=1)["cause"] == "does_not_fit"
     assert real.json("fit", "tiny", "--set", f"n_gpu_layers={fit['n_gpu_layers']}")["verdict"] == "fits"
+    assert real.json("fit", "tiny", "--set", f"n_gpu_layers={fit['n_gpu_layers'] + 1}", code=1)["verdict"] == "no"
     assert real.json("fit", "tiny", "--apply")["verdict"] == "fits"
+
+
+def test_a_split_by_tensor_puts_the_compute_buffer_and_the_output_on_each_card(real):
+    """The figures are those that a real load logs for each card, before it crashes on this device."""
+    on_devices(real, TWO, ctx_size=79872, extra_args="-sm tensor")
+    card = real.json("fit", "tiny", code=1)["pools"][0]
+    assert card["parts"] == pytest.approx({"weights": 82.61, "kv": 877.5, "compute": 98.25}, abs=1)
 
 
 def test_a_running_server_holds_its_share_of_the_device(real):

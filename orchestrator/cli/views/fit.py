@@ -16,10 +16,15 @@ _PARTS = {
     "kv": ("KV cache", "▓", "cyan"),
     "state": ("recurrent state", "▓", "green"),
     "compute": ("compute", "▒", "magenta"),
-    "draft": ("draft model", "▒", "blue"),
+    "draft": ("draft model", "▞", "blue"),
     "projector": ("projector", "▒", "cyan"),
     "adapters": ("adapters", "▒", "green"),
     "shared": ("shared with the GPU", "▚", "blue"),
+}
+_WHAT_KEYS_DO = {
+    "n_cpu_moe": "It launches with some layers' experts on the CPU",
+    "n_gpu_layers": "It launches with fewer layers on the GPU",
+    "cache_ram_mib": "It fits with the prompt cache capped",
 }
 _LATER = ("░", "yellow")
 
@@ -112,14 +117,13 @@ def _advice(fit: Fit, advice: Advice, can_apply: bool) -> list[str]:
         lines.append("It will launch, without room for all that grows later and the reserve.")
     if advice.max_ctx:
         goal = "fits" if advice.max_ctx_verdict == "fits" else "launches, tight"
-        how = " (--apply writes it)" if can_apply else ""
+        how = advice.proviso("ctx_size")
+        if can_apply and not how:
+            how = " (--apply writes it)"
         lines.append(f"Largest context that {goal}: {format_count(advice.max_ctx)}{how}.")
-    if advice.n_cpu_moe is not None:
-        lines.append(f"It launches with some layers' experts on the CPU: n_cpu_moe = {advice.n_cpu_moe}")
-    if advice.n_gpu_layers is not None:
-        lines.append(f"It launches with fewer layers on the GPU: n_gpu_layers = {advice.n_gpu_layers}")
-    if advice.cache_ram_mib is not None:
-        lines.append(f"It fits with the prompt cache capped: cache_ram_mib = {advice.cache_ram_mib}")
+    for key, value in advice.keys.items():
+        if key in _WHAT_KEYS_DO:
+            lines.append(f"{_WHAT_KEYS_DO[key]}: {key} = {value}{advice.proviso(key)}")
     if advice.decode_ceiling_tps:
         ceiling = f"{advice.decode_ceiling_tps:,.1f} tokens/s"
         if advice.assumed_host_gb_s:

@@ -27,6 +27,7 @@ _TEMPLATE = Cause(
 )
 _ADAPTER = Cause("bad_adapter", "it cannot apply an adapter", "Use a GGUF adapter that was made for these weights.")
 _PATTERN = Cause("bad_argument", "a pattern in -ot is not a regular expression", "Write .* where a glob has *.")
+_NO_DEVICE = Cause("no_device", "it has no device {device}", "llama-server --list-devices names those that it sees.")
 _GPU_FAILED = Cause("device_lost", "the GPU failed", _RESTART_GPU)
 
 SIGNS = (
@@ -38,6 +39,7 @@ SIGNS = (
     Sign(_MEMORY, "ErrorOutOfDeviceMemory"),
     Sign(_MEMORY, "std::bad_alloc"),
     Sign(_PORT, "couldn't bind", r"couldn't bind.*port: (?P<port>\d+)"),
+    Sign(_NO_DEVICE, "invalid device: ", r"invalid device: (?P<device>\w+)"),
     Sign(_ARGUMENT, "while handling argument", r'while handling argument "(?P<argument>[^"]+)"'),
     Sign(_ARGUMENT, "error: invalid argument", r"error: invalid argument: (?P<argument>\S+)"),
     Sign(_V_CACHE, "V cache quantization requires flash_attn"),
@@ -67,7 +69,21 @@ SIGNS = (
 # After these it goes on, by a slower way, so the error before them was not fatal.
 RECOVERIES = ("retrying without", "pinned memory")
 # After these it is gone. The first kind says why, and the second only follows the line that did.
-ABORTS = ("GGML_ASSERT", ": fatal error", "what():", "error while loading shared libraries")
+ABORTS = (
+    "GGML_ASSERT",
+    ": fatal error",
+    "what():",
+    "error while loading shared libraries",
+    "corrupted ",
+    "double free",
+)
 EXITS = ("exiting due to", "terminate called without", "Segmentation fault", "Illegal instruction", "(core dumped)")
+# ggml aborts with the place in its source, and then the reason.
+SOURCE_PLACES = (".c:", ".cpp:", ".cu:")
 # Error lines that each caller adds on the way out.
-ECHOES = ("failed to load model", "failed to create context", "failed to load draft model")
+ECHOES = (
+    "failed to load model",
+    "failed to create context",
+    "failed to create llama_context",
+    "failed to load draft model",
+)

@@ -1,6 +1,7 @@
 """llama.cpp's devices, and its names for the places that hold a buffer: CUDA0, CPU_Mapped, Vulkan_Host, RPC0."""
 
 import re
+from collections.abc import Sequence
 from string import digits
 
 from orchestrator.engines.flags import Flags
@@ -12,6 +13,7 @@ from orchestrator.host.box import has_gpu
 from orchestrator.host.memory import HOST, Gpu, Pool
 from orchestrator.registry.schema import Model
 
+ALL_CARDS = "Meta()"  # under -sm tensor the cards are one device
 _LISTED = re.compile(r"^ +(\w+): (.*) \((\d+) MiB, (\d+) MiB free\)\s*$", re.MULTILINE)
 _CHOOSES_DEVICES = {
     "CUDA": ("CUDA_VISIBLE_DEVICES",),
@@ -59,6 +61,16 @@ def _unfiltered_name(name: str, env: dict[str, str]) -> str:
         if index.isdecimal() and int(index) < len(chosen) == len(set(chosen)):
             index = chosen[int(index)]
     return back_end + index
+
+
+def chosen_cards(model: Model, cards: Sequence[Pool]) -> list[Pool]:
+    """The planned cards that the entry's variables leave it, in their order."""
+    for variable in (name for names in _CHOOSES_DEVICES.values() for name in names if name in model.env):
+        words = [word.strip() for word in model.env[variable].split(",")]
+        if all(re.fullmatch(r"-?\d*", word) for word in words):  # a UUID says nothing of a planned card
+            by_index = {str(index): card for index, card in enumerate(cards)}
+            return [by_index[word] for word in dict.fromkeys(words) if word in by_index]
+    return list(cards)
 
 
 def expects_gpu(model: Model, flags: Flags, installation: Installation) -> bool:

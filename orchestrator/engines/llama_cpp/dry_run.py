@@ -98,7 +98,7 @@ def _run(argv: list[str], model: Model, estimate: Sizing) -> Places:
             return _places(facts, output.stdout, estimate)
         if facts.outcome == "fatal" and facts.cause != UNNAMED.name:
             raise Failure(str(facts.cause), str(facts.summary), facts.fix, said=facts.said)
-    hint = "Plan with `fit --method formula`, and launch with --force."
+    hint = "Correct what it names. If the server itself takes these flags, launch with --force."
     raise Failure("dry_run_failed", "its dry run gave no sizes", hint, said=facts.said or clean(output.last_line))
 
 

@@ -47,7 +47,8 @@ class LlamaCpp(Engine):
 
     @property
     def smaller_kv_types(self) -> tuple[str, ...]:
-        can_quantise = argv.switch(self._flags_in_force().get("-fa")) != "off"
+        flags = self._flags_in_force()
+        can_quantise = argv.switch(flags.get("-fa")) != "off" and flags.get("-sm") != "tensor"
         return ("q8_0", "q4_0") if can_quantise else ()
 
     def devices(self, installation: Installation | None) -> list[Gpu] | None:
@@ -97,6 +98,8 @@ class LlamaCpp(Engine):
         return Bundle(pull_one(bundle.main), draft, projector)
 
     def size(self, bundle: Bundle, installation: Installation | None, box: Box = NO_CARDS) -> Sizing:
+        if box.planned:
+            box = replace(box, cards=tuple(devices.chosen_cards(self.model, box.cards)))
         return sizing.Sizer(self.model, self._flags_in_force(bundle, installation), box, installation).size(bundle)
 
     def invocation(
@@ -148,9 +151,9 @@ class LlamaCpp(Engine):
     @staticmethod
     def uses_gpu(observed: LogFacts) -> bool | None:
         if holders := observed.by_device.get("weights"):
-            return any(map(devices.is_gpu, holders))
+            return any(map(devices.is_gpu, [*holders, *observed.by_device.get("kv", {})]))
         return False if observed.cause == "cpu_fallback" else None
 
     @staticmethod
-    def pool_of(buffer: str) -> str:
-        return devices.pool_of(buffer)
+    def pool_of(buffer: str) -> str | None:
+        return None if buffer == devices.ALL_CARDS else devices.pool_of(buffer)

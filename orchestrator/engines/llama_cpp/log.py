@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from orchestrator.engines.llama_cpp.causes import ABORTS, ECHOES, EXITS, RECOVERIES, SIGNS
+from orchestrator.engines.llama_cpp.causes import ABORTS, ECHOES, EXITS, RECOVERIES, SIGNS, SOURCE_PLACES
 from orchestrator.engines.logs import UNNAMED, LogFacts, Phase, lines_in, lines_with
 
 _MIB = r"\s*(\d{1,12}(?:\.\d+)?) MiB"
@@ -22,6 +22,7 @@ _COUNTS = {
     "ctx_per_sequence": re.compile(r"n_ctx_seq (?: *= |\()(\d{1,12})"),
 }
 _ERROR = re.compile(r"^[\d.]+ E |\berror\b|\bfailed\b")
+_ABORT_AT = re.compile(r"\S+\.(?:c|cpp|cu):\d+: ")
 _BUFFER_KINDS = {"model": "weights", "KV": "kv", "compute": "compute"}
 _PHASES = {
     "loading model tensors": Phase.LOADING_WEIGHTS,
@@ -31,7 +32,7 @@ _PHASES = {
 _KEYWORDS = (
     *("buffer size", "size =", "size  =", "model size:", "MiB free", "offloaded", "n_ctx ", "n_ctx_s", "n_slots"),
     *("creating ", "fitting params", "loading model", "listening on", *_PHASES, *(sign.keyword for sign in SIGNS)),
-    *("error", "failed", " E ", *RECOVERIES, *ABORTS, *EXITS),
+    *("error", "failed", " E ", *RECOVERIES, *ABORTS, *EXITS, *SOURCE_PLACES),
 )
 
 
@@ -85,12 +86,15 @@ class _Reader:
 
     def _take_error(self, line: str) -> None:
         facts = self.facts
+        if facts.cause == UNNAMED.name and any(sign.cause.fatal and sign.shows_in(line) for sign in SIGNS):
+            facts.forget_cause()  # an abort's first line can come before the one that names it
         facts.note_cause(line, SIGNS)
         if facts.outcome == "fatal":
             if facts.cause == "out_of_memory" and _has_any(line, RECOVERIES):
                 facts.forget_cause()
-        elif _has_any(line, ABORTS):
-            facts.set_cause(UNNAMED, line)
+        elif _has_any(line, ABORTS) or _ABORT_AT.match(line):
+            is_echo = _has_any(line, ECHOES)
+            facts.set_cause(UNNAMED, (is_echo and self._last_error) or line)
         elif _has_any(line, EXITS):
             facts.set_cause(UNNAMED, self._last_error or line)
         elif facts.phase is not Phase.READY and _ERROR.search(line):  # later errors belong to single requests

@@ -23,7 +23,8 @@ class Placement:
         self.cards = [card.name for card in self._chosen]
         self._layers = layers
         self._overrides = _overrides(flags)
-        self._ends = list(accumulate(self._proportions()))
+        self.proportions = dict(zip(self.cards, self._proportions(), strict=True))
+        self._ends = list(accumulate(self.proportions.values()))
         asked = gpu_layers_of(flags)
         self._offloaded = layers + 1 if asked is None or asked < 0 else min(asked, layers + 1)
         self.output = self.layer(layers)
@@ -34,7 +35,11 @@ class Placement:
         except ValueError:
             raise self._flags.error(f"-ts needs numbers such as 3,1, not {self._flags.get('-ts')!r}.") from None
         given = given[: len(self.cards)]
-        return given if sum(given) > 0 else [max(card.available_mib, 1) for card in self._chosen]
+        if sum(given) > 0:
+            return given + [0] * (len(self.cards) - len(given))
+        if self._flags.get("-sm") == "tensor":
+            return [1] * len(self.cards)
+        return [max(card.available_mib, 1) for card in self._chosen]
 
     def layer(self, index: int) -> str:
         position = min(index, self._layers) - (self._layers + 1 - self._offloaded)
@@ -58,22 +63,29 @@ class Placement:
 
 
 def _chosen_cards(flags: Flags, cards: Sequence[Pool]) -> list[Pool]:
-    if named := flags.get("-dev"):
-        chosen = [card for name in named.split(",") for card in _called(name, cards)]
+    named = flags.get("-dev")
+    if not cards or named == "none":
+        return []
+    if named:
+        local = [name for name in named.split(",") if not devices.is_remote(name)]
+        chosen = list(dict.fromkeys(_called(name, cards, flags) for name in local))
     else:  # an integrated GPU is used only where there is no other
         chosen = [card for card in cards if card.own_mib is None] or list(cards)
-    if flags.get("-sm") == "none":
-        main = flags.number("-mg") or 0
-        return chosen[main : main + 1]
-    return chosen
+    if flags.get("-sm") != "none" or "--rpc" in flags:
+        return chosen
+    main = flags.number("-mg") or 0
+    if main >= len(chosen):
+        raise flags.error(f"-mg {main} names no GPU: this box has {len(chosen)}, counted from 0.")
+    return [chosen[main]] if main >= 0 else []
 
 
-def _called(name: str, cards: Sequence[Pool]) -> list[Pool]:
+def _called(name: str, cards: Sequence[Pool], flags: Flags) -> Pool:
     """The card of this name. A planned box has other names, so there the number decides."""
-    if name == "none":
-        return []
     numbered = [card for index, card in enumerate(cards) if re.fullmatch(rf"\D+{index}", name)]
-    return [card for card in cards if card.name == name] or numbered or list(cards[:1])
+    found = [card for card in cards if card.name == name] or numbered
+    if not found:
+        raise flags.error(f"this box has no device {name}, only {', '.join(card.name for card in cards)}.")
+    return found[0]
 
 
 def _overrides(flags: Flags) -> list[tuple[re.Pattern[str], str]]:

@@ -48,6 +48,8 @@ def _explain(said: str, model: Model, flags: Flags, build: Build) -> tuple[str, 
     if kv_type := re.search(r"Unsupported cache type: (\S+)", said):
         hint = f"Give it an engine that has that type ({model.where}), or use one of f16, q8_0, q4_0."
         return f"does not know the KV type {kv_type[1]}", hint
+    if device := re.search(r"invalid device: (\w+)", said):
+        return f"has no device {device[1]}", "Check the driver; llama-server --list-devices names those that it sees."
     if variable := re.search(r'environment variable "(\w+)"', said):
         return f"does not accept the value of {variable[1]}", f"Correct it in env ({model.where})."
     if any(given.words == (flag,) for given in flags.items) and build.takes(flag):

@@ -6,7 +6,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from orchestrator.engines.flags import Flags
-from orchestrator.engines.llama_cpp.argv import is_on, speculation_of
+from orchestrator.engines.llama_cpp.argv import gpu_layers_of, is_on, speculation_of, switch
+from orchestrator.engines.llama_cpp.devices import ALL_CARDS
 from orchestrator.engines.llama_cpp.dry_run import arranged_like, has_dry_run, size_by_dry_run
 from orchestrator.engines.llama_cpp.formula import dense_kv_mib, layout_of, size_by_formula
 from orchestrator.engines.llama_cpp.install import build_of
@@ -56,7 +57,7 @@ class Sizer(Struct, frozen=True):
         beside = [adapters, self._projector(bundle.projector)]
         unsized = unsized_files(self.model, self.flags, bundle.paths)
         unknowns = (*main.unknowns, *unsized)
-        notes = tuple(self._context_notes(header))
+        notes = tuple(self._notes(header, main))
         if bundle.draft:
             draft = self._draft(bundle.draft, header, main)
             beside.append({name: {"draft": sum(parts.values())} for name, parts in draft.places.items()})
@@ -84,7 +85,19 @@ class Sizer(Struct, frozen=True):
             raise Failure(error.cause, f"{model.name} cannot start: {refuses}.", error.hint, said=error.said) from None
         if sizing and self.box.planned and self.box.cards:
             return sizing.placed(arranged_like(sizing.places, estimate))
+        if sizing and ALL_CARDS in sizing.places and self.box.cards:
+            return sizing.placed(self._split_by_tensor(sizing.places, header, flags))
         return sizing or estimate
+
+    def _split_by_tensor(self, places: Places, header: Header, flags: Flags) -> Places:
+        """Each card has its share of the weights and caches, and the whole of the compute buffer and the output."""
+        proportions = Placement(flags, header.get("block_count"), self.box.cards).proportions
+        together = places[ALL_CARDS]
+        by_name = {tensor.name: tensor.size_bytes / MIB for tensor in header.tensors}
+        output_mib = by_name.get("output.weight") or by_name.get("token_embd.weight", 0)
+        on_each = {"compute": together.get("compute", 0), "weights": min(output_mib, together.get("weights", 0))}
+        divided = [spread(mib - on_each.get(part, 0), part, proportions) for part, mib in together.items()]
+        return summed({HOST: places.get(HOST, {})}, dict.fromkeys(proportions, on_each), *divided)
 
     def _draft(self, weights: Weights, target: Header, main: Sizing) -> Sizing:
         ctx_size = layout_of(self.flags, target).ctx_size
@@ -141,7 +154,11 @@ class Sizer(Struct, frozen=True):
             return 0
         return DEFAULT_PROMPT_CACHE_MIB if cap is None or cap < 0 else cap
 
-    def _context_notes(self, header: Header) -> Iterator[str]:
+    def _notes(self, header: Header, main: Sizing) -> Iterator[str]:
+        if main.method == "engine" and gpu_layers_of(self.flags) and not (main.card_mib or "--rpc" in self.flags):
+            yield "GPU layers are asked for, and the engine would use no GPU"
+        if switch(self.flags.get("--fit")) == "on":
+            yield "with --fit on the engine may shrink the load: this is the size before it does"
         layout, native = layout_of(self.flags, header), header.get("context_length")
         asked = (self.flags.number("-c") or 0) // layout.streams
         if native and asked > native and not any(flag in self.flags for flag in _EXTENDS_CONTEXT):
