@@ -1,7 +1,6 @@
 """The cost of a verdict on a 97 GB model in three shards with a 130K vocabulary, from disk and from a hub."""
 
 import json
-import statistics
 from pathlib import Path
 
 from scripts.measuring import Cost, cost_of, orchestrator, report, scratch_project
@@ -26,12 +25,16 @@ def main() -> None:
         project.model("remote", extends="local", repo="org/huge", quant="UD-Q2_K_XL")
         tool = Path(project.tables["engines"]["cpu"]["bin_dir"], "llama-fit-params")
         bare = [tool, "-m", shards[0], "-c", 131072, "-np", 1, "-fitp", "on"]
-        bare_s = statistics.median(cost_of(bare, project).wall_s for _ in range(5))
-        report("one bare llama-fit-params call", bare_s, "s")
         # With this much memory there is a largest context to find, which takes a second dry run.
         asked = ("--memory", "113GiB", "--json")
-        _report("on disk", orchestrator(project, "fit", "local", *asked, runs=5), bare_s, 3)
-        _report("on a hub, first time", orchestrator(project, "fit", "remote", *asked), bare_s, None)
+        # In turns, so that a machine whose speed drifts slows both.
+        turns = [(cost_of(bare, project), orchestrator(project, "fit", "local", *asked)) for _ in range(9)]
+        turns.sort(key=lambda turn: turn[1].wall_s / turn[0].wall_s)
+        bare_cost, local_cost = turns[len(turns) // 2]
+        report("one bare llama-fit-params call", bare_cost.wall_s, "s")
+        report("its memory", bare_cost.peak_mb, "MB")
+        _report("on disk", local_cost, bare_cost.wall_s, 3)
+        _report("on a hub, first time", orchestrator(project, "fit", "remote", *asked), bare_cost.wall_s, None)
         report("on a loopback hub: transferred", hub.sent_bytes / 1e6, "MB", 20)
         hub.close()
 

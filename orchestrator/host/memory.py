@@ -3,7 +3,6 @@
 from functools import cache
 from pathlib import Path
 
-import psutil
 from msgspec import Struct
 
 from orchestrator.units import MIB
@@ -72,6 +71,8 @@ def cgroup_limits(root: Path = Path("/")) -> tuple[CgroupLimit, ...]:
 
 
 def host_pool(root: Path = Path("/")) -> Pool:
+    import psutil  # here, since `list` needs this module's types and not the time that this takes
+
     memory, limits = psutil.virtual_memory(), cgroup_limits(root)
     total = min([memory.total, *(limit.limit_bytes for limit in limits)])
     available = min([memory.available, *(limit.available_bytes() for limit in limits)])

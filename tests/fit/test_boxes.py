@@ -6,7 +6,7 @@ import pytest
 
 from orchestrator.engines.sizing import Sizing
 from orchestrator.fit.verdict import judge
-from orchestrator.host import amd, memory
+from orchestrator.host import amd
 from orchestrator.host.box import Box, has_gpu, this_box
 from orchestrator.host.memory import Gpu, Pool
 from orchestrator.units import GIB
@@ -17,7 +17,7 @@ from tests.support.models import dense_model
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
     """A host with 28 of 32 GiB available, no NVIDIA GPU yet, and an empty /sys."""
-    monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: SimpleNamespace(total=32 * GIB, available=28 * GIB))
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=32 * GIB, available=28 * GIB))
     nvml.install(monkeypatch)
     return tmp_path
 

@@ -18,7 +18,7 @@ def write(root, files):
 
 @pytest.fixture
 def small_host(monkeypatch):
-    monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: SimpleNamespace(total=32 * GIB, available=28 * GIB))
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=32 * GIB, available=28 * GIB))
 
 
 def test_a_parent_cgroups_limit_caps_the_pool_and_its_page_cache_counts_as_free(tmp_path, small_host):
