@@ -76,6 +76,7 @@ def test_a_flag_that_would_win_over_the_advice_is_named(mixture):
     [
         ("env.CUDA_VISIBLE_DEVICES=0", 0),
         ("env.CUDA_VISIBLE_DEVICES=1", 1),
+        ("env.CUDA_VISIBLE_DEVICES=1,7", 1),
         ("extra_args=-dev CUDA1", 1),
         ("extra_args=-dev CUDA2", 2),
         ("extra_args=-sm none -mg 2", 2),
@@ -83,6 +84,12 @@ def test_a_flag_that_would_win_over_the_advice_is_named(mixture):
 )
 def test_an_entry_chooses_among_planned_cards(mixture, assignment, code):
     assert mixture.json("fit", "m", "--gpu", "96GiB", "--gpu", "24GiB", "--set", assignment, code=code)
+
+
+def test_a_choice_of_cards_for_another_machine_does_not_empty_a_planned_card(mixture):
+    assert (
+        mixture.json("fit", "m", "--box", "rtx5090", "--set", "env.CUDA_VISIBLE_DEVICES=3", code=1)["verdict"] == "no"
+    )
 
 
 def test_the_decode_ceiling_knows_that_the_experts_are_on_the_host(mixture):

@@ -95,11 +95,18 @@ def test_an_underscore_in_a_flag_reaches_the_dry_run(real):
     assert needs[0] == needs[1] > needs[2]
 
 
-def test_a_drafter_that_cannot_load_alone_is_a_stated_allowance(entry):
+def test_a_drafter_that_cannot_load_alone_is_a_stated_allowance(real, tiny):
+    """The dry run is real for the model. For the drafter it is scripted, since b9222 has no such architecture."""
     shape = {"block_count": 3, "embedding_length": 4096, "attention.head_count": 32, "attention.head_count_kv": 8}
-    head = write_sparse(entry.path / "head.gguf", "dflash", shape, {"blk.0.fc.weight": (2**16, 2**16)})
-    entry.model("m", speculative={"method": "dspark", "draft": head})
-    fit = entry.json("fit", "m", *SMALL_BOX)
+    head = write_sparse(real.path / "head.gguf", "dflash", shape, {"blk.0.fc.weight": (2**16, 2**16)})
+    (real.path / "llama-server").symlink_to(f"{tiny.bin_dir}/llama-server")
+    refusal = 'case "$2" in *head.gguf) echo "error: it needs its target" >&2; exit 1;; esac'
+    (real.path / "llama-fit-params").write_text(f'#!/bin/sh\n{refusal}\nexec "{tiny.bin_dir}/llama-fit-params" "$@"\n')
+    (real.path / "llama-fit-params").chmod(0o755)
+    real.engine("cpu", bin_dir=real.path)
+    real.model("tiny", speculative={"method": "eagle3", "draft": head})
+    fit = real.json("fit", "tiny", "--memory", "16GiB")
+    assert fit["method"] == "engine"
     assert fit["verdict"] == "fits"
     assert fit["draft_mib"] > head.stat().st_size / 2**20 + 1024
     assert "allowance" in fit["notes"][0]

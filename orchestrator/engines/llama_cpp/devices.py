@@ -64,13 +64,17 @@ def _unfiltered_name(name: str, env: dict[str, str]) -> str:
 
 
 def chosen_cards(model: Model, cards: Sequence[Pool]) -> list[Pool]:
-    """The planned cards that the entry's variables leave it, in their order."""
-    for variable in (name for names in _CHOOSES_DEVICES.values() for name in names if name in model.env):
-        words = [word.strip() for word in model.env[variable].split(",")]
-        if all(re.fullmatch(r"-?\d*", word) for word in words):  # a UUID says nothing of a planned card
-            by_index = {str(index): card for index, card in enumerate(cards)}
-            return [by_index[word] for word in dict.fromkeys(words) if word in by_index]
+    """The planned cards that the entry's variables choose by number. One that names none is about another machine."""
+    by_index = {str(index): card for index, card in enumerate(cards)}
+    for variable in _variables_that_choose(model):
+        words = dict.fromkeys(word.strip() for word in model.env[variable].split(","))
+        if chosen := [by_index[word] for word in words if word in by_index]:
+            return chosen
     return list(cards)
+
+
+def _variables_that_choose(model: Model) -> list[str]:
+    return [name for names in _CHOOSES_DEVICES.values() for name in names if name in model.env]
 
 
 def expects_gpu(model: Model, flags: Flags, installation: Installation) -> bool:
@@ -78,7 +82,7 @@ def expects_gpu(model: Model, flags: Flags, installation: Installation) -> bool:
         return False
     if gpu_layers_of(flags):
         return True
-    variables = [name for names in _CHOOSES_DEVICES.values() for name in names if name in model.env]
+    variables = _variables_that_choose(model)
     if variables and all(model.env[name].strip() in ("", "-1") for name in variables):
         return False
     if any(name in model.env for name in _CHOOSES_VULKAN):  # which some CPU builds can use too

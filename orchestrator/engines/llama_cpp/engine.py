@@ -9,6 +9,7 @@ from orchestrator.engines.flags import Flags, paths_read, user_flags, wanted_dra
 from orchestrator.engines.knobs import Knobs
 from orchestrator.engines.launchers.command import Invocation, Rank
 from orchestrator.engines.llama_cpp import argv, devices, implied, install, log, preflight, sizing
+from orchestrator.engines.llama_cpp.placement import require_named_devices
 from orchestrator.engines.logs import LogFacts
 from orchestrator.engines.pins.store import Installation
 from orchestrator.engines.sizing import Allowance, Sizing
@@ -98,9 +99,11 @@ class LlamaCpp(Engine):
         return Bundle(pull_one(bundle.main), draft, projector)
 
     def size(self, bundle: Bundle, installation: Installation | None, box: Box = NO_CARDS) -> Sizing:
-        if box.planned:
+        flags = self._flags_in_force(bundle, installation)
+        if box.planned and box.cards:
             box = replace(box, cards=tuple(devices.chosen_cards(self.model, box.cards)))
-        return sizing.Sizer(self.model, self._flags_in_force(bundle, installation), box, installation).size(bundle)
+            require_named_devices(flags, box.cards)
+        return sizing.Sizer(self.model, flags, box, installation).size(bundle)
 
     def invocation(
         self, bundle: Bundle | None, installation: Installation | None, allowance: Allowance | None

@@ -62,30 +62,41 @@ class Placement:
         return self.output if as_output or name.startswith(("output", "cls")) else HOST
 
 
+def require_named_devices(flags: Flags, cards: Sequence[Pool]) -> None:
+    """Refuse flags that name a card which a planned box lacks. On this box the engine does that."""
+    for name in _named_devices(flags):
+        if _called(name, cards) is None:
+            raise flags.error(f"this box has no device {name}, only {', '.join(card.name for card in cards)}.")
+    main = flags.number("-mg") or 0
+    if flags.get("-sm") == "none" and main >= len(cards) and "--rpc" not in flags:
+        raise flags.error(f"-mg {main} names no GPU: this box has {len(cards)}, counted from 0.")
+
+
+def _named_devices(flags: Flags) -> list[str]:
+    names = (flags.get("-dev") or "none").split(",")
+    return [name for name in names if name != "none" and not devices.is_remote(name)]
+
+
 def _chosen_cards(flags: Flags, cards: Sequence[Pool]) -> list[Pool]:
-    named = flags.get("-dev")
-    if not cards or named == "none":
+    if not cards:
         return []
-    if named:
-        local = [name for name in named.split(",") if not devices.is_remote(name)]
-        chosen = list(dict.fromkeys(_called(name, cards, flags) for name in local))
+    if "-dev" in flags:
+        chosen = list(dict.fromkeys(_called(name, cards) or cards[0] for name in _named_devices(flags)))
     else:  # an integrated GPU is used only where there is no other
         chosen = [card for card in cards if card.own_mib is None] or list(cards)
-    if flags.get("-sm") != "none" or "--rpc" in flags:
+    if flags.get("-sm") != "none":
         return chosen
     main = flags.number("-mg") or 0
-    if main >= len(chosen):
-        raise flags.error(f"-mg {main} names no GPU: this box has {len(chosen)}, counted from 0.")
-    return [chosen[main]] if main >= 0 else []
+    if main < 0:
+        return []
+    return chosen[main : main + 1] or chosen[:1]
 
 
-def _called(name: str, cards: Sequence[Pool], flags: Flags) -> Pool:
-    """The card of this name. A planned box has other names, so there the number decides."""
+def _called(name: str, cards: Sequence[Pool]) -> Pool | None:
+    """The card of this name. Where the engine has not listed them they have other names, and the number decides."""
+    named = [card for card in cards if card.name == name]
     numbered = [card for index, card in enumerate(cards) if re.fullmatch(rf"\D+{index}", name)]
-    found = [card for card in cards if card.name == name] or numbered
-    if not found:
-        raise flags.error(f"this box has no device {name}, only {', '.join(card.name for card in cards)}.")
-    return found[0]
+    return next(iter(named + numbered), None)
 
 
 def _overrides(flags: Flags) -> list[tuple[re.Pattern[str], str]]:

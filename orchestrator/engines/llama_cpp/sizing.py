@@ -101,9 +101,7 @@ class Sizer(Struct, frozen=True):
 
     def _draft(self, weights: Weights, target: Header, main: Sizing) -> Sizing:
         ctx_size = layout_of(self.flags, target).ctx_size
-        flags = self.flags.without(*_DRAFTERS_OWN).then(
-            "-c", self.flags.number("-c") or target.get("context_length", 0)
-        )
+        flags = self.flags.without(*_DRAFTERS_OWN).then("-c", main.ctx_size or 0)
         own = [flag for flag in self.flags.items if flag.name.endswith("d") and flag.name[:-1] in _DRAFTERS_OWN]
         flags = flags.then(*(word for flag in own for word in (flag.name[:-1], *flag.words[1:])))
         draft, header = self._one_model(weights, flags, "draft model"), header_of(weights)
@@ -112,9 +110,7 @@ class Sizer(Struct, frozen=True):
         cells = min(header.get("attention.sliding_window") or ctx_size, ctx_size)
         targets_compute = max(shares(main.places, "compute").values(), default=0)
         allowance = _DRAFT_HEAD_SPARE_MIB + dense_kv_mib(header, cells) + targets_compute
-        note = (
-            f"the drafter cannot be sized alone: it counts as its weights and an allowance of {format_mib(allowance)}"
-        )
+        note = f"the drafter cannot load alone, so it counts as its weights and an allowance of {format_mib(allowance)}"
         allowed = spread(allowance, "compute", shares(draft.places, "weights"))
         return replace(draft, unknowns=(), notes=(note,)).placed(draft.places, allowed)
 
