@@ -1,6 +1,5 @@
 """This user's other servers: which of them are in a target's way, and how much memory they leave it."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -61,7 +60,7 @@ def _corrected(pool: Pool, staying: list[Launch], going: list[Launch]) -> Pool:
 
 def _launches() -> Iterator[tuple[Path, Launch]]:
     """The launch of every supervisor of this user. Each has its log open, in the folder that holds its records."""
-    user = psutil.Process(os.getpid()).username()
+    user = psutil.Process().username()
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError, OrchestratorError):  # it has just ended, or its records are gone
             if SUPERVISOR in process.cmdline() and process.username() == user:

@@ -6,6 +6,7 @@ from orchestrator.app.fit import Answer, Question
 from orchestrator.cli.output import Styled, console, say, show_overrides, table, verdict
 from orchestrator.fit.advice import Advice
 from orchestrator.fit.verdict import Fit, PoolFit
+from orchestrator.host.memory import HOST
 from orchestrator.runs.records import to_plain
 from orchestrator.units import format_count, format_mib
 
@@ -45,8 +46,8 @@ def _bar(pool: PoolFit, width: int) -> list[Styled]:
 
 def _show_pools(fit: Fit) -> None:
     """A bar and a column for each pool: the cards in order, and then the host."""
-    pools = sorted(fit.pools, key=lambda pool: (pool.name == "memory", pool.name))
-    is_plain = [pool.name for pool in pools] == ["memory"]
+    pools = sorted(fit.pools, key=lambda pool: (pool.name == HOST, pool.name))
+    is_plain = [pool.name for pool in pools] == [HOST]
     label_width = 0 if is_plain else max(len(pool.name) for pool in pools) + 2
     say()
     for pool in pools:

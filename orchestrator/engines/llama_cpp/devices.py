@@ -42,11 +42,12 @@ def listed(model: Model, installation: Installation | None) -> list[Gpu] | None:
         return [] if _is_cpu_build(model, None) else None
     if not build_of(installation).takes("--list-devices"):
         return None
-    output = tools.capture([binary(installation), "--list-devices"], environment_of(model), cwd=model.folder)
+    env = environment_of(model)
+    output = tools.capture([binary(installation), "--list-devices"], env, cwd=model.folder)
     if "Available devices" not in output.text:
         return None
     return [
-        Gpu(description, Pool(name, float(total), float(free), id=_unfiltered_name(name, environment_of(model))))
+        Gpu(description, Pool(name, float(total), float(free), id=_unfiltered_name(name, env)))
         for name, description, total, free in _LISTED.findall(output.text)
         if is_gpu(name) and not is_remote(name) and int(total)
     ]

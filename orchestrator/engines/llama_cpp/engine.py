@@ -10,7 +10,7 @@ from orchestrator.engines.knobs import Knobs
 from orchestrator.engines.launchers.command import Invocation, Rank
 from orchestrator.engines.llama_cpp import argv, devices, implied, install, log, preflight, sizing
 from orchestrator.engines.llama_cpp.placement import require_named_devices
-from orchestrator.engines.logs import LogFacts
+from orchestrator.engines.logs import ON_THE_CPU, LogFacts
 from orchestrator.engines.pins.store import Installation
 from orchestrator.engines.sizing import Allowance, Sizing
 from orchestrator.errors import BadInput
@@ -155,7 +155,7 @@ class LlamaCpp(Engine):
     def uses_gpu(observed: LogFacts) -> bool | None:
         if holders := observed.by_device.get("weights"):
             return any(map(devices.is_gpu, [*holders, *observed.by_device.get("kv", {})]))
-        return False if observed.cause == "cpu_fallback" else None
+        return False if observed.cause == ON_THE_CPU.name else None
 
     @staticmethod
     def pool_of(buffer: str) -> str | None:
