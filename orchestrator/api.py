@@ -88,11 +88,14 @@ def gate(
     *,
     reasoning: Switch = "auto",
     settings: GateSettings | None = None,
+    spend: bool = False,
+    self_hosted: bool = False,
     registry: RegistryPath = None,
     progress: Progress = SILENT,
 ) -> GateResult:
     """Gate a server from `serve` against its entry, or any endpoint against `reasoning`."""
     project, request, server = _aim(target, registry, settings, reasoning)
+    request = _consented(request, spend, self_hosted)
     return cast(GateResult, measuring.gate(project, request, progress, server=server).entries[0].gate)
 
 
@@ -101,6 +104,7 @@ def bench(
     grid: Grid | None = None,
     *,
     ignore_gate: bool = False,
+    regate: bool = False,
     settings: GateSettings | None = None,
     spend: bool = False,
     self_hosted: bool = False,
@@ -109,8 +113,7 @@ def bench(
 ) -> BenchResult:
     """Gate a server, then measure its speed. A failed gate raises `Refused`, unless `ignore_gate` is given."""
     project, request, server = _aim(target, registry, settings)
-    remote = request.remote and request.remote.for_measuring(spend=spend, self_hosted=self_hosted)
-    request = structs.replace(request, remote=remote, ignore_gate=ignore_gate)
+    request = structs.replace(_consented(request, spend, self_hosted), ignore_gate=ignore_gate, regate=regate)
     (entry,) = measuring.bench(project, request, progress, grid, gate_url=True, server=server).entries
     if entry.gate and "bench" not in entry.steps:
         message = f"{entry.name} failed its gate ({', '.join(entry.gate.blockers)}), so it was not measured."
@@ -158,6 +161,13 @@ def _aim(
     return target._project, Request(names=[target._target.name], overrides=overrides), target._server
 
 
+def _consented(request: Request, spend: bool, self_hosted: bool) -> Request:
+    remote = request.remote and request.remote.for_measuring(spend=spend, self_hosted=self_hosted)
+    return structs.replace(request, remote=remote)
+
+
 def _differences(settings: GateSettings | None, own: GateSettings) -> Overrides:
     given = structs.asdict(settings or own)
+    if given["suites"] != own.suites:  # a program's paths start at its working folder, and not at the registry
+        given["suites"] = [str(Path(path).absolute()) for path in given["suites"]]
     return {f"gate.{key}": value for key, value in given.items() if value != getattr(own, key)}

@@ -82,6 +82,11 @@ def write_atomically(path: Path, data: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
+def quoted(text: str, length: int = 60) -> str:
+    """The start of a text, on one line."""
+    return repr(text if len(text) <= length else f"{text[:length]}…")
+
+
 def printable(text: str) -> str:
     """Text from a model, a log or a user, without the control characters that a terminal would obey."""
     return "".join(map(_printable_character, text))

@@ -14,6 +14,7 @@ def claims_of(target: Target, launch: Launch) -> Claims:
         reasoning=knobs.reasoning,
         reasoning_budget=knobs.reasoning_budget,
         ctx_per_slot=target.engine.promised_context(knobs, launch.sizing),
+        slots=knobs.slots,
         model_path=str(launch.weights.main.path),
         template_file=knobs.template_file,
         template_text=template.read_text(encoding="utf-8", errors="replace") if template.is_file() else None,

@@ -59,7 +59,7 @@ class Execution:
         self.run.update(finished=None)
         try:
             for step in steps_of(self.run.plan):
-                step.before_load(subject.settings, self.progress)
+                step.before_load(self.run.plan, subject.settings, self.progress)
             with self._session(subject, folder) as session:
                 outcome = Outcome(name=subject.name, exit_code=self._perform_steps(session))
         except OrchestratorError as error:

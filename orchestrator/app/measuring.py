@@ -3,12 +3,16 @@
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from orchestrator.app.execution import Execution
-from orchestrator.app.plan import Plan, Request, Verb
+from orchestrator.app.plan import Plan, Remote, Request, Verb
 from orchestrator.app.project import Project
 from orchestrator.app.results import RunResult
 from orchestrator.app.runs import open_run
 from orchestrator.app.tool import Tool
+from orchestrator.endpoint.client import Client
+from orchestrator.endpoint.listing import only_model
 from orchestrator.measure.bench.grid import PRESETS, Grid
 from orchestrator.measure.probe.dimensions import select
 from orchestrator.progress import Progress
@@ -40,7 +44,7 @@ def bench(
     """An entry is always gated first, and a server at a URL only with `gate_url`."""
     if grid is None and not resume:  # a resumed run keeps its own
         grid = PRESETS["quick"]
-    plan = request.plan(Verb.BENCH, gate=gate_url or not request.remote, grid=grid)
+    plan = request.plan(Verb.BENCH, gate=gate_url or request.regate or not request.remote, grid=grid)
     result = _run_one(project, plan, progress, resume=resume, server=server)
     measured = result.entries[0].steps.get("bench")
     if out and measured:
@@ -49,7 +53,7 @@ def bench(
 
 
 def probe(project: Project, request: Request, progress: Progress, only: list[str]) -> RunResult:
-    return _run_one(project, request.plan(Verb.PROBE, probe=select(only)), progress)
+    return _run_one(project, request.plan(Verb.PROBE, gate=request.regate, probe=select(only)), progress)
 
 
 def run_tool(project: Project, request: Request, progress: Progress, tool: Tool) -> RunResult:
@@ -57,7 +61,14 @@ def run_tool(project: Project, request: Request, progress: Progress, tool: Tool)
 
 
 def _run_one(project: Project, plan: Plan, progress: Progress, *, resume: bool = False, **options: Any) -> RunResult:
+    if plan.remote and not plan.remote.endpoint.model:
+        plan = replace(plan, remote=_with_its_only_model(plan.remote))
     result = Execution(project.state, open_run(project, plan, resume=resume), progress, **options).carry_out()
     if error := result.entries[0].outcome.exception:
         raise error
     return result
+
+
+def _with_its_only_model(remote: Remote) -> Remote:
+    with Client(remote.endpoint) as client:
+        return replace(remote, endpoint=replace(remote.endpoint, model=only_model(client)))

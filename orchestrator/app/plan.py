@@ -47,6 +47,7 @@ class Request(Struct, frozen=True, kw_only=True):
     overrides: Overrides = {}  # from --set. With any, the results are not the entry's own
     gate_overrides: dict[str, Any] = {}  # from the gate's own flags, such as --corpus
     ignore_gate: bool = False
+    regate: bool = False  # gate a process again that has already passed
     start: StartOptions = StartOptions()
 
     def plan(self, verb: Verb, **steps: Any) -> "Plan":

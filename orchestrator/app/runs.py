@@ -18,7 +18,8 @@ from orchestrator.engines.target import Target
 from orchestrator.errors import BadInput, Failure
 from orchestrator.host import processes, tools
 from orchestrator.measure.gate import checks
-from orchestrator.registry.fingerprint import configuration_of
+from orchestrator.measure.suites.own.file import read_cases
+from orchestrator.registry.fingerprint import configuration_of, suites_of
 from orchestrator.registry.overrides import gate_of_a_url
 from orchestrator.registry.schema import VECTOR_KINDS, GateSettings
 from orchestrator.runs.folders import RunFolder, StateFolder
@@ -60,13 +61,22 @@ def subjects_of(project: Project, plan: Plan) -> list[Subject]:
         else:
             target = project.target(name, plan.overrides)
             gate = target.model.gate
-        gate = replace(gate, **plan.gate_overrides)
+        gate = _with_flags(gate, plan.gate_overrides)
         checks.validate(gate)
+        read_cases(gate.suites)
         verb_needs_text = any(step.needs_text and step.name == plan.verb for step in steps_of(plan))
         if target and target.model.kind in VECTOR_KINDS and verb_needs_text:
             raise BadInput("wrong_kind", f"{name} generates no text.", f"Use `orchestrator gate {name}`.")
         subjects.append(Subject(name, target, gate))
     return subjects
+
+
+def _with_flags(gate: GateSettings, flags: dict[str, Any]) -> GateSettings:
+    """A flag replaces its key, but --require only adds: it must never let go of what the entry requires."""
+    still_required = [name for name in gate.require if name not in flags.get("advisory", ())]
+    require = tuple(dict.fromkeys([*still_required, *flags.get("require", ())]))
+    suites = tuple(map(Path, flags.get("suites", gate.suites)))
+    return replace(gate, **flags | {"require": require, "suites": suites})
 
 
 def open_run(project: Project, plan: Plan, *, resume: bool = False) -> OpenRun:
@@ -108,7 +118,7 @@ def _resume(project: Project, folder: RunFolder, wanted: Plan) -> OpenRun:
             raise BadInput("run_active", f"Run {folder.id} is still going.", "Follow it with `orchestrator status`.")
         plan = replace(run.plan, start=wanted.start)
         subjects = subjects_of(project, plan)
-        changed = [name for name, current in _fingerprints(subjects).items() if current != run.configuration[name]]
+        changed = [name for name, current in _fingerprints(subjects).items() if current != run.configuration.get(name)]
         changed += [step.name for step in steps_of(wanted) if not step.wanted(plan)]
         for part in ("grid", "gate_overrides", "overrides"):  # one that is not given again stays as it was
             if getattr(wanted, part) and fingerprint(getattr(wanted, part)) != fingerprint(getattr(plan, part)):
@@ -138,7 +148,8 @@ def detach(project: Project, run: OpenRun, junit: Path | None) -> int:
 
 
 def _fingerprints(subjects: list[Subject]) -> dict[str, str]:
-    return {one.name: configuration_of(one.target.model, with_gate=True) for one in subjects if one.target}
+    entries = {one.name: configuration_of(one.target.model, with_gate=True) for one in subjects if one.target}
+    return entries | {f"{one.name}'s suites": suites_of(one.settings) for one in subjects if one.settings.suites}
 
 
 def _me() -> tuple[int, str]:

@@ -9,7 +9,8 @@ from msgspec import structs
 from orchestrator.app.claims import claims_of, configuration_parts
 from orchestrator.app.plan import Plan, Remote
 from orchestrator.endpoint.client import Client
-from orchestrator.endpoint.facts import read_facts, require_reachable
+from orchestrator.endpoint.facts import read_facts
+from orchestrator.endpoint.listing import require_reachable
 from orchestrator.engines.target import Target
 from orchestrator.errors import OrchestratorError
 from orchestrator.measure.gate.result import GateResult

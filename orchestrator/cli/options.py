@@ -48,7 +48,7 @@ HealthTimeout = Annotated[int | None, _count("--health-timeout", "Seconds to wai
 Resume = Annotated[bool, _flag("--resume", "Carry on the latest such run, skipping what is done.")]
 
 Url = Annotated[str | None, _flag("--url", "Any OpenAI-compatible server, ending in /v1.", "URL")]
-ModelId = Annotated[str | None, _flag("--model", "The model's id at that URL.", "ID")]
+ModelId = Annotated[str | None, _flag("--model", "The model's id at that URL, if it lists several.", "ID")]
 ApiKeyEnv = Annotated[str | None, _flag("--api-key-env", "The variable that holds the API key.", "VARIABLE")]
 Spend = Annotated[bool, _flag("--spend", "Accept that a hosted API charges for this.")]
 SelfHosted = Annotated[bool, _flag("--self-hosted", "The public address in --url is your own server.")]
@@ -58,8 +58,12 @@ CorpusName = Annotated[str | None, _flag("--corpus", "Which documents to ask abo
 PromptTokens = Annotated[str | None, _flag("--prompt-tokens", "Length of the built-in documents, such as 16K.", "N")]
 MaxTokens = Annotated[int | None, _count("--max-tokens", "The limit on each answer.")]
 Advisory = Annotated[str | None, _flag("--advisory", "Checks that only warn.", "A,B")]
+Require = Annotated[str | None, _flag("--require", "Checks that must pass, and not only warn or be skipped.", "A,B")]
+Suites = Annotated[list[Path] | None, _flag("--suite", "Your own cases, as JSON Lines; repeatable.", "FILE")]
+KeepGoing = Annotated[bool, _flag("--keep-going", "Read the long documents though a check has already failed.")]
+Regate = Annotated[bool, _flag("--regate", "Gate the server again, though this process has passed.")]
 JsonSchema = Annotated[bool, _flag("--json-schema", "Hold answers to a JSON schema.")]
-RequestTimeout = Annotated[int | None, _count("--timeout", "Seconds that the server may stay silent.")]
+RequestTimeout = Annotated[int | None, _count("--timeout", "Seconds that a reply may make no progress.")]
 Junit = Annotated[Path | None, _flag("--junit", "Also write the checks as JUnit XML.", "FILE")]
 
 Preset = Annotated[Literal["quick", "full"] | None, _flag("--preset", "The grid to start from; quick by default.")]

@@ -21,10 +21,10 @@ def remote_from(
     name: str | None, url: str | None, model_id: str | None, api_key_env: str | None, **claims: Any
 ) -> Remote | None:
     """The server at --url, or None if a registry entry is named instead."""
-    if url and model_id and not name:
-        return Remote(endpoint=endpoint_at(url, model_id, api_key_env), claims=Claims(**claims))
+    if url and not name:
+        return Remote(endpoint=endpoint_at(url, model_id or "", api_key_env), claims=Claims(**claims))
     if not name or url or model_id:
-        raise BadInput("usage", "Give either NAME, or both --url and --model.", "`orchestrator list` shows the names.")
+        raise BadInput("usage", "Give either NAME or --url.", "`orchestrator list` shows the names.")
     if api_key_env or Claims(**claims) != Claims():
         raise BadInput("usage", "That option describes a server at --url.", f"For {name}, set it in the registry.")
     return None
@@ -41,10 +41,15 @@ def request_from(
     start: StartOptions,
     gate_flags: dict[str, Any],
     ignore_gate: bool = False,
+    regate: bool = False,
 ) -> Request:
     given = {key: value for key, value in gate_flags.items() if value}
     if "prompt_tokens" in given:
         given["prompt_tokens"] = o.positive_count("--prompt-tokens", given["prompt_tokens"])
+    for key in given.keys() & {"advisory", "require"}:
+        given[key] = o.words(given[key])
+    if "suites" in given:  # as text that holds wherever the run is resumed from
+        given["suites"] = [str(path.expanduser().absolute()) for path in given["suites"]]
     if "corpus" in given and given["corpus"] not in SUITES:
         raise BadInput("usage", f"There is no corpus {given['corpus']}.", did_you_mean(given["corpus"], SUITES))
     return Request(
@@ -53,6 +58,7 @@ def request_from(
         overrides=o.overrides_from(assignments),
         gate_overrides=given,
         ignore_gate=ignore_gate,
+        regate=regate,
         start=start,
     )
 

@@ -28,8 +28,13 @@ class Endpoint(Struct, frozen=True):
         return urlsplit(self.base_url).hostname or ""
 
     def messages(self, prompt: str) -> list[Message]:
-        system = [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
-        return [*system, {"role": "user", "content": prompt}]
+        return self.with_system_prompt([{"role": "user", "content": prompt}])
+
+    def with_system_prompt(self, messages: list[Message]) -> list[Message]:
+        """Messages that open with a system message keep their own."""
+        if not self.system_prompt or messages[0]["role"] in ("system", "developer"):
+            return messages
+        return [{"role": "system", "content": self.system_prompt}, *messages]
 
 
 def endpoint_at(url: str, model: str, api_key_env: str | None = None) -> Endpoint:

@@ -1,28 +1,40 @@
 """The one HTTP client for a served model. A failed request is a Reply with an error, never an exception."""
 
-import json
 import time
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import Any, Self, cast
 
 import httpx
 import msgspec
 
 from orchestrator import settings
+from orchestrator.endpoint import refusals
 from orchestrator.endpoint.address import Endpoint
+from orchestrator.endpoint.deadline import Deadline
 from orchestrator.endpoint.reply import ErrorKind, Reply
-from orchestrator.endpoint.stream import MAX_EVENT_BYTES, ReplyReader, error_text
+from orchestrator.endpoint.stream import MAX_EVENT_BYTES, Prefill, ReplyReader, error_text
 from orchestrator.endpoint.transport import PlainTransport
 from orchestrator.host.ports import is_private
 
 DEFAULT_TIMEOUT_S = 1800.0  # a cold 110K-token prompt takes five minutes on a GB10
+_TIMEOUTS_A_STREAM = 5  # a stream that keeps moving may last this many times the timeout
+_SIDE_TIMEOUT_S = 60
+_CONNECT_TIMEOUT_S = 10
 
 
 class Client:
-    """A client for one endpoint, safe to share between threads. `timeout_s` is the longest silence allowed."""
+    """A client for one endpoint, safe to share between threads.
 
-    def __init__(self, endpoint: Endpoint, timeout_s: float = DEFAULT_TIMEOUT_S) -> None:
+    `timeout_s` is the longest that a reply may make no progress. A server that says it is busy is asked again, up to
+    `retries` times.
+    """
+
+    def __init__(self, endpoint: Endpoint, timeout_s: float = DEFAULT_TIMEOUT_S, retries: int = 3) -> None:
         self.endpoint = endpoint
         self.timeout_s = timeout_s
+        self.refused_fields: set[str] = set()  # learnt from the server's errors, and then no longer sent
+        self._retries = retries
         self._key = settings.api_key(endpoint.api_key_env)
         headers = {"Accept-Encoding": "identity"}
         if self._key:
@@ -42,90 +54,124 @@ class Client:
         self._http.close()
 
     def chat(self, prompt: str, *, stream: bool = True, **fields: Any) -> Reply:
-        body = {"model": self.endpoint.model, "messages": self.endpoint.messages(prompt), "stream": stream}
-        if stream:
-            body["stream_options"] = {"include_usage": True}
-        body |= self.endpoint.request_fields | fields
-        reader, clock = ReplyReader(), _Clock()
-        try:
-            with self._http.stream(
-                "POST",
-                f"{self.endpoint.base_url}/chat/completions",
-                content=msgspec.json.encode(body),
-                headers={"Content-Type": "application/json"},
-                timeout=httpx.Timeout(self.timeout_s, connect=10),
-                extensions={"trace": clock.start_on_send},
-            ) as response:
-                if response.status_code != httpx.codes.OK:
-                    reader.fail(ErrorKind.HTTP, f"HTTP {response.status_code}: {error_text(_body(response))}")
-                elif stream:
-                    self._read_stream(response, reader, clock)
-                else:
-                    reader.take_event(_body(response), clock.ms())
-        except httpx.ConnectTimeout:
-            reader.fail(ErrorKind.CONNECTION, "no connection in 10 s")
-        except httpx.TimeoutException:
-            reader.fail(ErrorKind.TIMEOUT, f"the server was silent for {self.timeout_s:g} s")
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
-            reader.fail(ErrorKind.CUT if reader.events else ErrorKind.CONNECTION, str(error) or type(error).__name__)
-        reply = reader.finish(clock.ms())
-        if reply.error and self._key:
-            reply.error = reply.error.replace(self._key, "[key]")
+        return self.complete({"messages": self.endpoint.messages(prompt), "stream": stream, **fields})
+
+    def complete(self, fields: dict[str, Any], on_prefill: Callable[[Prefill], None] | None = None) -> Reply:
+        """A chat completion with these fields, `messages` among them. It is streamed unless they say otherwise.
+
+        `on_prefill` is for llama.cpp alone, since it adds a field that other servers may refuse.
+        """
+        wanted = {"model": self.endpoint.model, "stream": True, **self.endpoint.request_fields, **fields}
+        if wanted["stream"]:
+            wanted.setdefault("stream_options", {"include_usage": True})
+        if on_prefill:
+            wanted["return_progress"] = True
+        retries = 0
+        while True:
+            body = refusals.without(self.refused_fields.copy(), wanted)
+            reader = ReplyReader(wanted.get("max_tokens"), keeps_raw="tools" in body, on_prefill=on_prefill)
+            reply = self._send(body, reader)
+            if field := refusals.refused_field(reply.http_status, reply.error or "", body):
+                self.refused_fields.add(field)
+            elif self._waited(reader.wait_asked_s, retries):
+                retries += 1
+            else:
+                return reply
+
+    def _waited(self, asked_s: float | None, retries: int) -> bool:
+        if asked_s is None or asked_s > self.timeout_s or retries >= self._retries:
+            return False
+        time.sleep(asked_s)
+        return True
+
+    def _send(self, body: dict[str, Any], reader: ReplyReader) -> Reply:
+        silence = f"the server was silent for {self.timeout_s:g} s"
+        with Deadline(self.timeout_s * (_TIMEOUTS_A_STREAM if body["stream"] else 1)) as deadline:
+            try:
+                with self._open(f"{self.endpoint.base_url}/chat/completions", body, deadline) as response:
+                    if response.status_code != httpx.codes.OK:
+                        reader.take_refusal(response.status_code, error_text(_body(response)))
+                        reader.wait_asked_s = refusals.wait_asked_s(response)
+                    elif body["stream"]:
+                        self._read_stream(response, reader, deadline)
+                    else:
+                        reader.take_whole(_body(response), deadline.elapsed_ms())
+            except httpx.ConnectTimeout:
+                reader.fail(ErrorKind.CONNECTION, f"no connection in {_CONNECT_TIMEOUT_S} s")
+            except httpx.TimeoutException:
+                reader.fail(ErrorKind.TIMEOUT, silence)
+            except (httpx.HTTPError, httpx.InvalidURL) as error:
+                kind = ErrorKind.CUT if reader.events else ErrorKind.CONNECTION
+                reader.fail(kind, str(error) or type(error).__name__)
+        reply = reader.finish(deadline.elapsed_ms())
+        if deadline.passed and reply.error:  # whatever else was seen came of cutting the connection
+            reply.error_kind, reply.error = ErrorKind.TIMEOUT, f"the reply had not ended after {deadline.limit_s:g} s"
+        if self._key:
+            reply.error = reply.error and reply.error.replace(self._key, "[key]")
+            reply.raw = reply.raw and reply.raw.replace(self._key, "[key]")
         return reply
 
-    def _read_stream(self, response: httpx.Response, reader: ReplyReader, clock: "_Clock") -> None:
-        events, last_event_ms = 0, 0.0
-        for data in cast(httpx.SyncByteStream, response.stream):  # iter_raw() would copy and count each chunk again
-            now_ms = clock.ms()
+    def _open(self, url: str, body: object, deadline: Deadline) -> AbstractContextManager[httpx.Response]:
+        silence_s = min(self.timeout_s, deadline.limit_s)
+        return self._http.stream(
+            "GET" if body is None else "POST",
+            url,
+            content=None if body is None else msgspec.json.encode(body),
+            headers={"Content-Type": "application/json"},
+            timeout=httpx.Timeout(silence_s, connect=min(_CONNECT_TIMEOUT_S, deadline.limit_s)),
+            extensions={"trace": deadline.trace},
+        )
+
+    def _read_stream(self, response: httpx.Response, reader: ReplyReader, deadline: Deadline) -> None:
+        chunks = cast(Iterable[bytes], response.stream)  # iter_bytes() would copy and count each chunk again
+        if "Content-Encoding" in response.headers:
+            chunks = response.iter_bytes()
+        for data in chunks:
+            now_ms = deadline.elapsed_ms()
             reader.feed(data, now_ms)
-            if reader.events > events:
-                events, last_event_ms = reader.events, now_ms
-            elif now_ms - last_event_ms > self.timeout_s * 1000:  # keep-alive comments are not progress
-                raise httpx.ReadTimeout("only comments")
-            if reader.reply.error:
+            if reader.has_ended:
+                return
+            if now_ms - reader.moved_ms > self.timeout_s * 1000:
+                reader.fail(ErrorKind.TIMEOUT, f"the server sent nothing but padding for {self.timeout_s:g} s")
                 return
 
-    def ask(self, path: str, body: object = None, timeout_s: float = 60) -> httpx.Response | None:
-        """GET, or POST with a body, relative to the server's root. None if it did not answer."""
+    def ask(self, path: str, body: object = None, timeout_s: float | None = None) -> httpx.Response | None:
+        """GET, or POST with a body, relative to the server's root. None if no whole answer came in time."""
         url = self.endpoint.root_url + path
         if path.startswith("/v1/"):  # the API may have been given another prefix
             url = self.endpoint.base_url + path.removeprefix("/v1")
-        try:
-            return self._http.request("GET" if body is None else "POST", url, json=body, timeout=timeout_s)
-        except (httpx.HTTPError, httpx.InvalidURL):
-            return None
+        retries = 0
+        while True:
+            try:
+                limit_s = timeout_s or min(self.timeout_s, _SIDE_TIMEOUT_S)
+                with Deadline(limit_s) as deadline, self._open(url, body, deadline) as response:
+                    content = _body(response)
+            except (httpx.HTTPError, httpx.InvalidURL):
+                return None
+            if deadline.passed or len(content) > MAX_EVENT_BYTES:
+                return None
+            if not self._waited(refusals.wait_asked_s(response), retries):
+                return httpx.Response(response.status_code, content=content)
+            retries += 1
 
-    def ask_text(self, path: str, body: object = None, timeout_s: float = 60) -> str:
+    def ask_text(self, path: str, body: object = None, timeout_s: float | None = None) -> str:
         """The text at an optional path, or "" from a server that lacks it."""
         response = self.ask(path, body, timeout_s)
         if response is None or not response.is_success:
             return ""
         return response.text
 
-    def ask_json(self, path: str, body: object = None, timeout_s: float = 60) -> dict[str, Any]:
+    def ask_json(self, path: str, body: object = None, timeout_s: float | None = None) -> dict[str, Any]:
         """The object at an optional path, or an empty one from a server that lacks it."""
         try:
-            found = json.loads(self.ask_text(path, body, timeout_s).removeprefix("\ufeff"))
-        except ValueError:
+            found = msgspec.json.decode(self.ask_text(path, body, timeout_s).removeprefix("\ufeff"))
+        except (msgspec.MsgspecError, RecursionError):
             return {}
         return found if isinstance(found, dict) else {}
 
 
-class _Clock:
-    """Starts when the request leaves, so that connecting and our own encoding are not charged to the server."""
-
-    def __init__(self) -> None:
-        self._start = time.perf_counter()
-
-    def start_on_send(self, event: str, _: object) -> None:
-        if event.endswith("send_request_body.started"):
-            self._start = time.perf_counter()
-
-    def ms(self) -> float:
-        return (time.perf_counter() - self._start) * 1000
-
-
 def _body(response: httpx.Response) -> bytes:
+    """Read up to just past the limit."""
     body = bytearray()
     for data in response.iter_bytes():
         body += data

@@ -1,19 +1,40 @@
 """What a server says of itself over HTTP. Every fact is optional: the OpenAI API promises none of them."""
 
 import re
+from enum import StrEnum
 from typing import Any
+from urllib.parse import quote
 
 from msgspec import Struct
 
+from orchestrator.endpoint.address import Message
 from orchestrator.endpoint.client import Client
-from orchestrator.errors import BadInput, Failure
+from orchestrator.endpoint.listing import is_same_model, listed_models
+
+
+class Software(StrEnum):
+    LLAMA_CPP = "llama.cpp"
+    VLLM = "vLLM"
+    SGLANG = "SGLang"
+    OLLAMA = "Ollama"
+    LM_STUDIO = "LM Studio"
+
+
+_BY_OWNER = {
+    "llamacpp": Software.LLAMA_CPP,
+    "vllm": Software.VLLM,
+    "sglang": Software.SGLANG,
+    "library": Software.OLLAMA,
+    "organization_owner": Software.LM_STUDIO,
+}
+_CONTEXT_KEYS = ("max_model_len", "loaded_context_length", "context_length", "context_window")
 
 
 class ServerFacts(Struct, frozen=True, kw_only=True):
     model_ids: list[str] = []
+    other_names: list[str] = []  # those under which the server says that this very model may answer
     model_path: str | None = None
-    software: str | None = None
-    version: str | None = None
+    software: Software | None = None
     ctx_per_slot: int | None = None
     slots: int | None = None
     kv_pool_tokens: int | None = None
@@ -26,63 +47,125 @@ class DraftCounters(Struct, frozen=True):
     accepted: int
 
 
-def require_reachable(client: Client) -> None:
-    url = client.endpoint.base_url
-    response = client.ask("/v1/models", timeout_s=30)
-    if response is None:
-        raise Failure("unreachable", f"Nothing answers at {url}.", "Start the server, or check the address.")
-    if response.status_code in (401, 403):
-        hint = "Name the variable that holds it: --api-key-env NAME"
-        raise BadInput("unauthorized", f"{url} wants an API key.", hint)
-
-
 def read_facts(client: Client) -> ServerFacts:
-    listed = client.ask_json("/v1/models").get("data")
-    models = [model for model in listed if isinstance(model, dict)] if isinstance(listed, list) else []
-    ours = [model for model in models if model.get("id") == client.endpoint.model]
-    model: dict[str, Any] = next(iter(ours or models), {})
-    props = client.ask_json("/props")
-    slot = props.get("default_generation_settings") or {}
-    cache_lines = re.findall(r"^vllm:cache_config_info\{(.*)\}", client.ask_text("/metrics"), re.MULTILINE)
-    labels = dict(re.findall(r'(\w+)="([^"]*)"', "".join(cache_lines[:1])))
+    models = listed_models(client)
+    ours = _ours(client, models, "id")
+    model = ours or next(iter(models), {})
+    software = _BY_OWNER.get(str(model.get("owned_by")))
+    props = _props(client)
+    other_names = _names_for(ours, models)
+    if model.get("owned_by") == "llama-swap":  # the engine behind it answers under a name of its own
+        upstream = listed_models(client, _upstream(client, "/v1/models"))
+        model = next(iter(upstream), {})
+        software = _BY_OWNER.get(str(model.get("owned_by")))
+        other_names += [model.get("id"), props.get("model_alias")]
+    if _context_in(props):
+        software = software or Software.LLAMA_CPP
+    elif loaded := _ours(client, listed_models(client, "/api/ps", "models"), "name"):
+        software, model = Software.OLLAMA, loaded
+    elif loaded := _ours(client, listed_models(client, "/api/v0/models"), "id"):
+        software, model = Software.LM_STUDIO, loaded
+    listed_context = next(filter(None, (_count(model.get(key)) for key in _CONTEXT_KEYS)), None)
+    cache = _vllm_cache_labels(client)
     return ServerFacts(
-        model_ids=[str(model.get("id")) for model in models],
-        model_path=props.get("model_path") or model.get("root"),
-        software=model.get("owned_by"),
-        version=props.get("build_info") or client.ask_json("/version").get("version"),
-        ctx_per_slot=_count(slot.get("n_ctx") or model.get("max_model_len")),
+        model_ids=[str(listed.get("id")) for listed in models],
+        other_names=list(filter(None, map(_text, other_names))),
+        model_path=_text(props.get("model_path")) or _text(model.get("root")),
+        software=software,
+        ctx_per_slot=_context_in(props) or listed_context,
         slots=_count(props.get("total_slots")),
-        kv_pool_tokens=_count(labels.get("kv_cache_size_tokens")),
-        block_tokens=_count(labels.get("block_size")),
-        chat_template=props.get("chat_template") or client.ask_json("/tokenizer_info").get("chat_template"),
+        kv_pool_tokens=_count(cache.get("kv_cache_size_tokens")),
+        block_tokens=_count(cache.get("block_size")),
+        chat_template=_template(props) or _template(client.ask_json("/tokenizer_info")),
     )
+
+
+def _ours(client: Client, models: list[dict[str, Any]], key: str) -> dict[str, Any]:
+    asked = client.endpoint.model
+    named = [model for model in models if is_same_model(asked, model.get(key))]
+    aliased = [model for model in models if asked in _aliases(model)]
+    return next(iter(named + aliased), {})
+
+
+def _aliases(model: dict[str, Any]) -> list[Any]:
+    aliases = model.get("aliases")
+    return aliases if isinstance(aliases, list) else []
+
+
+def _names_for(ours: dict[str, Any], models: list[dict[str, Any]]) -> list[Any]:
+    """vLLM lists each served name with the same root, and answers under the first."""
+    same_weights = [model for model in models if ours.get("root") and model.get("root") == ours["root"]]
+    return [ours.get("id"), *_aliases(ours), *(model.get("id") for model in same_weights)]
+
+
+def _upstream(client: Client, path: str) -> str:
+    """Where llama-swap passes a request on to the engine."""
+    return f"/upstream/{quote(client.endpoint.model)}{path}"
+
+
+def _props(client: Client) -> dict[str, Any]:
+    """A router answers a bare /props for itself, with no context."""
+    own = client.ask_json("/props")
+    if _context_in(own):
+        return own
+    for path in (f"/props?model={quote(client.endpoint.model)}", _upstream(client, "/props")):
+        routed = client.ask_json(path)
+        if _context_in(routed):
+            return routed
+    return {} if own.get("role") == "router" else own
+
+
+def _context_in(props: dict[str, Any]) -> int | None:
+    slot = props.get("default_generation_settings")
+    return _count(slot.get("n_ctx")) if isinstance(slot, dict) else None
+
+
+def _template(found: dict[str, Any]) -> str | None:
+    """Some models have several, by name."""
+    template = found.get("chat_template")
+    return _text(template.get("default") if isinstance(template, dict) else template)
+
+
+def _vllm_cache_labels(client: Client) -> dict[str, str]:
+    line = re.search(r"^vllm:cache_config_info\{(.{,8192})\}", client.ask_text("/metrics"), re.MULTILINE)
+    return dict(re.findall(r'(\w+)="([^"]*)"', line[1])) if line else {}
+
+
+def _ask_engine(client: Client, path: str, body: dict[str, Any]) -> dict[str, Any]:
+    body = {"model": client.endpoint.model, **body}
+    return client.ask_json(path, body) or client.ask_json(_upstream(client, path), body)
 
 
 def tokenize(client: Client, text: str) -> list[int] | None:
     # llama.cpp reads `content` and vLLM reads `prompt`; each ignores the other.
-    body = {"model": client.endpoint.model, "content": text, "prompt": text, "add_special_tokens": False}
-    tokens = client.ask_json("/tokenize", body).get("tokens")
+    found = _ask_engine(client, "/tokenize", {"content": text, "prompt": text, "add_special_tokens": False})
+    tokens = found.get("tokens")
     return tokens if isinstance(tokens, list) and tokens else None
 
 
-def render_prompt(client: Client, prompt: str, **fields: Any) -> str | None:
+def render_prompt(client: Client, messages: list[Message], **fields: Any) -> str | None:
     """The text that the model would really read."""
-    body = {"model": client.endpoint.model, "messages": client.endpoint.messages(prompt), **fields}
-    rendered = client.ask_json("/apply-template", body).get("prompt")
-    if rendered is None and (tokens := client.ask_json("/tokenize", body).get("tokens")):
-        rendered = client.ask_json("/detokenize", {"model": client.endpoint.model, "tokens": tokens}).get("prompt")
-    return rendered if isinstance(rendered, str) else None
+    body = {"messages": messages, **fields}
+    rendered = _ask_engine(client, "/apply-template", body).get("prompt")
+    if rendered is None and (tokens := _ask_engine(client, "/tokenize", body).get("tokens")):
+        rendered = _ask_engine(client, "/detokenize", {"tokens": tokens}).get("prompt")
+    return _text(rendered)
 
 
 def draft_counters(client: Client) -> DraftCounters | None:
     """Running totals, from a server that counts speculation as a whole and not per reply."""
     metrics = client.ask_text("/metrics")
+    number = r"\d{1,15}(?:\.\d+)?(?:e\+\d\d?)?"
     drafted, accepted = (
-        [float(n) for n in re.findall(rf"^vllm:spec_decode_num_{name}_tokens_total\b.* (\S+)$", metrics, re.MULTILINE)]
+        re.findall(rf"^vllm:spec_decode_num_{name}_tokens_total\b.* ({number})$", metrics, re.MULTILINE)
         for name in ("draft", "accepted")
     )
-    return DraftCounters(round(sum(drafted)), round(sum(accepted))) if drafted else None
+    return DraftCounters(round(sum(map(float, drafted))), round(sum(map(float, accepted)))) if drafted else None
+
+
+def _text(value: object) -> str | None:
+    return value if value and isinstance(value, str) else None
 
 
 def _count(value: object) -> int | None:
-    return int(str(value)) if str(value).isdecimal() else None
+    return int(str(value)) if re.fullmatch(r"[1-9][0-9]{,9}", str(value)) else None

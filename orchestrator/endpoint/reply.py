@@ -1,8 +1,11 @@
 """What came back from one chat request."""
 
 from enum import StrEnum, auto
+from typing import Any
 
 from msgspec import Struct
+
+from orchestrator.endpoint.address import Message
 
 
 class ErrorKind(StrEnum):
@@ -17,6 +20,8 @@ class ErrorKind(StrEnum):
 class ToolCall(Struct):
     name: str = ""
     arguments: str = ""
+    id: str = ""
+    arguments_were_text: bool = True  # as the API has it. Some servers send an object, which clients cannot read
 
 
 class Reply(Struct, kw_only=True):
@@ -30,6 +35,8 @@ class Reply(Struct, kw_only=True):
     model: str | None = None
     error: str | None = None
     error_kind: ErrorKind | None = None
+    http_status: int | None = None  # of a request that was refused
+    raw: str | None = None  # as it came, for a request with tools
 
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
@@ -51,16 +58,47 @@ class Reply(Struct, kw_only=True):
         return self.error_kind in (ErrorKind.CONNECTION, ErrorKind.TIMEOUT)
 
     @property
+    def is_cut_off(self) -> bool:
+        return self.finish_reason == "length"
+
+    @property
+    def cached_share(self) -> float | None:
+        """None unless the server counted both, and the counts can be true."""
+        if self.cached_tokens is None or not self.prompt_tokens or not 0 <= self.cached_tokens <= self.prompt_tokens:
+            return None
+        return self.cached_tokens / self.prompt_tokens
+
+    @property
     def decode_tps(self) -> float | None:
         return 1000 / self.tpot_ms if self.tpot_ms else None
 
     @property
-    def prefill_tps(self) -> float | None:
-        if not (self.prompt_tokens and self.ttft_ms):
-            return None
-        return (self.prompt_tokens - (self.cached_tokens or 0)) / self.ttft_ms * 1000
+    def read_tokens(self) -> int:
+        """The part of the prompt that is not known to have been cached."""
+        return (self.prompt_tokens or 0) - (self.cached_tokens or 0)
 
     @property
-    def leaks_think_tag(self) -> bool:
-        # DeepSeek's template puts the opening tag in the prompt, so only the closing one leaks.
-        return "<think>" in self.content or "</think>" in self.content
+    def prefill_tps(self) -> float | None:
+        if self.read_tokens <= 0 or not self.ttft_ms:
+            return None
+        return self.read_tokens / self.ttft_ms * 1000
+
+    def as_message(self) -> Message:
+        """The assistant's turn as an agent passes it back, with its reasoning and its calls."""
+        message: Message = {"role": "assistant", "content": self.content}
+        if self.reasoning_field:
+            message[self.reasoning_field] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for call in self.tool_calls
+            ]
+        return message
+
+
+class Exchange(Struct, frozen=True):
+    """A request and its reply, as a run keeps them. `check` says what it was asked for."""
+
+    check: str
+    request: dict[str, Any]
+    reply: Reply

@@ -1,15 +1,20 @@
 """Bytes of a chat reply, streamed or plain, turned into a Reply. No I/O: the caller gives the clock."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from orchestrator.endpoint.reply import ErrorKind, Reply, ToolCall
 from orchestrator.units import MIB
 
 MAX_REPLY_BYTES = 256 * MIB  # room for a million tokens, each in a chunk of its own
 MAX_EVENT_BYTES = 16 * MIB
+_BYTES_A_TOKEN = 2048  # several times what a chunk takes
+_MAX_RAW_BYTES = MIB
+
+_Count = Annotated[int, Meta(ge=-(2**53), le=2**53)]  # beyond these, arithmetic on it would overflow
 
 
 class _Function(Struct):
@@ -19,6 +24,7 @@ class _Function(Struct):
 
 class _CallPart(Struct):
     index: int | None = None
+    id: str | None = None
     function: _Function | None = None
 
 
@@ -36,24 +42,33 @@ class _Choice(Struct, gc=False):
 
 
 class _Details(Struct):
-    cached_tokens: int | None = None
-    reasoning_tokens: int | None = None
+    cached_tokens: _Count | None = None
+    reasoning_tokens: _Count | None = None
 
 
 class _Usage(Struct):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    prompt_cache_hit_tokens: int | None = None
+    prompt_tokens: _Count | None = None
+    completion_tokens: _Count | None = None
+    prompt_cache_hit_tokens: _Count | None = None
     prompt_tokens_details: _Details | None = None
     completion_tokens_details: _Details | None = None
 
 
 class _Timings(Struct):
-    cache_n: int | None = None
-    draft_n: int | None = None
-    draft_n_accepted: int | None = None
+    cache_n: _Count | None = None
+    draft_n: _Count | None = None
+    draft_n_accepted: _Count | None = None
     prompt_per_second: float | None = None
     predicted_per_second: float | None = None
+
+
+class Prefill(Struct):
+    """How far llama.cpp has read a prompt, which it tells a request that has `return_progress`."""
+
+    total: _Count = 0
+    cache: _Count = 0
+    processed: _Count = 0
+    time_ms: float = 0
 
 
 class _Event(Struct, gc=False):
@@ -61,6 +76,7 @@ class _Event(Struct, gc=False):
     model: str | None = None
     usage: _Usage | None = None
     timings: _Timings | None = None
+    prompt_progress: Prefill | None = None
     error: Any = None
 
 
@@ -71,7 +87,7 @@ def error_text(body: bytes) -> str:
     """The message in an error body, however deep the server nested it."""
     try:
         found = msgspec.json.decode(body)
-    except (msgspec.MsgspecError, UnicodeDecodeError):
+    except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError):
         found = body.decode(errors="replace")
     while isinstance(found, dict) and (inner := found.get("error") or found.get("message")):
         found = inner
@@ -79,8 +95,24 @@ def error_text(body: bytes) -> str:
 
 
 class ReplyReader:
-    def __init__(self) -> None:
+    def __init__(
+        self,
+        max_tokens: int | None = None,
+        *,
+        keeps_raw: bool = False,
+        on_prefill: Callable[[Prefill], None] | None = None,
+    ) -> None:
         self.reply = Reply()
+        self.events = 0
+        self.moved_ms = 0.0  # when something last came that was not padding
+        self.has_ended = False
+        self.wait_asked_s: float | None = None
+        self._limit_bytes = MAX_REPLY_BYTES
+        if max_tokens and max_tokens > 0:
+            self._limit_bytes = min(MAX_EVENT_BYTES + max_tokens * _BYTES_A_TOKEN, MAX_REPLY_BYTES)
+        self._raw = bytearray() if keeps_raw else None
+        self._on_prefill = on_prefill
+        self._prefilled = 0
         self._unread = bytearray()
         self._size = 0
         self._content: list[str] = []
@@ -91,11 +123,11 @@ class ReplyReader:
         self._characters = 0
         self._first_characters = 0  # those of the first chunk
         self._last_token_ms = 0.0
-        self.events = 0
 
     def feed(self, data: bytes, at_ms: float) -> None:
         """Take the next bytes of a server-sent event stream."""
         self._size += len(data)
+        self._keep(data)
         *lines, unfinished = data.split(b"\n")
         if lines and self._unread:
             lines[0] = bytes(self._unread) + lines[0]
@@ -104,15 +136,35 @@ class ReplyReader:
         for line in lines:
             if line.startswith(b"data:"):
                 payload = line[5:].strip()
-                if payload not in (b"", b"[DONE]"):
-                    self.take_event(payload, at_ms)
+                if payload == b"[DONE]":
+                    self.has_ended = True
+                elif payload:
+                    self._take_event(payload, at_ms)
             elif line.startswith(b"error:"):  # older llama.cpp, after it has already sent HTTP 200
                 self.fail(ErrorKind.STREAM, error_text(line[6:]))
-        if self._size > MAX_REPLY_BYTES or len(self._unread) > MAX_EVENT_BYTES:
-            self.fail(ErrorKind.TOO_LARGE, "the reply passed the limit of 256 MiB, or 16 MiB in one event")
+        if self._size > self._limit_bytes or len(self._unread) > MAX_EVENT_BYTES:
+            self._fail_as_too_large(self._size)
 
-    def take_event(self, payload: bytes, at_ms: float) -> None:
-        """Take one JSON event, or the whole body of a plain reply."""
+    def take_whole(self, body: bytes, at_ms: float) -> None:
+        """Take the body of a reply that is not streamed."""
+        self._keep(body)
+        if len(body) > MAX_EVENT_BYTES:
+            self._fail_as_too_large(len(body))
+        else:
+            self._take_event(body, at_ms)
+
+    def take_refusal(self, status: int, message: str) -> None:
+        self.reply.http_status = status
+        self.fail(ErrorKind.HTTP, f"HTTP {status}: {message}")
+
+    def _keep(self, data: bytes) -> None:
+        if self._raw is not None and len(self._raw) < _MAX_RAW_BYTES:
+            self._raw += data[:_MAX_RAW_BYTES]
+
+    def _fail_as_too_large(self, size_bytes: int) -> None:
+        self.fail(ErrorKind.TOO_LARGE, f"the reply had not ended after {size_bytes // MIB} MiB")
+
+    def _take_event(self, payload: bytes, at_ms: float) -> None:
         self.events += 1
         try:
             event = _decode_event(payload)
@@ -124,10 +176,14 @@ class ReplyReader:
         self.reply.model = event.model or self.reply.model
         self._usage = event.usage or self._usage
         self._timings = event.timings or self._timings
+        if event.prompt_progress and event.prompt_progress.processed > self._prefilled:
+            self._prefilled, self.moved_ms = event.prompt_progress.processed, at_ms
+            if self._on_prefill:
+                self._on_prefill(event.prompt_progress)
         if event.choices:
             choice = event.choices[0]
             if choice.finish_reason and not self.reply.finish_reason:
-                self.reply.finish_reason = choice.finish_reason
+                self.reply.finish_reason, self.moved_ms = choice.finish_reason, at_ms
                 if choice.finish_reason != "length":  # the end-of-text token is counted, and shows only as this chunk
                     self._last_token_ms = at_ms
             if text := choice.delta or choice.message:
@@ -145,12 +201,10 @@ class ReplyReader:
             self._content.append(text.content)
             characters += len(text.content)
         for position, part in enumerate(text.tool_calls or ()):
-            call = self._calls.setdefault(position if part.index is None else part.index, ToolCall())
-            if part.function:
-                arguments = part.function.arguments or ""
-                call.name += part.function.name or ""
-                call.arguments += arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
+            self._take_call(self._calls.setdefault(position if part.index is None else part.index, ToolCall()), part)
             characters += 1
+        if text.tool_calls or (thought or "").strip() or (text.content or "").strip():
+            self.moved_ms = at_ms
         if characters:
             if not self._chunks:
                 self.reply.ttft_ms, self._first_characters = at_ms, characters
@@ -158,12 +212,24 @@ class ReplyReader:
             self._characters += characters
             self._last_token_ms = at_ms
 
+    @staticmethod
+    def _take_call(call: ToolCall, part: _CallPart) -> None:
+        call.id = call.id or part.id or ""
+        function = part.function or _Function()
+        call.name += function.name or ""
+        if isinstance(function.arguments, str):
+            call.arguments += function.arguments
+        elif function.arguments is not None:
+            call.arguments += msgspec.json.encode(function.arguments).decode()
+            call.arguments_were_text = False
+
     def fail(self, kind: ErrorKind, message: str) -> None:
+        self.has_ended = True
         if self.reply.error is None:
             self.reply.error_kind, self.reply.error = kind, message or "the server gave no reason"
 
     def finish(self, at_ms: float) -> Reply:
-        if self._unread and not self.reply.error:
+        if self._unread and not self.has_ended:
             self.feed(b"\n", at_ms)
         reply, usage, timings = self.reply, self._usage, self._timings
         if reply.finish_reason is None:
@@ -172,6 +238,7 @@ class ReplyReader:
             self.fail(ErrorKind.STREAM, f"the server ended the reply with finish_reason {reply.finish_reason}")
         reply.content, reply.reasoning = "".join(self._content), "".join(self._reasoning)
         reply.tool_calls = list(self._calls.values())
+        reply.raw = self._raw.decode(errors="replace") if self._raw else None
         reply.prompt_tokens, reply.completion_tokens = usage.prompt_tokens, usage.completion_tokens
         reply.reasoning_tokens = (usage.completion_tokens_details or _Details()).reasoning_tokens
         for field, cached in (

@@ -40,11 +40,12 @@ class _Body(httpx.SyncByteStream):
 
 class PlainTransport(httpx.BaseTransport):
     def handle_request(self, request: httpx.Request) -> httpx.Response:
-        timeouts, trace = request.extensions["timeout"], request.extensions.get("trace")
+        timeouts, trace = request.extensions["timeout"], request.extensions["trace"]
         connection = http.client.HTTPConnection(request.url.host, request.url.port or 80, timeouts["connect"])
         try:
             with _as_httpx_errors(httpx.ConnectTimeout):
                 connection.connect()
+            trace("connection.connect_tcp.complete", {"socket": connection.sock})
             with _as_httpx_errors(httpx.ReadTimeout):
                 connection.sock.settimeout(timeouts["read"])
                 connection.putrequest(
@@ -53,8 +54,7 @@ class PlainTransport(httpx.BaseTransport):
                 for name, value in request.headers.raw:
                     connection.putheader(name, value)
                 connection.endheaders()
-                if trace:
-                    trace("http11.send_request_body.started", {})
+                trace("http11.send_request_body.started", {})
                 connection.send(request.read())
                 response = connection.getresponse()
         except BaseException:

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.structs import fields
 
-from orchestrator.registry.schema import Model, Table
+from orchestrator.registry.schema import GateSettings, Model, Table
 from orchestrator.runs.records import fingerprint
 
 # A key that has its default is left out, so that adding a key changes no fingerprint. Format 1 counted these even at
@@ -27,6 +27,11 @@ def configuration_of(model: Model, *, with_gate: bool = False) -> str:
         del counted["gate"]
     template = model.chat_template_file
     return fingerprint(counted, template.read_bytes() if template and template.is_file() else None)
+
+
+def suites_of(settings: GateSettings) -> str:
+    """The fingerprint of what its suite files hold."""
+    return fingerprint([path.read_bytes() for path in settings.suites if path.is_file()])
 
 
 def _counted(table: Table) -> dict[str, Any]:

@@ -51,6 +51,9 @@ class GateSettings(Table, frozen=True):
     max_truncated: Count = 0
     request_timeout_s: Seconds = 1800
     advisory: tuple[str, ...] = ()
+    require: tuple[str, ...] = ()
+    suites: tuple[Path, ...] = ()
+    keep_going: bool = False
 
 
 class EngineSettings(Table, frozen=True):

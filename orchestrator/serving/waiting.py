@@ -24,7 +24,7 @@ def wait_until_ready(server: Server, target: Target, progress: Progress, timeout
     model = target.model
     timeout_s = timeout_s or settings.health_timeout_s() or model.health_timeout_s
     load = _Load(server, target, progress)
-    with Client(server.launch.endpoint, model.stall_timeout_s) as client:
+    with Client(server.launch.endpoint, model.stall_timeout_s, retries=0) as client:
         while not _is_healthy(client):
             if not server.supervisor.alive:
                 raise server.failure()

@@ -2,6 +2,10 @@
 
 from contextlib import nullcontext
 
+from msgspec.structs import replace
+
+from orchestrator.app import last_gate
+from orchestrator.app.plan import Verb
 from orchestrator.app.session import Session
 from orchestrator.app.steps.step import Step
 from orchestrator.errors import Refused
@@ -12,22 +16,33 @@ from orchestrator.reports.cards.material import Contribution, ResultRow
 from orchestrator.serving.headroom import lowest_headroom
 from orchestrator.units import figure, format_seconds
 
+_REUSING = (Verb.BENCH, Verb.RUN, Verb.PROBE)
+
 
 def _run(session: Session) -> GateResult:
+    may_reuse = session.plan.verb in _REUSING and not session.plan.regate
+    result = last_gate.passed(session) if may_reuse else None
+    if result:
+        session.progress.note(f"{result.model}: passed its gate in {result.reused_from}; --regate repeats it")
+        return result
+    last_gate.forget(session)
     watching_memory = lowest_headroom(session.server.launch) if session.server else nullcontext(lambda: None)
     with watching_memory as lowest_mib:
         result = run_gate(
             session.remote.endpoint,
-            session.remote.claims,
+            replace(session.remote.claims, hosted=session.remote.hosted),
             session.settings,
-            rows_path=session.folder.gate_rows,
+            folder=session.folder,
             lowest_headroom_mib=lowest_mib,
             progress=session.progress,
         )
     # Failed requests may be the first sign of a server that is dying, which is an error and not a verdict.
-    session.require_alive(patience_s=1 if "all_answered" in result.blockers else 0)
-    ratio = figure(result.warm_cache_ratio, ".2f")
-    session.progress.note(f"{result.model}: {_verdict(result)}, warm cache ratio {ratio}")
+    session.require_alive(patience_s=0 if result.passed else 1)
+    last_gate.remember(session, result)
+    note = f"{result.model}: {_verdict(result)}"
+    if result.warm_cache_ratio is not None:
+        note += f", warm cache ratio {result.warm_cache_ratio:.2f}"
+    session.progress.note(note)
     return result
 
 
@@ -36,7 +51,9 @@ def _verdict(gate: GateResult) -> str:
 
 
 def _describe(gate: GateResult) -> Contribution:
-    score = f"{gate.correct}/{gate.expected_items} right"
+    if gate.reused_from:
+        return Contribution(f"behind the gate of run {gate.reused_from}")
+    score = f"{gate.correct}/{gate.items} right" if gate.items else "no item asked"
     summary = f"{_verdict(gate)}, {score} on {gate.corpus}"
     if gate.warm_cache_ratio is not None:
         summary += f", warm cache ratio {gate.warm_cache_ratio:.2f}"
@@ -58,6 +75,6 @@ STEP = Step(
     run=_run,
     describe=_describe,
     exit_code=lambda gate: 0 if gate.passed else Refused.exit_code,
-    before_load=lambda settings, progress: suite_for(settings).fetch(progress, for_gate=True),
+    before_load=lambda _, settings, progress: suite_for(settings).fetch(progress, for_gate=True),
     is_gate=True,
 )

@@ -1,5 +1,6 @@
 """The decoding scorecard. To judge speculation it serves the entry a second time, with speculation off."""
 
+from orchestrator.app import last_gate
 from orchestrator.app.session import Session
 from orchestrator.app.steps import gate
 from orchestrator.app.steps.step import Step
@@ -16,6 +17,9 @@ def _run(session: Session) -> ProbeResult:
     model, selected, target = session.remote.endpoint.model, session.plan.probe, session.target
     if session.remote.claims.kind in VECTOR_KINDS:
         return scorecard(model, [no_claim(name, "this model generates no text") for name in selected], selected)
+    if not session.plan.gate and last_gate.passed(session):  # it costs nothing, and the records then cite it
+        gate.STEP.perform(session)
+        session.hand_over()
     obstacle = _obstacle_to_a_control(session)
     paired = obstacle is None and any(name in selected for name in NEED_A_CONTROL)
     found = [no_claim(name, obstacle) for name in GROUPS["speculation"] if obstacle]
@@ -24,7 +28,8 @@ def _run(session: Session) -> ProbeResult:
         speculating = _arm(session, paired=paired)
         found.append(speculation.acceptance(speculating))
     with session.client() as client:
-        found += probe_decoding(client, session.handover, session.settings, selected, session.progress)
+        replies_path = session.folder.probe_replies
+        found += probe_decoding(client, session.handover, session.settings, selected, session.progress, replies_path)
     if paired and target:
         with session.relaunched(target.varied(speculative=Speculative()), session.folder.control) as control:
             found += speculation.paired(speculating, _arm(control, paired=True, is_control=True))

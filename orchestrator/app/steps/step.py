@@ -28,7 +28,8 @@ class Step(Generic[Result]):
     run: Callable[[Session], Result]
     describe: Callable[[Result], Contribution]  # for the card, and for the terminal if it has no view of its own
     exit_code: Callable[[Result], int] = lambda _: 0
-    before_load: Callable[[GateSettings, Progress], None] = lambda *_: None  # work whose failure should cost no load
+    # Work whose failure should cost no load.
+    before_load: Callable[[Plan, GateSettings, Progress], None] = lambda *_: None
     is_gate: bool = False  # gates run first, and one that says no keeps the other steps from running
     needs_text: bool = False  # it is left out for a model that generates none
 

@@ -8,6 +8,7 @@ import typer
 from orchestrator.cli import options as o
 from orchestrator.cli.output import respond
 from orchestrator.cli.progress import reporting
+from orchestrator.errors import BadInput
 
 
 def gate(
@@ -24,8 +25,13 @@ def gate(
     prompt_tokens: o.PromptTokens = None,
     max_tokens: o.MaxTokens = None,
     json_schema: o.JsonSchema = False,
+    suites: o.Suites = None,
     advisory: o.Advisory = None,
+    require: o.Require = None,
+    keep_going: o.KeepGoing = False,
     timeout: o.RequestTimeout = None,
+    spend: o.Spend = False,
+    self_hosted: o.SelfHosted = False,
     junit: o.Junit = None,
     replace: o.Replace = False,
     force: o.Force = False,
@@ -33,10 +39,11 @@ def gate(
     registry: o.RegistryPath = None,
     as_json: o.Json = False,
 ) -> int:
-    """Ask 22 questions, and check that a healthy server is also right.
+    """Check that a healthy server is also right: recall, cache, turns, tools.
 
     \b
       orchestrator gate qwen3-8b-nothink
+      orchestrator gate qwen3-8b --require tool_calls --suite cases.jsonl
       orchestrator gate --url http://spark:8080/v1 --model qwen --reasoning off
     """
     from orchestrator.app import measuring
@@ -45,13 +52,18 @@ def gate(
 
     claims = {"kind": kind, "reasoning": reasoning, "reasoning_budget": reasoning_budget}
     remote = remote_from(name, url, model, api_key_env, **claims)
+    remote = remote and remote.for_measuring(spend=spend, self_hosted=self_hosted)
     flags: dict[str, object] = {
         "corpus": corpus,
         "prompt_tokens": prompt_tokens,
         "max_tokens": max_tokens,
         "json_schema": json_schema,
+        "suites": suites,
+        "advisory": advisory,
+        "require": require,
+        "keep_going": keep_going,
+        "request_timeout_s": timeout,
     }
-    flags |= {"advisory": o.words(advisory), "request_timeout_s": timeout}
     request = request_from([name], remote, assignments, start_from(force, replace), flags)
     with reporting() as progress:
         result = measuring.gate(o.open_project(registry), request, progress, junit=junit)
@@ -67,7 +79,10 @@ def evaluate(
     prompt_tokens: o.PromptTokens = None,
     max_tokens: o.MaxTokens = None,
     json_schema: o.JsonSchema = False,
+    suites: o.Suites = None,
     timeout: o.RequestTimeout = None,
+    spend: o.Spend = False,
+    self_hosted: o.SelfHosted = False,
     resume: o.Resume = False,
     replace: o.Replace = False,
     force: o.Force = False,
@@ -75,19 +90,29 @@ def evaluate(
     registry: o.RegistryPath = None,
     as_json: o.Json = False,
 ) -> int:
-    """Run extract-full: every figure of every filing.
+    """Score your own cases, or extract-full: every figure of every filing.
 
     \b
       orchestrator eval qwen3-8b-nothink --corpus edgar
+      orchestrator eval qwen3-8b-nothink --suite cases.jsonl
     """
     from orchestrator.app import measuring
     from orchestrator.cli.requests import remote_from, request_from, start_from
     from orchestrator.cli.views.results import respond_with
 
     remote = remote_from(name, url, model, api_key_env)
-    flags = {"corpus": corpus, "prompt_tokens": prompt_tokens, "max_tokens": max_tokens, "json_schema": json_schema}
-    start = start_from(force, replace)
-    request = request_from([name], remote, assignments, start, flags | {"request_timeout_s": timeout})
+    remote = remote and remote.for_measuring(spend=spend, self_hosted=self_hosted)
+    if corpus and suites:
+        raise BadInput("usage", "eval scores one suite at a time.", "Give either --corpus or --suite.")
+    flags = {
+        "corpus": corpus,
+        "prompt_tokens": prompt_tokens,
+        "max_tokens": max_tokens,
+        "json_schema": json_schema,
+        "suites": suites,
+        "request_timeout_s": timeout,
+    }
+    request = request_from([name], remote, assignments, start_from(force, replace), flags)
     with reporting() as progress:
         result = measuring.evaluate(o.open_project(registry), request, progress, resume=resume)
     return respond_with(result, as_json)
@@ -120,6 +145,7 @@ def bench(
     resume: o.Resume = False,
     replace: o.Replace = False,
     ignore_gate: o.IgnoreGate = False,
+    regate: o.Regate = False,
     force: o.Force = False,
     assignments: o.Set = None,
     registry: o.RegistryPath = None,
@@ -141,8 +167,8 @@ def bench(
         return respond_with_placeholders(rows, out, as_json)
     remote = remote_from(name, url, model, api_key_env)
     remote = remote and remote.for_measuring(spend=spend, self_hosted=self_hosted, speculative=speculative)
-    flags = {"prompt_tokens": prompt_tokens, "advisory": o.words(advisory), "request_timeout_s": timeout}
-    request = request_from([name], remote, assignments, start_from(force, replace), flags, ignore_gate)
+    flags = {"prompt_tokens": prompt_tokens, "advisory": advisory, "request_timeout_s": timeout}
+    request = request_from([name], remote, assignments, start_from(force, replace), flags, ignore_gate, regate)
     with reporting() as progress:
         project = o.open_project(registry)
         result = measuring.bench(project, request, progress, grid, gate_url=with_gate, resume=resume, out=out)
@@ -179,6 +205,7 @@ def probe(
     spend: o.Spend = False,
     self_hosted: o.SelfHosted = False,
     replace: o.Replace = False,
+    regate: o.Regate = False,
     force: o.Force = False,
     assignments: o.Set = None,
     registry: o.RegistryPath = None,
@@ -196,7 +223,7 @@ def probe(
     remote = remote_from(name, url, model, api_key_env)
     remote = remote and remote.for_measuring(spend=spend, self_hosted=self_hosted)
     flags = {"prompt_tokens": prompt_tokens, "max_tokens": max_tokens}
-    request = request_from([name], remote, assignments, start_from(force, replace), flags)
+    request = request_from([name], remote, assignments, start_from(force, replace), flags, regate=regate)
     with reporting() as progress:
         result = measuring.probe(o.open_project(registry), request, progress, o.words(only))
     return respond_with(result, as_json)
@@ -207,6 +234,7 @@ def run(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
     replace: o.Replace = False,
     ignore_gate: o.IgnoreGate = False,
+    regate: o.Regate = False,
     force: o.Force = False,
     assignments: o.Set = None,
     registry: o.RegistryPath = None,
@@ -225,7 +253,7 @@ def run(
     from orchestrator.cli.views.results import respond_with
 
     tool = Tool(command, stdout_to_stderr=as_json)
-    request = request_from([name], None, assignments, start_from(force, replace), {}, ignore_gate)
+    request = request_from([name], None, assignments, start_from(force, replace), {}, ignore_gate, regate)
     with reporting(live=False) as progress:  # a live line would fight with the tool's output
         result = measuring.run_tool(o.open_project(registry), request, progress, tool)
     if tool.exit_code is None:

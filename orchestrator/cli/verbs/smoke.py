@@ -20,6 +20,9 @@ def smoke(
     resume: o.Resume = False,
     corpus: o.CorpusName = None,
     prompt_tokens: o.PromptTokens = None,
+    suites: o.Suites = None,
+    require: o.Require = None,
+    keep_going: o.KeepGoing = False,
     junit: o.Junit = None,
     preset: o.Preset = None,
     lengths: o.Lengths = None,
@@ -60,7 +63,13 @@ def smoke(
     grid = grid_from(preset, lengths, contents, streams, repeats=repeats, output_tokens=output_tokens)
     if bench and not grid:
         grid = PRESETS["quick"]
-    flags = {"corpus": corpus, "prompt_tokens": prompt_tokens}
+    flags = {
+        "corpus": corpus,
+        "prompt_tokens": prompt_tokens,
+        "suites": suites,
+        "require": require,
+        "keep_going": keep_going,
+    }
     start = start_from(force, replace, health_timeout)
     request = request_from(names or [], None, assignments, start, flags, ignore_gate)
     plan = smoking.plan_smoke(project, request, full=full, grid=grid, resume=resume)

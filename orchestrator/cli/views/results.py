@@ -17,6 +17,7 @@ from orchestrator.measure.bench.sweep import BenchResult
 from orchestrator.measure.gate.result import Check, GateResult
 from orchestrator.measure.probe.dimensions import ProbeResult
 from orchestrator.measure.suites.evaluation import EvalResult
+from orchestrator.measure.suites.own.suite import OwnCases
 from orchestrator.reports import bench_table
 from orchestrator.reports.cards.material import NOTHING
 from orchestrator.reports.comparison import Comparison
@@ -25,6 +26,7 @@ from orchestrator.runs.records import encode, to_plain
 from orchestrator.units import figure, format_mib, format_seconds
 
 _MISSES_SHOWN = 4
+_ABOUT_FILINGS = ("whole filing", "statements only", "misses")
 
 
 def respond_with(run: RunResult, as_json: bool) -> int:
@@ -80,6 +82,24 @@ def _show_gate(gate: GateResult) -> None:
     _show_checks(gate.checks)
     word = verdict("PASS" if gate.passed else "FAIL")
     say("\n", word, (f"  {gate.model}", "bold"), f", corpus {gate.corpus}, {format_seconds(gate.wall_s)}")
+    _show_scope(gate)
+
+
+def _show_scope(gate: GateResult) -> None:
+    """What the verdict covers, and what it does not."""
+    stopped = gate.stopped_early or ""
+    if stopped and "all_answered" not in gate.blockers:
+        stopped += "; --keep-going goes on"
+    lines = {
+        "Proven": ", ".join(gate.proven),
+        "Waived": ", ".join(gate.waived),
+        "Not shown": ", ".join(gate.untested),
+        "Stopped": stopped,
+        "Not taken": ", ".join(gate.refused_fields),
+    }
+    for label, text in lines.items():
+        if text:
+            say((f"  {label}: ", "green" if label == "Proven" else "yellow"), text)
 
 
 def _show_eval(name: str, suite: EvalResult, _: EntryFolder) -> None:
@@ -88,6 +108,7 @@ def _show_eval(name: str, suite: EvalResult, _: EntryFolder) -> None:
     if len(suite.misses) > _MISSES_SHOWN:
         misses += f" and {len(suite.misses) - _MISSES_SHOWN} more"
     say((f"{name}: {suite.suite}, corpus {suite.corpus}", "bold"))
+    is_own = suite.suite == OwnCases.name
     rows = {
         "accuracy": f"{suite.accuracy:.1%} ({suite.correct}/{suite.items}), {interval}",
         "whole filing": f"{suite.full_correct}/{suite.full}",
@@ -100,7 +121,9 @@ def _show_eval(name: str, suite: EvalResult, _: EntryFolder) -> None:
         "wall clock": format_seconds(suite.wall_s),
         "misses": misses,
     }
-    table(None, [row for row in rows.items() if row[1]])
+    table(None, [(key, text) for key, text in rows.items() if text and not (is_own and key in _ABOUT_FILINGS)])
+    for failure in suite.failures if is_own else ():
+        say(f"\n{failure}")
     say()
 
 
@@ -172,8 +195,9 @@ def _smoke_row(entry: EntryResult) -> list[Styled]:
     word = {0: "PASS", Refused.exit_code: "FAIL"}.get(entry.outcome.exit_code, "ERROR")
     gated, memory = [NOTHING] * 4, [NOTHING] * 2
     if gate := entry.gate:
-        proven = figure(gate.warm_cache_ratio, ".2f"), figure(gate.longest_prompt_tokens, ",")
-        gated = [f"{gate.items}/{gate.expected_items}", str(gate.correct), *proven]
+        recalled = gate.longest_prompt_tokens if gate.documents else None  # older gates planted no codes
+        proven = f"{recalled:,}" if recalled else NOTHING, figure(gate.warm_cache_ratio, ".2f")
+        gated = [*proven, f"{gate.items}/{gate.expected_items}", str(gate.correct)]
     if entry.launch and entry.launch.observed:
         memory = [format_mib(entry.launch.kv_mib), format_mib(entry.launch.headroom_mib)]
     return [entry.name, verdict(word), *gated, *memory]
@@ -183,14 +207,16 @@ def _show_smoke(run: RunResult) -> None:
     say()
     for entry in run.entries:
         _show_steps(run, entry)
-        if entry.gate and entry.gate.notable_checks:
+        if entry.gate:
             say((f"{entry.name}, corpus {entry.gate.corpus}", "bold"))
-            _show_checks(entry.gate.notable_checks)
+            _show_scope(entry.gate)
+            if entry.gate.notable_checks:
+                _show_checks(entry.gate.notable_checks)
             say()
         if error := entry.outcome.exception:
             show_error(error)
             say()
-    table(("Model", "Gate", "Items", "Right", "Warm", "Prompt", "KV", "Headroom"), map(_smoke_row, run.entries))
+    table(("Model", "Gate", "Recalled", "Warm", "Items", "Right", "KV", "Headroom"), map(_smoke_row, run.entries))
     _show_overrides(run)
     for label, path in [("Run", run.run_dir), *(("Card", card) for card in run.cards)]:
         shortest = str(path).removeprefix(f"{Path.cwd()}{os.sep}")

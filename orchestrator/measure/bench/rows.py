@@ -10,6 +10,7 @@ from orchestrator.errors import BadInput
 from orchestrator.measure.bench.batch import Batch, total_drafts
 from orchestrator.measure.bench.grid import Cell, Grid
 from orchestrator.measure.handover import GateSummary, Handover
+from orchestrator.measure.leaks import has_think_tag
 from orchestrator.measure.statistics import median
 from orchestrator.runs.records import decode
 from orchestrator.textfile import read_text_file
@@ -98,7 +99,7 @@ def measured_row(cell: Cell, batches: Sequence[Batch], handover: Handover, drift
         accepted_token_ratio=f"{drafts.accepted / drafts.drafted:.3f}" if drafts and drafts.drafted else UNKNOWN,
         requests=len(replies),
         errors=len(replies) - len(good),
-        think_tag_leaks=sum(reply.leaks_think_tag for reply in good),
+        think_tag_leaks=sum(has_think_tag(reply.content) for reply in good),
         drift=drift,
         quality_parity=_PARITY_BY_GATE[gate.passed] if gate else "unverified",
         gate=gate,

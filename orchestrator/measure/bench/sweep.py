@@ -57,7 +57,7 @@ def run_grid(handover: Handover, grid: Grid, requests_path: Path, progress: Prog
     wanted = [(cell, repeat, False) for cell in cells for repeat in range(grid.repeats)]
     wanted += [(cells[0], repeat, True) for repeat in range(grid.repeats)]
     have = {(old.prompt_shape, old.repeat, old.is_drift_repeat) for old in done}
-    with Client(handover, timeout_s) as client:
+    with Client(handover, timeout_s, retries=0) as client:  # a second try would hide the wait before it
         counter = TokenCounter(client)
         progress.working(f"{handover.model}: bench, warming up")
         _measure(client, counter, handover, _WARM_UP, [grid.seed])

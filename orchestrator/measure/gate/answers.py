@@ -3,21 +3,27 @@
 import re
 
 from orchestrator.endpoint.reply import Reply
-from orchestrator.measure.gate.evidence import NOTHING_ANSWERED, Evidence, Finding, pass_if, quoted
+from orchestrator.measure.gate.evidence import NOT_REACHED, NOTHING_ANSWERED, Evidence, Finding, Reading, pass_if
 from orchestrator.measure.gate.thinking import ran_out_of_budget
+from orchestrator.measure.statistics import wilson_interval
+from orchestrator.measure.suites.asking import Row
 from orchestrator.measure.suites.numbers import read_number
-
-_RULES = r"-=_*#. "  # drawn in long runs by healthy Markdown
-_DEGENERATE = re.compile(
-    rf"\ufffd|([^{_RULES}])\1{{23}}|(?![{_RULES}|:]{{8}})(.{{2,80}}?)\2{{11}}|(.)\3{{199}}", re.DOTALL
-)
+from orchestrator.textfile import quoted
 
 
 def all_answered(evidence: Evidence) -> Finding:
     count = f"{len(evidence.answered)} of {evidence.expected_items} items answered"
-    if failed := [row for row in evidence.rows if row.reply.error]:
-        fix = "Read the server's log; for a slow box, raise gate.request_timeout_s."
-        return Finding("fail", f"{count}; {failed[0].id} ({failed[0].reply.error_kind}): {failed[0].reply.error}", fix)
+    fix = "Read the server's log; for a slow box, raise gate.request_timeout_s."
+    asked = {"81 / 9": evidence.division_streamed or Reply()}
+    asked |= {row.id: row.reply for reading in evidence.readings for row in reading.rows + reading.recall_rows}
+    for name, reply in asked.items():
+        if reply.error:
+            return Finding("fail", f"{count}; {name} ({reply.error_kind}): {reply.error}", fix)
+    gone = [exchange for exchange in evidence.exchanges if exchange.reply.server_is_gone]
+    if gone:
+        return Finding("fail", f"{count}; the server stopped answering in {gone[0].check}: {gone[0].reply.error}", fix)
+    if not evidence.readings:
+        return NOT_REACHED
     if len(evidence.answered) < evidence.expected_items:
         return Finding("fail", f"{count}; stopped early: {evidence.stopped_early}")
     return Finding("pass", count)
@@ -44,38 +50,53 @@ def truncation(evidence: Evidence) -> Finding:
     return pass_if(count <= settings.max_truncated, detail, fix)
 
 
-def degenerate_text(evidence: Evidence) -> Finding:
-    if not evidence.replies:
-        return NOTHING_ANSWERED
-    for reply in evidence.replies:
-        if found := _DEGENERATE.search(reply.content) or _DEGENERATE.search(reply.reasoning):
-            return Finding("fail", f"a reply holds {quoted(found[0], 30)}", "Try an f16 KV cache, then another quant.")
-    return Finding("pass", "no long repeats or broken characters")
+def _finished(rows: list[Row]) -> list[Row]:
+    return [row for row in rows if not (row.reply.error or row.truncated)]
+
+
+def _score(rows: list[Row]) -> tuple[int, int]:
+    finished = _finished(rows)
+    return sum(row.score == "correct" for row in finished), len(finished)
 
 
 def accuracy(evidence: Evidence) -> Finding:
-    finished = [row for row in evidence.answered if not row.truncated]
+    """The floor holds for all items together, and for each document as far as its few items can show."""
+    (right, finished), floor = _score(evidence.rows), evidence.settings.min_accuracy
     if not finished:
         return Finding("unknown", "no answer was finished")
-    right = sum(row.score == "correct" for row in finished)
-    scale = sum(row.score == "scale_error" for row in finished)
-    floor = evidence.settings.min_accuracy
-    detail = f"{right} of {len(finished)} right, {scale} off by scale (floor: {floor:.0%})"
-    fix = "Read gate-rows.jsonl; suspect the quant, the KV types or the template."
-    return pass_if(right / len(finished) >= floor, detail, fix)
+    scores = [(reading, *_score(reading.rows)) for reading in evidence.readings if _finished(reading.rows)]
+    each = ", ".join(f"{reading.name} {good} of {count}" for reading, good, count in scores)
+    scale = sum(row.score == "scale_error" for row in evidence.rows)
+    detail = f"{right} of {finished} right ({each}), {scale} off by scale (floor: {floor:.0%})"
+    low = [reading for reading, good, count in scores if good / count < floor]
+    clearly_low = any((wilson_interval(good, count) or (0, 1))[1] < floor for _, good, count in scores)
+    if right / finished < floor or clearly_low:
+        return _low_accuracy(detail, low)
+    if low:
+        return Finding("warn", f"{detail}; {low[0].name} is below it, by no more than chance")
+    return Finding("pass", detail)
+
+
+def _low_accuracy(detail: str, low: list[Reading]) -> Finding:
+    if all(reading.was_recalled for reading in low):
+        detail += "; the server reads its prompt, so the model may be too weak for these questions"
+        return Finding("fail", detail, "If this model is known to be small, make accuracy advisory and require recall.")
+    return Finding("fail", detail, "Read gate-rows.jsonl; suspect the quant, the KV types or the template.")
 
 
 def dividend_echo(evidence: Evidence) -> Finding:
     reply = evidence.division_streamed or Reply()
     if reply.error or not reply.content.strip():
-        return Finding("unknown", f"81 / 9 got no answer: {reply.error or 'it was empty'}")
+        reason = "max_tokens cut it off" if reply.is_cut_off else "it was empty"
+        return Finding("unknown", f"81 / 9 got no answer: {reply.error or reason}")
     result = read_number(re.sub(r"81\s*(?:/|÷|\\div|divided by)\s*9", "", reply.content))
     if result == 9:
         return Finding("pass", "81 / 9 = 9")
     if result == 81:
         fix = 'Reported with thinking off: try reasoning = "on".'
         return Finding("fail", "81 / 9 was answered with the dividend, 81", fix)
-    return Finding("fail", f"81 / 9 was answered with {quoted(reply.content)}", "Suspect the quant or the KV types.")
+    fix = "Suspect the quant or the KV types. For a model too small to divide, make dividend_echo advisory."
+    return Finding("fail", f"81 / 9 was answered with {quoted(reply.content)}", fix)
 
 
 def says_the_same(first: Reply, second: Reply) -> bool:

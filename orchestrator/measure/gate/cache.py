@@ -1,27 +1,30 @@
 """Checks on the prompt cache. Without it every question reads the whole filing again."""
 
 from orchestrator.endpoint.reply import Reply
-from orchestrator.measure.gate.evidence import Evidence, Finding
+from orchestrator.measure.gate.advice import Trouble, fix_for
+from orchestrator.measure.gate.evidence import Evidence, Finding, Reading
 from orchestrator.measure.statistics import median
 from orchestrator.measure.suites.speeds import speeds
 from orchestrator.units import format_seconds
 
 WARM_ROWS_TO_GIVE_UP = 3
 _QUESTION_TOKENS = 96  # the part of a warm prompt that is new
-_PREAMBLE_TOKENS = 128  # the template's own opening, which every prompt shares
-_LARGEST_UBATCH = 4096
+PREAMBLE_TOKENS = 128  # the template's own opening, which every prompt shares
+LARGEST_UBATCH = 4096
 _SUITE_ITEMS = 121
+_SHORTEST_TIMED_MS = 500
+_NO_SAVING = 0.2
 
 
 def _warm_replies(evidence: Evidence) -> list[Reply]:
-    return [row.reply for row in evidence.answered if row.warm and row.reply.cached_tokens is not None]
+    return [row.reply for row in evidence.answered if row.warm and row.reply.cached_share is not None]
 
 
 def _reused_the_document(reply: Reply, evidence: Evidence) -> bool:
-    return (reply.cached_tokens or 0) > _PREAMBLE_TOKENS + evidence.shared_opening_tokens
+    return (reply.cached_tokens or 0) > PREAMBLE_TOKENS + evidence.shared_opening_tokens
 
 
-def _step_tokens(evidence: Evidence) -> int:
+def step_tokens(evidence: Evidence) -> int:
     """How much of a cached prompt a healthy server of this kind reads again."""
     return max(evidence.claims.reread_tokens or 0, evidence.facts.block_tokens or 0)
 
@@ -31,7 +34,7 @@ def shows_no_reuse(evidence: Evidence) -> bool:
     warm = _warm_replies(evidence)
     if len(warm) < WARM_ROWS_TO_GIVE_UP or any(_reused_the_document(reply, evidence) for reply in warm):
         return False
-    shortest_to_judge = _step_tokens(evidence) + _QUESTION_TOKENS + _PREAMBLE_TOKENS
+    shortest_to_judge = step_tokens(evidence) + _QUESTION_TOKENS + PREAMBLE_TOKENS
     return all((reply.prompt_tokens or 0) > shortest_to_judge for reply in warm)
 
 
@@ -41,8 +44,9 @@ def prompt_cache(evidence: Evidence) -> Finding:
     if ratio is None:
         if not any(row.warm for row in evidence.answered):
             return Finding("unknown", "no warm row was answered")
-        fix = "vLLM needs --enable-prompt-tokens-details."
-        return Finding("unknown", "the server reports no cached-token counts", fix)
+        if any(row.reply.cached_tokens is not None for row in evidence.answered if row.warm):
+            return Finding("unknown", "its cached-token counts cannot be true")
+        return _by_timing(evidence)
     detail = f"warm median {ratio:.2f} (needs {wanted:.2f}), overall {found.overall_cache_ratio:.2%}"
     detail += f", {gap:,} tokens re-read"
     if ratio >= wanted:
@@ -51,8 +55,7 @@ def prompt_cache(evidence: Evidence) -> Finding:
         each_s = (median(reply.e2e_ms for reply in warm) or 0) / 1000
         each, total = format_seconds(each_s), format_seconds(each_s * _SUITE_ITEMS)
         cost = f"at {each} a question, the {_SUITE_ITEMS}-item suite would take about {total}"
-        fix = "Check that prompt caching is not switched off, then try a newer pin: some cannot reuse a model's prefix."
-        return Finding("fail", f"no reuse: {detail}; {cost}", fix)
+        return Finding("fail", f"no reuse: {detail}; {cost}", fix_for(Trouble.NO_REUSE, evidence))
 
     prompt, block = median(reply.prompt_tokens for reply in warm) or 1, evidence.facts.block_tokens or 0
     if block and prompt - gap >= 2 * block and ratio + block / prompt >= wanted:
@@ -60,14 +63,37 @@ def prompt_cache(evidence: Evidence) -> Finding:
     # Behind a URL we do not know the ubatch, so any steady gap up to the largest in use may be one.
     gaps = [(reply.prompt_tokens or 0) - (reply.cached_tokens or 0) for reply in warm]
     steady = evidence.claims.model_path is None and max(gaps) - min(gaps) <= _QUESTION_TOKENS
-    step = _step_tokens(evidence)
+    step = step_tokens(evidence)
     if not step and steady and _reused_the_document(warm[0], evidence):
-        step = _LARGEST_UBATCH
-    if step and gap <= step + _QUESTION_TOKENS + _PREAMBLE_TOKENS and wanted < 1:
-        enough = round(2 * max(gap, _step_tokens(evidence)) / (1 - wanted))
+        step = LARGEST_UBATCH
+    if step and gap <= step + _QUESTION_TOKENS + PREAMBLE_TOKENS and wanted < 1:
+        enough = round(2 * max(gap, step_tokens(evidence)) / (1 - wanted))
         detail = f"it re-reads one ubatch or block, and the prompt is too short to judge: {detail}"
         return Finding("unknown", detail, f"Set gate.prompt_tokens to {enough} or more.")
     return Finding("fail", f"partial reuse: {detail}", "Check that nothing else is using the server's slots.")
+
+
+def _time_saved(reading: Reading) -> float | None:
+    """The share of a cold prompt's wait that a warm one is spared. None if the cold wait is too short to tell by."""
+    cold_ms = median(row.reply.ttft_ms for row in reading.answered if not row.warm)
+    warm_ms = median(row.reply.ttft_ms for row in reading.answered if row.warm)
+    if cold_ms is None or warm_ms is None or cold_ms < _SHORTEST_TIMED_MS:
+        return None
+    return max(1 - warm_ms / cold_ms, 0)
+
+
+def _by_timing(evidence: Evidence) -> Finding:
+    """For a server that counts no cached tokens. A wait also has fixed costs, so this errs low."""
+    no_counts, wanted = "the server reports no cached-token counts", evidence.settings.min_cache_ratio
+    saved = min((share for share in map(_time_saved, evidence.readings) if share is not None), default=None)
+    if saved is None:
+        return Finding("unknown", no_counts, fix_for(Trouble.NO_CACHE_COUNTS, evidence))
+    detail = f"{no_counts}; by the clock, a warm prompt saves {saved:.0%} of the wait (needs {wanted:.0%})"
+    if saved >= wanted:
+        return Finding("pass", detail)
+    if saved < _NO_SAVING:
+        return Finding("fail", f"no reuse: {detail}", fix_for(Trouble.NO_REUSE, evidence))
+    return Finding("unknown", detail, fix_for(Trouble.NO_CACHE_COUNTS, evidence))
 
 
 def cold_rows(evidence: Evidence) -> Finding:

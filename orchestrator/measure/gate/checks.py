@@ -3,52 +3,94 @@
 from collections.abc import Callable
 
 from orchestrator.errors import BadInput, did_you_mean
-from orchestrator.measure.gate import answers, cache, server, thinking
-from orchestrator.measure.gate.evidence import Evidence, Finding
+from orchestrator.measure.gate import (
+    answers,
+    cache,
+    conversation,
+    counters,
+    isolation,
+    own_cases,
+    recall,
+    server,
+    text,
+    thinking,
+    tools,
+)
+from orchestrator.measure.gate.asker import Asker
+from orchestrator.measure.gate.evidence import NOT_REACHED, Evidence, Finding
 from orchestrator.measure.gate.result import Check
 from orchestrator.registry.schema import GateSettings
 
-CHECKS: tuple[Callable[[Evidence], Finding], ...] = (
+# These judge whatever has been gathered, and so can fail before any document is read.
+SHORT_CHECKS: tuple[Callable[[Evidence], Finding], ...] = (
     answers.all_answered,
     server.model_identity,
     server.context,
     server.gpu_offload,
     server.headroom,
-    server.decode_speed,
     thinking.chat_template,
     thinking.thinking_switch,
     thinking.reasoning,
-    thinking.think_tags,
+    text.think_tags,
+    text.degenerate_text,
+    answers.stream_agreement,
+    answers.dividend_echo,
+    counters.prompt_length,
+)
+# These ask questions of their own, in rounds from the cheapest. A failure ends the gate after its round.
+EXERCISES: tuple[tuple[Callable[[Asker], Finding], ...], ...] = (
+    (conversation.multi_turn, tools.tool_calls),
+    (isolation.isolation,),
+    (own_cases.suite,),
+)
+DOCUMENT_CHECKS: tuple[Callable[[Evidence], Finding], ...] = (
+    server.decode_speed,
     thinking.reasoning_budget,
     thinking.empty_at_budget,
     answers.empty_answers,
     answers.truncation,
-    answers.stream_agreement,
     cache.cold_rows,
     cache.prompt_cache,
-    answers.degenerate_text,
-    answers.dividend_echo,
+    recall.recall,
     answers.accuracy,
 )
 VECTOR_CHECKS = (server.model_identity, server.gpu_offload, server.headroom)
-_MAY_BE_ADVISORY = [*(check.__name__ for check in CHECKS if check is not answers.all_answered), "repeatable"]
+NAMES = [check.__name__ for checks in (SHORT_CHECKS, *EXERCISES, DOCUMENT_CHECKS) for check in checks]
 
 
 def validate(settings: GateSettings) -> None:
-    for name in settings.advisory:
-        if name not in _MAY_BE_ADVISORY:
-            message = f"{name} is not a check that can be advisory."
-            raise BadInput("unknown_check", message, did_you_mean(name, _MAY_BE_ADVISORY))
+    known = [*NAMES, "repeatable"]
+    _require_among(settings.require, known, "required")
+    _require_among(settings.advisory, [name for name in known if name != "all_answered"], "advisory")
 
 
-def as_checks(findings: dict[str, Finding], settings: GateSettings) -> list[Check]:
-    checks = []
-    for name, found in findings.items():
-        advisory = name in settings.advisory
-        status = "warn" if advisory and found.status in ("fail", "unknown") else found.status
-        checks.append(Check(name=name, status=status, detail=found.detail, fix=found.fix, advisory=advisory))
-    return checks
+def _require_among(names: tuple[str, ...], allowed: list[str], role: str) -> None:
+    for name in names:
+        if name not in allowed:
+            raise BadInput("unknown_check", f"{name} is not a check that can be {role}.", did_you_mean(name, allowed))
 
 
 def judge(evidence: Evidence) -> list[Check]:
-    return as_checks({check.__name__: check(evidence) for check in CHECKS}, evidence.settings)
+    findings = dict.fromkeys(NAMES, NOT_REACHED) | evidence.findings
+    ready = SHORT_CHECKS + DOCUMENT_CHECKS if evidence.readings else SHORT_CHECKS
+    findings |= {check.__name__: check(evidence) for check in ready}
+    return as_checks(findings, evidence)
+
+
+def as_checks(findings: dict[str, Finding], evidence: Evidence) -> list[Check]:
+    return [_as_check(name, found, evidence) for name, found in findings.items()]
+
+
+def _as_check(name: str, found: Finding, evidence: Evidence) -> Check:
+    status, detail, settings = found.status, found.detail, evidence.settings
+    is_excused = found.excused_by is not None and evidence.waives(found.excused_by)
+    advisory = name not in settings.require and (name in settings.advisory or is_excused)
+    if advisory and status in ("fail", "unknown"):
+        status = "warn"
+    if name in settings.require and status in ("warn", "skipped") and _had_its_turn(name, evidence):
+        status, detail = "fail", f"required, but {detail}"
+    return Check(name=name, status=status, detail=detail, fix=found.fix, advisory=advisory)
+
+
+def _had_its_turn(name: str, evidence: Evidence) -> bool:
+    return name in evidence.findings or evidence.is_complete

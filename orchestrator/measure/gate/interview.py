@@ -1,29 +1,28 @@
-"""Gather the evidence from a live endpoint, stopping as soon as more of it could not change the verdict."""
+"""Gather the evidence from a live endpoint, cheapest first, and stop once more of it could not change the verdict."""
 
+import random
 import time
 from collections.abc import Callable
-from pathlib import Path
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from orchestrator.endpoint.address import Endpoint
 from orchestrator.endpoint.client import Client
-from orchestrator.endpoint.facts import read_facts, render_prompt, require_reachable
-from orchestrator.endpoint.reply import ErrorKind
+from orchestrator.endpoint.facts import read_facts, render_prompt
+from orchestrator.endpoint.listing import require_access, require_reachable
+from orchestrator.endpoint.reply import Reply
 from orchestrator.endpoint.tokens import TokenCounter
-from orchestrator.measure.gate import answers, cache, checks, server, thinking, vectors
-from orchestrator.measure.gate.evidence import Claims, Evidence
-from orchestrator.measure.gate.result import Check, GateResult
-from orchestrator.measure.suites import suite_for
-from orchestrator.measure.suites.asking import ask, request_fields, short_reply_tokens
+from orchestrator.measure.gate import answers, checks, documents, text, thinking, vectors
+from orchestrator.measure.gate.asker import Asker, user
+from orchestrator.measure.gate.evidence import Claims, Evidence, Finding, Reading
+from orchestrator.measure.gate.result import Check, DocumentResult, GateResult
 from orchestrator.measure.suites.numbers import NumberScorer
 from orchestrator.measure.suites.speeds import speeds
 from orchestrator.progress import SILENT, Progress
 from orchestrator.registry.schema import VECTOR_KINDS, GateSettings
-from orchestrator.runs.records import append_row
+from orchestrator.runs.folders import EntryFolder
 
-_DIVISION = "What is 81 / 9? Reply with the number only."
-_ERRORS_TO_GIVE_UP = 3
+_DIVISION = user("What is 81 / 9? Reply with the number only.")
 
 
 def run_gate(
@@ -31,76 +30,86 @@ def run_gate(
     claims: Claims,
     settings: GateSettings,
     *,
-    rows_path: Path | None = None,
+    folder: EntryFolder | None = None,
     lowest_headroom_mib: Callable[[], float | None] = lambda: None,
     progress: Progress = SILENT,
+    seed: int | None = None,
 ) -> GateResult:
+    """A `seed` fixes the codes and the documents' first lines, and so must not be used twice on one server."""
     checks.validate(settings)
     started = time.monotonic()
+    if folder:  # from an attempt that was broken off
+        folder.gate_rows.unlink(missing_ok=True)
+        folder.gate_replies.unlink(missing_ok=True)
     with Client(endpoint, settings.request_timeout_s) as client:
         require_reachable(client)
         evidence = Evidence(model=endpoint.model, claims=claims, settings=settings, facts=read_facts(client))
+
+        def judge() -> list[Check]:
+            text.look_up_tags(client, evidence)
+            evidence.lowest_headroom_mib = lowest_headroom_mib()
+            return checks.judge(evidence)
+
         if claims.kind in VECTOR_KINDS:
             evidence.lowest_headroom_mib = lowest_headroom_mib()
-            return _vector_gate(client, evidence, started)
-        if rows_path:
-            rows_path.unlink(missing_ok=True)
-        progress.working(f"{endpoint.model}: gate, template and 81 / 9")
-        _ask_short_questions(client, evidence)
-        _ask_cases(client, evidence, rows_path, progress)
-        _count_reasoning(client, evidence)
-    evidence.lowest_headroom_mib = lowest_headroom_mib()
-    right = sum(row.score == "correct" for row in evidence.rows)
-    return _result(evidence, checks.judge(evidence), len(evidence.answered), right, started)
+            result = _vector_gate(client, evidence)
+        else:
+            _interview(Asker(client, evidence, random.Random(seed), progress, folder), judge)
+            right = sum(row.score == "correct" for row in evidence.rows)
+            result = _result(evidence, judge(), len(evidence.answered), right)
+    return replace(result, refused_fields=sorted(client.refused_fields), wall_s=round(time.monotonic() - started, 1))
 
 
-def _ask_short_questions(client: Client, evidence: Evidence) -> None:
-    if client.endpoint.system_prompt:
-        evidence.shared_opening_tokens = TokenCounter(client).count(client.endpoint.system_prompt)
-    evidence.rendered = render_prompt(client, _DIVISION)
-    evidence.rendered_on = render_prompt(client, _DIVISION, chat_template_kwargs={"enable_thinking": True})
-    evidence.rendered_off = render_prompt(client, _DIVISION, chat_template_kwargs={"enable_thinking": False})
-    max_tokens = short_reply_tokens(evidence.settings, evidence.facts.ctx_per_slot)
-    fields = request_fields(evidence.settings, max_tokens, NumberScorer())
-    streamed = evidence.division_streamed = client.chat(_DIVISION, **fields)
-    if streamed.error_kind is ErrorKind.TIMEOUT:
+def _interview(asker: Asker, judge: Callable[[], list[Check]]) -> None:
+    evidence = asker.evidence
+
+    def stops(among: list[str] | None = None) -> bool:
+        failed = [check.name for check in judge() if check.status == "fail" and check.name in (among or checks.NAMES)]
+        if any(exchange.reply.server_is_gone for exchange in evidence.exchanges):
+            evidence.stopped_early = "the server stopped answering"
+        elif failed and not evidence.settings.keep_going:
+            evidence.stopped_early = f"{', '.join(failed)} failed before any document was read"
+        return evidence.stopped_early is not None
+
+    _ask_division(asker)
+    if stops(among=["all_answered", "gpu_offload"]):  # with these even short questions are slow, or get no answer
         return
-    evidence.division_plain = client.chat(_DIVISION, stream=False, **fields)
+    planted = documents.prepare(asker)
+    for exercises in checks.EXERCISES:
+        for exercise in exercises:
+            if not stops(among=["all_answered"]):
+                evidence.findings[exercise.__name__] = exercise(asker)
+        if stops():
+            return
+    for document in planted:
+        documents.read(asker, document)
+    _count_reasoning(asker.client, evidence)
+    evidence.is_complete = evidence.stopped_early is None
+
+
+def _ask_division(asker: Asker) -> None:
+    client, evidence = asker.client, asker.evidence
+    asker.working("template and 81 / 9")
+
+    def ask(stream: bool) -> Reply:
+        return asker.ask("dividend_echo", [_DIVISION], NumberScorer(), stream=stream)
+
+    streamed = evidence.division_streamed = ask(stream=True)
+    require_access(client.endpoint, streamed.http_status)
+    if streamed.server_is_gone:
+        return
+    if evidence.facts.ctx_per_slot is None:  # a router loads a model for its first request, and knows it only then
+        evidence.facts = read_facts(client)
+    evidence.division_plain = ask(stream=False)
     if not streamed.error and not answers.says_the_same(streamed, evidence.division_plain):
         # The first was read cold and the second from the cache, and that alone can tip a close token.
-        evidence.division_streamed = client.chat(_DIVISION, **fields)
-
-
-def _ask_cases(client: Client, evidence: Evidence, rows_path: Path | None, progress: Progress) -> None:
-    documents = suite_for(evidence.settings).documents(client, evidence.facts.ctx_per_slot, progress, for_gate=True)
-    evidence.expected_items = sum(len(document.cases) for document in documents)
-    for document in documents:
-        for position, case in enumerate(document.cases):
-            evidence.stopped_early = _reason_to_stop(evidence)
-            if evidence.stopped_early:
-                return
-            warm = position > 0
-            doing = case.label if warm else f"{case.label} (cold: reading the document)"
-            progress.working(f"{evidence.model}: gate, {doing}", len(evidence.rows), evidence.expected_items)
-            evidence.rows.append(ask(client, document, case, evidence.settings, warm=warm))
-            if rows_path:
-                append_row(rows_path, evidence.rows[-1])
-
-
-def _reason_to_stop(evidence: Evidence) -> str | None:
-    settings, division = evidence.settings, evidence.division_streamed
-    if division and division.error_kind is ErrorKind.TIMEOUT:
-        return f"a one-line question timed out: {division.error}"
-    if "gpu_offload" not in settings.advisory and server.gpu_offload(evidence).status == "fail":
-        return "the model is not on the GPU"
-    failed = [row.reply for row in evidence.rows if row.reply.error]
-    if len(failed) >= _ERRORS_TO_GIVE_UP or any(reply.server_is_gone for reply in failed):
-        return "the server is failing requests"
-    if "prompt_cache" not in settings.advisory and settings.min_cache_ratio and cache.shows_no_reuse(evidence):
-        return "the prompt cache is not reused"
-    if "truncation" not in settings.advisory and answers.truncation(evidence).status == "fail":
-        return "too many answers were cut off"
-    return None
+        evidence.division_streamed = ask(stream=True)
+    if client.endpoint.system_prompt:
+        evidence.shared_opening_tokens = TokenCounter(client).count(client.endpoint.system_prompt)
+    messages = client.endpoint.with_system_prompt([_DIVISION])
+    evidence.rendered = render_prompt(client, messages)
+    evidence.rendered_on = render_prompt(client, messages, chat_template_kwargs={"enable_thinking": True})
+    evidence.rendered_off = render_prompt(client, messages, chat_template_kwargs={"enable_thinking": False})
 
 
 def _count_reasoning(client: Client, evidence: Evidence) -> None:
@@ -114,28 +123,44 @@ def _count_reasoning(client: Client, evidence: Evidence) -> None:
         evidence.longest_reasoning_tokens = max(counter.count(reply.reasoning) for reply in replies)
 
 
-def _vector_gate(client: Client, evidence: Evidence, started: float) -> GateResult:
+def _vector_gate(client: Client, evidence: Evidence) -> GateResult:
     scores, reversed_first = vectors.gather(client, evidence.claims.kind)
     findings = vectors.judge(scores, reversed_first, evidence.settings.min_accuracy)
     findings |= {check.__name__: check(evidence) for check in checks.VECTOR_CHECKS}
-    evidence.expected_items = len(scores)
+    wanted = [*evidence.settings.require, *["suite"] * bool(evidence.settings.suites)]
+    findings |= {name: Finding("skipped", "this model generates no text") for name in wanted if name not in findings}
+    evidence.expected_items, evidence.is_complete = len(scores), True
     good = vectors.usable(scores)
     right = sum(related > unrelated for related, unrelated in good)
-    return _result(evidence, checks.as_checks(findings, evidence.settings), len(good), right, started)
+    return _result(evidence, checks.as_checks(findings, evidence), len(good), right)
 
 
-def _result(evidence: Evidence, judged: list[Check], answered: int, right: int, started: float) -> GateResult:
+def _result(evidence: Evidence, judged: list[Check], answered: int, right: int) -> GateResult:
+    proven = replace(speeds(evidence.rows), longest_prompt_tokens=evidence.longest_proven_tokens)
     return GateResult(
-        **asdict(speeds(evidence.rows)),
-        passed=not any(check.blocks for check in judged),
+        **asdict(proven),
+        passed=evidence.is_complete and not any(check.blocks for check in judged),
         model=evidence.model,
         corpus=evidence.settings.corpus,
         items=answered,
         expected_items=evidence.expected_items,
         correct=right,
         checks=judged,
+        documents=list(map(_document_result, evidence.readings)),
+        suite_failures=evidence.suite_failures,
         settings=evidence.settings,
         template_sha256=thinking.template_sha256(evidence),
         stopped_early=evidence.stopped_early,
-        wall_s=round(time.monotonic() - started, 1),
+        wall_s=0,
+    )
+
+
+def _document_result(reading: Reading) -> DocumentResult:
+    return DocumentResult(
+        name=reading.name,
+        sent_tokens=reading.sent_tokens,
+        prompt_tokens=reading.prompt_tokens,
+        items=len(reading.rows),
+        correct=sum(row.score == "correct" for row in reading.rows),
+        recalled=reading.found_at,
     )

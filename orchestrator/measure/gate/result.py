@@ -4,8 +4,10 @@ from typing import Literal
 
 from msgspec import Struct
 
+from orchestrator.measure.suites.asking import Miss
 from orchestrator.measure.suites.speeds import Speeds
 from orchestrator.registry.schema import GateSettings
+from orchestrator.units import figure
 
 Status = Literal["pass", "fail", "warn", "unknown", "skipped"]
 
@@ -22,7 +24,18 @@ class Check(Struct, frozen=True, kw_only=True):
         return self.status in ("fail", "unknown")
 
 
+class DocumentResult(Struct, frozen=True, kw_only=True):
+    name: str
+    sent_tokens: int | None  # of its text, by the server's tokenizer
+    prompt_tokens: int | None  # as the server reported them
+    items: int
+    correct: int
+    recalled: dict[str, bool]  # by depth
+
+
 class GateResult(Speeds, frozen=True, kw_only=True):
+    """`longest_prompt_tokens` counts only a document whose codes were all recalled."""
+
     passed: bool
     model: str
     corpus: str
@@ -30,14 +43,44 @@ class GateResult(Speeds, frozen=True, kw_only=True):
     expected_items: int
     correct: int
     checks: list[Check]
+    documents: list[DocumentResult] = []
+    suite_failures: list[Miss] = []
     settings: GateSettings
     template_sha256: str | None
     stopped_early: str | None
+    refused_fields: list[str] = []  # request fields that the server does not take, and that were left out or renamed
+    reused_from: str | None = None  # the run in which it was passed, if that is not this one
     wall_s: float
 
     @property
     def blockers(self) -> list[str]:
         return [check.name for check in self.checks if check.blocks]
+
+    @property
+    def proven(self) -> list[str]:
+        """What the server was seen to do."""
+        passed = {check.name for check in self.checks if check.status == "pass"}
+        proofs = {
+            "recall": f"recall at {figure(self.longest_prompt_tokens, ',')} tokens",
+            "prompt_cache": "the prompt cache",
+            "multi_turn": "turns",
+            "isolation": "parallel requests",
+            "tool_calls": "tool calls",
+            "suite": "your cases",
+            "accuracy": "accuracy",
+        }
+        return [proof for name, proof in proofs.items() if name in passed]
+
+    @property
+    def waived(self) -> list[str]:
+        """The checks that would have failed the gate if they were not advisory."""
+        return [check.name for check in self.checks if check.advisory and check.status == "warn"]
+
+    @property
+    def untested(self) -> list[str]:
+        """Uses of the server about which this gate says nothing."""
+        uses = [check for check in self.checks if check.name in ("multi_turn", "isolation", "tool_calls")]
+        return [check.name for check in uses if check.status in ("skipped", "warn") and check.name not in self.waived]
 
     @property
     def notable_checks(self) -> list[Check]:

@@ -2,6 +2,7 @@
 
 from pathlib import PurePath
 
+from orchestrator.endpoint.listing import is_same_model
 from orchestrator.measure.gate.evidence import Evidence, Finding, pass_if
 from orchestrator.measure.gate.result import Status
 from orchestrator.measure.suites.speeds import speeds
@@ -11,10 +12,9 @@ from orchestrator.units import figure, format_mib
 def model_identity(evidence: Evidence) -> Finding:
     model, facts, launched = evidence.model, evidence.facts, evidence.claims.model_path
     fix = "Another server may hold the port; check the model's name."
-    # A hosted API answers under a dated name, such as NAME-2026-07-31.
-    named = {reply.model for reply in evidence.replies if reply.model}
-    strangers = sorted(name for name in named if name != model and not name.startswith(f"{model}-20"))
-    if facts.model_ids and model not in facts.model_ids:
+    named = {reply.model for reply in evidence.replies + evidence.replies_for() if reply.model}
+    strangers = sorted(name for name in named if not is_same_model(model, name) and name not in facts.other_names)
+    if facts.model_ids and not any(is_same_model(model, name) for name in facts.model_ids + facts.other_names):
         return Finding("fail", f"asked for {model}, but the server lists {', '.join(facts.model_ids[:3])}", fix)
     if strangers:
         return Finding("fail", f"asked for {model}, but {strangers[0]} answered", fix)
@@ -25,7 +25,7 @@ def model_identity(evidence: Evidence) -> Finding:
 
 def context(evidence: Evidence) -> Finding:
     asked, served = evidence.claims.ctx_per_slot, evidence.facts.ctx_per_slot
-    longest = speeds(evidence.rows).longest_prompt_tokens
+    longest = evidence.longest_proven_tokens
     detail = f"{figure(served, ',')} tokens a slot"
     if longest:
         detail += f"; longest prompt proven: {longest:,}"

@@ -4,7 +4,7 @@ import hashlib
 from pathlib import PurePath
 
 from orchestrator.endpoint.reply import Reply
-from orchestrator.measure.gate.evidence import NOTHING_ANSWERED, Claims, Evidence, Finding, pass_if, quoted
+from orchestrator.measure.gate.evidence import NOTHING_ANSWERED, Claims, Evidence, Finding, pass_if
 
 _TAG_TOKENS = 8  # closing the thought takes a few tokens beyond the budget
 
@@ -48,6 +48,8 @@ def thinking_switch(evidence: Evidence) -> Finding:
 
 def reasoning(evidence: Evidence) -> Finding:
     declared, replies = evidence.claims.reasoning, [row.reply for row in evidence.answered]
+    if declared == "off":  # one reply that reasons is too many, whatever was asked
+        replies = evidence.replies + evidence.replies_for("recall", "multi_turn", "isolation", "tool_calls")
     thought = [reply for reply in replies if reply.reasoning.strip() or reply.reasoning_tokens]
     detail = f"declared {declared}; {len(thought)} of {len(replies)} replies reasoned"
     if thought and thought[0].reasoning_field:
@@ -59,15 +61,6 @@ def reasoning(evidence: Evidence) -> Finding:
     if declared == "on" and len(thought) < len(replies) / 2:
         return Finding("fail", detail, "Check that the template thinks, and reasoning_format or reasoning_parser.")
     return Finding("pass", detail)
-
-
-def think_tags(evidence: Evidence) -> Finding:
-    if not evidence.replies:
-        return NOTHING_ANSWERED
-    if leaks := [reply for reply in evidence.replies if reply.leaks_think_tag]:
-        detail = f"{len(leaks)} replies have a think tag in content, such as {quoted(leaks[0].content)}"
-        return Finding("fail", detail, 'Set reasoning_format = "deepseek", or reasoning_parser on vLLM.')
-    return Finding("pass", "none in content")
 
 
 def reasoning_budget(evidence: Evidence) -> Finding:

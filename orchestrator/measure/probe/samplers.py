@@ -32,6 +32,8 @@ class _Draws:
         reply = self._client.chat(_PROMPT, **fixed_length(tokens, self._hosted), **fields)
         if reply.error:
             raise _Rejected(reply.error)
+        if refused := self._client.refused_fields & fields.keys():
+            raise _Rejected(f"the server refuses {', '.join(sorted(refused))}")
         return reply.reasoning + reply.content
 
     def varies(self, seed: int | None = None, **fields: Any) -> bool:

@@ -1,6 +1,5 @@
 """What a JSON schema costs in time and in accuracy, and whether replies really keep to it."""
 
-import json
 import secrets
 from typing import Any
 
@@ -10,6 +9,7 @@ from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.reply import Reply
 from orchestrator.measure.handover import PARITY_SHARE, Handover
 from orchestrator.measure.probe.dimensions import Dimension, measured, no_claim
+from orchestrator.measure.schemas import is_valid
 from orchestrator.measure.statistics import median, ratio
 from orchestrator.measure.suites import suite_for
 from orchestrator.measure.suites.asking import Row, ask, json_schema
@@ -19,16 +19,6 @@ from orchestrator.registry.schema import GateSettings
 _REPEATS = 5
 _PROMPT = "Describe a small town as JSON, with its name, its population and whether it is on the coast."
 _NOTICEABLE_MS = 100
-
-
-def is_valid(text: str, schema: dict[str, Any]) -> bool:
-    import jsonschema
-
-    try:
-        jsonschema.validate(json.loads(text), schema)
-    except (ValueError, RecursionError, jsonschema.ValidationError):
-        return False
-    return True
 
 
 def _town_schema(extra_field: str = "coastal") -> dict[str, Any]:
@@ -96,7 +86,7 @@ def quality(client: Client, handover: Handover, settings: GateSettings, progress
                 rows.append(ask(client, document, case, replace(settings, json_schema=use_schema), warm=bool(held)))
                 if rows[-1].reply.error:
                     return no_claim("structured_quality", f"a request failed: {rows[-1].reply.error}")
-            valid += is_valid(held[-1].reply.content, case.scorer.schema)
+            valid += is_valid(held[-1].reply.content, case.scorer.schema or {})
     held_right, free_right = (sum(row.score == "correct" for row in rows) for rows in (held, free))
     detail = f"{valid} of {len(held)} replies valid; {held_right} right with the schema, {free_right} without"
     problem = valid < len(held) or free_right - held_right > PARITY_SHARE * len(held)

@@ -2,14 +2,17 @@
 
 import re
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
 from orchestrator.endpoint.client import Client
-from orchestrator.endpoint.reply import Reply
+from orchestrator.endpoint.reply import Exchange, Reply, ToolCall
+from orchestrator.measure.leaks import TOOL_MARKUP
 from orchestrator.measure.probe.dimensions import Dimension, measured, no_claim
-from orchestrator.measure.probe.structured import is_valid
+from orchestrator.measure.schemas import is_valid
+from orchestrator.runs.records import write_rows
 
 
 def _object(**properties: dict[str, Any]) -> dict[str, Any]:
@@ -25,9 +28,7 @@ _TOOLS = [
     {"type": "function", "function": {"name": name, "description": name.replace("_", " "), "parameters": parameters}}
     for name, parameters in _PARAMETERS.items()
 ]
-_MARKUP = re.compile(
-    r'</?tool_call|<function[= ]|\[TOOL_CALLS\]|DSML|tool\u2581call|"name":\s*"(?:get_weather|book_room)"'
-)
+_MARKUP = re.compile(rf'{TOOL_MARKUP.pattern}|"name":\s*"(?:get_weather|book_room)"')
 _CALL_AS_CODE = re.compile(r"(?:get_weather|book_room)\(")
 
 
@@ -46,13 +47,16 @@ _CASES = {
 }
 
 
+def _is_well_formed(call: ToolCall) -> bool:
+    return call.arguments_were_text and call.name in _PARAMETERS and is_valid(call.arguments, _PARAMETERS[call.name])
+
+
 def outcome(reply: Reply, expected: tuple[str, ...]) -> str:
     # Reasoning may name a call that it is about to make; markup there counts only if the call never came.
     hidden = not reply.tool_calls and _MARKUP.search(reply.reasoning)
     if hidden or _MARKUP.search(reply.content) or _CALL_AS_CODE.search(reply.content):
         return "leaked"
-    valid = (call.name in _PARAMETERS and is_valid(call.arguments, _PARAMETERS[call.name]) for call in reply.tool_calls)
-    if reply.error or not all(valid):
+    if reply.error or not all(map(_is_well_formed, reply.tool_calls)):
         return "malformed"
     made = tuple(call.name for call in reply.tool_calls)
     if made == expected:
@@ -60,9 +64,15 @@ def outcome(reply: Reply, expected: tuple[str, ...]) -> str:
     return "missed" if len(made) <= len(expected) else "unwanted"
 
 
-def tool_calls(client: Client, max_tokens: int) -> Dimension:
+def tool_calls(client: Client, max_tokens: int, replies_path: Path | None) -> Dimension:
     fields = {"tools": _TOOLS, "parallel_tool_calls": True, "temperature": 0, "max_tokens": max_tokens}
-    replies = {name: client.chat(case.prompt, stream=case.stream, **fields) for name, case in _CASES.items()}
+    requests = {
+        name: fields | {"messages": client.endpoint.messages(case.prompt), "stream": case.stream}
+        for name, case in _CASES.items()
+    }
+    replies = {name: client.complete(request) for name, request in requests.items()}
+    if replies_path:
+        write_rows(replies_path, [Exchange(f"tool_calls, {name}", requests[name], replies[name]) for name in _CASES])
     if all(reply.error for reply in replies.values()):
         return no_claim("tool_calls", f"the server refuses tools: {replies['single'].error}")
     outcomes = {name: outcome(reply, _CASES[name].calls) for name, reply in replies.items()}

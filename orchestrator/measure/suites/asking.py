@@ -1,15 +1,19 @@
 """Ask one case, and score the reply."""
 
+from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct
 
 from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.reply import Reply
+from orchestrator.endpoint.stream import Prefill
 from orchestrator.measure.suites.suite import Case, Document, Mode, Score, Scorer
 from orchestrator.registry.schema import GateSettings
+from orchestrator.textfile import quoted
 
 SEED = 42
+_SHOWN_CHARACTERS = 200
 
 
 class Row(Struct, frozen=True, kw_only=True):
@@ -26,7 +30,28 @@ class Row(Struct, frozen=True, kw_only=True):
 
     @property
     def truncated(self) -> bool:
-        return self.reply.finish_reason == "length"
+        return self.reply.is_cut_off
+
+
+class Miss(Struct, frozen=True):
+    """A case that was not answered as expected, in words."""
+
+    id: str
+    asked: str
+    expected: str
+    came: str
+
+    @classmethod
+    def of(cls, case: Case, row: Row) -> "Miss":
+        came = quoted(str(row.value), _SHOWN_CHARACTERS) if row.value is not None else "no answer"
+        if row.reply.error:
+            came = f"an error: {row.reply.error}"
+        elif row.truncated:
+            came += ", cut off by max_tokens"
+        return cls(case.id, quoted(case.question), str(case.expected), came)
+
+    def __str__(self) -> str:
+        return f"{self.id}: {self.asked}\n  expected {self.expected}\n  got {self.came}"
 
 
 def json_schema(schema: dict[str, Any]) -> dict[str, Any]:
@@ -39,15 +64,26 @@ def short_reply_tokens(settings: GateSettings, context: int | None) -> int:
     return min(settings.max_tokens, context // 2) if context else settings.max_tokens
 
 
-def request_fields(settings: GateSettings, max_tokens: int, scorer: Scorer) -> dict[str, Any]:
+def request_fields(settings: GateSettings, max_tokens: int, scorer: Scorer | None = None) -> dict[str, Any]:
     fields = {"temperature": 0, "seed": SEED, "max_tokens": max_tokens}
-    return fields | json_schema(scorer.schema) if settings.json_schema else fields
+    if settings.json_schema and scorer and scorer.schema:
+        return fields | json_schema(scorer.schema)
+    return fields
 
 
-def ask(client: Client, document: Document, case: Case, settings: GateSettings, *, warm: bool) -> Row:
-    reply = client.chat(document.prompt(case), **request_fields(settings, document.max_tokens, case.scorer))
-    broke_off = reply.error or reply.finish_reason == "length"  # it may end in half a number
-    answer = None if broke_off else case.scorer.read(reply)
+def ask(
+    client: Client,
+    document: Document,
+    case: Case,
+    settings: GateSettings,
+    *,
+    warm: bool,
+    on_prefill: Callable[[Prefill], None] | None = None,
+) -> Row:
+    fields = request_fields(settings, document.max_tokens, case.scorer)
+    fields["messages"] = client.endpoint.messages(document.prompt(case))
+    reply = client.complete(fields | case.request, on_prefill)
+    answer = None if reply.error else case.scorer.read(reply)
     return Row(
         id=case.id,
         corpus=settings.corpus,
@@ -55,6 +91,6 @@ def ask(client: Client, document: Document, case: Case, settings: GateSettings, 
         warm=warm,
         expected=case.expected,
         value=answer,
-        score="no_number" if answer is None else case.scorer.score(answer, case.expected),
+        score="no_number" if answer is None else case.scorer.score(reply, case.expected),
         reply=reply,
     )

@@ -2,9 +2,9 @@
 
 import math
 import re
-from typing import Any
 
 from orchestrator.endpoint.reply import Reply
+from orchestrator.measure.schemas import answer_schema
 from orchestrator.measure.suites.suite import Score
 
 TOLERANCE = 0.005
@@ -60,22 +60,19 @@ def _value(match: re.Match[str]) -> float | None:
 class NumberScorer:
     """Right is within 0.5%. An answer in thousands or millions is told apart from one that is simply wrong."""
 
-    def __init__(self) -> None:
-        number = {"type": "string", "pattern": r"^-?[0-9]{1,15}(\.[0-9]{1,2})?$"}
-        self.schema: dict[str, Any] = {
-            "type": "object",
-            "properties": {"answer": number},
-            "required": ["answer"],
-            "additionalProperties": False,
-        }
+    schema = answer_schema(r"^-?[0-9]{1,15}(\.[0-9]{1,2})?$")
 
     def read(self, reply: Reply) -> float | None:
-        return read_number(reply.content)
+        return None if reply.is_cut_off else read_number(reply.content)  # it may end in half a number
 
-    def score(self, answer: float, expected: float) -> Score:
-        def near(factor: float) -> bool:
-            return abs(answer * factor - expected) <= abs(expected) * TOLERANCE
+    def score(self, reply: Reply, expected: float) -> Score:
+        return score_number(self.read(reply) or 0, expected)
 
-        if near(1):
-            return "correct"
-        return "scale_error" if any(map(near, (1e3, 1e6, 1e-3, 1e-6))) else "wrong"
+
+def score_number(answer: float, expected: float) -> Score:
+    def near(factor: float) -> bool:
+        return abs(answer * factor - expected) <= abs(expected) * TOLERANCE
+
+    if near(1):
+        return "correct"
+    return "scale_error" if any(map(near, (1e3, 1e6, 1e-3, 1e-6))) else "wrong"

@@ -26,9 +26,9 @@ def speeds(rows: Sequence[Row]) -> Speeds:
     cold = [row.reply for row in answered if not row.warm]
     warm = [row.reply for row in answered if row.warm]
     counted = [
-        (row.warm, row.reply.cached_tokens, row.reply.prompt_tokens)
+        (row.warm, row.reply.cached_tokens or 0, row.reply.prompt_tokens or 0)
         for row in answered
-        if row.reply.cached_tokens is not None and row.reply.prompt_tokens
+        if row.reply.cached_share is not None
     ]
     prompt_tokens = sum(prompt for _, _, prompt in counted)
     return Speeds(

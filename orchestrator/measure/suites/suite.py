@@ -1,6 +1,6 @@
 """What a suite is made of: documents, the cases asked of each, and the scorers that judge the replies."""
 
-import secrets
+import random
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Literal, Protocol
 
@@ -16,12 +16,15 @@ Mode = Literal["full", "section", "too_long"]  # how much of a document fits the
 
 
 class Scorer(Protocol):
-    schema: dict[str, Any]  # what `gate.json_schema` holds an answer to
+    @property
+    def schema(self) -> dict[str, Any] | None:
+        """What `gate.json_schema` holds an answer to."""
 
     def read(self, reply: Reply) -> float | str | None:
-        """The answer in a finished reply, if it has one."""
+        """The answer in a reply, if it has one."""
 
-    def score(self, answer: Any, expected: Any) -> Score: ...
+    def score(self, reply: Reply, expected: Any) -> Score:
+        """Asked only of a reply that has an answer."""
 
 
 class Case(Struct, frozen=True, kw_only=True):
@@ -30,10 +33,11 @@ class Case(Struct, frozen=True, kw_only=True):
     question: str
     expected: float | str
     scorer: Scorer
+    request: dict[str, Any] = {}  # fields of its own, which win over the usual ones
 
 
-def fresh_line() -> str:
-    return f"{secrets.randbelow(10**8):08}"
+def fresh_line(chance: random.Random | None = None) -> str:
+    return f"{(chance or random.SystemRandom()).randrange(10**8):08}"
 
 
 class Document(Struct, frozen=True, kw_only=True):
@@ -57,6 +61,11 @@ class Suite(ABC):
 
     def __init__(self, settings: GateSettings) -> None:
         self.settings = settings
+
+    @property
+    def corpus(self) -> str:
+        """Where its documents come from, which every result names."""
+        return self.settings.corpus
 
     def fetch(self, progress: Progress, *, for_gate: bool) -> None:  # noqa: B027 - most suites need nothing
         """Get whatever it needs from elsewhere. This runs before the load, so that a failure costs none."""

@@ -1,0 +1,22 @@
+"""Does the server read the whole of a long prompt? Any working model can find a code in it."""
+
+from orchestrator.measure.gate.evidence import Evidence, Finding
+from orchestrator.measure.suites.recall import DEPTHS
+
+
+def recall(evidence: Evidence) -> Finding:
+    readings = evidence.readings
+    losses = [f"{reading.label} lost the {_listed(reading.lost_depths)}" for reading in readings if reading.lost_depths]
+    recalled = [reading.label for reading in readings if reading.was_recalled]
+    proof = f"the {_listed(list(DEPTHS))} of {_listed(recalled)}"
+    if losses:
+        detail = "; ".join(losses) + f"; found {proof}" * bool(recalled)
+        fix = "Suspect RoPE or YaRN flags, a quantised KV cache, or a cut prompt. gate-replies.jsonl has the replies."
+        return Finding("fail", detail, fix, excused_by="accuracy")
+    if len(recalled) < len(readings):  # all_answered says why
+        return Finding("skipped", "the gate stopped before every code was asked for")
+    return Finding("pass", f"found the codes at {proof}")
+
+
+def _listed(words: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
