@@ -1,5 +1,6 @@
 """The one HTTP client for a served model. A failed request is a Reply with an error, never an exception."""
 
+import json
 import time
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
@@ -164,8 +165,8 @@ class Client:
     def ask_json(self, path: str, body: object = None, timeout_s: float | None = None) -> dict[str, Any]:
         """The object at an optional path, or an empty one from a server that lacks it."""
         try:
-            found = msgspec.json.decode(self.ask_text(path, body, timeout_s).removeprefix("\ufeff"))
-        except (msgspec.MsgspecError, RecursionError):
+            found = json.loads(self.ask_text(path, body, timeout_s).removeprefix("\ufeff"))
+        except (ValueError, RecursionError):
             return {}
         return found if isinstance(found, dict) else {}
 

@@ -68,7 +68,7 @@ def read_facts(client: Client) -> ServerFacts:
     listed_context = next(filter(None, (_count(model.get(key)) for key in _CONTEXT_KEYS)), None)
     cache = _vllm_cache_labels(client)
     return ServerFacts(
-        model_ids=[str(listed.get("id")) for listed in models],
+        model_ids=[_text(str(listed.get("id"))) or "" for listed in models],
         other_names=list(filter(None, map(_text, other_names))),
         model_path=_text(props.get("model_path")) or _text(model.get("root")),
         software=software,
@@ -164,7 +164,9 @@ def draft_counters(client: Client) -> DraftCounters | None:
 
 
 def _text(value: object) -> str | None:
-    return value if value and isinstance(value, str) else None
+    if not (value and isinstance(value, str)):
+        return None
+    return value.encode(errors="replace").decode()  # JSON can spell half a character, which no record could hold
 
 
 def _count(value: object) -> int | None:

@@ -8,7 +8,7 @@ from orchestrator import api
 from orchestrator.errors import BadInput, Failure, Refused
 from orchestrator.host.processes import wait_until
 from tests.support import fake_engine
-from tests.support.scripted import changing
+from tests.support.scripted import is_item, when
 
 GRID = api.Grid(lengths=(256,), contents=("prose",), streams=(1,), repeats=1, output_tokens=4)
 
@@ -64,7 +64,7 @@ def test_what_is_served_with_overrides_stays_off_the_card(fake):
 def test_an_endpoint_is_recorded_and_needs_no_readable_registry(fake, scripted):
     fake.registry_path.write_text("not TOML")
     assert api.gate(scripted().endpoint).passed
-    wrong = scripted(answer=changing(content="12")).endpoint
+    wrong = scripted(answer=when(is_item, content="12")).endpoint
     with pytest.raises(Refused, match="accuracy"):
         api.bench(wrong, GRID)
     assert api.bench(wrong, GRID, ignore_gate=True).rows[0].quality_parity == "gate-failed"

@@ -75,8 +75,8 @@ class Word:
     def read(self, reply):
         return reply.content.strip() or None
 
-    def score(self, answer, expected):
-        return "correct" if answer == expected else "wrong"
+    def score(self, reply, expected):
+        return "correct" if self.read(reply) == expected else "wrong"
 
 
 class Capitals(Suite):
@@ -92,7 +92,9 @@ class Capitals(Suite):
 
 def geographer(body):
     answers = {"France": "Paris", "Peru": "Lima", "Norway": "Bergen", "Kenya": ""}
-    return next(({"content": city} for land, city in answers.items() if land in prompt_of(body)), right_answer(body))
+    return next(
+        ({"content": city} for land, city in answers.items() if f"of {land}?" in prompt_of(body)), right_answer(body)
+    )
 
 
 def test_a_suite_takes_one_file_and_one_line(project, scripted, monkeypatch):

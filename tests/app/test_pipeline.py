@@ -55,7 +55,7 @@ def test_one_failure_does_not_stop_the_next(pair):
 
 
 def test_resume_skips_finished_work_and_refuses_a_changed_configuration(pair):
-    with fake_engine.hold(pair, "fake", after_requests=5):
+    with fake_engine.hold(pair, "fake", after_items=5):
         crashed = pair.start("smoke", "fake")
         assert wait_until(lambda: list(pair.state.glob("runs/*/fake/gate-rows.jsonl")), 60)
         assert pair.error("smoke", "--resume", code=2)["cause"] == "run_active"
@@ -79,7 +79,7 @@ def test_resume_skips_finished_work_and_refuses_a_changed_configuration(pair):
 
 
 def test_a_detached_run_is_followed_by_status_and_ended_by_stop(pair):
-    with fake_engine.hold(pair, "fake", after_requests=5):
+    with fake_engine.hold(pair, "fake", after_items=5):
         started = pair.json("smoke", "fake", "--detach")
         assert pair.json("status")["runs"][0]["state"] == "running"
     assert wait_until(lambda: not pair.processes(), 60)

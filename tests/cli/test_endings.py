@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.project import COMMAND
+from tests.support.project import COMMAND, detail
 from tests.support.scripted import changing
 
 WHAT_IF = ["fit", "--box", "gb10", "--kv-size", "1GiB", "--compute-size", "1GiB", "--weights-size"]
@@ -32,12 +32,9 @@ def test_an_unexpected_exception_is_exit_3_with_json_and_a_saved_traceback(proje
     assert "Traceback" not in in_words.stderr
 
 
-def test_a_count_that_no_float_holds_is_not_a_verdict(project, scripted):
+def test_a_count_that_no_float_holds_is_the_servers_fault(project, scripted):
     server = scripted(answer=changing(content="several chunks", tokens=10**400))
-    done = project.call("gate", *server.flags, "--json")
-    assert done.returncode == 3
-    assert json.loads(done.stdout)["error"]["cause"] == "internal_error"
-    assert project.json("status")["runs"][0]["state"] == "interrupted"
+    assert "completion_tokens" in detail(project.json("gate", *server.flags, code=1), "all_answered")
 
 
 @pytest.mark.parametrize(

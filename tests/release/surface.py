@@ -9,7 +9,7 @@ import typer
 
 from orchestrator import api, errors
 from orchestrator.cli.main import build_app
-from orchestrator.measure.gate.checks import CHECKS
+from orchestrator.measure.gate.checks import NAMES
 from orchestrator.registry.schema import EngineSettings, GateSettings, ModelSettings, Sampling, Speculative
 from tests.support import fake_engine
 from tests.support.filings import annual_report
@@ -74,7 +74,7 @@ def registry_keys():
 
 
 def check_names():
-    return [check.__name__ for check in CHECKS]
+    return NAMES
 
 
 def python_names():

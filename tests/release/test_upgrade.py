@@ -26,7 +26,7 @@ def as_released(tmp_path_factory):
 def test_a_run_that_the_release_left_interrupted_resumes(project, as_released):
     fake_engine.install(project)
     project.model("fake-nothink", extends="fake", reasoning="off", primary=True)
-    with fake_engine.hold(project, "fake", after_requests=30):  # part-way through its eval
+    with fake_engine.hold(project, "fake", after_items=30):  # part-way through its eval
         crashed = project.start("smoke", "fake", "--full", env=os.environ | as_released)
         assert wait_until(lambda: list(project.state.glob("runs/*/fake/eval-rows.jsonl")), 90)
         crashed.kill()

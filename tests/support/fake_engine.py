@@ -23,9 +23,9 @@ def install(project, fault="", **keys):
 
 
 @contextmanager
-def hold(project, name, after_requests):
-    """Keep this entry's server from answering more than so many requests, so that a test meets a run half-way."""
+def hold(project, name, after_items):
+    """Keep this entry's server from answering more than so many items, so that a test meets a run half-way."""
     marker = project.path / f"hold-{name}"
-    marker.write_text(str(after_requests))
+    marker.write_text(str(after_items))
     yield
     marker.unlink()

@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from tests.support.scripted import ScriptedServer, changing, right_answer
+from tests.support.scripted import ScriptedServer, changing, is_item, right_answer
 
 _SHARER = """
 import mmap, sys, time
@@ -22,10 +22,10 @@ time.sleep(600)
 
 def _paced(answer, name):
     """A benchmark is slow enough to be timed on a busy machine, and `fake_engine.hold` can keep the rest waiting."""
-    requests, hold = count(), Path(f"hold-{name}")
+    items, hold = count(), Path(f"hold-{name}")
 
     def paced(body):
-        answered = next(requests)
+        answered = next(items) if is_item(body) else -1
         with suppress(FileNotFoundError):
             while answered >= int(hold.read_text()):
                 time.sleep(0.02)

@@ -90,10 +90,9 @@ class Project:
         self.model("tiny-nothink", extends="tiny", reasoning="off", primary=True)
 
     def shorten_gate(self):
-        """Six questions on two short filings, for a fault that shows as well on those as on all 22."""
-        for ticker in ("ONE", "TWO"):
-            (self.path / f"{ticker}.htm").write_bytes(annual_report(ticker, filler_paragraphs=4))
-            self.run("filings", "import", f"{ticker}.htm")
+        """Three questions on one short filing, for what shows as well on those as on all 22."""
+        (self.path / "short.htm").write_bytes(annual_report(filler_paragraphs=4))
+        self.run("filings", "import", "short.htm")
         self.model("tiny", gate=self.tables["models"]["tiny"]["gate"] | {"corpus": "imported", "min_cache_ratio": 0.5})
 
     def entry(self, name):

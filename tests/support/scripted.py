@@ -5,6 +5,7 @@ It is for faults and timings that a real engine cannot be made to produce. A tok
 
 import json
 import os
+import re
 import time
 
 from orchestrator.endpoint.address import Endpoint
@@ -19,17 +20,46 @@ _TRUTH = {
 
 
 def prompt_of(body):
-    return "\n".join(message["content"] for message in body["messages"])
+    return "\n".join(message["content"] or "" for message in body["messages"])
+
+
+def is_item(body):
+    """Whether it asks for one of the figures in a built-in report."""
+    return any(question in body["messages"][-1]["content"] for question in _TRUTH)
+
+
+def is_recall(body):
+    return "annual report" in prompt_of(body) and not is_item(body)
+
+
+def is_division(body):
+    return "81 / 9" in prompt_of(body)
+
+
+def call(arguments='{"city": "Oslo"}', **changes):
+    made = {"id": "call-1", "type": "function", "function": {"name": "get_weather", "arguments": arguments}}
+    return {"tool_calls": [made | changes], "finish_reason": "tool_calls"}
 
 
 def right_answer(body):
-    prompt = prompt_of(body)
-    answer = (
-        "9" if "81 / 9" in prompt else next((value for question, value in _TRUTH.items() if question in prompt), None)
-    )
+    last = body["messages"][-1]
+    if last["role"] == "tool":
+        return {"content": f"The tool says {last['content']}"}
+    if "tools" in body:
+        return call()
+    answer = _known_answer(last["content"].rpartition("\n")[2], prompt_of(body))
     if answer is None:
         return {"content": "word" * body.get("max_tokens", 8), "finish_reason": "length"}
     return {"content": json.dumps({"answer": answer}) if "response_format" in body else answer}
+
+
+def _known_answer(question, prompt):
+    if asked := re.match(r"What is the (access code for \w+)", question):
+        planted = re.search(rf"{asked[1]} is (\d+)", prompt)
+        return planted[1] if planted else "I cannot find it."
+    if added := re.match(r"What is (\d) \+", question):
+        return str(2 * int(added[1]))
+    return "9" if "81 / 9" in question else next((value for known, value in _TRUTH.items() if known in question), None)
 
 
 def changing(**changes):
@@ -37,8 +67,13 @@ def changing(**changes):
     return lambda body: right_answer(body) | changes
 
 
+def when(applies, **changes):
+    """The right answer, with some fields changed for the requests that `applies` picks."""
+    return lambda body: right_answer(body) | (changes if applies(body) else {})
+
+
 class ScriptedServer(Loopback):
-    """`answer` gives a message's fields, and may add finish_reason, tokens, token_s, timings or a fault."""
+    """`answer` gives a message's fields. It may add finish_reason, tokens, usage, model, token_s, timings, fault."""
 
     def __init__(self, answer=right_answer, cached=lambda shared, total: shared, port=0, **options):
         self.answer, self.cached = answer, cached
@@ -48,6 +83,7 @@ class ScriptedServer(Loopback):
             options.get("slots", 4),
         )
         self.first_token_s, self.token_s = options.get("first_token_s", 0), options.get("token_s", 0)
+        self.prefill_token_s = options.get("prefill_token_s", 0)
         self.per_chunk, self.extra = options.get("per_chunk", 1), options.get("extra", {})
         self.bodies, self._last_prompt = [], ""
         super().__init__(port)
@@ -77,24 +113,23 @@ class ScriptedServer(Loopback):
             self.closing.wait(60)
             return
         if isinstance(fault, int):
-            request.reply({"error": {"message": f"scripted fault for {request.headers.get('Authorization')}"}}, fault)
+            message = answer.get("error", f"scripted fault for {request.headers.get('Authorization')}")
+            request.reply({"error": {"message": message}}, fault, answer.get("headers"))
             return
-        tokens, timings, token_s = (
-            answer.pop("tokens", None),
-            answer.pop("timings", {}),
-            answer.pop("token_s", self.token_s),
-        )
+        tokens, timings, counts = answer.pop("tokens", None), answer.pop("timings", {}), answer.pop("usage", {})
+        token_s, model = answer.pop("token_s", self.token_s), answer.pop("model", self.name)
         size = 4 * self.per_chunk
         deltas = [
             {field: answer[field][start : start + size]}
             for field in ("reasoning_content", "reasoning", "content")
             for start in range(0, len(answer.get(field, "")), size)
-        ] + [{"tool_calls": [call | {"index": index}]} for index, call in enumerate(answer.get("tool_calls", []))]
+        ] + [{"tool_calls": [made | {"index": index}]} for index, made in enumerate(answer.get("tool_calls", []))]
         shared, self._last_prompt = len(os.path.commonprefix([prompt, self._last_prompt])) // 4, prompt  # noqa: RUF071
         usage = {"prompt_tokens": len(prompt) // 4, "completion_tokens": tokens or len(deltas) * self.per_chunk}
         if (cached := self.cached(shared, len(prompt) // 4)) is not None:
             usage["prompt_tokens_details"] = {"cached_tokens": max(cached, 0)}
-        closing = {"model": self.name, "usage": usage, "timings": timings}
+        time.sleep((len(prompt) // 4 - shared) * self.prefill_token_s)
+        closing = {"model": model, "usage": usage | counts, "timings": timings}
         if not body.get("stream"):
             request.reply({"choices": [{"message": answer, "finish_reason": finish}], **closing})
             return

@@ -6,6 +6,7 @@ from typing import Any
 
 from orchestrator.endpoint.address import Message
 from orchestrator.endpoint.client import Client
+from orchestrator.endpoint.facts import render_prompt
 from orchestrator.endpoint.reply import Exchange, Reply
 from orchestrator.measure.gate.evidence import Evidence
 from orchestrator.measure.suites.asking import Row, request_fields, short_reply_tokens
@@ -34,6 +35,12 @@ class Asker:
         reply = self.client.complete(request)
         self.keep(Exchange(check, request, reply))
         return reply
+
+    def rendered(self, messages: list[Message], **fields: Any) -> str | None:
+        """The prompt that these messages make. None unless the server shows it, with the user's words in it."""
+        prompt = render_prompt(self.client, messages, **fields) or ""
+        question = next(message["content"] for message in messages if message["role"] == "user")
+        return prompt if question in prompt else None
 
     def keep(self, exchange: Exchange) -> None:
         self.evidence.exchanges.append(exchange)

@@ -17,7 +17,8 @@ _NO_SAVING = 0.2
 
 
 def _warm_replies(evidence: Evidence) -> list[Reply]:
-    return [row.reply for row in evidence.answered if row.warm and row.reply.cached_share is not None]
+    rows = [row for reading in evidence.readings for row in reading.answered]
+    return [row.reply for row in rows if row.warm and row.reply.cached_share is not None]
 
 
 def _reused_the_document(reply: Reply, evidence: Evidence) -> bool:
@@ -58,7 +59,8 @@ def prompt_cache(evidence: Evidence) -> Finding:
         return Finding("fail", f"no reuse: {detail}; {cost}", fix_for(Trouble.NO_REUSE, evidence))
 
     prompt, block = median(reply.prompt_tokens for reply in warm) or 1, evidence.facts.block_tokens or 0
-    if block and prompt - gap >= 2 * block and ratio + block / prompt >= wanted:
+    cached = median(reply.cached_tokens for reply in warm) or 0
+    if block and cached >= 2 * block and ratio + block / prompt >= wanted:
         return Finding("pass", f"{detail}; met once its {block}-token blocks are allowed for")
     # Behind a URL we do not know the ubatch, so any steady gap up to the largest in use may be one.
     gaps = [(reply.prompt_tokens or 0) - (reply.cached_tokens or 0) for reply in warm]

@@ -3,7 +3,6 @@
 from msgspec import Struct
 
 from orchestrator.endpoint.address import Message
-from orchestrator.endpoint.facts import render_prompt
 from orchestrator.endpoint.reply import Reply
 from orchestrator.measure.gate import cache
 from orchestrator.measure.gate.asker import Asker, user
@@ -130,7 +129,7 @@ def _system_lost(asker: Asker, code: Code) -> Finding | None:
     before, after = (asker.ask("system", messages, max_tokens=_SYSTEM_REPLY_TOKENS) for messages in (brief, long))
     if error := before.error or after.error:
         return Finding("warn", f"it takes no system message: {error}")
-    rendered = render_prompt(asker.client, long)
+    rendered = asker.rendered(long)
     is_counted = bool(before.prompt_tokens and after.prompt_tokens)
     if rendered is None and not is_counted:
         return Finding("warn", "the server neither renders nor counts prompts, so its system message was not seen")

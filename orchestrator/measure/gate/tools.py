@@ -4,7 +4,6 @@ import json
 import re
 
 from orchestrator.endpoint.address import Message
-from orchestrator.endpoint.facts import render_prompt
 from orchestrator.endpoint.reply import Reply
 from orchestrator.measure import leaks
 from orchestrator.measure.gate import text
@@ -61,7 +60,7 @@ def _refuses_tools(reply: Reply) -> bool:
 
 def _shows_tools(asker: Asker) -> bool:
     """True unless the rendered prompt proves otherwise."""
-    rendered = render_prompt(asker.client, [_QUESTION], tools=_TOOLS)
+    rendered = asker.rendered([_QUESTION], tools=_TOOLS)
     return rendered is None or _NAME in rendered
 
 
@@ -121,7 +120,7 @@ def _result_turn(asker: Asker, called: Reply, fix: str) -> Finding:
         return Finding("fail", f"the turn after the result: {fault}", fix)
     call = called.tool_calls[0]
     if degrees not in answer.content:
-        rendered = render_prompt(asker.client, messages, tools=_TOOLS)
+        rendered = asker.rendered(messages, tools=_TOOLS)
         if rendered is not None and degrees not in rendered:
             return Finding("fail", "the tool's result does not reach the prompt", fix)
         return Finding("warn", f"the calls are well formed; the answer ignores the result: {quoted(answer.content)}")

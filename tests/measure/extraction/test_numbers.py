@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.measure.statistics import wilson_interval
-from orchestrator.measure.suites.numbers import NumberScorer, read_number
+from orchestrator.measure.suites.numbers import read_number, score_number
 from tests.support.project import reference
 
 
@@ -50,7 +50,7 @@ def test_any_text_gives_a_finite_number_or_none(text):
 
 def test_scoring():
     scores = {1004.9: "correct", 1005.1: "wrong", 1.0: "scale_error", 1e9: "scale_error", -1000: "wrong"}
-    assert {value: NumberScorer().score(value, 1000) for value in scores} == scores
+    assert {value: score_number(value, 1000) for value in scores} == scores
 
 
 def test_the_real_answers_get_their_listed_verdicts():
@@ -58,7 +58,7 @@ def test_the_real_answers_get_their_listed_verdicts():
     assert len(answers) == 39
     for listed in answers:
         value = read_number(listed["answer"])
-        verdict = None if value is None else NumberScorer().score(value, listed["expected"])
+        verdict = None if value is None else score_number(value, listed["expected"])
         assert (verdict == "correct") == listed["correct"], listed["id"]
         assert (verdict == "scale_error") == listed["off_by_scale"], listed["id"]
         # The one difference: the prose answer names no figure, and the 31 that was once read from it is a date.

@@ -1,28 +1,29 @@
 """Each check, made to fail by a fault that no flag of a real server causes."""
 
 import json
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
 from orchestrator.endpoint.reply import Reply
 from orchestrator.measure.gate.cache import prompt_cache
-from orchestrator.measure.gate.checks import CHECKS
-from orchestrator.measure.gate.evidence import Claims, Evidence
-from orchestrator.measure.gate.interview import run_gate
+from orchestrator.measure.gate.checks import NAMES
+from orchestrator.measure.gate.evidence import Claims, Evidence, Reading
 from orchestrator.measure.suites.asking import Row
 from orchestrator.measure.suites.speeds import speeds
-from orchestrator.registry.schema import GateSettings
+from tests.support.gating import check, gate
 from tests.support.project import ROOT, reference, statuses
-from tests.support.scripted import changing, prompt_of, right_answer
+from tests.support.scripted import changing, is_division, is_item, is_recall, prompt_of, right_answer, when
 
 THINKING, QUIET = Claims(reasoning="on", reasoning_budget=256), Claims(reasoning="off")
+NO_CACHE = {"advisory": ("prompt_cache",)}
 LAUNCHED = {"model_path": "/m.gguf"}
 
 
 def on_items(**changes):
-    """A fault on the 22 items, with 81 / 9 left alone."""
-    return lambda body: right_answer(body) | ({} if "81 / 9" in prompt_of(body) else changes)
+    """A fault on the 22 items alone."""
+    return when(is_item, **changes)
 
 
 def props(**more):
@@ -33,19 +34,22 @@ def swapped_switch(body):
     return {"prompt": "quiet" if body.get("chat_template_kwargs") == {"enable_thinking": False} else "thinking"}
 
 
-def gate(server, claims=None, headroom=lambda: None, **settings):
-    settings = GateSettings(**{"prompt_tokens": 2000, "request_timeout_s": 2} | settings)
-    return run_gate(server.endpoint, claims or Claims(), settings, lowest_headroom_mib=headroom)
+def first_code_for_all():
+    codes = []
 
+    def answer(body):
+        if len(body["messages"]) == 1 and prompt_of(body).startswith("The access code"):
+            codes.append(right_answer(body))
+            return codes[0]
+        return right_answer(body)
 
-def check(result, name):
-    return next(found for found in result.checks if found.name == name)
+    return answer
 
 
 FAULTS = [
     ("all_answered", {"answer": on_items(fault="cut")}, {}),
     ("all_answered", {"answer": on_items(fault="error_line")}, {}),
-    ("all_answered", {"answer": changing(fault="hang")}, {}),
+    ("all_answered", {"answer": changing(fault="hang")}, {"request_timeout_s": 1}),
     ("model_identity", {"name": "an-older-model"}, {}),
     ("model_identity", props(model_path="/other.gguf"), {"claims": Claims(**LAUNCHED)}),
     ("context", {"ctx": 4096}, {"claims": Claims(ctx_per_slot=8192)}),
@@ -56,11 +60,11 @@ FAULTS = [
     ("thinking_switch", {"extra": {"/apply-template": swapped_switch}}, {"claims": QUIET}),
     ("reasoning", {}, {"claims": THINKING}),
     ("reasoning", {"answer": changing(reasoning="hm")}, {"claims": QUIET}),
-    ("think_tags", {"answer": lambda body: {"content": "so</think>" + right_answer(body)["content"]}}, {}),
-    ("reasoning_budget", {"answer": changing(reasoning_content=str(list(range(300))))}, {"claims": THINKING}),
+    ("think_tags", {"answer": when(is_division, content="so</think>9")}, {}),
+    ("reasoning_budget", {"answer": on_items(reasoning_content=str(list(range(300))))}, {"claims": THINKING}),
     (
         "stream_agreement",
-        {"answer": lambda body: right_answer(body) | ({} if body["stream"] else {"content": "8"})},
+        {"answer": when(lambda body: is_division(body) and not body["stream"], content="8")},
         {},
     ),
     ("cold_rows", {"cached": lambda shared, total: total - 1}, {}),
@@ -74,7 +78,7 @@ FAULTS = [
     ("degenerate_text", {"answer": changing(reasoning="caf\ufffd")}, {}),
     (
         "dividend_echo",
-        {"answer": lambda body: {"content": "81"} if "81 / 9" in prompt_of(body) else right_answer(body)},
+        {"answer": when(is_division, content="81")},
         {},
     ),
     ("accuracy", {"answer": on_items(content="12")}, {}),
@@ -85,6 +89,16 @@ FAULTS = [
         {"claims": THINKING, "advisory": ("accuracy",)},
     ),
     ("truncation", {"answer": on_items(finish_reason="length")}, {}),
+    (
+        "recall",
+        {"answer": when(is_recall, content="1")},
+        {},
+    ),
+    ("prompt_length", {"answer": on_items(usage={"prompt_tokens": 1500, "prompt_tokens_details": None})}, NO_CACHE),
+    ("multi_turn", {"answer": when(lambda body: len(body["messages"]) == 5, content="I forget.")}, {}),
+    ("tool_calls", {"answer": when(lambda body: "tools" in body, finish_reason="stop")}, {}),
+    ("isolation", {"answer": first_code_for_all()}, {}),
+    ("suite", {}, {"suites": (Path(__file__).with_name("cases.jsonl"),)}),
 ]
 
 
@@ -96,7 +110,7 @@ def test_a_right_server_passes_twice_with_really_cold_rows(scripted):
         assert result.items == 22
         assert result.correct == 22
         assert 1900 < result.longest_prompt_tokens <= 2000
-    asked = [body for body in server.bodies if "81 / 9" not in prompt_of(body)]
+    asked = [body for body in server.bodies if is_item(body)]
     assert {(body["temperature"], body["seed"], body["max_tokens"], body["stream"]) for body in asked} == {
         (0, 42, 4096, True)
     }
@@ -112,7 +126,7 @@ def test_a_fault_fails_its_own_check(scripted, name, script, options):
 
 
 def test_every_check_has_a_fault_and_a_place_in_the_docs():
-    names = {found.__name__ for found in CHECKS}
+    names = set(NAMES)
     assert {name for name, _, _ in FAULTS} == names
     assert [name for name in names if f"| `{name}` |" not in (ROOT / "docs/gate.md").read_text()] == []
 
@@ -121,7 +135,8 @@ def test_documents_are_as_long_as_the_real_filings_unless_the_context_caps_them(
     for ctx, expected in ((131072, [48_000, 110_000]), (32768, [28_600, 28_600])):
         server = scripted(ctx=ctx)
         gate(server, prompt_tokens=None)
-        assert [len(prompt_of(server.bodies[n])) // 4 for n in (2, -1)] == pytest.approx(expected, rel=0.015)
+        items = list(filter(is_item, server.bodies))
+        assert [len(prompt_of(items[n])) // 4 for n in (0, -1)] == pytest.approx(expected, rel=0.015)
 
 
 def test_no_counters_is_unknown_and_does_not_pass(scripted):
@@ -171,7 +186,12 @@ def test_the_real_run_passes_the_cache_check():
         )
     assert len(rows) == 121
     assert speeds(rows).overall_cache_ratio == 0.8795
-    assert prompt_cache(Evidence(model="m", rows=rows)).status == "pass"
+    assert (
+        prompt_cache(
+            Evidence(model="m", readings=[Reading(name="all", sent_characters=0, sent_tokens=0, rows=rows)])
+        ).status
+        == "pass"
+    )
 
 
 def test_a_url_is_gated_and_its_text_stays_text(project, scripted):
