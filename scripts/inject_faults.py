@@ -18,7 +18,6 @@ from typing import Any
 
 from orchestrator.host.processes import wait_until
 from scripts.measuring import scratch_project
-from tests.support.filings import annual_report
 from tests.support.scripted import ScriptedServer
 
 SIGNALS = {"kill -9": signal.SIGKILL, "SIGHUP": signal.SIGHUP, "Ctrl-C": signal.SIGINT}
@@ -105,10 +104,8 @@ def _round(project: Any, fault: str, at_s: float, resume: bool) -> list[str]:
 
 def _set_up(project: Any, undo: ExitStack) -> float:
     """Returns how long a run takes when nothing breaks. A three-question filing keeps that to seconds."""
-    (project.path / "short.htm").write_bytes(annual_report(filler_paragraphs=4))
-    project.run("filings", "import", "short.htm")
-    gate = project.tables["models"]["tiny"]["gate"] | {"corpus": "imported", "min_cache_ratio": 0.5}
-    project.model("tiny", gate=gate, extra_args=["-np", "2"])  # which halves the context that it promises
+    project.shorten_gate()
+    project.model("tiny", extra_args=["-np", "2"])  # which halves the context that it promises
     project.model("tiny-nothink", extra_args=["-np", "1"])
     project.state.mkdir()
     if not subprocess.run(

@@ -40,7 +40,7 @@ def test_one_real_load_is_fitted_gated_measured_recorded_and_cleaned_up(real):
     assert len(list(real.state.rglob("server.log"))) == 1
     assert recorded_verbs(real) == ["bench", "gate", "gate"]
     card, _index = api.card("tiny", registry=real.registry_path)
-    assert card.path.read_text().partition("## Changelog")[2].count("gate passed") == 2
+    assert card.path.read_text().partition("## Changelog")[2].count("gate passed") == 1  # bench took that one
     assert "FAILED" not in card.text  # that gate had other settings than the entry
 
 

@@ -12,14 +12,15 @@ from tests.support.models import huge_model
 
 @pytest.mark.alone
 def test_the_real_pair_passes_and_its_card_is_written(real):
+    real.shorten_gate()
     done = real.run_apart("smoke", "tiny", "--json")
     found = json.loads(done.stdout)
     assert [(m["name"], m["passed"], m["gate"]["items"]) for m in found["models"]] == [
-        ("tiny-nothink", True, 22),
-        ("tiny", True, 22),
+        ("tiny-nothink", True, 3),
+        ("tiny", True, 3),
     ]
-    assert all(model["gate"]["warm_cache_ratio"] >= 0.8 for model in found["models"])
-    assert all(word in done.stderr for word in ("KV ", "headroom", "warm cache ratio", "gate, XOM"))
+    assert all(model["gate"]["documents"][0]["recalled"]["middle"] for model in found["models"])
+    assert all(word in done.stderr for word in ("KV ", "headroom", "warm cache ratio", "gate, "))
     launch = json.loads(Path(found["run_dir"], "tiny/launch.json").read_text())
     assert launch["format"] == 1
     assert launch["identity"]["layers"] == 30

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.filings import annual_report
 from tests.support.project import TEST_CACHE, statuses
 
 CLIENT = """
@@ -22,13 +21,15 @@ raise SystemExit(7)
 
 @pytest.mark.slow
 def test_full_and_bench_share_one_load_and_agree_with_the_engines_own_timings(real):
-    grid = ["--lengths", "1K", "--streams", "1", "--repeats", "2"]
-    found = real.json("smoke", "tiny", "--full", "--bench", *grid)
-    assert len(list(real.state.rglob("server.log"))) == 2
+    real.shorten_gate()
+    grid = ["--lengths", "1K", "--streams", "1", "--repeats", "2", "--output-tokens", "128"]
+    found = real.json("smoke", "tiny-nothink", "--full", "--bench", *grid)
+    assert len(list(real.state.rglob("server.log"))) == 1
     for model in found["models"]:
         folder = Path(found["run_dir"], model["name"])
         assert (folder / "server.log").read_text().count("server is listening") == 1
-        assert model["eval"]["items"] == 21
+        assert model["gate"]["corpus"] == model["eval"]["corpus"] == "imported"
+        assert model["eval"]["items"] == 3
         assert model["bench"]["rows"][0]["quality_parity"] == "verified"
         batches = [json.loads(line) for line in (folder / "bench-requests.jsonl").read_text().splitlines()]
         replies = [batch["batch"]["replies"][0] for batch in batches if not batch["is_drift_repeat"]]
@@ -38,23 +39,14 @@ def test_full_and_bench_share_one_load_and_agree_with_the_engines_own_timings(re
                 statistics.median(r[theirs] for r in replies), rel=0.03
             )
     card = (real.path / "cards/tiny.md").read_text()
-    assert card.count("| extract-full (builtin) |") == 2
-    assert card.count("| bench 1K-prose-x1-out256 |") == 2
+    assert card.count("| extract-full (imported) |") == 1
+    assert card.count("| bench 1K-prose-x1-out128 |") == 1
     assert "extract-full" in card.partition("## Changelog")[2]
 
 
 @pytest.mark.slow
-def test_an_imported_filing_is_its_own_corpus(real):
-    (real.path / "x.htm").write_bytes(annual_report(filler_paragraphs=25))
-    real.run("filings", "import", "x.htm")
-    (model,) = real.json("smoke", "tiny-nothink", "--full", "--corpus", "imported")["models"]
-    assert model["gate"]["corpus"] == "imported"
-    assert model["eval"]["corpus"] == "imported"
-    assert model["eval"]["items"] == 3
-
-
-@pytest.mark.slow
 def test_run_drives_the_openai_package(real):
+    real.shorten_gate()
     answer, record = json.loads(
         real.run_apart("run", "tiny-nothink", "--", sys.executable, "-c", CLIENT, code=7).stdout
     )
@@ -71,16 +63,20 @@ def test_run_drives_the_openai_package(real):
 @pytest.mark.parametrize("method", ["ngram", "draft"])
 def test_speculation_is_measured_against_a_control(real, tiny, method):
     speculative = {"method": method, "tokens": 4} | ({"draft": tiny.weights} if method == "draft" else {})
-    real.model("tiny", speculative=speculative, n_parallel=2)
-    only = "speculation" if method == "draft" else "speculation,structured_overhead,structured_first_use,tools,samplers"
+    real.model("tiny", speculative=speculative, n_parallel=2 if method == "ngram" else 1)
+    real.shorten_gate()
+    only = "speculation,structured_overhead,structured_first_use,tools,samplers"
+    if method == "draft":  # the model drafts for itself, which doubles the time of every token
+        only = "spec_acceptance,spec_methods"
     found = {d["name"]: d for d in real.json("probe", "tiny-nothink", "--only", only)["dimensions"]}
     assert 0 < found["spec_acceptance"]["figures"]["acceptance_rate"] <= 1
     assert [name for name, d in found.items() if d["status"] == "no-claim" and d["detail"] != "not selected"] == []
-    assert method in found["spec_speedup"]["detail"]
     assert method in found["spec_methods"]["figures"]["methods"]
-    assert method == "draft" or set(found["samplers"]["figures"].values()) == {"acts"}
-    real.run("card", "tiny")
-    assert "| spec_speedup | measured |" in (real.path / "cards/tiny.md").read_text()
+    if method == "ngram":
+        assert "ngram" in found["spec_speedup"]["detail"]
+        assert set(found["samplers"]["figures"].values()) == {"acts"}
+        real.run("card", "tiny")
+        assert "| spec_speedup | measured |" in (real.path / "cards/tiny.md").read_text()
 
 
 @pytest.mark.builds
@@ -88,13 +84,14 @@ def test_speculation_is_measured_against_a_control(real, tiny, method):
 def test_the_nothink_twin_passes_on_every_build(real, build):
     real.env["LOCAL_LLM_CACHE_DIR"] = str(TEST_CACHE)
     real.engine("cpu", conda=f"llama.cpp =={build} cpu*")
+    real.shorten_gate()
     served = real.json("serve", "tiny-nothink")
     log = real.json("log", "tiny-nothink")
     assert served["kv_mib"] == 47.81
     assert log["ctx_per_slot"] == 4096
     assert log["weights_mib"] == pytest.approx(136.4, abs=0.1)
     gate = real.json("gate", "tiny-nothink")
-    assert gate["items"] == 22
+    assert statuses(gate)["recall"] == "pass"
     assert statuses(gate)["thinking_switch"] == "pass"
     real.run("stop")
     if build < 8000:

@@ -83,6 +83,7 @@ def stand_ins(project, hub):
     hub.publish("Qwen/Qwen3-8B", {"config.json": config, "model.safetensors": weights})
     hub.publish("unsloth/Qwen3-14B-GGUF", {"m-Q4_K_M.gguf": weights})
     (project.path / "report.htm").write_bytes(annual_report())
+    (project.path / "cases.jsonl").write_text(blocks(ROOT / "docs/suites.md", "json")[0])
     shutil.copytree(ROOT / "cards", project.path / "cards")
     return project
 

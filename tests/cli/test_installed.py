@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -35,7 +36,7 @@ def test_the_readmes_command_passes_from_nothing_and_leaves_the_clone_clean(clon
     monkeypatch.delenv("LOCAL_LLM_STATE_DIR")
     done = subprocess.run(["scripts/spark-new-models-smoke.sh"], cwd=clone, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("PASS  22/22") == 2, done.stdout + done.stderr
+    assert len(re.findall(r"PASS +7\d\d +0\.9\d +22/22", done.stdout)) == 2, done.stdout + done.stderr
     assert (clone / "cards/smollm2-135m.md").exists()
     assert subprocess.check_output(["git", "status", "--porcelain"], cwd=clone) == b""
 
@@ -52,10 +53,14 @@ def test_the_wheel_runs_the_main_job_in_an_empty_folder_with_the_network_off(clo
     nowhere = dict.fromkeys(["HTTPS_PROXY", "HTTP_PROXY", "ALL_PROXY"], f"http://127.0.0.1:{project.port}")
     env = os.environ | nowhere | {"LOCAL_LLM_CACHE_DIR": str(TEST_CACHE), "HF_HUB_OFFLINE": "0"}
     done = subprocess.run(
-        [venv / "bin/spark-new-models-smoke", "--json"], cwd=empty, env=env, capture_output=True, text=True
+        [venv / "bin/spark-new-models-smoke", "smollm2-135m-nothink", "--json"],
+        cwd=empty,
+        env=env,
+        capture_output=True,
+        text=True,
     )
     found = json.loads(done.stdout)
     assert done.returncode == 0, done.stderr
-    assert [model["gate"]["items"] for model in found["models"]] == [22, 22], done.stderr
+    assert [model["gate"]["items"] for model in found["models"]] == [22], done.stderr
     assert Path(found["cards"][0]).is_relative_to(project.state)
     assert list(empty.iterdir()) == []

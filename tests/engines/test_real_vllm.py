@@ -66,13 +66,22 @@ def leftovers(project):
 
 def test_a_twin_pair_passes_and_is_set_beside_llama_cpp(vllm):
     grid = ["--lengths", "512", "--streams", "1", "--repeats", "1", "--output-tokens", "32"]
+    vllm.shorten_gate()
+    tools = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
+    vllm.model("v", gate=vllm.tables["models"]["tiny"]["gate"], n_parallel=1)
+    vllm.model("v-nothink", n_parallel=4, chat_template_file=ROOT / "tests/support/chatml-tools.jinja")
+    vllm.model("v-nothink", extra_args=ON_THE_CPU + COMPACT_JSON + tools)
     found = vllm.json("smoke", "v", "--bench", *grid)
-    assert [(model["passed"], model["gate"]["items"]) for model in found["models"]] == [(True, 22)] * 2
+    assert [model["passed"] for model in found["models"]] == [True, True]
+    quiet = statuses(found["models"][0]["gate"])
+    assert {quiet[name] for name in ("recall", "prompt_length", "isolation", "multi_turn")} == {"pass"}
+    assert quiet["tool_calls"] == "warn"  # it takes the tools, and the model is too small to call one
     thinking = statuses(found["models"][1]["gate"])
     assert [thinking[name] for name in ("reasoning", "reasoning_budget", "thinking_switch", "chat_template")] == [
         "pass"
     ] * 4
-    assert vllm.json("log", "v")["kv_tokens"] >= 2 * 2048
+    assert thinking["tool_calls"] == "skipped"
+    assert vllm.json("log", "v-nothink")["kv_tokens"] >= 4 * 2048
     llama = vllm.json("bench", "tiny-nothink", *grid)["run_dir"]
     compared = vllm.json("compare", llama, Path(found["run_dir"], "v-nothink"))
     assert compared["pairs"][0]["decode"]["value"] > 0

@@ -1,8 +1,15 @@
 """The gate failing, for the right reason, on the real llama-server."""
 
+import json
+import os
+import subprocess
+import sys
+
 import pytest
 
-from tests.support.project import detail, statuses
+from orchestrator.host.ports import is_taken
+from orchestrator.host.processes import wait_until
+from tests.support.project import ROOT, TEST_CACHE, detail, statuses
 
 pytestmark = pytest.mark.alone
 
@@ -16,7 +23,7 @@ def test_no_cache_prompt_stops_early_with_the_cost(real):
     real.shorten_gate()
     gate = real.json("gate", "tiny-nothink", code=1)
     assert statuses(gate)["prompt_cache"] == "fail"
-    assert gate["items"] == 5  # two cold rows and three warm ones
+    assert gate["stopped_early"] == "the prompt cache is not reused"
     assert gate["warm_cache_ratio"] == 0
     assert "no reuse" in detail(gate, "prompt_cache")
     assert "suite would take" in detail(gate, "prompt_cache")
@@ -52,19 +59,64 @@ def test_a_missing_gpu_fails_before_the_first_long_prompt(real):
     assert gate["items"] == 0
 
 
-def test_unbounded_thinking_and_a_split_context(real):
-    real.model("tiny", reasoning_budget=None, extra_args=["-np", "2"])
+def test_unbounded_thinking_stops_the_gate_at_its_first_item(real):
+    real.model("tiny", reasoning_budget=None)
     real.shorten_gate()
-    loosen(real, json_schema=False, max_tokens=8, advisory=[])
+    loosen(real, json_schema=False, max_tokens=8)
     gate = real.json("gate", "tiny", code=1)
     assert statuses(gate)["truncation"] == "fail"
-    assert statuses(gate)["context"] == "fail"
     assert gate["stopped_early"] == "too many answers were cut off"
+
+
+def test_a_split_context_fails_before_any_document(real):
+    real.model("tiny", extra_args=["-np", "2"])
+    gate = real.json("gate", "tiny", code=1)
+    assert statuses(gate)["context"] == "fail"
+    assert gate["items"] == 0
+
+
+@pytest.mark.slow
+def test_a_few_seeds_pass_and_wrong_rope_fails_recall(tiny):
+    argv = [sys.executable, "-m", "scripts.repeat_gate", "--seeds", "2"]
+    done = subprocess.run(argv, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count("2 of 2 verdicts are right") == 3
+
+
+@pytest.mark.slow
+def test_a_larger_model_recalls_without_a_schema(real):
+    real.env |= {"LOCAL_LLM_MODELS_DIR": str(TEST_CACHE / "models"), "HF_HUB_OFFLINE": "0"}
+    real.model("tiny", file=None, repo="HuggingFaceTB/SmolLM2-360M-Instruct", chat_template_file=None)
+    real.shorten_gate()
+    loosen(real, json_schema=False, max_tokens=48, max_truncated=3)
+    assert statuses(json.loads(real.run_apart("gate", "tiny-nothink", "--json").stdout))["recall"] == "pass"
+
+
+@pytest.mark.slow
+def test_llama_cpps_router_with_a_key(real, tiny):
+    real.shorten_gate()
+    (real.path / "presets.ini").write_text(
+        f"[small]\nmodel = {tiny.weights}\nc = 3072\nnp = 1\nctk = q8_0\nctv = q8_0\n"
+    )
+    real.env |= {"LLAMA_API_KEY": "a-key", "LLAMA_CACHE": str(real.path / "none"), "HF_HOME": str(real.path / "none")}
+    argv = [f"{tiny.bin_dir}/llama-server", "--port", str(real.port), "--models-preset", "presets.ini", "--offline"]
+    flags = ["--url", f"http://127.0.0.1:{real.port}", "--model", "small", "--corpus", "imported", "--json-schema"]
+    flags += ["--max-tokens", "64", "--advisory", "accuracy,dividend_echo", "--set", "gate.min_cache_ratio=0.5"]
+    with subprocess.Popen(argv, cwd=real.path, env=os.environ | real.env) as router:
+        try:
+            assert wait_until(lambda: is_taken("127.0.0.1", real.port), 30)
+            assert real.error("gate", *flags, code=2)["cause"] == "unauthorized"
+            gate = real.json("gate", *flags, "--api-key-env", "LLAMA_API_KEY", "--require", "recall")
+        finally:
+            router.terminate()
+    assert "3,072 tokens a slot" in detail(gate, "context")
+    assert "tokens sent" in detail(gate, "prompt_length")
 
 
 @pytest.mark.slow
 def test_empty_content_at_the_budget_is_named_as_that(real):
-    loosen(real, json_schema=False, max_tokens=32, max_truncated=22, advisory=[])
+    real.shorten_gate()
+    loosen(real, json_schema=False, max_tokens=32, max_truncated=22, advisory=[], keep_going=True)
     found = statuses(real.json("gate", "tiny", code=1))
     assert found["empty_at_budget"] == "fail"
     assert found["accuracy"] == "fail"

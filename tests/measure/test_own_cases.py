@@ -1,0 +1,163 @@
+import json
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from orchestrator.endpoint.reply import Reply, ToolCall
+from orchestrator.measure.suites.own.expect import Expect
+from orchestrator.measure.suites.own.file import read_cases
+from tests.support import fake_engine
+from tests.support.project import detail, statuses
+from tests.support.scripted import prompt_of, when
+
+CITY = {"type": "object", "required": ["city"], "properties": {"city": {"$ref": "#/$defs/t"}}}
+CITY["$defs"] = {"t": {"type": "string"}}
+CASES = [
+    {"id": "münchen", "prompt": "Capital of France?", "expect": {"contains": "Paris"}},
+    {
+        "messages": [{"role": "user", "content": "Capital of Peru?"}],
+        "expect": {"equals": "Lima"},
+        "request": {"top_k": 1},
+    },
+]
+LINES = [json.dumps(case, ensure_ascii=False) for case in CASES]
+
+
+def meets(expect, **reply):
+    scorer, reply = msgspec.convert(expect, Expect), Reply(**reply)
+    return scorer.read(reply) is not None and scorer.score(reply, None) == "correct"
+
+
+@pytest.mark.parametrize(
+    ("expect", "right", "wrong"),
+    [
+        ({"contains": "Paris"}, "It is Paris.", "paris"),
+        ({"contains": ["a", "b"]}, "b a", "a"),
+        ({"not_contains": ["x", "y"]}, "z", "y"),
+        ({"not_contains": "x"}, "z", " "),
+        ({"equals": "Lima"}, " Lima\n", "Lima."),
+        ({"equals": {"a": 1}}, '{ "a": 1.0 }', '{"a": 2}'),
+        ({"equals": 1}, "1", "true"),
+        ({"regex": r"^\d{3}$"}, "123", "1234"),
+        ({"number": 0}, "0", "none"),
+        ({"number": 42}, "About 42%.", "42.1"),
+        ({"number": 3.14, "tolerance": 0.01}, "3.15", "3.16"),
+        ({"number": 1e6, "tolerance": "1%"}, "$1.01 million", "1,020,000"),
+        ({"json_schema": CITY}, '{"city": "Oslo"}', '{"city": 3}'),
+        ({"contains": "a", "not_contains": "b"}, "a", "ab"),
+    ],
+    ids=str,
+)
+def test_each_expectation_can_be_met_and_missed(expect, right, wrong):
+    assert meets(expect, content=right)
+    assert not meets(expect, content=wrong)
+
+
+def test_reasoning_is_no_answer_and_a_cut_reply_proves_no_absence():
+    assert not meets({"contains": "Paris"}, reasoning="Paris")
+    assert meets({"contains": "Paris"}, content="Paris, which", finish_reason="length")
+    assert not meets({"not_contains": "Lyon"}, content="Paris, or", finish_reason="length")
+
+
+@pytest.mark.parametrize(
+    ("made", "is_met"),
+    [
+        (ToolCall("weather", '{"city": "Oslo", "unit": "C"}'), True),
+        (ToolCall("weather", '{"city": "Lima"}'), False),
+        (ToolCall("climate", '{"city": "Oslo"}'), False),
+        (ToolCall("weather", '{"city": "Oslo"'), False),
+        (ToolCall("weather", '{"city": "Oslo"}', arguments_were_text=False), False),
+    ],
+)
+def test_an_expected_call(made, is_met):
+    assert meets({"tool_call": {"name": "weather", "arguments": {"city": "Oslo"}}}, tool_calls=[made]) == is_met
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        "\r\n".join(LINES).encode("utf-8-sig"),
+        ("\n\n" + "\n \n".join(LINES) + "\n\n").encode(),
+        "\r".join(LINES).encode("utf-16"),
+        "\n".join(LINES).encode("cp1252"),
+        json.dumps(CASES).encode(),
+        json.dumps(CASES, indent=2).encode("utf-8-sig"),
+    ],
+)
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, saved):
+    (plain := tmp_path / "plain.jsonl").write_text("\n".join(LINES))
+    (other := tmp_path / "other.jsonl").write_bytes(saved)
+    assert list(read_cases((other,)).values()) == list(read_cases((plain,)).values())
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ('{"prompt": "a", "expect": {"contains": "b"}', "not JSON"),
+        ('{"prompt": "a", "expect": {"contain": "b"}}', "Did you mean contains?"),
+        ('{"promt": "a", "expect": {"contains": "b"}}', "Did you mean prompt?"),
+        ('{"prompt": "a"}', "expect"),
+        ('{"prompt": "a", "expect": {}}', "could not fail"),
+        ('{"prompt": "a", "expect": {"contains": ""}}', "expect.contains"),
+        ('{"prompt": "a", "expect": {"contains": []}}', "expect.contains"),
+        ('{"expect": {"contains": "b"}}', "either prompt or messages"),
+        ('{"messages": [{"content": "a"}], "expect": {"contains": "b"}}', "role"),
+        ('{"prompt": "a", "expect": {"regex": "("}}', "regex is not valid"),
+        ('{"prompt": "a", "expect": {"number": NaN}}', "not JSON"),
+        ('{"prompt": "a", "expect": {"tolerance": 1}}', "needs a number"),
+        ('{"prompt": "a", "expect": {"json_schema": {"type": "text"}}}', "not a usable schema"),
+        ('{"prompt": "a", "expect": {"json_schema": {"$ref": "http://127.0.0.1:9/s"}}}', "is not in it"),
+        ('{"prompt": "a", "expect": {"tool_call": "f"}}', "offers no tools"),
+        ('{"prompt": "a", "expect": {"contains": "b"}, "request": {"model": "c"}}', "cannot set model"),
+        (LINES[0], "is taken"),
+        ("7", "object"),
+    ],
+)
+def test_a_bad_line_is_named_before_any_load(project, line, words):
+    fake_engine.install(project)
+    (project.path / "cases.jsonl").write_text("\n".join([LINES[0], "", line, LINES[1]]))
+    error = project.error("gate", "fake", "--suite", "cases.jsonl", code=2)
+    assert "cases.jsonl:3: " in error["message"]
+    assert words in error["message"] + error["hint"]
+    assert not project.state.exists()
+
+
+@pytest.fixture
+def parisian(project, scripted):
+    (project.path / "cases.jsonl").write_text("\n".join(LINES))
+    return scripted(answer=when(lambda body: "Capital" in prompt_of(body), content="Paris", finish_reason="stop"))
+
+
+def test_a_failure_shows_the_case_what_was_expected_and_what_came(project, parisian):
+    gate = project.json("gate", *parisian.flags, "--suite", "cases.jsonl", "--advisory", "accuracy", code=1)
+    assert detail(gate, "suite").splitlines() == [
+        "1 of 2 cases of cases.jsonl are met",
+        "cases.jsonl:2: 'Capital of Peru?'",
+        '  expected {"equals": "Lima"}',
+        "  got 'Paris'",
+    ]
+    assert gate["items"] == 0
+    assert parisian.bodies[-1]["top_k"] == 1
+
+
+def test_eval_scores_them_and_will_not_resume_on_a_changed_file(project, parisian):
+    flags = [*parisian.flags, "--suite", "cases.jsonl"]
+    found = project.json("eval", *flags)
+    assert [found[key] for key in ("suite", "items", "correct", "misses")] == ["own cases", 2, 1, ["cases.jsonl:2"]]
+    assert "got 'Paris'" in project.run("eval", *flags).stdout
+    (project.path / "cases.jsonl").write_text(LINES[0])
+    assert project.error("eval", *flags, "--resume", code=2)["cause"] == "configuration_changed"
+
+
+def test_an_entrys_suites_lie_beside_its_registry(project):
+    gate = {"prompt_tokens": 900, "advisory": ["chat_template"], "suites": ["sums.jsonl"]}
+    fake_engine.install(project, gate=gate, system_prompt="Be exact.")
+    (project.path / "sums.jsonl").write_text('{"prompt": "What is 2 + 2?", "expect": {"number": 4}}')
+    assert project.entry("fake").gate.suites == (project.path / "sums.jsonl",)
+    (model,) = project.json("smoke", "fake", "--full")["models"]
+    assert statuses(model["gate"])["suite"] == "pass"
+    assert model["eval"]["suite"] == "extract-full"
+    evaluated = project.json("eval", "fake")
+    assert evaluated["correct"] == evaluated["items"] == 1
+    assert Path(evaluated["run_dir"], "fake/eval-rows.jsonl").exists()
