@@ -47,7 +47,7 @@ def request_from(
     if "prompt_tokens" in given:
         given["prompt_tokens"] = o.positive_count("--prompt-tokens", given["prompt_tokens"])
     for key in given.keys() & {"advisory", "require"}:
-        given[key] = o.words(given[key])
+        given[key] = o.words(",".join(given[key]))
     if "suites" in given:  # as text that holds wherever the run is resumed from
         given["suites"] = [str(path.expanduser().absolute()) for path in given["suites"]]
     if "corpus" in given and given["corpus"] not in SUITES:

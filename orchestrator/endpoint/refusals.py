@@ -10,21 +10,21 @@ import httpx
 
 # Each field that some API refuses, and what to send in its place. None leaves it out.
 _SUBSTITUTES = {"max_tokens": "max_completion_tokens", "temperature": None, "seed": None, "stream_options": None}
-_NOT_TAKEN = re.compile(
-    r"unsupported|not support|unknown|unrecogni[sz]ed|not permitted|not allowed|deprecated|only|instead|must be",
-    re.IGNORECASE,
-)
+_NOT_TAKEN = re.compile(r"(?i)unsupported|not support|unknown|unrecogni[sz]ed|not permitted|not allowed|deprecated")
+_OTHER_VALUE = re.compile(r"(?i)\bonly\b|must be")
 _BAD_REQUEST = (httpx.codes.BAD_REQUEST, httpx.codes.UNPROCESSABLE_ENTITY)
 
 
 def refused_field(status: int | None, error: str, body: dict[str, Any]) -> str | None:
     """The field of `body` that this error says the server does not take."""
-    if status not in _BAD_REQUEST or not _NOT_TAKEN.search(error):
+    if status not in _BAD_REQUEST or "too large" in error:
         return None
     for field, substitute in _SUBSTITUTES.items():
-        names_it = field in body and re.search(rf"\b{field}\b", error, re.IGNORECASE)
-        # An error that names max_tokens alone, or calls it too large, is about the value.
-        if names_it and (substitute is None or substitute in error) and "too large" not in error:
+        if field not in body or not re.search(rf"(?i)\b{field}\b", error):
+            continue
+        # A value that is refused is left out, unless it is a limit, which its substitute would have too.
+        mends_it = substitute in error if substitute else _OTHER_VALUE.search(error)
+        if mends_it or _NOT_TAKEN.search(error):
             return field
     return None
 

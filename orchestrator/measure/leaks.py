@@ -12,7 +12,7 @@ _KNOWN_TOKENS = re.compile(
             _THINK_TAG.pattern,
             r"\[/?(?:INST|SYSTEM_PROMPT)\]",  # Mistral
             r"<(?:start_of_turn|end_of_turn|bos|eos|pad|unk|unused\d+)>|</s>",
-            r"assistantfinal",  # Harmony, once its tokens are stripped
+            r"assistantfinal|\n(?:user|assistant)\n",  # Harmony and ChatML, once their tokens are stripped
         )
     )
 )

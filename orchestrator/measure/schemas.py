@@ -4,6 +4,10 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+# Keywords that have no validator of their own.
+_ANNOTATIONS = {"$schema", "$id", "$anchor", "$comment", "$defs", "definitions", "title", "description", "default"}
+_ANNOTATIONS |= {"examples", "deprecated", "readOnly", "writeOnly", "then", "else", "minContains", "maxContains"}
+
 
 def answer_schema(pattern: str) -> dict[str, Any]:
     """An object whose one key, `answer`, is a text of this pattern."""
@@ -16,9 +20,15 @@ def is_valid(text: str, schema: dict[str, Any]) -> bool:
     from referencing import Registry
 
     try:
-        return bool(validator_for(schema)(schema, registry=Registry()).is_valid(json.loads(text)))
+        return bool(
+            validator_for(schema)(schema, registry=Registry()).is_valid(json.loads(text, parse_constant=_refuse))
+        )
     except (ValueError, RecursionError):
         return False
+
+
+def _refuse(constant: str) -> None:
+    raise ValueError(f"{constant} is not JSON")
 
 
 def schema_problem(schema: dict[str, Any]) -> str | None:
@@ -29,6 +39,8 @@ def schema_problem(schema: dict[str, Any]) -> str | None:
     from referencing.jsonschema import DRAFT202012
 
     try:
+        for key in schema.keys() - validator_for(schema).VALIDATORS.keys() - _ANNOTATIONS:
+            return f"{key} is no keyword, and so would check nothing"
         validator_for(schema).check_schema(schema)
         resolver = Registry().resolver_with_root(DRAFT202012.create_resource(schema))
         for reference in _references(schema):

@@ -51,6 +51,8 @@ def test_a_later_failure_takes_it_back(gated):
 
 def test_require_adds_to_the_entrys_and_advisory_overrules_it(project):
     fake_engine.install(project, gate={"prompt_tokens": 900, "require": ["recall", "chat_template"]})
-    found = project.json("gate", "fake", "--require", "tool_calls", "--advisory", "chat_template")
-    assert found["settings"]["require"] == ["recall", "tool_calls"]
+    found = project.json(
+        "gate", "fake", "--require", "tool_calls", "--require", "isolation", "--advisory", "chat_template"
+    )
+    assert found["settings"]["require"] == ["recall", "tool_calls", "isolation"]
     assert "recall?" in project.error("gate", "fake", "--require", "recal", code=2)["hint"]

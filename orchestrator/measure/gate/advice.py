@@ -59,7 +59,7 @@ _FIXES: dict[Trouble, dict[str, str]] = {
         Software.VLLM: "Set n_parallel = 1, or try another pin or attention back end.",
         Software.SGLANG: "Start SGLang with --max-running-requests 1, or try another version.",
         Software.OLLAMA: "Set OLLAMA_NUM_PARALLEL=1, or try another version.",
-        _ANY: "Send it one request at a time, or try another version of the server.",
+        _ANY: "Set the server to take one request at a time, or try another version of it.",
     },
 }
 

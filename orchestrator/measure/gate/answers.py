@@ -2,7 +2,7 @@
 
 import re
 
-from orchestrator.endpoint.reply import Reply
+from orchestrator.endpoint.reply import ErrorKind, Reply
 from orchestrator.measure.gate.evidence import NOT_REACHED, NOTHING_ANSWERED, Evidence, Finding, Reading, pass_if
 from orchestrator.measure.gate.thinking import ran_out_of_budget
 from orchestrator.measure.statistics import wilson_interval
@@ -13,20 +13,23 @@ from orchestrator.textfile import quoted
 
 def all_answered(evidence: Evidence) -> Finding:
     count = f"{len(evidence.answered)} of {evidence.expected_items} items answered"
-    fix = "Read the server's log; for a slow box, raise gate.request_timeout_s."
     asked = {"81 / 9": evidence.division_streamed or Reply()}
     asked |= {row.id: row.reply for reading in evidence.readings for row in reading.rows + reading.recall_rows}
+    asked |= {exchange.check: exchange.reply for exchange in evidence.exchanges if exchange.reply.server_is_gone}
     for name, reply in asked.items():
         if reply.error:
-            return Finding("fail", f"{count}; {name} ({reply.error_kind}): {reply.error}", fix)
-    gone = [exchange for exchange in evidence.exchanges if exchange.reply.server_is_gone]
-    if gone:
-        return Finding("fail", f"{count}; the server stopped answering in {gone[0].check}: {gone[0].reply.error}", fix)
+            return Finding("fail", f"{count}; {name} ({reply.error_kind}): {reply.error}", _fix_for(reply))
     if not evidence.readings:
         return NOT_REACHED
     if len(evidence.answered) < evidence.expected_items:
         return Finding("fail", f"{count}; stopped early: {evidence.stopped_early}")
     return Finding("pass", count)
+
+
+def _fix_for(failed: Reply) -> str:
+    if failed.error_kind is ErrorKind.TIMEOUT:
+        return "Read the server's log; for a slow box, raise --timeout or gate.request_timeout_s."
+    return "Read the server's log."
 
 
 def empty_answers(evidence: Evidence) -> Finding:

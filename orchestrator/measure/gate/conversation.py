@@ -14,8 +14,9 @@ from orchestrator.textfile import quoted
 
 _CHECK = "multi_turn"
 _FIRST_TURN_TOKENS = 400
-_SYSTEM_TOKENS = 60
-_SYSTEM_REPLY_TOKENS = 16  # only the prompt matters, and some APIs take no less
+_MESSAGE_TOKENS = 60
+_UNREAD = "multi_turn, prompt only"  # requests of which only the prompt matters
+_UNREAD_TOKENS = 16  # some APIs take no less
 
 
 class _Talk(Struct, kw_only=True):
@@ -26,19 +27,24 @@ class _Talk(Struct, kw_only=True):
 
 def multi_turn(asker: Asker) -> Finding:
     asker.working("a conversation")
-    code, system_code = fresh_codes(asker.chance, 2)
+    code, other_code = fresh_codes(asker.chance, 2)
     talk = _converse(asker, code)
     for number, reply in enumerate([talk.control, *talk.later_turns], 1):
         if reply.error:
             return Finding("fail", f"turn {min(number, 3)} failed: {reply.error}", "Check the chat template.")
-    doubts = [_first_turn_lost(talk), _cache_lost(talk, asker.evidence), _system_lost(asker, system_code)]
-    found = sorted(filter(None, doubts), key=lambda doubt: (doubt.status != "fail", doubt.excused_by is not None))
-    blocking = [one for one in found if one.status == "fail" and not asker.evidence.waives(one.excused_by or "")]
-    if found:
-        return (blocking or found)[0]
+    doubts = [_first_turn_lost(talk), _cache_lost(talk, asker.evidence)]
+    doubts += [_message_lost(asker, role, other_code) for role in ("system", "assistant")]
+    if any(doubts):
+        return max(filter(None, doubts), key=lambda doubt: _weight(doubt, asker.evidence))
     last = talk.later_turns[-1]
     kept = f"{last.cached_tokens:,} of {last.prompt_tokens:,} tokens cached"
     return Finding("pass", f"turn 3 recalls turn 1, with {kept}; a system message reaches the prompt")
+
+
+def _weight(doubt: Finding, evidence: Evidence) -> tuple[bool, bool]:
+    """A failure that is waived must not hide one that is not."""
+    is_failure = doubt.status == "fail"
+    return is_failure, is_failure and not evidence.waives(doubt.excused_by or _CHECK)
 
 
 def _sum(number: int) -> str:
@@ -56,7 +62,7 @@ def _converse(asker: Asker, code: Code) -> _Talk:
     for tokens in _first_turn_lengths(evidence, room // 2):
         notes = f"{fresh_line(asker.chance)}\n{short_text(code, asker.chance, tokens)}"
         messages = [user(f"{notes}\n\n{_sum(2)}")]
-        cold = say([user(f"{notes}\n\n{_sum(1)}")])
+        cold = asker.ask(_UNREAD, [user(f"{notes}\n\n{_sum(1)}")], max_tokens=_UNREAD_TOKENS)
         talk = _Talk(control=cold if cold.error else say(messages))
         if talk.control.cached_tokens is None or _reused_tokens(talk.control, evidence) > cache.PREAMBLE_TOKENS:
             break
@@ -120,21 +126,23 @@ def _cache_lost(talk: _Talk, evidence: Evidence) -> Finding | None:
     return None
 
 
-def _system_lost(asker: Asker, code: Code) -> Finding | None:
-    """A longer system message must show in the rendered prompt, and in the count of the prompt's tokens."""
+def _message_lost(asker: Asker, role: str, code: Code) -> Finding | None:
+    """A longer message must show in the rendered prompt, and in the count of the prompt's tokens."""
+    opening = [user("Hello.")] if role == "assistant" else []
     brief, long = (
-        [{"role": "system", "content": content}, user("Hello.")]
-        for content in ("Be brief.", short_text(code, asker.chance, _SYSTEM_TOKENS))
+        [*opening, {"role": role, "content": content}, user("Go on.")]
+        for content in ("Be brief.", short_text(code, asker.chance, _MESSAGE_TOKENS))
     )
-    before, after = (asker.ask("system", messages, max_tokens=_SYSTEM_REPLY_TOKENS) for messages in (brief, long))
+    before, after = (asker.ask(_UNREAD, messages, max_tokens=_UNREAD_TOKENS) for messages in (brief, long))
     if error := before.error or after.error:
-        return Finding("warn", f"it takes no system message: {error}")
+        return Finding("warn", f"it takes no {role} message: {error}")
     rendered = asker.rendered(long)
     is_counted = bool(before.prompt_tokens and after.prompt_tokens)
     if rendered is None and not is_counted:
-        return Finding("warn", "the server neither renders nor counts prompts, so its system message was not seen")
+        return Finding("warn", f"the server neither renders nor counts prompts, so its {role} message was not seen")
+    is_missing = rendered is not None and code.digits not in rendered
     growth = (after.prompt_tokens or 0) - (before.prompt_tokens or 0)
-    if (rendered is not None and code.digits not in rendered) or (is_counted and growth < _SYSTEM_TOKENS // 4):
-        fix = "Use a template that has a system role, and look for a proxy that replaces the message."
-        return Finding("fail", "a system message does not reach the prompt", fix)
+    if is_missing or (is_counted and growth < _MESSAGE_TOKENS // 4):
+        fix = f"Use a template that has the {role} role, and look for a proxy that drops the message."
+        return Finding("fail", f"the {role} message does not reach the prompt", fix)
     return None

@@ -7,7 +7,7 @@ from orchestrator.measure.gate.evidence import Evidence, Finding, Reading
 _LEAST_SHARE, _MOST_SHARE = 0.99, 1.05  # of the tokens sent
 _QUESTION_TOKENS = 256
 _MOST_CHARACTERS_A_TOKEN = 8  # English takes about four
-_CHARACTERS_THAT_MUST_COUNT = 30  # questions that differ by this much cannot all be one length in tokens
+_CHARACTERS_THAT_MUST_COUNT = 20  # questions that differ by this much cannot all be one length in tokens
 
 
 def prompt_length(evidence: Evidence) -> Finding:
@@ -27,6 +27,8 @@ def prompt_length(evidence: Evidence) -> Finding:
             return Finding("fail", f"{reading.name} grew: {_sent_and_reported(reading)}", fix)
     if not readings:
         return Finding("skipped", "the short replies' counts can be true; no document was read")
+    if evidence.stopped_early and not all(reading.sent_tokens for reading in readings):
+        return Finding("skipped", "with no tokenizer it takes every question, and the gate stopped early")
     return Finding("pass", "; ".join(f"{reading.name}: {_sent_and_reported(reading)}" for reading in readings))
 
 

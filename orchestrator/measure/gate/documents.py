@@ -47,7 +47,7 @@ def _ask_items(asker: Asker, planted: Planted, reading: Reading) -> None:
             return
         on_prefill = None
         if position == 0:
-            label, earlier = asker.label(document.name), evidence.replies + evidence.replies_for("multi_turn")
+            label, earlier = asker.label(document.name), evidence.replies + evidence.replies_for()
             on_prefill = show_reading(asker.progress, label, evidence.facts, reading.sent_tokens, earlier)
         else:
             asker.working(case.label, len(evidence.rows), evidence.expected_items)

@@ -4,6 +4,7 @@ import threading
 from queue import Empty, SimpleQueue
 from typing import Any
 
+import httpx
 from msgspec import Struct
 
 from orchestrator.endpoint.facts import Software
@@ -44,6 +45,8 @@ def isolation(asker: Asker) -> Finding:
         detail += f"the one that was given {crossed[0].code.digits} said {quoted(crossed[0].reply.content)}"
         return Finding("fail", detail, fix)
     if failed := [call for call in calls if call.reply.error]:
+        if slots is None and all(call.reply.http_status == httpx.codes.TOO_MANY_REQUESTS for call in failed):
+            return Finding("warn", f"it declines {at_once} requests at once: {failed[0].reply.error}")
         return _errors(asker, failed, len(calls), fix)
     return _misses(asker, calls, f"{len(calls)} requests, {at_once} at once", fix)
 
@@ -125,8 +128,8 @@ def _misses(asker: Asker, calls: list[_Call], what: str, fix: str) -> Finding:
     right_alone = sum(call.code.is_in(_alone(asker, call)) for call in again)
     if right_alone >= 3 and right_alone >= len(again) - 1:
         detail += f"; {right_alone} of {len(again)} that missed are right when sent alone"
-        # Batching changes rounding, which can tip a weak model's close tokens.
-        is_gross = len(missed) >= len(calls) // 4
+        # Batching changes rounding, which can tip a weak model's close tokens, but does not empty its replies.
+        is_gross = len(missed) >= len(calls) // 4 or not any(call.reply.ttft_ms for call in again)
         return Finding("fail", detail, fix, excused_by=None if is_gross else "accuracy")
     if len(missed) > len(calls) / 2:
         return Finding("warn", f"{detail}; too few codes came back to be sure")

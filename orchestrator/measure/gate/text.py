@@ -1,7 +1,7 @@
 """Checks on the text of replies: leaked markup, loops and broken characters."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Iterator
 
 from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.facts import tokenize
@@ -36,32 +36,34 @@ def leaked_token(content: str, evidence: Evidence) -> str | None:
 
 
 def think_tags(evidence: Evidence) -> Finding:
-    def leak(reply: Reply) -> str | None:
-        token = leaked_token(reply.content, evidence)
-        return token and f"{quoted(token)} is in the content of a reply: {quoted(reply.content)}"
-
-    return _first_fault(evidence, leak, "none in content", fix_for(Trouble.LEAKED_MARKUP, evidence))
+    if not evidence.replies:
+        return NOTHING_ANSWERED
+    for reply in evidence.replies + evidence.replies_about_codes:
+        if token := leaked_token(reply.content, evidence):
+            detail = f"{quoted(token)} is in the content of a reply: {quoted(reply.content)}"
+            # A weak model copies a think tag from its own earlier turns.
+            is_copied = leaks.has_think_tag(token) and reply not in evidence.replies
+            return Finding("fail", detail, fix_for(Trouble.LEAKED_MARKUP, evidence), "accuracy" if is_copied else None)
+    return Finding("pass", "none in content")
 
 
 def degenerate_text(evidence: Evidence) -> Finding:
-    def loop(reply: Reply) -> str | None:
-        texts = [reply.content, reply.reasoning]
-        if reply.is_cut_off:  # perhaps in the middle of a character
-            texts = [text.removesuffix("\ufffd") for text in texts]
-        return next(filter(None, map(degeneracy, texts)), None)
-
-    fix = "Try an f16 KV cache, then another quant."
-    return _first_fault(evidence, loop, "no long repeats or broken characters", fix)
-
-
-def _first_fault(evidence: Evidence, fault_in: Callable[[Reply], str | None], when_none: str, fix: str) -> Finding:
     if not evidence.replies:
         return NOTHING_ANSWERED
-    for fault in filter(None, map(fault_in, evidence.replies)):
+    fix = "Try an f16 KV cache, then another quant."
+    for fault in _degeneracies(evidence.replies):
         return Finding("fail", fault, fix)
-    for fault in filter(None, map(fault_in, evidence.replies_about_codes)):
-        return Finding("fail", fault, fix, excused_by="accuracy")  # a weak model can do this by itself
-    return Finding("pass", when_none)
+    for fault in _degeneracies(evidence.replies_about_codes):
+        return Finding("fail", fault, fix, excused_by="accuracy")
+    return Finding("pass", "no long repeats or broken characters")
+
+
+def _degeneracies(replies: list[Reply]) -> Iterator[str]:
+    for reply in replies:
+        for text in (reply.content, reply.reasoning):
+            whole = text.removesuffix("\ufffd") if reply.is_cut_off else text  # the cut may halve a character
+            if fault := degeneracy(whole):
+                yield fault
 
 
 def degeneracy(text: str) -> str | None:

@@ -66,12 +66,10 @@ def _shows_tools(asker: Asker) -> bool:
 
 def _fault(reply: Reply) -> str | None:
     """What no model's choice of words can explain."""
-    if reply.error:
+    if reply.error or reply.is_cut_off:
         return reply.error
     # Reasoning may spell out a call that it is about to make, so markup there counts only if the call never came.
     searched = reply.content if reply.tool_calls else f"{reply.content} {reply.reasoning}"
-    if reply.is_cut_off:
-        return None
     if markup := leaks.TOOL_MARKUP.search(searched):
         return f"its markup leaked as text: {quoted(searched[markup.start() :].strip())}"
     for call in reply.tool_calls:
@@ -94,20 +92,25 @@ def _leak(reply: Reply, evidence: Evidence) -> str | None:
 
 
 def _missing_call(replies: dict[str, Reply], fix: str) -> Finding | None:
-    """Why there is no call to give a result to, if there is none."""
-    other_called = any(reply.tool_calls for reply in replies.values())
+    """Why there is not a good call both ways, if there is not."""
+    one_is_right = any(map(_is_the_right_call, replies.values()))
     for way, reply in replies.items():
         if reply.is_cut_off:
             return Finding("warn", f"max_tokens cut the {way} reply off", "Raise gate.max_tokens.")
-        if reply.tool_calls:
+        if _is_the_right_call(reply):
             continue
-        # A weak model does both of these by itself.
-        if _CALL_AS_JSON.search(reply.content):
+        made = " ".join(f"{call.name}({call.arguments})" for call in reply.tool_calls)
+        if one_is_right and (made or not reply.content.strip()):
+            return Finding("fail", f"the {way} reply has {quoted(made) if made else 'nothing'}, unlike the other", fix)
+        if not made and _CALL_AS_JSON.search(reply.content):  # which a weak model may write by itself
             return Finding("fail", f"the {way} call came as text: {quoted(reply.content)}", fix, excused_by="accuracy")
-        if other_called and not reply.content.strip():
-            return Finding("fail", f"the {way} reply is empty, and the other has a call", fix, excused_by="accuracy")
-        return Finding("warn", f"the model made no {way} call, and said {quoted(reply.content)}", fix)
+        if not made:
+            return Finding("warn", f"the model made no {way} call, and said {quoted(reply.content)}", fix)
     return None
+
+
+def _is_the_right_call(reply: Reply) -> bool:
+    return any(call.name == _NAME and is_valid(call.arguments, _PARAMETERS) for call in reply.tool_calls)
 
 
 def _result_turn(asker: Asker, called: Reply, fix: str) -> Finding:
@@ -118,12 +121,14 @@ def _result_turn(asker: Asker, called: Reply, fix: str) -> Finding:
     answer = _ask(asker, messages)
     if fault := _fault(answer) or _leak(answer, asker.evidence):
         return Finding("fail", f"the turn after the result: {fault}", fix)
-    call = called.tool_calls[0]
+    if not (answer.content.strip() or answer.tool_calls or answer.is_cut_off):
+        return Finding("fail", "the turn after the result is empty", fix, excused_by="accuracy")
     if degrees not in answer.content:
         rendered = asker.rendered(messages, tools=_TOOLS)
         if rendered is not None and degrees not in rendered:
             return Finding("fail", "the tool's result does not reach the prompt", fix)
         return Finding("warn", f"the calls are well formed; the answer ignores the result: {quoted(answer.content)}")
-    if call.name != _NAME or not is_valid(call.arguments, _PARAMETERS):
+    if not _is_the_right_call(called):
+        call = called.tool_calls[0]
         return Finding("warn", f"the call is well formed, but wrong: {quoted(f'{call.name}({call.arguments})')}")
     return Finding("pass", "a call, streamed and plain, then an answer from its result")

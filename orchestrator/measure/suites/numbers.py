@@ -27,17 +27,18 @@ _SCALES |= {"billion": 1e9, "b": 1e9, "bn": 1e9, "trillion": 1e12, "t": 1e12}
 _CONCLUSION = re.compile(r"\banswer\b\W{0,3}(?:is|:)|=|\\boxed", re.IGNORECASE)
 
 
-def read_number(answer: str) -> float | None:
+def read_number(answer: str, *, last: bool = False) -> float | None:
     """The number that a text gives as its answer.
 
     A last line that is only a number wins. Then comes what follows "the answer is" or "=", and then the whole text.
+    Of several that look alike it is the first, or the `last`.
     """
     text = _NOT_FIGURES.sub(" ", answer.rpartition("</think>")[2].replace("*", "")).strip()
     if alone := _NUMBER.fullmatch(text.rpartition("\n")[2].strip(" .`")):
         return _value(alone)
     for part in (_CONCLUSION.split(text)[-1], text):
         if found := [match for match in _NUMBER.finditer(part) if not match["percent"]]:
-            return _value(min(found, key=_doubt))
+            return _value(min(reversed(found) if last else found, key=_doubt))
     return None
 
 

@@ -135,6 +135,10 @@ def test_a_fault_that_shows_only_under_load(scripted, changes, words):
     assert words in check(result, "isolation").detail
 
 
+def test_a_leak_that_shows_only_under_load(scripted):
+    assert "think_tags" in gate(scripted(answer=Crowded(content="<|im_end|>")), **WEAK).blockers
+
+
 def test_sixty_requests_of_mixed_lengths_overlap_up_to_the_slots_and_never_on_one(scripted):
     crowded = Crowded()
     server = scripted(answer=crowded, slots=3)
@@ -182,9 +186,10 @@ def test_a_dead_cache_is_left_to_its_own_check(scripted):
     assert gate(scripted(cached=lambda shared, total: 0)).blockers == ["all_answered", "prompt_cache"]
 
 
-def test_a_template_without_a_system_role(scripted):
+@pytest.mark.parametrize("role", ["system", "assistant"])
+def test_a_template_that_drops_a_role(scripted, role):
     def render(body):
-        return {"prompt": " ".join(message["content"] for message in body["messages"] if message["role"] != "system")}
+        return {"prompt": " ".join(message["content"] for message in body["messages"] if message["role"] != role)}
 
     assert gate(scripted(extra={"/apply-template": render})).blockers == ["multi_turn"]
 
@@ -212,6 +217,8 @@ TOOL_REPLIES = {
     "no id": ("fail", on_call(**call(id=None))),
     "finished as stop": ("fail", on_call(True, finish_reason="stop")),
     "finished as a call, with none": ("fail", on_call(tool_calls=[])),
+    "lost from the stream": ("fail", on_call(True, **NO_CALL)),
+    "arguments lost from the stream": ("fail", on_call(True, **call("{}"))),
     "a parser error": ("fail", on_call(fault=500, error="Failed to parse input at pos 0: <tool_call>")),
     "refused only when streamed": ("fail", on_call(True, fault=400)),
     "an error on the result": ("fail", on_result(fault=500)),
@@ -236,7 +243,7 @@ def test_only_the_servers_tool_faults_fail_unless_the_check_is_required(scripted
 LEAKS = ["<|channel>thought", "<|channel|>analysis", "[THINK]", "<|im_end|>", "<\uff5cAssistant\uff5c>", "<seed:think>"]
 
 
-@pytest.mark.parametrize("token", [*LEAKS, "<end_of_turn>", "<own_token>"])
+@pytest.mark.parametrize("token", [*LEAKS, "<end_of_turn>", "\nuser\n", "<own_token>"])
 def test_a_leak_of_any_family(scripted, token):
     props = {"default_generation_settings": {"n_ctx": 8192}, "chat_template": "{{ '<own_token>' }}"}
     result = gate(scripted(answer=when(is_division, content=f"{token}\n9"), extra={"/props": props}))

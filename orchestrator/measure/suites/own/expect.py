@@ -48,6 +48,8 @@ class Expect(Struct, frozen=True, forbid_unknown_fields=True):
         if self.json_schema is not UNSET and (problem := schema_problem(self.json_schema)):
             raise ValueError(f"json_schema is not a usable schema: {problem}")
         if self.regex is not UNSET:
+            if "\b" in self.regex:
+                raise ValueError(r"regex holds a backspace: in JSON a word's edge is written \\b")
             try:
                 re.compile(self.regex)
             except (re.error, OverflowError) as error:
@@ -59,7 +61,10 @@ class Expect(Struct, frozen=True, forbid_unknown_fields=True):
 
     def read(self, reply: Reply) -> str | None:
         calls = [f"{call.name}({call.arguments})" for call in reply.tool_calls]
-        return " ".join([reply.content.strip(), *calls]).strip() or None
+        came = " ".join([reply.content.strip(), *calls]).strip()
+        if came and self.number is not UNSET:
+            return f"[read as {_number_in(reply.content)}] {came}"
+        return came or None
 
     def score(self, reply: Reply, expected: object) -> Score:
         return "correct" if all(self._tests(reply)) else "wrong"
@@ -77,7 +82,7 @@ class Expect(Struct, frozen=True, forbid_unknown_fields=True):
         if self.regex is not UNSET:
             yield re.search(self.regex, text) is not None
         if self.number is not UNSET:
-            yield self._is_near(read_number(text.replace("%", "")), self.number)
+            yield self._is_near(_number_in(text), self.number)
         if self.json_schema is not UNSET:
             yield is_valid(text, self.json_schema)
         if self.tool_call is not UNSET:
@@ -99,6 +104,12 @@ def _as_list(texts: str | list[str] | UnsetType) -> list[str]:
     return [texts] if isinstance(texts, str) else texts
 
 
+def _number_in(text: str) -> float | None:
+    """Unlike in a report, a percentage is a figure here, and the m of "5 m" is no million."""
+    text = re.sub(r"%|(?<=\d) [kmbt]\b", " ", text)
+    return read_number(re.sub(r"(?<![\w.])\.(?=\d)", "0.", text), last=True)
+
+
 def _json_in(text: str) -> Any:
     try:
         return json.loads(text)
@@ -108,4 +119,4 @@ def _json_in(text: str) -> Any:
 
 def _is_equal(given: Any, expected: Any) -> bool:
     """As JSON values, among which true is not 1."""
-    return bool(given == expected) and isinstance(given, bool) == isinstance(expected, bool)
+    return given is not UNSET and is_valid(json.dumps(given), {"const": expected})

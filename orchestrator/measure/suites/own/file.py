@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -72,12 +73,21 @@ def _values(path: Path) -> Iterator[tuple[int, Any]]:
     while position < len(text):
         line, counted_to = line + text.count("\n", counted_to, position), position
         try:
-            value, end = json.JSONDecoder().raw_decode(text, position)
+            value, end = json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode(text, position)
             json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # what could not be sent
         except (ValueError, RecursionError) as error:
-            raise BadInput("bad_suite", f"{path}:{line}: this is not JSON ({error}).", _EXAMPLE) from None
+            raise BadInput(
+                "bad_suite", f"{path}:{line}: this is not JSON that can be used ({error}).", _EXAMPLE
+            ) from None
         yield line, value
         position = _next_value(text, end)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"{key} is given twice")
+    return dict(pairs)
 
 
 def _next_value(text: str, position: int) -> int:
