@@ -29,8 +29,8 @@ class TimedServer(ScriptedServer):  # type: ignore[misc]
         self.base_s = 0.0
         self._answer, self._thinks, self._speed = answer, thinks, speed
         self._reading, self._read = threading.Lock(), threading.local()
-        listing = {"/v1/models": {"data": [{"id": "scripted", "owned_by": "llamacpp"}]}}
-        super().__init__(self._decode, self._prefill, ctx=131072, extra=listing)
+        renders = {"/apply-template": lambda body: {"prompt": str(body)}}
+        super().__init__(self._decode, self._prefill, ctx=131072, extra=renders)
 
     def _decode(self, body: Body) -> Body:
         thinks = self._thinks and "chat_template_kwargs" not in body

@@ -27,11 +27,12 @@ def _run(session: Session) -> EvalResult:
 
 def _describe(result: EvalResult) -> Contribution:
     score, wall_clock = f"{result.correct}/{result.items}", format_seconds(result.wall_s)
+    by_mode = f"{result.full_correct}/{result.full} full, {result.section_correct}/{result.section} section"
     row = ResultRow(
         f"{result.suite} ({result.corpus})",
         f"{result.accuracy:.1%} ({score})",
         interval="{:.2f}–{:.2f}".format(*result.interval) if result.interval else NOTHING,
-        full_and_section=f"{result.full_correct}/{result.full} full, {result.section_correct}/{result.section} section",
+        full_and_section=NOTHING if result.suite == OwnCases.name else by_mode,
         truncated=str(result.truncated),
         decode_tps=figure(result.decode_tps),
         cold_prefill_tps=figure(result.cold_prefill_tps, ",.0f"),

@@ -1,6 +1,7 @@
 """The gate's line to the server, which keeps a record of all that is said on it."""
 
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,7 @@ class Asker:
     chance: random.Random
     progress: Progress
     folder: EntryFolder | None
+    lowest_headroom_mib: Callable[[], float | None]
 
     def request(self, messages: list[Message], scorer: Scorer | None = None, **fields: Any) -> dict[str, Any]:
         """A short request, with the gate's settings and the entry's system prompt."""

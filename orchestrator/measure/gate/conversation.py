@@ -11,6 +11,7 @@ from orchestrator.measure.suites.numbers import NumberScorer
 from orchestrator.measure.suites.recall import Code, fresh_codes, short_text
 from orchestrator.measure.suites.suite import fresh_line
 from orchestrator.textfile import quoted
+from orchestrator.units import figure
 
 _CHECK = "multi_turn"
 _FIRST_TURN_TOKENS = 400
@@ -30,6 +31,8 @@ def multi_turn(asker: Asker) -> Finding:
     code, other_code = fresh_codes(asker.chance, 2)
     talk = _converse(asker, code)
     for number, reply in enumerate([talk.control, *talk.later_turns], 1):
+        if reply.error and asker.evidence.claims.hosted and "reasoning" in reply.error:
+            return Finding("warn", f"this API does not take reasoning back: {reply.error}")
         if reply.error:
             return Finding("fail", f"turn {min(number, 3)} failed: {reply.error}", "Check the chat template.")
     doubts = [_first_turn_lost(talk), _cache_lost(talk, asker.evidence)]
@@ -37,7 +40,7 @@ def multi_turn(asker: Asker) -> Finding:
     if any(doubts):
         return max(filter(None, doubts), key=lambda doubt: _weight(doubt, asker.evidence))
     last = talk.later_turns[-1]
-    kept = f"{last.cached_tokens:,} of {last.prompt_tokens:,} tokens cached"
+    kept = f"{figure(last.cached_tokens, ',')} of {figure(last.prompt_tokens, ',')} tokens cached"
     return Finding("pass", f"turn 3 recalls turn 1, with {kept}; a system message reaches the prompt")
 
 
@@ -53,7 +56,7 @@ def _sum(number: int) -> str:
 
 def _converse(asker: Asker, code: Code) -> _Talk:
     evidence = asker.evidence
-    room = (evidence.facts.ctx_per_slot or 2**20) - evidence.shared_opening_tokens
+    room = evidence.context_tokens - evidence.shared_opening_tokens
     max_tokens = max(min(evidence.settings.max_tokens, room // 8), 1)  # three replies and the first turn must fit
 
     def say(messages: list[Message]) -> Reply:
@@ -85,7 +88,8 @@ def _first_turn_lengths(evidence: Evidence, most_tokens: int) -> list[int]:
     step = cache.step_tokens(evidence)
     lengths = [_FIRST_TURN_TOKENS + step]
     longest = _FIRST_TURN_TOKENS + cache.LARGEST_UBATCH
-    if not step and evidence.claims.model_path is None and longest <= most_tokens:
+    known_to_fit = evidence.facts.ctx_per_slot or evidence.settings.prompt_tokens or longest
+    if not step and evidence.claims.model_path is None and longest <= min(most_tokens, known_to_fit):
         lengths.append(longest)
     return [min(length, most_tokens) for length in lengths]
 

@@ -99,6 +99,11 @@ class Evidence(Struct, kw_only=True):
     lowest_headroom_mib: float | None = None
 
     @property
+    def context_tokens(self) -> int:
+        """What a request may fill. A server that does not say is taken to have room."""
+        return self.facts.ctx_per_slot or 2**20
+
+    @property
     def rows(self) -> list[Row]:
         return [row for reading in self.readings for row in reading.rows]
 

@@ -44,47 +44,46 @@ def run_gate(
     with Client(endpoint, settings.request_timeout_s) as client:
         require_reachable(client)
         evidence = Evidence(model=endpoint.model, claims=claims, settings=settings, facts=read_facts(client))
-
-        def judge() -> list[Check]:
-            text.look_up_tags(client, evidence)
-            evidence.lowest_headroom_mib = lowest_headroom_mib()
-            return checks.judge(evidence)
-
+        asker = Asker(client, evidence, random.Random(seed), progress, folder, lowest_headroom_mib)
         if claims.kind in VECTOR_KINDS:
-            evidence.lowest_headroom_mib = lowest_headroom_mib()
-            result = _vector_gate(client, evidence)
-        else:
-            _interview(Asker(client, evidence, random.Random(seed), progress, folder), judge)
-            right = sum(row.score == "correct" for row in evidence.rows)
-            result = _result(evidence, judge(), len(evidence.answered), right)
-    return replace(result, refused_fields=sorted(client.refused_fields), wall_s=round(time.monotonic() - started, 1))
+            return _vector_gate(asker, started)
+        _interview(asker)
+        right = sum(row.score == "correct" for row in evidence.rows)
+        return _result(asker, _judge(asker), len(evidence.answered), right, started)
 
 
-def _interview(asker: Asker, judge: Callable[[], list[Check]]) -> None:
+def _interview(asker: Asker) -> None:
     evidence = asker.evidence
-
-    def stops(among: list[str] | None = None) -> bool:
-        failed = [check.name for check in judge() if check.status == "fail" and check.name in (among or checks.NAMES)]
-        if any(exchange.reply.server_is_gone for exchange in evidence.exchanges):
-            evidence.stopped_early = "the server stopped answering"
-        elif failed and not evidence.settings.keep_going:
-            evidence.stopped_early = f"{', '.join(failed)} failed before any document was read"
-        return evidence.stopped_early is not None
-
     _ask_division(asker)
-    if stops(among=["all_answered", "gpu_offload"]):  # with these even short questions are slow, or get no answer
+    if _stops(asker, ["all_answered", "gpu_offload"]):  # with these even short questions are slow, or get no answer
         return
     planted = documents.prepare(asker)
     for exercises in checks.EXERCISES:
         for exercise in exercises:
-            if not stops(among=["all_answered"]):
+            if not _stops(asker, ["all_answered"]):
                 evidence.findings[exercise.__name__] = exercise(asker)
-        if stops():
+        if _stops(asker, checks.NAMES):
             return
     for document in planted:
         documents.read(asker, document)
     _count_reasoning(asker.client, evidence)
     evidence.is_complete = evidence.stopped_early is None
+
+
+def _judge(asker: Asker) -> list[Check]:
+    text.look_up_tags(asker.client, asker.evidence)
+    asker.evidence.lowest_headroom_mib = asker.lowest_headroom_mib()
+    return checks.judge(asker.evidence)
+
+
+def _stops(asker: Asker, deciding_checks: list[str]) -> bool:
+    evidence = asker.evidence
+    failed = [check.name for check in _judge(asker) if check.status == "fail" and check.name in deciding_checks]
+    if any(exchange.reply.server_is_gone for exchange in evidence.exchanges):
+        evidence.stopped_early = "the server stopped answering"
+    elif failed and not evidence.settings.keep_going:
+        evidence.stopped_early = f"{', '.join(failed)} failed before any document was read"
+    return evidence.stopped_early is not None
 
 
 def _ask_division(asker: Asker) -> None:
@@ -123,19 +122,24 @@ def _count_reasoning(client: Client, evidence: Evidence) -> None:
         evidence.longest_reasoning_tokens = max(counter.count(reply.reasoning) for reply in replies)
 
 
-def _vector_gate(client: Client, evidence: Evidence) -> GateResult:
-    scores, reversed_first = vectors.gather(client, evidence.claims.kind)
+def _vector_gate(asker: Asker, started: float) -> GateResult:
+    evidence = asker.evidence
+    scores, reversed_first = vectors.gather(asker.client, evidence.claims.kind)
+    evidence.lowest_headroom_mib = asker.lowest_headroom_mib()
     findings = vectors.judge(scores, reversed_first, evidence.settings.min_accuracy)
     findings |= {check.__name__: check(evidence) for check in checks.VECTOR_CHECKS}
-    wanted = [*evidence.settings.require, *["suite"] * bool(evidence.settings.suites)]
-    findings |= {name: Finding("skipped", "this model generates no text") for name in wanted if name not in findings}
+    for name in evidence.settings.require:
+        findings.setdefault(name, Finding("skipped", "this model generates no text"))
+    if evidence.settings.suites:
+        findings["suite"] = Finding("unknown", "this model generates no text", "Take the suite away.")
     evidence.expected_items, evidence.is_complete = len(scores), True
     good = vectors.usable(scores)
     right = sum(related > unrelated for related, unrelated in good)
-    return _result(evidence, checks.as_checks(findings, evidence), len(good), right)
+    return _result(asker, checks.as_checks(findings, evidence), len(good), right, started)
 
 
-def _result(evidence: Evidence, judged: list[Check], answered: int, right: int) -> GateResult:
+def _result(asker: Asker, judged: list[Check], answered: int, right: int, started: float) -> GateResult:
+    evidence = asker.evidence
     proven = replace(speeds(evidence.rows), longest_prompt_tokens=evidence.longest_proven_tokens)
     return GateResult(
         **asdict(proven),
@@ -151,7 +155,8 @@ def _result(evidence: Evidence, judged: list[Check], answered: int, right: int) 
         settings=evidence.settings,
         template_sha256=thinking.template_sha256(evidence),
         stopped_early=evidence.stopped_early,
-        wall_s=0,
+        refused_fields=sorted(asker.client.refused_fields),
+        wall_s=round(time.monotonic() - started, 1),
     )
 
 

@@ -7,7 +7,6 @@ from typing import Any
 import httpx
 from msgspec import Struct
 
-from orchestrator.endpoint.facts import Software
 from orchestrator.endpoint.reply import Exchange, Reply
 from orchestrator.measure.gate.advice import Trouble, fix_for
 from orchestrator.measure.gate.asker import Asker, user
@@ -15,14 +14,13 @@ from orchestrator.measure.gate.evidence import Evidence, Finding
 from orchestrator.measure.suites.recall import Code, rival_codes, short_text
 from orchestrator.textfile import quoted
 
-REQUESTS = 60
+_REQUESTS = 60
 _CHECK = "isolation"
 _FILLER_TOKENS = (0, 10, 20, 40, 200)
 _REPLY_TOKENS = 128
 _MOST_AT_ONCE = 8
 _AT_ONCE_IF_UNKNOWN = 4
 _ASKED_AGAIN = 8
-_TAKE_TEMPLATE_ARGUMENTS = (Software.LLAMA_CPP, Software.VLLM, Software.SGLANG)
 
 
 class _Call(Struct):
@@ -37,7 +35,7 @@ def isolation(asker: Asker) -> Finding:
     if slots == 1:
         return Finding("skipped", "the server has one slot")
     at_once = min(slots or _AT_ONCE_IF_UNKNOWN, _MOST_AT_ONCE)
-    codes = rival_codes(asker.chance, REQUESTS)
+    codes = rival_codes(asker.chance, _REQUESTS)
     calls = _overlapping(asker, codes, at_once)
     fix = fix_for(Trouble.CROSSED_REQUESTS, evidence)
     if crossed := [call for call in calls if _has_a_rivals_code(call, codes)]:
@@ -56,15 +54,16 @@ def _request(asker: Asker, code: Code, number: int, at_once: int) -> dict[str, A
     share = _share_of_context(evidence, at_once)
     filler_tokens = min(_FILLER_TOKENS[number % len(_FILLER_TOKENS)], share // 4)
     fields: dict[str, Any] = {"max_tokens": max(min(evidence.settings.max_tokens, _REPLY_TOKENS, share // 4), 1)}
-    if evidence.facts.software in _TAKE_TEMPLATE_ARGUMENTS and not evidence.claims.hosted:
-        fields["chat_template_kwargs"] = {"enable_thinking": False}  # sixty thoughts would outlast the documents
+    # Sixty thoughts would outlast the documents. But where the switch does nothing, it would only misdirect the parser.
+    if evidence.rendered_on != evidence.rendered_off:
+        fields["chat_template_kwargs"] = {"enable_thinking": False}
     prompt = f"{short_text(code, asker.chance, filler_tokens)}\n\n{case.question}"
     return asker.request([user(prompt)], case.scorer, **fields)
 
 
 def _share_of_context(evidence: Evidence, at_once: int) -> int:
     """The slots may share one cache."""
-    return max((evidence.facts.ctx_per_slot or 2**20) // at_once - evidence.shared_opening_tokens, 128)
+    return max(evidence.context_tokens // at_once - evidence.shared_opening_tokens, 128)
 
 
 def _overlapping(asker: Asker, codes: list[Code], at_once: int) -> list[_Call]:

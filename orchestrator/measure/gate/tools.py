@@ -32,8 +32,7 @@ def tool_calls(asker: Asker) -> Finding:
         replies["plain"] = _ask(asker, [_QUESTION], stream=False)
     if all(map(_refuses_tools, replies.values())):
         return Finding("skipped", f"the server takes no tools: {replies['plain'].error}", fix)
-    has_called = any(reply.tool_calls for reply in replies.values())
-    shows_tools = has_called or _shows_tools(asker)
+    shows_tools = any(reply.tool_calls for reply in replies.values()) or _shows_tools(asker)
     for way, reply in replies.items():
         fault = _fault(reply) or (shows_tools and _leak(reply, evidence))
         if fault:
@@ -45,8 +44,8 @@ def tool_calls(asker: Asker) -> Finding:
 
 def _ask(asker: Asker, messages: list[Message], stream: bool = True) -> Reply:
     evidence = asker.evidence
-    max_tokens = min(evidence.settings.max_tokens, (evidence.facts.ctx_per_slot or 2**20) // 4)  # two replies must fit
-    reply = asker.ask(_CHECK, messages, tools=_TOOLS, stream=stream, max_tokens=max_tokens)
+    max_tokens = min(evidence.settings.max_tokens, evidence.context_tokens // 4)  # two replies must fit
+    reply = asker.ask(_CHECK, messages, tools=_TOOLS, stream=stream, max_tokens=max(max_tokens, 1))
     text.look_up_tags(asker.client, evidence)
     return reply
 

@@ -149,6 +149,13 @@ def test_sixty_requests_of_mixed_lengths_overlap_up_to_the_slots_and_never_on_on
     assert check(gate(scripted(slots=1)), "isolation").status == "skipped"
 
 
+@pytest.mark.parametrize("has_a_switch", [True, False])
+def test_overlapping_requests_turn_thinking_off_only_where_the_template_can(scripted, has_a_switch):
+    server = scripted(extra={"/apply-template": lambda body: {"prompt": str(body) if has_a_switch else "<think>"}})
+    assert gate(server).passed
+    assert sum("chat_template_kwargs" in body for body in server.bodies) == 60 * has_a_switch
+
+
 def has_turns(body):
     return any(message["role"] == "assistant" for message in body["messages"]) and "tools" not in body
 
