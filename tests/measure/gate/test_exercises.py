@@ -29,7 +29,7 @@ def without(part):
     return answer
 
 
-@pytest.mark.parametrize(("part", "depth"), enumerate(["start", "middle", "end"]))
+@pytest.mark.parametrize(("part", "depth"), [(0, "start"), (1, "middle"), (2, "end")])
 def test_the_lost_depth_is_named(scripted, part, depth):
     result = gate(scripted(answer=without(part), ctx=131072), prompt_tokens=20_000)
     assert result.blockers == ["recall"]
