@@ -51,6 +51,7 @@ class GateSettings(Table, frozen=True):
     max_truncated: Count = 0
     request_timeout_s: Seconds = 1800
     advisory: tuple[str, ...] = ()
+    max_lost_codes: Annotated[int, Meta(ge=0, le=2)] = 0  # a document has three
     require: tuple[str, ...] = ()
     suites: tuple[Path, ...] = ()
     keep_going: bool = False

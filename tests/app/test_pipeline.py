@@ -8,6 +8,7 @@ import pytest
 from orchestrator.host.processes import wait_until
 from tests.support import fake_engine
 from tests.support.models import huge_model
+from tests.support.project import statuses
 
 
 @pytest.mark.alone
@@ -19,7 +20,7 @@ def test_the_real_pair_passes_and_its_card_is_written(real):
         ("tiny-nothink", True, 3),
         ("tiny", True, 3),
     ]
-    assert all(model["gate"]["documents"][0]["recalled"]["middle"] for model in found["models"])
+    assert all(statuses(model["gate"])["recall"] == "pass" for model in found["models"])
     assert all(word in done.stderr for word in ("KV ", "headroom", "warm cache ratio", "gate, "))
     launch = json.loads(Path(found["run_dir"], "tiny/launch.json").read_text())
     assert launch["format"] == 1

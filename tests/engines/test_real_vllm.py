@@ -74,8 +74,7 @@ def test_a_twin_pair_passes_and_is_set_beside_llama_cpp(vllm):
     found = vllm.json("smoke", "v", "--bench", *grid)
     assert [model["passed"] for model in found["models"]] == [True, True]
     quiet = statuses(found["models"][0]["gate"])
-    assert {quiet[name] for name in ("recall", "prompt_length", "isolation", "multi_turn")} == {"pass"}
-    assert quiet["tool_calls"] == "warn"  # it takes the tools, and the model is too small to call one
+    assert {quiet[name] for name in ("recall", "prompt_length", "isolation", "multi_turn", "tool_calls")} == {"pass"}
     thinking = statuses(found["models"][1]["gate"])
     assert [thinking[name] for name in ("reasoning", "reasoning_budget", "thinking_switch", "chat_template")] == [
         "pass"

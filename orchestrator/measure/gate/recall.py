@@ -9,12 +9,15 @@ def recall(evidence: Evidence) -> Finding:
     losses = [f"{reading.label} lost the {_listed(reading.lost_depths)}" for reading in readings if reading.lost_depths]
     recalled = [reading.label for reading in readings if reading.was_recalled]
     proof = f"the {_listed(list(DEPTHS))} of {_listed(recalled)}"
-    if losses:
-        detail = "; ".join(losses) + f"; found {proof}" * bool(recalled)
+    lost, allowed = sum(len(reading.lost_depths) for reading in readings), evidence.settings.max_lost_codes
+    detail = "; ".join(losses + [f"found {proof}"] * bool(recalled))
+    if lost > allowed:
         fix = "Suspect RoPE or YaRN flags, a quantised KV cache, or a cut prompt. gate-replies.jsonl has the replies."
         return Finding("fail", detail, fix, excused_by="accuracy")
-    if len(recalled) < len(readings):  # all_answered says why
+    if any(len(reading.found_at) < len(DEPTHS) for reading in readings):  # all_answered says why
         return Finding("skipped", "the gate stopped before every code was asked for")
+    if lost:
+        return Finding("pass", f"{detail} (lost codes allowed: {allowed})")
     return Finding("pass", f"found the codes at {proof}")
 
 

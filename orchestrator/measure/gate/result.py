@@ -60,6 +60,8 @@ class GateResult(Speeds, frozen=True, kw_only=True):
     def proven(self) -> list[str]:
         """What the server was seen to do."""
         passed = {check.name for check in self.checks if check.status == "pass"}
+        if not self.longest_prompt_tokens:  # it may pass with a lost code, which proves no document
+            passed.discard("recall")
         proofs = {
             "recall": f"recall at {figure(self.longest_prompt_tokens, ',')} tokens",
             "prompt_cache": "the prompt cache",

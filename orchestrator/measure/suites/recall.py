@@ -17,7 +17,12 @@ DEPTHS = {"start": 0.02, "middle": 0.5, "end": 0.98}
 _NAMES = ("Harbor", "Meadow", "Falcon", "Willow", "Copper", "Lantern", "Orchid", "Summit", "Glacier")
 _DIGITS = 7
 # A small model takes one code for another, so it is asked again with the first digits. Four are always left to find.
-_HINTED_DIGITS = (0, 2, 3)
+_HINTS = (
+    ("", 0),
+    (" It starts with {}.", 2),
+    (" It starts with {}.", 3),
+    (" Repeat its line, with {} and the rest.", 3),
+)
 _NEAR = 0.25  # of a text's length
 _CHARACTERS_A_TOKEN = 4
 
@@ -40,14 +45,13 @@ class Code(Struct, frozen=True):
 
     def cases(self) -> list[Case]:
         """The ways to ask for it, each for when the one before has failed."""
-        return [self._case(self.digits[:count]) for count in _HINTED_DIGITS]
-
-    def _case(self, hint: str) -> Case:
-        question = f"What is the access code for {self.name}?"
-        if hint:
-            question += f" It starts with {hint}."
-        case_id = f"recall:{self.name}:{len(hint)}"
-        return Case(id=case_id, label=case_id, question=question, expected=self.digits, scorer=_Scorer(self.name, hint))
+        cases = []
+        for number, (words, count) in enumerate(_HINTS):
+            hint, case_id = self.digits[:count], f"recall:{self.name}:{number}"
+            question = f"What is the access code for {self.name}?{words.format(hint)}"
+            scorer = _Scorer(self.name, hint)
+            cases.append(Case(id=case_id, label=case_id, question=question, expected=self.digits, scorer=scorer))
+        return cases
 
 
 class _Scorer(Struct, frozen=True):

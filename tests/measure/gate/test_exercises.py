@@ -46,6 +46,14 @@ def test_noise_above_64k_fails_recall_and_accuracy_and_proves_only_the_first_doc
     assert "too weak" not in check(result, "accuracy").detail
 
 
+@pytest.mark.parametrize(("word", "passes"), [("Exxon", True), ("annual", False)])
+def test_an_allowance_covers_one_lost_code_whose_document_is_then_not_proven(scripted, word, passes):
+    server = scripted(answer=lambda body: (without(0) if word in prompt_of(body) else right_answer)(body), ctx=131072)
+    result = gate(server, prompt_tokens=None, max_lost_codes=1, require=("recall",))
+    assert result.passed == passes
+    assert (result.longest_prompt_tokens or 0) < 50_000
+
+
 def test_recall_costs_no_new_prefill(scripted):
     server = scripted()
     gate(server)

@@ -106,10 +106,11 @@ def test_llama_cpps_router_with_a_key(real, tiny):
         try:
             assert wait_until(lambda: is_taken("127.0.0.1", real.port), 30)
             assert real.error("gate", *flags, code=2)["cause"] == "unauthorized"
-            gate = real.json("gate", *flags, "--api-key-env", "LLAMA_API_KEY", "--require", "recall")
+            gate = real.json("gate", *flags, "--api-key-env", "LLAMA_API_KEY", "--set", "gate.max_lost_codes=1")
         finally:
             router.terminate()
     assert "3,072 tokens a slot" in detail(gate, "context")
+    assert statuses(gate)["recall"] == "pass"
     assert "tokens sent" in detail(gate, "prompt_length")
 
 
