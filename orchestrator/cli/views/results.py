@@ -89,7 +89,7 @@ def _show_scope(gate: GateResult) -> None:
     """What the verdict covers, and what it does not."""
     stopped = gate.stopped_early or ""
     if stopped and "all_answered" not in gate.blockers:
-        stopped += "; --keep-going goes on"
+        stopped += "; `gate --keep-going` goes on"
     lines = {
         "Proven": ", ".join(gate.proven),
         "Waived": ", ".join(gate.waived),
