@@ -88,9 +88,12 @@ def empty_at_budget(evidence: Evidence) -> Finding:
         return NOTHING_ANSWERED
     if evidence.claims.reasoning == "off":
         return Finding("skipped", "thinking is off")
-    if spent := [row for row in evidence.answered if ran_out_of_budget(row.reply, evidence.claims)]:
+    replies = [row.reply for row in evidence.answered]
+    if evidence.division_streamed and not evidence.waives("dividend_echo"):  # that check says only that it was empty
+        replies.append(evidence.division_streamed)
+    if spent := [reply for reply in replies if ran_out_of_budget(reply, evidence.claims)]:
         detail = (
-            f"{len(spent)} replies are empty at the reasoning budget's cap ({spent[0].reply.completion_tokens} tokens, "
+            f"{len(spent)} replies are empty at the reasoning budget's cap ({spent[0].completion_tokens} tokens, "
             f"budget {evidence.claims.reasoning_budget or 'not given'}, finish_reason stop)"
         )
         return Finding("fail", detail, "Raise reasoning_budget, or add a system_prompt that asks for a concise answer.")

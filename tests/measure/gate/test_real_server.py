@@ -116,13 +116,11 @@ def test_llama_cpps_router_with_a_key(real, tiny):
 
 @pytest.mark.slow
 def test_empty_content_at_the_budget_is_named_as_that(real):
-    # Left alone it stops at the cap only now and then, so its end-of-turn token is made certain.
-    real.model("tiny", reasoning_budget=0, extra_args=["--logit-bias", "2+100"])
     real.shorten_gate()
     loosen(real, json_schema=False, max_tokens=32, max_truncated=22, advisory=[], keep_going=True)
     found = statuses(real.json("gate", "tiny", code=1))
     assert found["empty_at_budget"] == "fail"
-    assert found["accuracy"] == "fail"
+    assert found["dividend_echo"] == "unknown"
 
 
 def test_an_embedding_model_gets_the_short_gate(real, tiny):
