@@ -27,6 +27,8 @@ def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("LOCAL_LLM_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("LOCAL_LLM_STATE_DIR", str(tmp_path / "state"))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hf/hub"))
+    monkeypatch.setenv("LLAMA_CACHE", str(tmp_path / "llama-cache"))
 
 
 @pytest.fixture(scope="session")

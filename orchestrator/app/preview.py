@@ -7,6 +7,7 @@ from orchestrator.engines.sizing import Allowance
 from orchestrator.engines.target import Target
 from orchestrator.errors import OrchestratorError
 from orchestrator.serving.prepare import exposure_warnings
+from orchestrator.weights.store import bytes_to_download
 
 
 class Preview(Struct, frozen=True):
@@ -25,7 +26,7 @@ def preview(target: Target) -> Preview:
     weights = allowance = download_bytes = None
     try:
         weights = target.weights
-        download_bytes = sum(file.size_bytes for part in weights.parts for file in part.missing)
+        download_bytes = sum(map(bytes_to_download, weights.parts))
         if target.engine.takes_allowance:
             allowance = Allowance(target.engine.size(weights, None), target.read_box().smallest_device_mib)
     except OrchestratorError as error:

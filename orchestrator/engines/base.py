@@ -20,6 +20,7 @@ from orchestrator.host.memory import Gpu
 from orchestrator.progress import Progress
 from orchestrator.registry.schema import Model
 from orchestrator.weights.files import Bundle
+from orchestrator.weights.locate import AskHub
 
 NO_CARDS = Box("one pool", None)
 # Keys that mean the same for every engine, or that we act on ourselves.
@@ -80,7 +81,7 @@ class Engine(ABC):
         """Install the pin. It is called when `installed` has found nothing."""
 
     @abstractmethod
-    def locate(self, *, refresh: bool = False) -> Bundle:
+    def locate(self, ask_hub: AskHub = AskHub.IF_NEEDED) -> Bundle:
         """The files to load. Downloads none of them."""
 
     @abstractmethod

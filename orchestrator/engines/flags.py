@@ -7,6 +7,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from orchestrator.errors import BadInput
 from orchestrator.registry.schema import NOTHINK, Model, Switch
@@ -145,7 +146,9 @@ def wanted_draft(model: Model) -> Wanted | None:
     if lacks_a_draft or (draft and method == "ngram"):
         message = f"{model.label}: speculation by {method} takes {'no' if draft else 'a'} draft model."
         raise BadInput("bad_speculation", message, "speculative.draft is a file, OWNER/REPO or OWNER/REPO:QUANT.")
-    return wanted_from(draft, model.folder) if draft and method != "off" else None
+    if not draft or method == "off":
+        return None
+    return replace(wanted_from(draft, model.folder), drafts_by=method)
 
 
 def paths_read(model: Model, bundle: Bundle | None, template_file: str | None) -> list[Path]:

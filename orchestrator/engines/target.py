@@ -11,11 +11,13 @@ from orchestrator.engines.launchers.command import Command
 from orchestrator.engines.launchers.placement import command_for
 from orchestrator.engines.pins.store import Installation
 from orchestrator.engines.sizing import Allowance
+from orchestrator.errors import OrchestratorError
 from orchestrator.host.box import Box, this_box
 from orchestrator.progress import Progress
 from orchestrator.registry.overrides import Overrides
 from orchestrator.registry.schema import Model
 from orchestrator.weights.files import Bundle
+from orchestrator.weights.locate import AskHub
 
 
 class Target:
@@ -48,9 +50,16 @@ class Target:
         """This machine now, as this entry's server would see it."""
         return this_box(os.environ | self.model.env, self.engine.devices(self.installation))
 
+    def known_weights(self) -> Bundle | None:
+        """Its weights, downloaded or not, as far as they can be told without the network."""
+        try:
+            return self.engine.locate(AskHub.NEVER)
+        except OrchestratorError:
+            return None
+
     def refresh_weights(self) -> None:
         """Ask the hub again which revision is meant."""
-        self.weights = self.engine.locate(refresh=True)
+        self.weights = self.engine.locate(AskHub.ALWAYS)
 
     def download(self, progress: Progress) -> None:
         self.weights = self.engine.pull(self.weights, progress)

@@ -15,7 +15,7 @@ from orchestrator.host.box import Box
 from orchestrator.host.memory import HOST
 from orchestrator.units import MIB
 from orchestrator.weights.choose import gguf_models, quant_of
-from orchestrator.weights.locate import from_listing, listing
+from orchestrator.weights.locate import from_listing, newest_listing
 
 ASSUMED_HOST_GB_S = 100  # two channels of fast DDR5; nothing reports it
 _CTX_STEP = 1024
@@ -82,7 +82,7 @@ def other_quants(what_if: WhatIf) -> list[Option]:
     target, wanted = what_if.target, wanted_weights(what_if.target.model)
     if not wanted.repo:
         raise BadInput("no_repo", f"{target.name} is a local file, so it has no other quants.", "Drop --quants.")
-    listed = listing(wanted)
+    listed = newest_listing(wanted)
     options = []
     for name in gguf_models(listed.files):
         try:

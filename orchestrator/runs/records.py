@@ -67,6 +67,14 @@ def read_record(path: Path, kind: type[T]) -> T | None:
         return None
 
 
+def read_if_sound(path: Path, kind: type[T]) -> T | None:
+    """For a record that the work can do without: one that is damaged counts as missing."""
+    try:
+        return read_record(path, kind)
+    except (BadInput, OSError):
+        return None
+
+
 def write_rows(path: Path, rows: list[Any]) -> None:
     write_atomically(path, b"".join(encode(row) + b"\n" for row in rows))
 

@@ -17,12 +17,24 @@ def prepare(target: Target, state: StateFolder, progress: Progress, *, force: bo
     target.engine.check_flags(target.install(progress))
     progress.working(f"{target.name}: checking the fit")
     if refresh:
-        target.refresh_weights()
+        _refresh(target, progress)
     box = box_for(target, state)
     sized, listed = size_for_launch(target, box, force), target.weights
     require_fit(sized, box, force)
     target.download(progress)
     return sized if target.weights == listed else size_for_launch(target, box, force)  # a conversion is another file
+
+
+def _refresh(target: Target, progress: Progress) -> None:
+    before = target.known_weights()
+    try:
+        target.refresh_weights()
+    except Failure as error:
+        if before is None:
+            raise
+        progress.warn(f"{target.name} stays at {before.main.label}, since the hub was not reached: {error.message}")
+    if before and not before.main.missing and before.main.revision != target.weights.main.revision:
+        progress.note(f"{target.name}: moving from {before.main.label} to {target.weights.main.label}")
 
 
 def size_for_launch(target: Target, box: Box, force: bool) -> Sized:

@@ -1,13 +1,16 @@
 """Which of a repository's files make up the model that an entry names."""
 
 import re
+from collections import Counter
 from pathlib import PurePosixPath
 
 from orchestrator.errors import BadInput, did_you_mean
 from orchestrator.weights.files import WeightFile
 
-_SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+_SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.(?:gguf|safetensors)$)", re.IGNORECASE)
 _QUANT = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d\w*|[MN][XV]FP4\w*|BF16|F16|F32)(?![A-Z0-9])")
+_NO_MODEL = re.compile(r"mmproj|(?:^|[-_./])imatrix(?:_\w+)?\.gguf$", re.IGNORECASE)
+_DRAFTER = re.compile(r"(?:^|[-_./])(mtp|eagle3|dflash|dspark)(?=[-_./])", re.IGNORECASE)
 _SIDE_FILES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
 
 
@@ -23,15 +26,34 @@ def quant_of(name: str) -> str:
     return str((_QUANT.findall(stem) or [PurePosixPath(stem).name])[-1])
 
 
-def gguf_models(files: list[WeightFile]) -> list[str]:
-    """The first shard of each model, projectors aside."""
-    names = (file.name for file in files if file.name.lower().endswith(".gguf") and "mmproj" not in file.name.lower())
-    return sorted({shard_names(name)[0] for name in names})
+def gguf_models(files: list[WeightFile], *, drafting: bool = False) -> list[str]:
+    """The first shard of each model. A drafter that lies beside its model is listed only for `drafting`."""
+    sizes: Counter[str] = Counter()
+    for file in files:
+        if file.name.lower().endswith(".gguf") and not _NO_MODEL.search(file.name):
+            sizes[shard_names(file.name)[0]] += file.size_bytes
+    smallest_model = min((size for name, size in sizes.items() if not _DRAFTER.search(name)), default=None)
+
+    def is_drafter(name: str) -> bool:
+        if smallest_model is None or not _DRAFTER.search(name):
+            return False
+        # Further into a name, "MTP" may also mark a whole model that has kept that layer.
+        return bool(_DRAFTER.match(PurePosixPath(name).name)) or sizes[name] < smallest_model / 2
+
+    return sorted(name for name in sizes if drafting or not is_drafter(name))
 
 
-def choose_gguf(repo: str, files: list[WeightFile], name: str | None, quant: str | None) -> tuple[WeightFile, ...]:
+def _narrowed_to(method: str, names: list[str]) -> list[str]:
+    """The drafters of this method of speculation, or all of the names if there is none."""
+    return [name for name in names if method.lower() in map(str.lower, _DRAFTER.findall(name))] or names
+
+
+def choose_gguf(
+    repo: str, files: list[WeightFile], name: str | None, quant: str | None, drafts_by: str | None = None
+) -> tuple[WeightFile, ...]:
+    """`drafts_by` is the method of speculation, if the file is wanted as a drafter."""
     by_name = {file.name: file for file in files}
-    candidates = gguf_models(files)
+    candidates = gguf_models(files, drafting=drafts_by is not None)
     if name:
         in_any_folder = [path for path in by_name if PurePosixPath(path).name.lower() == name.lower()]
         matches = [name] if name in by_name else in_any_folder
@@ -45,6 +67,8 @@ def choose_gguf(repo: str, files: list[WeightFile], name: str | None, quant: str
             raise BadInput("missing_quant", f"{repo} has no quant {quant}.", f"It has {known}.")
     else:
         matches = candidates
+    if drafts_by:
+        matches = _narrowed_to(drafts_by, matches)
     if len(matches) != 1:
         message = f"{len(matches)} models in {repo} match {name or quant or 'an entry with no quant or file'}."
         raise BadInput("ambiguous_quant", message, f"Set file to one of: {', '.join(matches[:12])}")

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from orchestrator import settings
 from orchestrator.errors import BadInput, Failure
 from orchestrator.host import tools
@@ -27,7 +29,7 @@ def converted(source: Weights) -> Weights | None:
     path = _target(source)
     if not path.exists():
         return None
-    return Weights("gguf", path.parent, (WeightFile(path.name, path.stat().st_size),), source.repo, source.revision)
+    return replace(source, format="gguf", folder=path.parent, files=(WeightFile(path.name, path.stat().st_size),))
 
 
 def llama_metadata(config: dict[str, Any], label: str) -> dict[str, int | float]:

@@ -1,35 +1,37 @@
-"""A download that resumes, and appears under its name only when whole.
+"""A download over several connections. It resumes, and appears under its name only when whole and right.
 
-huggingface_hub's own download starts again from zero after an interruption, which at 50 GB a shard costs hours.
+Neither huggingface_hub nor hf_xet resumes after an interruption, which at 50 GB a shard costs hours.
 """
 
 import hashlib
-from collections.abc import Callable
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
-from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
+from tenacity import RetryCallState
 
 from orchestrator.errors import Failure
 from orchestrator.progress import Progress
-from orchestrator.units import MIB, format_bytes
+from orchestrator.units import MIB, format_bytes, format_seconds
+from orchestrator.weights.partial import PartialFile, Span
+from orchestrator.weights.retries import asked_to_wait_s, http_client, is_transient, retrying
 
-TIMEOUT = httpx.Timeout(120, connect=15)
-
-
-def is_transient(error: BaseException) -> bool:
-    if isinstance(error, httpx.HTTPStatusError):
-        return error.response.status_code in (408, 429, 500, 502, 503, 504)
-    return isinstance(error, httpx.TransportError)
-
-
-def retrying() -> Retrying:
-    retry = retry_if_exception(is_transient)
-    return Retrying(retry=retry, stop=stop_after_attempt(4), wait=wait_exponential(0.25), reraise=True)
+CONNECTIONS = 12
+# Each span is a request, and the hub limits those. Smaller spans keep the hash close behind the download.
+_SMALLEST_SPAN_BYTES, _LARGEST_SPAN_BYTES = 4 * MIB, 64 * MIB
+_SPANS_A_CONNECTION = 4
+_SAVE_EVERY_S = 0.5
+_TRIES = 6
+_OUTAGE_S = 1800  # how long a download that has been moving waits for the network to come back
+_HINT = "Try again. If it differs again, the file has changed at its source: find out why before you trust it."
 
 
-def partial_path(path: Path) -> Path:
-    return path.with_name(f"{path.name}.partial")
+class _RangeIgnored(Exception):
+    """The server sends the whole file, whatever is asked for."""
 
 
 def download(
@@ -40,41 +42,167 @@ def download(
     size_bytes: int | None = None,
     sha256: str | None = None,
     headers: dict[str, str] | None = None,
+    partial_path: Path | None = None,
 ) -> str:
     """Download a file and return its sha256. HTTP errors are left to the caller, who knows what they mean."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = partial_path(path)
-
-    def report(done: int, total: int | None) -> None:
-        progress.working(f"downloading {path.name}, {format_bytes(done)}", done, total)
-
-    retrying()(_fetch_rest, url, partial, headers or {}, size_bytes, report)
-    progress.working(f"verifying {path.name}")
-    with partial.open("rb") as file:
-        digest, size = hashlib.file_digest(file, "sha256").hexdigest(), file.tell()
-    if digest != (sha256 or digest).lower() or size != (size_bytes or size):
-        partial.unlink()
-        found = f"sha256 {digest}, not {sha256}" if sha256 else f"{size:,} bytes, not {size_bytes:,}"
-        hint = "Try again. If it differs again, the file has changed at its source: find out why before you trust it."
-        raise Failure("checksum_mismatch", f"{path.name} came with {found}.", hint)
-    partial.replace(path)
+    partial = PartialFile(partial_path or path.with_name(f"{path.name}.partial"), size_bytes)
+    for folder in (path.parent, partial.path.parent):
+        folder.mkdir(parents=True, exist_ok=True)
+    if not partial.done_bytes:
+        partial.discard()
+        partial.path.touch()
+    even_share = (size_bytes or 0) // (CONNECTIONS * _SPANS_A_CONNECTION)
+    partial.divide(min(max(even_share, _SMALLEST_SPAN_BYTES), _LARGEST_SPAN_BYTES))
+    try:
+        try:
+            digest = _Transfer(url, headers or {}, partial, path.name, progress).run()
+        except _RangeIgnored:
+            partial.join()
+            digest = _Transfer(url, headers or {}, partial, path.name, progress).run()
+        if sha256 and digest != sha256.lower():
+            raise Failure("checksum_mismatch", f"{path.name} came with sha256 {digest}, not {sha256}.", _HINT)
+    except Failure:
+        partial.discard()
+        raise
+    partial.flush()  # or after a power cut the name could stand for a file with holes
+    partial.path.replace(path)
+    partial.discard()
     return digest
 
 
-def _fetch_rest(
-    url: str, partial: Path, headers: dict[str, str], size: int | None, report: Callable[[int, int | None], None]
-) -> None:
-    have = partial.stat().st_size if partial.exists() else 0
-    if size and have >= size:
-        return
-    headers = headers | {"Accept-Encoding": "identity"}
-    if have:
-        headers["Range"] = f"bytes={have}-"
-    with httpx.stream("GET", url, headers=headers, follow_redirects=True, timeout=TIMEOUT) as response:
-        response.raise_for_status()
-        resumed = response.status_code == httpx.codes.PARTIAL_CONTENT
-        with partial.open("ab" if resumed else "wb", buffering=MIB) as file:
-            total = size or (file.tell() + int(response.headers.get("content-length", 0))) or None
-            for data in response.iter_bytes():
-                file.write(data)
-                report(file.tell(), total)
+class _Transfer:
+    """Threads fetch spans into the file, while the caller's thread hashes as much of it as is whole."""
+
+    def __init__(self, url: str, headers: dict[str, str], partial: PartialFile, name: str, progress: Progress) -> None:
+        self._url, self._headers = url, headers | {"Accept-Encoding": "identity"}
+        self._partial, self._name, self._progress = partial, name, progress
+        self._waiting = iter([span for span in partial.spans if not span.is_done])
+        self._errors: queue.SimpleQueue[Exception] = queue.SimpleQueue()
+        self._finished = threading.Event()
+        self._started_at, self._bytes_before = time.monotonic(), partial.done_bytes
+        self._moved_at: float | None = None
+        self._quiet_until = 0.0
+
+    def run(self) -> str:
+        saver = self._start(self._save_now_and_then)
+        with http_client() as http:
+            for _ in range(min(CONNECTIONS, len(self._partial.spans))):
+                self._start(lambda: self._fetch_spans(http))
+            try:
+                return self._hash()
+            except BaseException:
+                self._finished.set()
+                saver.join()
+                with suppress(OSError):  # a full disk may be why
+                    self._partial.save()
+                raise
+            finally:
+                self._finished.set()
+                saver.join()
+
+    def _start(self, work: Callable[[], None]) -> threading.Thread:
+        def reporting_errors() -> None:
+            try:
+                work()
+            except Exception as error:
+                self._errors.put(error)
+
+        # A daemon, so that Ctrl-C does not wait for a connection that has stalled.
+        thread = threading.Thread(target=reporting_errors, daemon=True)
+        thread.start()
+        return thread
+
+    def _hash(self) -> str:
+        digest, hashed = hashlib.sha256(), 0
+        with self._partial.path.open("rb", buffering=0) as file:
+            while hashed != self._partial.spans[-1].end:
+                self._report(hashed)
+                ready = min(self._partial.unbroken_bytes - hashed, 4 * MIB)
+                with suppress(queue.Empty):
+                    raise self._errors.get(timeout=0 if ready else 0.02)
+                data = file.read(ready)
+                if ready and not data:
+                    raise Failure("checksum_mismatch", f"{self._name} was cut short on the disk.", "Try again.")
+                digest.update(data)
+                hashed += len(data)
+        return digest.hexdigest()
+
+    def _report(self, hashed_bytes: int) -> None:
+        now, done, total = time.monotonic(), self._partial.done_bytes, self._partial.size_bytes
+        text = f"downloading {self._name}, {format_bytes(done)}"
+        if done == total:
+            text, done = f"verifying {self._name}", hashed_bytes
+        elif now < self._quiet_until:
+            text += f"; the server asks for a pause of {format_seconds(self._quiet_until - now)}"
+        elif total and done > self._bytes_before and now > self._started_at:
+            speed = (done - self._bytes_before) / (now - self._started_at)
+            text += f" at {speed / 1e6:,.0f} MB/s, {format_seconds((total - done) / speed)} left"
+        self._progress.working(text, done, total)
+
+    def _save_now_and_then(self) -> None:
+        while not self._finished.wait(_SAVE_EVERY_S):
+            self._partial.save()
+
+    def _fetch_spans(self, http: httpx.Client) -> None:
+        for span in self._waiting:
+            while not (span.is_done or self._finished.is_set()):
+                retrying().copy(stop=self._gives_up, sleep=self._pause)(self._advance, http, span)
+
+    def _gives_up(self, state: RetryCallState) -> bool:
+        has_hope = self._moved_at is not None and time.monotonic() - self._moved_at < _OUTAGE_S
+        return self._finished.is_set() or (state.attempt_number >= _TRIES and not has_hope)
+
+    def _pause(self, seconds: float) -> None:
+        self._finished.wait(max(seconds, 0))
+
+    def _advance(self, http: httpx.Client, span: Span) -> None:
+        """One request. If it breaks off after some bytes it has not failed, so the count of tries starts again."""
+        self._pause(self._quiet_until - time.monotonic())
+        before = span.position
+        try:
+            self._request(http, span)
+        except httpx.HTTPError as error:
+            if not is_transient(error):
+                raise
+            self._quiet_until = max(self._quiet_until, time.monotonic() + asked_to_wait_s(error))
+            if span.position == before:
+                raise
+
+    def _request(self, http: httpx.Client, span: Span) -> None:
+        is_whole_file = len(self._partial.spans) == 1
+        headers = dict(self._headers)
+        if span.position or not is_whole_file:
+            headers["Range"] = f"bytes={span.position}-{'' if span.end is None else span.end - 1}"
+        with http.stream("GET", self._url, headers=headers) as response:
+            response.raise_for_status()
+            if response.status_code == httpx.codes.PARTIAL_CONTENT:
+                self._write(response.iter_bytes(), span)
+            elif is_whole_file:
+                self._write(after(span.position, response.iter_bytes()), span)
+            else:
+                raise _RangeIgnored
+
+    def _write(self, body: Iterator[bytes], span: Span) -> None:
+        position = span.position
+        with self._partial.path.open("r+b") as file:
+            file.seek(position)
+            for data in body:
+                if self._finished.is_set():
+                    return
+                if span.end is not None and position + len(data) > span.end:
+                    raise Failure("checksum_mismatch", f"The server sent more of {self._name} than it has.", _HINT)
+                position += file.write(data)
+                file.flush()
+                self._moved_at = time.monotonic()
+                if position != span.end:  # the last bytes count only once no more follow
+                    span.position = position
+        if span.end not in (None, position):
+            raise httpx.ReadError("the reply ended early")
+        span.end = span.position = position
+
+
+def after(skipped_bytes: int, body: Iterator[bytes]) -> Iterator[bytes]:
+    for data in body:
+        if len(data) > skipped_bytes:
+            yield data[skipped_bytes:]
+        skipped_bytes = max(skipped_bytes - len(data), 0)

@@ -8,6 +8,10 @@ from msgspec import Struct
 Format = Literal["gguf", "safetensors"]
 
 
+def has_size(path: Path, size_bytes: int) -> bool:
+    return path.is_file() and path.stat().st_size == size_bytes
+
+
 class WeightFile(Struct, frozen=True):
     """One file. `name` is relative to its repository or folder, and `sha256` is the hub's if it gives one."""
 
@@ -22,6 +26,8 @@ class Weights(Struct, frozen=True):
     files: tuple[WeightFile, ...]
     repo: str | None = None
     revision: str | None = None
+    licence: str | None = None  # as the hub lists it
+    choice: str | None = None  # the fingerprint of what was asked for, under which its revision is held
 
     @property
     def path(self) -> Path:
@@ -37,8 +43,7 @@ class Weights(Struct, frozen=True):
         return sum(file.size_bytes for file in self.files)
 
     def has(self, file: WeightFile) -> bool:
-        path = self.folder / file.name
-        return path.is_file() and path.stat().st_size == file.size_bytes
+        return has_size(self.folder / file.name, file.size_bytes)
 
     @property
     def missing(self) -> list[WeightFile]:

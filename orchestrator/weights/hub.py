@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 import httpx
 from huggingface_hub import HfApi, constants, hf_hub_url
@@ -11,15 +11,11 @@ from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from orchestrator.errors import BadInput, Failure, OrchestratorError
-from orchestrator.host.disk import free_bytes
 from orchestrator.progress import Progress
-from orchestrator.runs.locks import locked
-from orchestrator.runs.records import fingerprint
-from orchestrator.units import GIB, MIB, format_bytes
-from orchestrator.weights.download import TIMEOUT, download, partial_path, retrying
+from orchestrator.units import MIB
+from orchestrator.weights.download import after, download
 from orchestrator.weights.files import WeightFile, Weights
-
-_SPARE_DISK_BYTES = 1 * GIB
+from orchestrator.weights.retries import http_client, retrying
 
 
 @contextmanager
@@ -40,25 +36,34 @@ def _explained(repo: str) -> Iterator[None]:
             raise BadInput("gated_repo", message, hint) from None
         if status == 404:
             message = f"The hub does not have {repo}, or not this revision or file of it."
-            raise BadInput("not_on_hub", message, "Check repo, revision and file.") from None
+            raise BadInput(
+                "not_on_hub", message, "Check repo, revision and file; `pull` takes the newest commit."
+            ) from None
         said = str(error).partition("\n")[0] or type(error).__name__
         hint = "Check the network and HF_ENDPOINT, then try again: downloads resume."
         raise Failure("hub_unreachable", f"Cannot fetch {repo} from the hub.", hint, said=said) from None
 
 
-def list_files(repo: str, revision: str | None) -> tuple[str, list[WeightFile]]:
-    """The commit that `revision` names, and its files."""
+def list_files(repo: str, revision: str | None) -> tuple[str, list[WeightFile], str | None]:
+    """The commit that `revision` names, its files and its licence."""
+    if constants.HF_HUB_OFFLINE:
+        message = f"{repo} has no such weights on this machine, and HF_HUB_OFFLINE is set."
+        raise Failure("hub_unreachable", message, "Unset it, or correct repo, quant or file.")
     with _explained(repo):
         api = HfApi()
-        commit = str(api.model_info(repo, revision=revision, timeout=20).sha)
-        files = [
-            WeightFile(entry.path, entry.size, entry.lfs.sha256 if entry.lfs else None)
-            for entry in api.list_repo_tree(repo, revision=commit, recursive=True)
-            if isinstance(entry, RepoFile) and _stays_inside(entry.path)
-        ]
-    if not commit.isalnum():
-        raise Failure("hub_unreachable", f"The hub gave {commit!r} as the commit of {repo}.", "Check HF_ENDPOINT.")
-    return commit, files
+        info = retrying()(api.model_info, repo, revision=revision, timeout=20)
+        commit = str(info.sha)
+        tree = retrying()(lambda: list(api.list_repo_tree(repo, revision=commit, recursive=True)))
+    files = [
+        WeightFile(entry.path, entry.size, entry.lfs.sha256 if entry.lfs else None)
+        for entry in tree
+        if isinstance(entry, RepoFile) and _stays_inside(entry.path)
+    ]
+    for name in (commit, *(file.sha256 for file in files if file.sha256)):  # these become names of files
+        if not name.isalnum():
+            raise Failure("hub_unreachable", f"The hub gave {name!r} as a hash in {repo}.", "Check HF_ENDPOINT.")
+    licences = (tag.removeprefix("license:") for tag in info.tags or () if tag.startswith("license:"))
+    return commit, files, next(licences, None)
 
 
 def _stays_inside(name: str) -> bool:
@@ -73,7 +78,7 @@ def _url(weights: Weights, file: WeightFile) -> str:
 
 def read_start(weights: Weights, file: WeightFile) -> Generator[bytes]:
     """A file's bytes from the start, fetched only as they are drawn."""
-    with _explained(str(weights.repo)), httpx.Client(follow_redirects=True, timeout=TIMEOUT) as http:
+    with _explained(str(weights.repo)), http_client() as http:
         url, offset, step = _url(weights, file), 0, MIB // 4
 
         def open_range() -> httpx.Response:
@@ -89,25 +94,20 @@ def read_start(weights: Weights, file: WeightFile) -> Generator[bytes]:
                     offset, step = offset + step, 2 * MIB
                     continue
                 # This server ignores Range and is sending everything; closing the response stops it.
-                for data in response.iter_bytes():
-                    if data[offset:]:
-                        yield data[offset:]
-                    offset = max(offset - len(data), 0)
+                yield from after(offset, response.iter_bytes())
                 return
             finally:
                 response.close()
 
 
-def fetch(weights: Weights, progress: Progress) -> None:
-    with locked(f"weights-{fingerprint(weights.folder)}", f"downloading {weights.repo}", progress):
-        missing = weights.missing
-        partials = [partial_path(weights.folder / file.name) for file in missing]
-        needed = sum(file.size_bytes for file in missing) - sum(p.stat().st_size for p in partials if p.exists())
-        free = free_bytes(weights.folder)
-        if needed + min(needed, _SPARE_DISK_BYTES) > free:
-            message = f"{weights.repo} needs {format_bytes(needed)} of disk, and {format_bytes(free)} is free."
-            raise Failure("disk_full", message, f"Free space at {weights.folder}, or set LOCAL_LLM_MODELS_DIR.")
-        for file in missing:
-            with _explained(str(weights.repo)):
-                url, path, headers = _url(weights, file), weights.folder / file.name, build_hf_headers()
-                download(url, path, progress, size_bytes=file.size_bytes, sha256=file.sha256, headers=headers)
+def fetch(weights: Weights, file: WeightFile, partial_path: Path, progress: Progress) -> None:
+    with _explained(str(weights.repo)):
+        download(
+            _url(weights, file),
+            weights.folder / file.name,
+            progress,
+            size_bytes=file.size_bytes,
+            sha256=file.sha256,
+            headers=build_hf_headers(),
+            partial_path=partial_path,
+        )

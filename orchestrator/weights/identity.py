@@ -33,6 +33,7 @@ def identify(weights: Weights) -> Identity:
             quant=(config.get("quantization_config") or {}).get("quant_method") or config.get("torch_dtype"),
             layers=text.get("num_hidden_layers"),
             native_ctx=text.get("max_position_embeddings"),
+            licence=weights.licence,
         )
     header = whole_header(weights)
     return Identity(
@@ -45,5 +46,5 @@ def identify(weights: Weights) -> Identity:
         experts=header.get("expert_count"),
         experts_used=header.get("expert_used_count"),
         native_ctx=header.get("context_length"),
-        licence=header.metadata.get("general.license"),
+        licence=header.metadata.get("general.license") or weights.licence,
     )

@@ -1,7 +1,9 @@
 """From the names in a registry entry to files: on this disk if they are here, else as the hub lists them."""
 
 import re
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from enum import Enum, auto
 from pathlib import Path
 
 from msgspec import Struct
@@ -9,11 +11,12 @@ from msgspec.structs import replace
 
 from orchestrator import settings
 from orchestrator.errors import BadInput, Failure
-from orchestrator.progress import Progress
 from orchestrator.registry.coerce import local_path
-from orchestrator.runs.records import fingerprint, read_record, write_record
+from orchestrator.runs.records import fingerprint
+from orchestrator.weights import listings, other_caches, store
 from orchestrator.weights.choose import choose_gguf, choose_safetensors, gguf_models, shard_names
-from orchestrator.weights.files import WeightFile, Weights
+from orchestrator.weights.files import Format, WeightFile, Weights
+from orchestrator.weights.listings import Listing
 
 
 class Wanted(Struct, frozen=True):
@@ -22,11 +25,20 @@ class Wanted(Struct, frozen=True):
     file: str | None = None
     quant: str | None = None
     revision: str | None = None
+    drafts_by: str | None = None  # the method of speculation, for a drafter
+    prefer_gguf: bool = True
+
+    @property
+    def choice(self) -> str:
+        """The same for every entry that names the same weights."""
+        quant = self.quant and self.quant.upper()
+        return fingerprint(self.repo, self.revision, self.file, quant, self.drafts_by, self.prefer_gguf)
 
 
-class Listing(Struct, frozen=True):
-    commit: str
-    files: list[WeightFile]
+class AskHub(Enum):
+    NEVER = auto()
+    IF_NEEDED = auto()  # a model that has been downloaded stays at its commit
+    ALWAYS = auto()
 
 
 def wanted_from(text: str, base: Path) -> Wanted:
@@ -44,62 +56,82 @@ def find_local(wanted: Wanted) -> Path | None:
     return next((path for place in places if (path := local_path(wanted.file, place)).exists()), None)
 
 
-def locate(wanted: Wanted, *, prefer_gguf: bool = True, refresh: bool = False) -> Weights:
-    """Find the files. Downloaded weights stay at their revision until `refresh` asks the hub again."""
+def locate(wanted: Wanted, ask_hub: AskHub = AskHub.IF_NEEDED) -> Weights:
+    """Find the files. Downloads none of them."""
     if path := find_local(wanted):
         return local_weights(path)
     if not wanted.repo:
         hint = f"Put it in {wanted.base} or {settings.models_dir()}, or correct file."
         raise BadInput("missing_file", f"There is no file {wanted.file}.", hint)
-    if not refresh and (known := read_record(_listing_path(wanted), Listing)):
-        with suppress(BadInput):  # the file may have been added since
-            weights = from_listing(wanted, known, prefer_gguf)
-            if not weights.missing:
-                return weights
-    return from_listing(wanted, listing(wanted), prefer_gguf)
-
-
-def fetch_missing(weights: Weights, progress: Progress) -> Weights:
-    if weights.missing:
-        from orchestrator.weights import hub
-
-        hub.fetch(weights, progress)
-    return weights
-
-
-def listing(wanted: Wanted) -> Listing:
-    known = read_record(_listing_path(wanted), Listing)
-    if known and known.commit == wanted.revision:
-        return known
-    from orchestrator.weights import hub
-
+    repo = wanted.repo
+    if ask_hub is AskHub.ALWAYS:
+        return from_listing(wanted, listings.from_hub(repo, wanted.revision))
+    held = listings.held_commit(wanted.choice)
+    revision = held or wanted.revision
+    known = list(filter(None, (listings.recorded(repo, revision), listings.last_seen(repo, revision))))
+    for weights in _choices(wanted, known):
+        if held or not weights.missing:
+            return weights
     try:
-        fresh = Listing(*hub.list_files(str(wanted.repo), wanted.revision))
+        if ask_hub is AskHub.NEVER:
+            raise Failure("hub_unreachable", f"{repo} has not been downloaded.", "Pull it.")
+        return from_listing(wanted, listings.from_hub(repo, revision))
     except Failure:
-        if known:
+        # A model that is only listed comes last: it can still be sized, from the headers that were kept.
+        for weights in (*_in_other_caches(wanted, revision), *_choices(wanted, reversed(known))):
+            return weights
+        raise
+
+
+def newest_listing(wanted: Wanted) -> Listing:
+    repo, revision = str(wanted.repo), wanted.revision
+    try:
+        return listings.from_hub(repo, revision)
+    except Failure:
+        if known := listings.last_seen(repo, revision) or listings.recorded(repo, revision):
             return known
         raise
-    write_record(_listing_path(wanted), fresh)
-    return fresh
 
 
-def _listing_path(wanted: Wanted) -> Path:
-    return settings.cache_dir() / "listings" / f"{fingerprint(wanted.repo, wanted.revision)}.json"
+def _choices(wanted: Wanted, known: Iterable[Listing]) -> Iterator[Weights]:
+    for listing in known:
+        with suppress(BadInput):  # this commit does not have it
+            yield from_listing(wanted, listing)
 
 
-def from_listing(wanted: Wanted, listed: Listing, prefer_gguf: bool = True) -> Weights:
-    from huggingface_hub.constants import HF_HUB_CACHE
-
+def _in_other_caches(wanted: Wanted, revision: str | None) -> Iterator[Weights]:
     repo = str(wanted.repo)
-    own = settings.models_dir() / repo / listed.commit[:12]
-    if prefer_gguf and (wanted.file or wanted.quant or gguf_models(listed.files)):
-        weights = Weights("gguf", own, choose_gguf(repo, listed.files, wanted.file, wanted.quant), repo, listed.commit)
+    for weights in _choices(wanted, other_caches.snapshots(repo, revision)):
+        if weights.format == "gguf" or _is_whole_model([file.name for file in weights.files]):
+            yield weights
+    flat = other_caches.flat_files(repo) if wanted.prefer_gguf and not revision else []
+    if wanted.file:
+        shards = tuple(f"_{other_caches.flat_name(name)}" for name in shard_names(wanted.file))
+        flat = [path for path in flat if path.name.endswith(shards)]
+    by_name = {path.name.removeprefix(f"{other_caches.flat_name(repo)}_"): path for path in flat}
+    files = [WeightFile(name, path.stat().st_size) for name, path in by_name.items()]
+    with suppress(BadInput):
+        name = files[0].name if files and wanted.file else None
+        yield local_weights(by_name[choose_gguf(repo, files, name, wanted.quant, wanted.drafts_by)[0].name])
+
+
+def _is_whole_model(names: list[str]) -> bool:
+    """A cache holds only the files that someone asked for."""
+    has_tokenizer = any(name.startswith(("tokenizer.", "vocab.", "tekken.", "tiktoken.")) for name in names)
+    return has_tokenizer and all(shard in names for name in names for shard in shard_names(name))
+
+
+def from_listing(wanted: Wanted, listed: Listing) -> Weights:
+    repo = str(wanted.repo)
+    kind: Format
+    if wanted.prefer_gguf and (wanted.file or wanted.quant or gguf_models(listed.files)):
+        kind, files = "gguf", choose_gguf(repo, listed.files, wanted.file, wanted.quant, wanted.drafts_by)
     else:
-        weights = Weights("safetensors", own, choose_safetensors(repo, listed.files), repo, listed.commit)
-    # 97 GB that another tool has already fetched is not fetched again.
-    elsewhere = Path(HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots", listed.commit)
-    copies = (replace(weights, folder=folder) for folder in (own, elsewhere))
-    return next((copy for copy in copies if not copy.missing), weights)
+        kind, files = "safetensors", choose_safetensors(repo, listed.files)
+    own = Weights(kind, store.folder_of(repo, listed.commit), files, repo, listed.commit, listed.licence, wanted.choice)
+    # A whole copy of this commit in another tool's cache is used where it lies.
+    elsewhere = [replace(own, folder=folder) for folder in other_caches.snapshot_folders(repo, listed.commit)]
+    return next((copy for copy in (own, *elsewhere) if not copy.missing), own)
 
 
 def local_weights(path: Path) -> Weights:

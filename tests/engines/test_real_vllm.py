@@ -147,9 +147,9 @@ def twelve_heads():
     """The default model's nine heads do not divide between two ranks."""
     code = (
         "from pathlib import Path; from orchestrator.progress import SILENT\n"
-        "from orchestrator.weights import hub, locate\n"
-        "weights = locate.locate(locate.Wanted(Path(), 'distilbert/distilgpt2'), prefer_gguf=False)\n"
-        "hub.fetch(weights, SILENT); print(weights.path)"
+        "from orchestrator.weights import locate, store\n"
+        "weights = locate.locate(locate.Wanted(Path(), 'distilbert/distilgpt2', prefer_gguf=False))\n"
+        "store.fetch_missing(weights, SILENT); print(weights.path)"
     )
     env = os.environ | {"LOCAL_LLM_CACHE_DIR": str(TEST_CACHE), "HF_HUB_OFFLINE": "0"}
     return subprocess.check_output([sys.executable, "-c", code], env=env, cwd=ROOT, text=True).strip()

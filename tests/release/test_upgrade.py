@@ -2,11 +2,13 @@
 
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from orchestrator.host.processes import wait_until
 from tests.support import fake_engine
+from tests.support.models import dense_model, filled
 from tests.support.project import ROOT
 
 RELEASE = "e939082"
@@ -46,3 +48,22 @@ def test_a_server_that_the_release_started_is_borrowed_and_stopped(project, as_r
     assert "already served" in project.run("gate", "fake").stderr
     assert project.json("stop")["stopped"] == ["fake"]
     assert project.processes() == []
+
+
+def test_what_the_release_downloaded_or_began_is_not_fetched_again(project, hub, as_released):
+    shards = [filled(shard, seed=1) for shard in dense_model(project.path / "remote", width=512, shards=2)]
+    files = {shard.name: shard for shard in shards}
+    hub.publish("org/m", files)
+    fake_engine.install(project, file=None, repo="org/m")
+    assert project.start("pull", "fake", env=os.environ | project.env | as_released).wait() == 0
+    first, second = sorted(project.path.glob("cache/models/org/m/*/*.gguf"))
+    hub.publish("org/m", files | {"README.md": project.registry_path})
+    assert str(first) in project.json("show", "fake")["argv"]
+
+    os.truncate(second.rename(f"{second}.partial"), shards[1].stat().st_size - 1000)
+    project.run("fit", "fake")
+    hub.sent_bytes = 0
+    moved = Path(project.json("pull", "fake")["models"][0]["weights"])
+    assert moved.samefile(first)
+    assert moved.with_name(second.name).read_bytes() == shards[1].read_bytes()
+    assert hub.sent_bytes == 1000

@@ -1,63 +1,94 @@
-"""A loopback Hugging Face hub that serves files from disk."""
+"""A loopback Hugging Face hub that serves files from disk, with the faults that the real one cannot be made to show."""
 
 import hashlib
 import re
 import socket
+import threading
+import time
 from urllib.parse import unquote, urlsplit
 
 from tests.support.http import Loopback
 
-COMMIT = "c0ffee" + "0" * 34
+_BLOCK = 2**16
 
 
 class Hub(Loopback):
     def __init__(self):
-        self.repos, self.gated, self.hashes = {}, set(), {}
+        self.repos, self.commits, self.history = {}, {}, {}
+        self.gated, self.hashes = set(), {}
         self.ignore_range = self.redirect = False
-        self.cut_after = None  # bytes of the next file reply
-        self.sent_bytes, self.ranges = 0, []
+        self.faults = []  # one for each of the next replies of a file: ("cut", BYTES), "long", "flip" or "busy"
+        self.listing_faults = []
+        self.bytes_per_s = None  # of each connection
+        self.stall_after = None  # bytes, of all connections together
+        self.sent_bytes, self.requests = 0, []
+        self._lock = threading.Lock()
         super().__init__()
 
     def publish(self, repo, files):
-        self.repos[repo] = files
+        """Make a commit that holds these files."""
+        commit = hashlib.sha1(str(len(self.history)).encode()).hexdigest()
+        self.repos[repo], self.commits[repo], self.history[commit] = files, commit, files
+        return commit
 
     def handle(self, request):
         path = unquote(urlsplit(request.path).path)
         repo, action, rest = re.match(r"(?:/api/models|/cdn)?/([^/]+/[^/]+)/?(\w*)/?(.*)", path).groups()
+        revision, _, name = rest.partition("/")
         if repo not in self.repos:
-            request.reply({"error": "not found"}, 404, {"X-Error-Code": "RepoNotFound"})
-        elif action in ("", "revision"):
-            request.reply({"id": repo, "sha": COMMIT})
-        elif action == "tree":
-            request.reply([self._listed(name, file) for name, file in self.repos[repo].items()])
-        elif repo in self.gated and request.headers.get("Authorization") != "Bearer hf_test":
-            request.reply({"error": "gated"}, 401, {"X-Error-Code": "GatedRepo"})
-        elif self.redirect and not path.startswith("/cdn"):
-            request.reply(b"", 302, {"Location": f"/cdn{request.path}"})
-        else:
-            self._send(request, self.repos[repo][rest.partition("/")[2]])
+            return request.reply({"error": "not found"}, 404, {"X-Error-Code": "RepoNotFound"})
+        commit = revision if revision in self.history else self.commits[repo]
+        files = self.history[commit]
+        if action in ("", "revision") and self.listing_faults:
+            return request.reply(b"", self.listing_faults.pop(), {"Retry-After": 1})
+        if action in ("", "revision"):
+            return request.reply({"id": repo, "sha": commit, "tags": ["gguf", "license:mit"]})
+        if action == "tree":
+            return request.reply([self._listed(name, file) for name, file in files.items()])
+        if repo in self.gated and request.headers.get("Authorization") != "Bearer hf_test":
+            return request.reply({"error": "gated"}, 401, {"X-Error-Code": "GatedRepo"})
+        if self.redirect and not path.startswith("/cdn"):
+            return request.reply(b"", 302, {"Location": f"/cdn{request.path}"})
+        if request.command == "HEAD":
+            listed = self._listed(name, files[name])
+            return request.begin(
+                200, {"Content-Length": listed["size"], "ETag": listed["lfs"]["oid"], "X-Repo-Commit": commit}
+            )
+        return self._send(request, files[name])
 
     def _listed(self, name, file):
         size = file.stat().st_size
-        digest = self.hashes.get(name) or (hashlib.sha256(file.read_bytes()).hexdigest() if size < 2**24 else "0" * 64)
-        return {
-            "type": "file",
-            "path": name,
-            "size": size,
-            "oid": "0",
-            "lfs": {"oid": digest, "size": size, "pointerSize": 1},
-        }
+        digest = self.hashes.get(name) or (hashlib.sha256(file.read_bytes()).hexdigest() if size < 2**26 else "0" * 64)
+        lfs = {"oid": digest, "size": size, "pointerSize": 1}
+        return {"type": "file", "path": name, "size": size, "oid": "0", "lfs": lfs}
 
     def _send(self, request, file):
         size, wanted = file.stat().st_size, re.match(r"bytes=(\d+)-(\d*)", request.headers.get("Range", ""))
-        self.ranges.append(request.headers.get("Range"))
+        with self._lock:
+            self.requests.append((time.monotonic(), request.headers.get("Range")))
+            fault = self.faults.pop(0) if self.faults else None
+        if fault == "busy":
+            request.reply(b"", 429, {"Retry-After": 1})
+            return
         partial = wanted and not self.ignore_range
         start, end = (int(wanted[1]), int(wanted[2] or size - 1) + 1) if partial else (0, size)
         request.connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**16)  # so that sent means received
-        request.begin(206 if partial else 200, {"Content-Length": end - start})
-        end, self.cut_after = min(end, start + (self.cut_after or size)), None
+        request.begin(206 if partial else 200, {} if fault == "long" else {"Content-Length": end - start})
+        if isinstance(fault, tuple):
+            end = min(end, start + fault[1])
+        began = time.monotonic()
         with file.open("rb") as stream:
             stream.seek(start)
-            while data := stream.read(min(2**16, end - stream.tell())):
-                request.wfile.write(data)
-                self.sent_bytes += len(data)
+            while data := stream.read(min(_BLOCK, end - stream.tell())):
+                self._write(request, bytes([data[0] ^ 1]) + data[1:] if fault == "flip" else data)
+                if self.bytes_per_s:
+                    time.sleep(max(began + (stream.tell() - start) / self.bytes_per_s - time.monotonic(), 0))
+        while fault == "long" and not self.closing.is_set():
+            self._write(request, bytes(_BLOCK))
+
+    def _write(self, request, data):
+        while self.sent_bytes >= (self.stall_after or float("inf")) and not self.closing.wait(0.02):
+            pass
+        request.wfile.write(data)
+        with self._lock:
+            self.sent_bytes += len(data)

@@ -1,6 +1,7 @@
 """GGUF files that are all header: the tensors are a sparse hole."""
 
 import math
+import random
 
 import gguf
 import numpy as np
@@ -82,6 +83,14 @@ def dense_model(
         )
         for index in range(shards)
     ]
+
+
+def filled(path, seed):
+    """The same model with other weights."""
+    with path.open("r+b") as file:
+        file.seek(path.stat().st_size // 2)
+        file.write(random.Random(seed).randbytes(path.stat().st_size // 4))
+    return path
 
 
 def huge_model(folder, vocabulary=0):

@@ -78,9 +78,9 @@ def test_missing_repos_quants_and_shards(real, hub, small):
 
 def test_a_cut_download_resumes_and_then_needs_no_network(real, hub, small):
     real.json("fit", "small")
-    hub.cut_after = 100_000
+    hub.faults = [("cut", 100_000)]
     first = Path(real.json("pull", "small")["models"][0]["weights"])
-    assert "bytes=100000-" in hub.ranges
+    assert any(str(asked).startswith("bytes=100000-") for _, asked in hub.requests)
     assert [(first.parent / shard.name).read_bytes() for shard in small] == [shard.read_bytes() for shard in small]
     real.env["HF_HUB_OFFLINE"] = "1"
     assert str(first) in real.json("show", "small")["argv"]
@@ -115,3 +115,15 @@ def test_a_quant_matches_whole_words():
         assert choose_gguf("o/r", files, None, quant)[0].name == expected
     with pytest.raises(BadInput, match="no quant F16"):
         choose_gguf("o/r", files, None, "F16")
+
+
+def test_a_drafter_is_chosen_only_as_a_drafter():
+    drafters = [f"{method}-gpt-oss-120b-Q8_0.gguf" for method in ("mtp", "eagle3", "dflash", "dspark")]
+    files = [WeightFile(name, 849) for name in (*drafters, "MTP/m-Q8_0.gguf", "imatrix.gguf")]
+    files += [WeightFile("gpt-oss-120b-MXFP4.gguf", 63_000), WeightFile("gpt-oss-120b-MTP-Q4_K_M.gguf", 64_000)]
+    with pytest.raises(BadInput, match="no quant Q8_0") as refusal:
+        choose_gguf("o/r", files, None, "Q8_0")
+    assert refusal.value.hint == "It has MXFP4, Q4_K_M."
+    assert choose_gguf("o/r", files, None, "Q8_0", drafts_by="eagle3")[0].name == drafters[1]
+    assert choose_gguf("o/r", files, drafters[0], None)[0].name == drafters[0]
+    assert choose_gguf("o/r", files[:1], None, "Q8_0")[0].name == drafters[0]  # a repository of its own

@@ -19,7 +19,8 @@ from orchestrator.host.memory import Gpu
 from orchestrator.progress import Progress
 from orchestrator.weights.convert import convert, converted
 from orchestrator.weights.files import Bundle, Weights
-from orchestrator.weights.locate import Wanted, fetch_missing, locate
+from orchestrator.weights.locate import AskHub, Wanted, locate
+from orchestrator.weights.store import fetch_missing
 
 _OTHER_MODEL_SOURCES: tuple[str, ...] = ("-hf", "-hfr", "--hf-repo", "-mu", "--model-url", "-mmu", "--mmproj-url")
 _OTHER_MODEL_SOURCES += ("-hfd", "-hfrd", "--hf-repo-draft", "--spec-draft-hf")
@@ -61,7 +62,7 @@ class LlamaCpp(Engine):
     def install(self, progress: Progress) -> Installation:
         return install.install(self.model.engine_spec, progress)
 
-    def locate(self, *, refresh: bool = False) -> Bundle:
+    def locate(self, ask_hub: AskHub = AskHub.IF_NEEDED) -> Bundle:
         model, extra = self.model, user_flags(self.model, argv.canonical)
         given = extra.after(*implied.implied_words(model, self._installed_if_configured()))
         for flag in filter(given.__contains__, _OTHER_MODEL_SOURCES):
@@ -70,7 +71,7 @@ class LlamaCpp(Engine):
             raise BadInput("no_weights", f"{model.label} has no projector.", "Set mmproj to its file.")
 
         def find(wanted: Wanted) -> Weights:
-            weights = locate(wanted, refresh=refresh)
+            weights = locate(wanted, ask_hub)
             if weights.format == "gguf":
                 return weights
             return converted(weights) or weights

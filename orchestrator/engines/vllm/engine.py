@@ -1,6 +1,6 @@
 """vLLM, as the rest of the package sees an engine."""
 
-from functools import partial
+from msgspec.structs import replace
 
 from orchestrator.engines.base import NO_CARDS, Engine
 from orchestrator.engines.flags import paths_read, require_speculation_method, wanted_draft, wanted_weights
@@ -13,8 +13,9 @@ from orchestrator.errors import BadInput
 from orchestrator.host.box import Box
 from orchestrator.progress import Progress
 from orchestrator.settings import is_secret
-from orchestrator.weights.files import Bundle
-from orchestrator.weights.locate import fetch_missing, locate
+from orchestrator.weights.files import Bundle, Weights
+from orchestrator.weights.locate import AskHub, Wanted, locate
+from orchestrator.weights.store import fetch_missing
 
 _QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 # Without these vLLM probes a public address to learn its own, and opens its inner sockets on that.
@@ -43,9 +44,12 @@ class Vllm(Engine):
     def install(self, progress: Progress) -> Installation:
         return install.install(self.model.engine_spec, progress)
 
-    def locate(self, *, refresh: bool = False) -> Bundle:
+    def locate(self, ask_hub: AskHub = AskHub.IF_NEEDED) -> Bundle:
         main, draft = wanted_weights(self.model), wanted_draft(self.model)
-        find = partial(locate, prefer_gguf=False, refresh=refresh)
+
+        def find(wanted: Wanted) -> Weights:
+            return locate(replace(wanted, prefer_gguf=False), ask_hub)
+
         bundle = Bundle(find(main), find(draft) if draft else None)
         if any(part.format == "gguf" for part in bundle.parts) or (main.file and bundle.main.repo):
             message = f"{self.model.label}: vLLM is given a whole model, not one file."

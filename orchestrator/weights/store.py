@@ -1,0 +1,130 @@
+"""Our folder of weights. A file is known by its sha256, so one that is anywhere on this machine is not fetched again.
+
+OWNER/REPO/COMMIT/NAME      a hard link, wherever two commits or another tool's cache have the same file
+OWNER/REPO/.partial/SHA256  a download under way, which no new commit disturbs
+"""
+
+import hashlib
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from orchestrator import settings
+from orchestrator.errors import Failure
+from orchestrator.host.disk import free_bytes
+from orchestrator.progress import Progress
+from orchestrator.runs.locks import locked
+from orchestrator.runs.records import fingerprint
+from orchestrator.units import GIB, format_bytes
+from orchestrator.weights import listings, other_caches
+from orchestrator.weights.files import WeightFile, Weights, has_size
+from orchestrator.weights.partial import PartialFile
+
+_SPARE_DISK_BYTES = 1 * GIB
+_COMMIT_FOLDERS = "[0-9a-f]" * 12
+
+
+def folder_of(repo: str, commit: str) -> Path:
+    return settings.models_dir() / repo / commit[:12]
+
+
+def partial_folder(repo: str) -> Path:
+    return settings.models_dir() / repo / ".partial"
+
+
+def partial_path(weights: Weights, file: WeightFile) -> Path:
+    return partial_folder(str(weights.repo)) / (file.sha256 or fingerprint(weights.revision, file.name))
+
+
+def released_partial(path: Path) -> Path:
+    """Where the first release kept the start of a file."""
+    return path.with_name(f"{path.name}.partial")
+
+
+def lock_name(repo: str) -> str:
+    return f"weights-{fingerprint(settings.models_dir() / repo)}"
+
+
+def commit_folders() -> Iterator[tuple[str, Path]]:
+    """Each with its repository."""
+    root = settings.models_dir()
+    for pattern in (f"*/*/{_COMMIT_FOLDERS}", f"*/{_COMMIT_FOLDERS}"):  # the oldest repositories have no owner
+        for folder in sorted(root.glob(pattern)):
+            yield folder.parent.relative_to(root).as_posix(), folder
+
+
+def _own_places(repo: str, file: WeightFile) -> list[Path]:
+    """Where we would have put this file, under any commit, repository or name."""
+    recorded, places = listings.everything_recorded(), []
+    for other_repo, folder in commit_folders():
+        if listing := recorded.get(folder.name):
+            places += [folder / other.name for other in listing.files if other.sha256 == file.sha256]
+        elif other_repo == repo:  # the first release kept only the newest listing
+            places.append(folder / file.name)
+    return places
+
+
+def likely_copies(weights: Weights, file: WeightFile) -> list[Path]:
+    if not (weights.repo and file.sha256):
+        return []
+    places = _own_places(weights.repo, file) + other_caches.possible_copies(weights.repo, file)
+    return [path for path in places if has_size(path, file.size_bytes)]
+
+
+def bytes_to_download(weights: Weights) -> int:
+    wanted = [file for file in weights.missing if not likely_copies(weights, file)]
+    return sum(_bytes_left(weights, file) for file in wanted)
+
+
+def _bytes_left(weights: Weights, file: WeightFile) -> int:
+    return file.size_bytes - PartialFile(partial_path(weights, file), file.size_bytes).done_bytes
+
+
+def fetch_missing(weights: Weights, progress: Progress) -> Weights:
+    """Make the files whole, and only then hold the model at this commit, so that a failed pull moves nothing."""
+    if weights.missing:
+        with locked(lock_name(str(weights.repo)), f"downloading {weights.repo}", progress):
+            for file in weights.missing:
+                _adopt(weights, file, progress)
+            _require_disk(weights)
+            for file in weights.missing:
+                from orchestrator.weights import hub
+
+                hub.fetch(weights, file, partial_path(weights, file), progress)
+    listings.hold(weights)
+    return weights
+
+
+def _adopt(weights: Weights, file: WeightFile, progress: Progress) -> None:
+    """Take a copy that is already on this machine, or else the start of one."""
+    # Each is read, since a name proves nothing: a user who deletes a damaged file must not get it back.
+    for copy in {path.stat().st_ino: path for path in likely_copies(weights, file)}.values():
+        progress.working(f"verifying {file.name}, which is already at {copy.parent}")
+        with suppress(PermissionError), copy.open("rb") as stream:
+            if hashlib.file_digest(stream, "sha256").hexdigest() == file.sha256:
+                _link(copy.resolve(), weights.folder / file.name)
+                PartialFile(partial_path(weights, file), file.size_bytes).discard()
+                return
+    for begun in map(released_partial, _own_places(str(weights.repo), file) if file.sha256 else []):
+        if begun.is_file() and not partial_path(weights, file).exists():
+            PartialFile(partial_path(weights, file), file.size_bytes).begin_with(begun)
+
+
+def _link(source: Path, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.unlink(missing_ok=True)
+    for link in (path.hardlink_to, path.symlink_to):  # the second reaches another disk
+        with suppress(OSError):
+            link(source)
+            return
+    shutil.copyfile(source, path)  # if this is cut short, the size shows it
+
+
+def _require_disk(weights: Weights) -> None:
+    needed = sum(_bytes_left(weights, file) for file in weights.missing)
+    free = free_bytes(weights.folder)
+    if needed + min(needed, _SPARE_DISK_BYTES) > free:
+        message = f"{weights.repo} needs {format_bytes(needed)} of disk, and {format_bytes(free)} is free."
+        hint = f"Free space at {settings.models_dir()} (see `orchestrator prune`), or set LOCAL_LLM_MODELS_DIR."
+        raise Failure("disk_full", message, hint)
