@@ -145,7 +145,7 @@ def card(*names: str, registry: RegistryPath = None, write: bool = True) -> list
 
 
 def _project(registry: RegistryPath) -> Project:
-    return Project(None if registry is None else Path(registry))
+    return Project(None if registry is None else Path(registry)).remember()
 
 
 def _aim(

@@ -27,6 +27,10 @@ def state_dir(beside: Path | None) -> Path:
     return _path("LOCAL_LLM_STATE_DIR") or default
 
 
+def has_state_dir() -> bool:
+    return _path("LOCAL_LLM_STATE_DIR") is not None
+
+
 def cache_dir() -> Path:
     return _path("LOCAL_LLM_CACHE_DIR") or platformdirs.user_cache_path(_APP, appauthor=False)
 

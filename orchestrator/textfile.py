@@ -3,11 +3,14 @@
 import codecs
 import os
 import shutil
+import stat
+import sys
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec import Struct
 
-from orchestrator.errors import BadInput
+from orchestrator.errors import BadInput, Failure
 from orchestrator.units import format_bytes
 
 _MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
@@ -31,8 +34,21 @@ class TextFile(Struct, frozen=True):
     def unix_text(self) -> str:
         return self.text.replace("\r\n", "\n").replace("\r", "\n")
 
+    def storable(self, text: str) -> str:
+        """The text as it will be read back, if the encoding lacks some of its characters."""
+        return text.encode(self.encoding, errors="xmlcharrefreplace").decode(self.encoding)
+
     def save(self, text: str) -> None:
-        write_atomically(self.path, self.mark + text.encode(self.encoding, errors="xmlcharrefreplace"))
+        if self.path.exists():
+            # By its mode too, since root may write anything, and a replacement needs only the folder's leave.
+            if not (self.path.stat().st_mode & stat.S_IWUSR and os.access(self.path, os.W_OK)):
+                raise BadInput("read_only", f"{self.path} is read-only.", "Make it writable, if it is to be updated.")
+            if self.path.read_bytes() != self._encoded(self.text):
+                raise Failure("edited_meanwhile", f"{self.path} was edited while this ran.", "Run the command again.")
+        write_atomically(self.path, self._encoded(text))
+
+    def _encoded(self, text: str) -> bytes:
+        return self.mark + self.storable(text).encode(self.encoding)
 
 
 def read_text_file(path: Path, what: str, limit_bytes: int) -> TextFile:
@@ -76,10 +92,19 @@ def write_atomically(path: Path, data: bytes) -> None:
             file.flush()
             os.fsync(file.fileno())
         if path.exists():
+            _copy_owner(path, draft)
             shutil.copymode(path, draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _copy_owner(source: Path, path: Path) -> None:
+    if sys.platform != "win32":
+        owner = source.stat()
+        for user in (-1, owner.st_uid):  # anyone may keep a group of theirs; only root may keep another's file theirs
+            with suppress(OSError):
+                os.chown(path, user, owner.st_gid)
 
 
 def quoted(text: str, length: int = 60) -> str:

@@ -1,8 +1,12 @@
 import os
+from contextlib import suppress
+from pathlib import Path
 
+import psutil
 import pytest
 from hypothesis import settings as hypothesis_settings
 
+from orchestrator.host import processes
 from tests.support.hub import Hub
 from tests.support.project import TEST_CACHE, Project, pull_default_model
 from tests.support.scripted import ScriptedServer
@@ -29,6 +33,25 @@ def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hf/hub"))
     monkeypatch.setenv("LLAMA_CACHE", str(tmp_path / "llama-cache"))
+
+
+@pytest.fixture(autouse=True)
+def own_processes_only(tmp_path_factory, monkeypatch):
+    """Commands find all of the user's servers. In a test they must never meet, let alone stop, another's."""
+    running_with, ours = processes.running_with, tmp_path_factory.getbasetemp()
+
+    def is_ours(found):
+        with suppress(psutil.Error):
+            return Path(psutil.Process(found.pid).cwd()).is_relative_to(ours) or started_here(found)
+        return False
+
+    def started_here(found):
+        return psutil.Process(found.pid).ppid() == os.getpid()
+
+    def among_ours(*words):
+        return {found: arguments for found, arguments in running_with(*words).items() if is_ours(found)}
+
+    monkeypatch.setattr(processes, "running_with", among_ours)
 
 
 @pytest.fixture(scope="session")

@@ -17,7 +17,7 @@ from orchestrator.host.box import Box, this_box
 from orchestrator.host.disk import free_bytes
 from orchestrator.host.memory import host_pool
 from orchestrator.registry.schema import EngineSpec, Model
-from orchestrator.serving.server import running_servers
+from orchestrator.serving.discovery import running_servers
 from orchestrator.units import GIB, format_bytes, format_mib
 
 
@@ -110,7 +110,7 @@ def _entries_and_ports(project: Project) -> Iterator[Diagnosis]:
             addresses.add((knobs.host, knobs.port))
         except OrchestratorError as error:
             yield Diagnosis(f"model {model.name}", "fail", error.message, error.hint)
-    ours = {server.port for server in running_servers(project.state)}
+    ours = {server.port for server in running_servers()}
     taken = [(host, port) for host, port in sorted(addresses) if port not in ours and ports.is_held(host, port)]
     for host, port in taken:
         holder = ports.describe_holder(host, port)

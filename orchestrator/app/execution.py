@@ -19,7 +19,9 @@ from orchestrator.registry.schema import VECTOR_KINDS
 from orchestrator.reports.junit import junit_xml
 from orchestrator.runs.folders import EntryFolder, StateFolder
 from orchestrator.runs.records import read_record, write_record
+from orchestrator.serving.health import being_measured
 from orchestrator.serving.launch import Launch
+from orchestrator.serving.sameness import other_files_or_pin
 from orchestrator.serving.server import Server
 from orchestrator.serving.start import served
 from orchestrator.textfile import write_atomically
@@ -76,13 +78,18 @@ class Execution:
         plan, target, progress = self.run.plan, subject.target, self.progress
         session = partial(Session, plan, subject.settings, self.state, folder, progress)
         if plan.remote:
+            folder.set_load_aside()  # on a resume, nothing shows that the process behind the URL is the same
             yield session(plan.remote)
         elif target:
-            _require_same_as_before(target, read_record(folder.launch, Launch))
+            earlier = read_record(folder.launch, Launch)
+            _require_same_as_before(target, earlier)
             with ExitStack() as stack:
                 server = self.server or stack.enter_context(served(target, self.state, folder, plan.start, progress))
                 if server.path != folder.path:  # a borrowed server: this run must stand on its own
-                    write_record(folder.launch, server.launch)
+                    stack.enter_context(being_measured(server))
+                    if server.launch != earlier:
+                        folder.set_load_aside()
+                        write_record(folder.launch, server.launch)
                 yield session(remote_of(target, server), target, server)
 
     def _perform_steps(self, session: Session) -> int:
@@ -103,8 +110,6 @@ class Execution:
 
 def _require_same_as_before(target: Target, earlier: Launch | None) -> None:
     """An unpinned engine or a local file can change under a registry that has not."""
-    if earlier is None:
-        return
-    if (target.installation and target.installation.pin != earlier.pin) or target.weights != earlier.weights:
-        message = f"{target.name} cannot be resumed: its engine or its weights have changed."
+    if earlier and (found := other_files_or_pin(earlier, target)):
+        message = f"{target.name} cannot be resumed: {'; '.join(found)}."
         raise BadInput("configuration_changed", message, "Start a new run without --resume.")

@@ -20,7 +20,6 @@ from orchestrator.host.box import Box, this_box
 from orchestrator.progress import Progress
 from orchestrator.serving.neighbours import beside_servers, box_for, in_the_way
 from orchestrator.serving.prepare import prepare
-from orchestrator.serving.server import running_servers
 
 
 class Question(Struct, frozen=True, kw_only=True):
@@ -57,8 +56,7 @@ def fit(project: Project, question: Question) -> Answer:
         targets[0] = targets[0].varied(ctx_size=question.ctx_size)
     if not targets:
         return Answer(judge(question.what_ifs, question.box or beside_servers(this_box())))
-    running = running_servers(project.state)
-    leaving = [server for target in targets for server in in_the_way(target, running)]
+    leaving = [server for target in targets for server in in_the_way(target, project.state)]
     boxes = [question.box or beside_servers(target.read_box(), leaving) for target in targets]
     views = [(size_target(target, box, question.method), box) for target, box in zip(targets, boxes, strict=True)]
     sized, box = on_one_box(views)

@@ -7,7 +7,7 @@ from orchestrator.app.session import Session
 from orchestrator.measure.gate.checks import NAMES
 from orchestrator.measure.gate.result import GateResult
 from orchestrator.registry.fingerprint import suites_of
-from orchestrator.runs.records import fingerprint, read_record, write_record
+from orchestrator.runs.records import fingerprint, read_if_sound, write_record
 from orchestrator.serving.server import Server
 
 
@@ -20,7 +20,7 @@ class LastGate(Struct, frozen=True):
 def passed(session: Session) -> GateResult | None:
     """Never for a server at a URL, whose process we cannot see."""
     server = session.server
-    last = server and read_record(server.folder.last_gate, LastGate)
+    last = server and read_if_sound(server.folder.last_gate, LastGate)
     if server and last and last.result.passed and last.about == _about(session, server):
         return replace(last.result, reused_from=last.run)
     return None
@@ -34,7 +34,7 @@ def forget(session: Session) -> None:
 
 def remember(session: Session, result: GateResult) -> None:
     if server := session.server:
-        run_id = session.folder.path.parent.name
+        run_id = session.folder.run.id
         write_record(server.folder.last_gate, LastGate(_about(session, server), run_id, result))
 
 

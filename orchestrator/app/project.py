@@ -1,5 +1,8 @@
 """A registry, and the folders of runs and cards that belong to it."""
 
+import os
+import sys
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -14,6 +17,7 @@ from orchestrator.registry.load import resolve
 from orchestrator.registry.overrides import Overrides, dotted, overridden
 from orchestrator.registry.schema import Registry, Vocabulary
 from orchestrator.registry.source import Source, packaged_registry
+from orchestrator.runs import seen
 from orchestrator.runs.folders import StateFolder
 
 DEFAULT_MODEL = "smollm2-135m"
@@ -23,19 +27,58 @@ def vocabulary() -> Vocabulary:
     return Vocabulary({kind: engine.sources for kind, engine in KINDS.items()}, SUITES)
 
 
-def _registry_in_this_folder() -> Path | None:
-    if Path("models.halo.toml").exists() and is_halo():
-        return Path("models.halo.toml")
-    return Path("models.toml") if Path("models.toml").exists() else None
+def _registry_in(folder: Path) -> Path | None:
+    if (folder / "models.halo.toml").exists() and is_halo():
+        return folder / "models.halo.toml"
+    return folder / "models.toml" if (folder / "models.toml").exists() else None
+
+
+def _nearest_registry() -> Path | None:
+    """In this folder or one above it. A registry names programs to run, so another user's is not taken from above."""
+    try:
+        here = Path.cwd()
+    except FileNotFoundError:  # it has been deleted
+        return None
+    for folder in (here, *here.parents):
+        with suppress(PermissionError):
+            path = _registry_in(folder)
+            if path and (folder == here or sys.platform == "win32" or path.stat().st_uid in (os.getuid(), 0)):
+                return path
+    return None
 
 
 class Project:
     def __init__(self, registry_path: Path | None = None) -> None:
-        own = registry_path or settings.models_toml() or _registry_in_this_folder()
+        given = registry_path or settings.models_toml()
+        own = given or _nearest_registry()
         self.packaged = own is None  # the user has no registry, so ours is read and nothing is written beside it
         self.path = (own or packaged_registry(halo=is_halo())).expanduser().absolute()
-        self.state = StateFolder(settings.state_dir(None if self.packaged else self.path.parent))
+        self.is_above = own is not None and given is None and self.path.parent != Path.cwd()
+        registry = None if self.packaged else self.path
+        self.state = StateFolder(settings.state_dir(registry and registry.parent).resolve(), registry)
         self.cards = (self.state.path if self.packaged else self.path.parent) / "cards"
+
+    @classmethod
+    def of(cls, state: StateFolder) -> "Project":
+        """The project that a state folder was seen to belong to."""
+        project = cls(state.registry or packaged_registry(halo=is_halo()))
+        project.packaged, project.state = state.registry is None, state
+        return project
+
+    def remember(self) -> "Project":
+        seen.remember(self.state)
+        return self
+
+    @property
+    def is_nowhere(self) -> bool:
+        """True outside any project, where commands speak for all of the user's servers."""
+        return self.packaged and not settings.has_state_dir()
+
+    def owns(self, home: StateFolder) -> bool:
+        """Whether what was started from there is this project's. Two projects may share a state folder."""
+        if home.registry and not self.packaged:
+            return home.registry.parent.resolve() == self.path.parent.resolve()
+        return home.path == self.state.path
 
     @cached_property
     def registry(self) -> Registry:

@@ -1,6 +1,7 @@
 """A run's own record, and how each of its entries ended."""
 
 from pathlib import Path
+from typing import Literal
 
 from msgspec import Struct
 
@@ -10,6 +11,8 @@ from orchestrator.host.processes import ProcessId
 from orchestrator.runs.folders import RunFolder
 from orchestrator.runs.records import read_record
 
+RunState = Literal["running", "finished", "interrupted"]
+
 
 class Run(Struct, frozen=True, kw_only=True):
     verb: Verb
@@ -17,6 +20,7 @@ class Run(Struct, frozen=True, kw_only=True):
     names: list[str]  # registry entries; none for a run against a URL
     plan: Plan
     configuration: dict[str, str] = {}  # each entry's fingerprint
+    portable: dict[str, str] = {}  # the same, as a card holds it
     owner: tuple[int, str] | None = None  # the pid and start time of the command at work on it
     finished: str | None = None
     times_finished: int = 0  # a run that ended in an error can be resumed and end again
@@ -25,11 +29,17 @@ class Run(Struct, frozen=True, kw_only=True):
     def is_active(self) -> bool:
         return self.finished is None and self.owner is not None and ProcessId(*self.owner).alive
 
+    @property
+    def state(self) -> RunState:
+        if self.finished:
+            return "finished"
+        return "running" if self.is_active else "interrupted"
+
 
 def read_run(folder: RunFolder) -> Run:
     run = read_record(folder.record, Run)
     if run is None:
-        raise BadInput("no_run", f"{folder.path} is not a run directory.", "`orchestrator status` lists the latest.")
+        raise BadInput("no_run", f"{folder.path} is not a run directory.", "`orchestrator runs` lists them.")
     return run
 
 

@@ -19,12 +19,12 @@ from orchestrator.errors import BadInput, Failure
 from orchestrator.host import processes, tools
 from orchestrator.measure.gate import checks
 from orchestrator.measure.suites.own.file import read_cases
-from orchestrator.registry.fingerprint import configuration_of, suites_of
+from orchestrator.registry.fingerprint import configuration_of, portable_configuration_of, suites_of
 from orchestrator.registry.overrides import gate_of_a_url
 from orchestrator.registry.schema import VECTOR_KINDS, GateSettings
 from orchestrator.runs.folders import RunFolder, StateFolder
 from orchestrator.runs.locks import locked
-from orchestrator.runs.records import fingerprint, to_plain, write_record
+from orchestrator.runs.records import fingerprint, read_if_sound, to_plain, write_record
 
 
 class Subject(Struct, frozen=True):
@@ -87,7 +87,8 @@ def open_run(project: Project, plan: Plan, *, resume: bool = False) -> OpenRun:
     configuration = _fingerprints(subjects)
     folder = project.state.new_run(plan.verb)
     run = Run(verb=plan.verb, started=_now(), names=plan.names, plan=plan, configuration=configuration, owner=_me())
-    write_record(folder.record, run)
+    portable = {one.name: portable_configuration_of(one.target.model) for one in subjects if one.target}
+    write_record(folder.record, replace(run, portable=portable))
     return OpenRun(folder, plan, subjects)
 
 
@@ -102,7 +103,10 @@ def _require_storable(plan: Plan) -> None:
 def latest(state: StateFolder, wanted: Plan) -> RunFolder:
     """The newest run of this verb on these names, or on any if none is given."""
     for folder in reversed(state.runs()):
-        plan = read_run(folder).plan
+        run = read_if_sound(folder.record, Run)
+        if run is None and f"-{wanted.verb}" not in folder.id:  # a damaged run that cannot be the one that is meant
+            continue
+        plan = (run or read_run(folder)).plan
         same_remote = not wanted.remote or (plan.remote and plan.remote.endpoint == wanted.remote.endpoint)
         if plan.verb is wanted.verb and same_remote and wanted.names in ([], plan.names):
             return folder

@@ -8,24 +8,31 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from orchestrator.app.project import Project
-from orchestrator.app.run_record import read_run
 from orchestrator.engines.kinds import read_log
 from orchestrator.engines.logs import LogFacts
 from orchestrator.engines.target import Target
-from orchestrator.errors import BadInput
+from orchestrator.errors import BadInput, Failure
 from orchestrator.host import processes, system
 from orchestrator.progress import Progress
 from orchestrator.registry.load import NAME
-from orchestrator.runs.folders import StateFolder
-from orchestrator.serving.server import Server, all_servers, find_server
+from orchestrator.runs.folders import RunFolder
+from orchestrator.serving import log_files
+from orchestrator.serving.discovery import all_servers, recorded_servers, running_servers
+from orchestrator.serving.server import Server
 from orchestrator.serving.start import StartOptions, served
 
 _RUN_GRACE_S = 60
 
 
+class Elsewhere(Struct, frozen=True):
+    name: str
+    project: Path
+
+
 class Stopped(Struct, frozen=True):
     stopped: list[str]  # servers, by name
     runs: list[str]  # detached runs, by id
+    others: list[Elsewhere] = []  # other projects' servers, which a bare `stop` leaves running
 
 
 @contextmanager
@@ -38,41 +45,85 @@ def serve(project: Project, target: Target, options: StartOptions, progress: Pro
         yield server
 
 
-def stop(project: Project, names: list[str]) -> Stopped:
-    """No name means every server, and every detached run."""
-    for name in set(names) - {server.name for server in all_servers(project.state)}:
+def chosen(project: Project, servers: list[Server], names: list[str], everywhere: bool) -> list[Server]:
+    """The servers that a command is about. A name means this project's server, or else the one other that has it."""
+    own = servers if everywhere else [server for server in servers if project.owns(server.home)]
+    if not names:
+        return servers if project.is_nowhere else own
+    found = []
+    for name in dict.fromkeys(names):
+        others = [server for server in servers if server.name == name and not server.ending]
+        meant = [server for server in own if server.name == name]
+        if not meant and len(others) > 1:
+            message = f"{name} runs in {' and '.join(str(server.project) for server in others)}."
+            raise BadInput("usage", message, "Run this in the project that you mean, or add --all.")
+        found += meant or others or [server for server in servers if server.name == name]
+    return found
+
+
+def stop(project: Project, names: list[str], everywhere: bool = False) -> Stopped:
+    """No name means each of the project's servers and detached runs."""
+    runs = [] if names else _stop_detached_runs(project, everywhere or project.is_nowhere)
+    servers = chosen(project, all_servers(project.state), names, everywhere)
+    stopped, stuck = [], []
+    for server in servers:
+        if server.members():
+            stopped.append(server.name)
+        try:
+            server.dismiss()
+        except Failure as error:
+            stuck.append(error)
+    if stuck:
+        raise stuck[0]
+    for name in set(names) - {server.name for server in servers}:
         project.registry.model(name)  # a misspelt name must not look like success
-    runs = [] if names else _stop_detached_runs(project.state)
-    stopped = []
-    for server in all_servers(project.state):
-        if not names or server.name in names:
-            if server.members():
-                stopped.append(server.name)
-            server.dismiss(project.state)
-    return Stopped(stopped, runs)
+    others = [] if names else [Elsewhere(server.name, server.project) for server in running_servers()]
+    return Stopped(stopped, runs, others)
 
 
-def _stop_detached_runs(state: StateFolder) -> list[str]:
+def _stop_detached_runs(project: Project, everywhere: bool) -> list[str]:
     stopped = []
-    for folder in (folder for folder in state.runs() if folder.console_log.exists()):
-        run = read_run(folder)
-        if run.is_active and run.owner:
-            processes.end(processes.ProcessId(*run.owner), _RUN_GRACE_S)
-            stopped.append(folder.id)
+    for process, arguments in processes.running_with("orchestrator", "smoke", "--carry-on").items():
+        run = RunFolder(Path(arguments[0]))
+        registry = Path(arguments[arguments.index("--registry") + 1]) if "--registry" in arguments else None
+        if everywhere or project.owns(replace(run.state, registry=registry)):
+            processes.end(process, _RUN_GRACE_S)
+            stopped.append(run.id)
     return stopped
+
+
+def _is_file(name_or_path: str) -> bool:
+    path = Path(name_or_path).expanduser()
+    return path.is_file() or not NAME.fullmatch(name_or_path) or path.suffix in (".log", ".txt")
+
+
+def _last_server(project: Project, name: str) -> Server:
+    """This project's, or else another's that runs."""
+    running = running_servers()
+    own = [server for server in (*running, *recorded_servers(project.state)) if project.owns(server.home)]
+    for server in (*own, *running):
+        if server.name == name:
+            return server
+    raise BadInput("no_log", f"{project.registry.model(name).name} has never been launched here.", "Give a log's path.")
 
 
 def explain_log(project: Project, name_or_path: str) -> tuple[Path, LogFacts]:
     """Any log, or the last one of a model's server together with how that server ended."""
-    path = Path(name_or_path).expanduser()
-    if path.is_file() or not NAME.fullmatch(name_or_path) or path.suffix in (".log", ".txt"):
+    if _is_file(name_or_path):
+        path = Path(name_or_path).expanduser()
         return path, read_log(path)
-    server = find_server(project.state, name_or_path)
-    if server is None:
-        name = project.registry.model(name_or_path).name
-        raise BadInput("no_log", f"{name} has never been launched here.", "Give a log's path.")
+    server = _last_server(project, name_or_path)
     facts = server.read_log(server.folder.server_log)
     if server.has_failed:
         failure = server.failure()
         facts = replace(facts, outcome="fatal", cause=failure.cause, summary=failure.message, fix=failure.hint)
     return server.folder.server_log, facts
+
+
+def follow_log(project: Project, name_or_path: str) -> Iterator[str]:
+    """A server's log until the server ends, or any log for ever."""
+    if _is_file(name_or_path):
+        return log_files.follow(Path(name_or_path).expanduser(), lambda: False)
+    server = _last_server(project, name_or_path)
+    processes.wait_until(lambda: server.folder.server_log.exists() or server.ending, 5)
+    return log_files.follow(server.folder.server_log, lambda: server.ending is not None)

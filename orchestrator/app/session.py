@@ -90,7 +90,7 @@ class Session:
         """Stop this server for good and serve another target, since only one of them may fit the box."""
         self.require_alive()
         if self.server:
-            self.server.dismiss(self.state)
+            self.server.dismiss()
             self.server = None
         with served(target, self.state, folder, self.plan.start, self.progress) as server:
             yield replace(self, remote=remote_of(target, server), folder=folder, target=target, server=server)

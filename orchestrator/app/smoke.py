@@ -74,7 +74,7 @@ def _carry_out(project: Project, run: runs.OpenRun, progress: Progress, junit: P
     if run.plan.overrides:
         return result
     try:
-        *cards, _index = update_cards(project, run.plan.names)
+        *cards, _index = update_cards(project, run.plan.names, progress)
     except (OrchestratorError, OSError) as error:  # the verdict matters more, and `card` can be run again
         progress.warn(f"the card was not updated: {error}")
         return result

@@ -1,30 +1,33 @@
 """status: what is being served, what ended by itself, and how runs stand."""
 
 from pathlib import Path
-from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
 from orchestrator.app.plan import Verb
 from orchestrator.app.project import Project
-from orchestrator.app.run_record import Outcome, Run, read_run
+from orchestrator.app.run_record import Outcome, Run, RunState, read_run
+from orchestrator.app.servers import chosen
 from orchestrator.app.steps import steps_of
-from orchestrator.endpoint.client import Client
 from orchestrator.engines.logs import last_line
+from orchestrator.errors import BadInput, OrchestratorError
 from orchestrator.fit.audit import Audit
 from orchestrator.registry.overrides import Overrides
 from orchestrator.runs.folders import RunFolder
-from orchestrator.runs.records import read_record
+from orchestrator.runs.records import read_if_sound, read_record
+from orchestrator.serving.discovery import all_servers
 from orchestrator.serving.headroom import headroom_mib
-from orchestrator.serving.server import Server, ServerState, all_servers
-from orchestrator.serving.waiting import first_result_problem
+from orchestrator.serving.health import problem_of
+from orchestrator.serving.sameness import differences
+from orchestrator.serving.server import Server, ServerState
 
 _RECENT_RUNS = 50
-_CHECK_TIMEOUT_S = 30
 
 
 class ServerStatus(Struct, frozen=True, kw_only=True):
+    """What its launch recorded is None, or empty, if that record is gone."""
+
     name: str
     state: ServerState
     base_url: str
@@ -33,18 +36,21 @@ class ServerStatus(Struct, frozen=True, kw_only=True):
     pid: int | None
     supervisor_pid: int
     log: Path
-    kv_mib: float | None
-    headroom_mib: float | None
-    verdict: str
-    audits: list[Audit]
-    set: Overrides
-    problem: str | UnsetType | None = UNSET  # set only if it was asked for a token
+    project: Path
+    own: bool = True  # whether it belongs to the project that was asked
+    kv_mib: float | None = None
+    headroom_mib: float | None = None
+    verdict: str | None = None
+    audits: list[Audit] = []
+    set: Overrides = {}
+    changed: list[str] | None = None  # how its entry now differs; None if that could not be told
+    problem: str | UnsetType | None = UNSET  # set only if it was checked
 
 
 class RunStatus(Struct, frozen=True, kw_only=True):
     id: str
     verb: Verb
-    state: Literal["running", "finished", "interrupted"]
+    state: RunState
     passed: bool | None
     done: list[str]  # the entries that have ended
     steps: dict[str, dict[str, bool]]  # for each entry, whether each planned step is done
@@ -57,47 +63,78 @@ class Status(Struct, frozen=True):
     servers: list[ServerStatus]
     ended: list[dict[str, str | None]]  # each server's name, and its error
     runs: list[RunStatus]  # those in progress, and the latest
+    damaged: list[Path] = []  # runs whose records cannot be read
+    missing: list[str] = []  # names that were asked for, and that nothing serves
+
+    @property
+    def is_well(self) -> bool:
+        return not (self.ended or self.missing or any(server.problem for server in self.servers))
 
 
-def status(project: Project, check: bool) -> Status:
-    """With `check`, each ready server is asked for a token."""
+def status(project: Project, names: list[str], *, check: bool, everywhere: bool = False) -> Status:
+    """With no name, every running server is shown. Only those that `stop` would mean are checked."""
     servers = all_servers(project.state)
-    running = [server for server in servers if not server.ending]
-    failed = [server for server in servers if server not in running and server.has_failed]
-    recent = [(folder, read_run(folder)) for folder in project.state.runs()[-_RECENT_RUNS:]]
-    return Status(
-        [_status_now(server, check) for server in running],
-        [{"name": server.name, **server.failure().as_dict()} for server in failed],
-        [_run_status(folder, run) for folder, run in recent if run.is_active or folder == recent[-1][0]],
-    )
+    meant = chosen(project, servers, names, everywhere)
+    shown = meant if names else sorted(servers, key=lambda server: server not in meant)
+    running = [server for server in shown if not server.ending]
+    found = [_status_now(project, server, check and server in meant) for server in running]
+    failed = [server for server in meant if server not in running and server.has_failed]
+    missing = [name for name in names if all(server.name != name for server in running + failed)]
+    for name in missing:
+        project.registry.model(name)  # a misspelt name is bad input, and not a server that is down
+
+    recent = [(folder, read_if_sound(folder.record, Run)) for folder in project.state.runs()[-_RECENT_RUNS:]]
+    runs, damaged = [], []
+    for folder, run in recent:
+        if folder == recent[-1][0] or (run and run.is_active):
+            try:
+                runs.append(_run_status(folder, run or read_run(folder)))
+            except BadInput:
+                damaged.append(folder.path)
+    return Status(found, [{"name": one.name, **one.failure().as_dict()} for one in failed], runs, damaged, missing)
 
 
 def status_at_launch(server: Server) -> ServerStatus:
-    launch, engine = server.launch, server.process.engine
-    return ServerStatus(
+    launch, engine = server.known_launch, server.process.engine
+    found = ServerStatus(
         name=server.name,
         state=server.state,
-        base_url=launch.endpoint.base_url,
-        model=launch.endpoint.model,
+        base_url=server.base_url,
+        model=launch.endpoint.model if launch else server.name,
         port=server.port,
         pid=engine.pid if engine else None,
         supervisor_pid=server.supervisor.pid,
         log=server.folder.server_log,
-        kv_mib=launch.kv_mib,
-        headroom_mib=launch.headroom_mib,
-        verdict=launch.fit.verdict,
-        audits=launch.audits,
-        set=launch.overrides,
+        project=server.project,
+    )
+    if launch is None:
+        return found
+    memory = replace(found, kv_mib=launch.kv_mib, headroom_mib=launch.headroom_mib)
+    return replace(memory, verdict=launch.fit.verdict, audits=launch.audits, set=launch.overrides)
+
+
+def _status_now(project: Project, server: Server, check: bool) -> ServerStatus:
+    launch, own = server.known_launch, project.owns(server.home)
+    return replace(
+        status_at_launch(server),
+        own=own,
+        headroom_mib=headroom_mib(launch) if launch else None,
+        changed=_changes(project, server),
+        problem=problem_of(server) if check else UNSET,
     )
 
 
-def _status_now(server: Server, check: bool) -> ServerStatus:
-    launch = server.launch
-    found = replace(status_at_launch(server), headroom_mib=headroom_mib(launch))
-    if not check or found.state is not ServerState.READY:
-        return found
-    with Client(launch.endpoint, _CHECK_TIMEOUT_S) as client:
-        return replace(found, problem=first_result_problem(client, launch.kind))
+def _changes(project: Project, server: Server) -> list[str] | None:
+    launch = server.known_launch
+    if server.registry:
+        project = Project.of(server.home)
+    if launch is None or not project.owns(server.home):
+        return None
+    try:
+        project.add_default_pair()
+        return differences(launch, project.target(server.name, launch.overrides), server.loaded_at)
+    except (OrchestratorError, OSError) as error:
+        return ["the registry no longer has it"] if getattr(error, "cause", None) == "unknown_model" else None
 
 
 def _run_status(folder: RunFolder, run: Run) -> RunStatus:
@@ -106,12 +143,11 @@ def _run_status(folder: RunFolder, run: Run) -> RunStatus:
         name: {step.name: step.finished(folder.entry(name)) is not None for step in steps_of(run.plan)}
         for name in run.plan.entry_names
     }
-    unfinished: Literal["running", "interrupted"] = "running" if run.is_active else "interrupted"
     return RunStatus(
         id=folder.id,
         verb=run.verb,
-        state="finished" if run.finished else unfinished,
-        passed=all(outcome.passed for outcome in outcomes) if run.finished else None,
+        state=run.state,
+        passed=all(outcome.passed for outcome in outcomes) if run.finished and len(outcomes) == len(steps) else None,
         done=[outcome.name for outcome in outcomes],
         steps=steps,
         set=run.plan.overrides,

@@ -20,8 +20,10 @@ _NAME_HELP = "As `orchestrator list` shows it, or that with -nothink."
 
 
 def _complete_name(incomplete: str) -> list[str]:
+    from orchestrator.app.project import Project
+
     with suppress(OrchestratorError):
-        return [name for name in open_project(None).registry.models if name.startswith(incomplete)]
+        return [name for name in Project().registry.models if name.startswith(incomplete)]
     return []
 
 
@@ -38,12 +40,12 @@ OptionalName = Annotated[str | None, typer.Argument(metavar="[NAME]", help=_NAME
 Names = Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", help=_NAME_HELP, autocompletion=_complete_name)]
 
 Json = Annotated[bool, _flag("--json", "Print one JSON object.")]
-RegistryPath = Annotated[Path | None, _flag("--registry", "The registry, in place of ./models.toml.", "FILE")]
+RegistryPath = Annotated[Path | None, _flag("--registry", "The registry, in place of the nearest models.toml.", "FILE")]
 Set = Annotated[list[str] | None, _flag("--set", "Override a registry key for this command; repeatable.", "KEY=VALUE")]
 
 Force = Annotated[bool, _flag("--force", "Go on though the fit or the gate says no. This can freeze the box.")]
 IgnoreGate = Annotated[bool, _flag("--ignore-gate", "Go on though the gate says no; the fit still applies.")]
-Replace = Annotated[bool, _flag("--replace", "Stop our own server that holds the port.")]
+Replace = Annotated[bool, _flag("--replace", "Swap out our server on that port; a failed load brings it back.")]
 HealthTimeout = Annotated[int | None, _count("--health-timeout", "Seconds to wait for the load.")]
 Resume = Annotated[bool, _flag("--resume", "Carry on the latest such run, skipping what is done.")]
 
@@ -74,12 +76,21 @@ Repeats = Annotated[int | None, _count("--repeats", "Batches for each cell.")]
 OutputTokens = Annotated[int | None, _count("--output-tokens", "Tokens for each request to generate.", 2)]
 
 
-def open_project(registry: Path | None) -> "Project":
+def find_project(registry: Path | None) -> "Project":
+    """For a verb that must work whatever the registry holds, or that may change nothing."""
     from orchestrator.app.project import Project
+    from orchestrator.cli.output import say
 
     project = Project(registry)
-    project.registry  # noqa: B018 - read now, so that every verb reports a mistake in it
+    if project.is_above:
+        say((f"Using {project.path}", "dim"), stderr=True)
     return project
+
+
+def open_project(registry: Path | None) -> "Project":
+    project = find_project(registry)
+    project.registry  # noqa: B018 - read now, so that every verb reports a mistake in it
+    return project.remember()
 
 
 def overrides_from(assignments: list[str] | None) -> dict[str, Any]:

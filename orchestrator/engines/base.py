@@ -12,13 +12,13 @@ from orchestrator.engines.flags import Flags, user_flags
 from orchestrator.engines.knobs import Knobs
 from orchestrator.engines.launchers.command import Invocation
 from orchestrator.engines.logs import LogFacts
-from orchestrator.engines.pins.store import Installation
+from orchestrator.engines.pins.store import Installation, Recipe
 from orchestrator.engines.sizing import Allowance, Sizing
 from orchestrator.errors import BadInput
 from orchestrator.host.box import Box
 from orchestrator.host.memory import Gpu
 from orchestrator.progress import Progress
-from orchestrator.registry.schema import Model
+from orchestrator.registry.schema import EngineSpec, Model
 from orchestrator.weights.files import Bundle
 from orchestrator.weights.locate import AskHub
 
@@ -72,6 +72,11 @@ class Engine(ABC):
     def resolve_knobs(self) -> Knobs:
         """Work out the knobs, with no installation, weights or network. Callers read `Target.knobs`."""
 
+    @staticmethod
+    def recipe(spec: EngineSpec) -> Recipe | None:
+        """How we install this pin, or None for an engine that the user provides."""
+        return None
+
     @abstractmethod
     def installed(self) -> Installation | None:
         """The installed engine, or None. Raises if what is installed is not the pin."""
@@ -108,6 +113,11 @@ class Engine(ABC):
     @abstractmethod
     def speculation_methods(self, installation: Installation) -> list[str] | None:
         """The methods of speculation that this build has, or None if it does not say."""
+
+    def named_files(self) -> list[Path]:
+        """The files that its flags and variables name, such as adapters and a chat template."""
+        template = self.resolve_knobs().template_file
+        return [self.model.folder / template] if template else []
 
     def promised_context(self, knobs: Knobs, sizing: Sizing) -> int | None:
         """The tokens that each request is owed, which the gate holds the server to."""

@@ -50,6 +50,28 @@ def this_process() -> ProcessId:
     return identify(os.getpid()) or ProcessId(os.getpid(), "")
 
 
+def running_with(*words: str) -> dict[ProcessId, list[str]]:
+    """This user's processes that have these words in a row on their command line, each with the words after them."""
+    user, found, parents = psutil.Process().username(), {}, {}
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):  # it has just ended
+            argv = process.cmdline()
+            at = argv.index(words[0]) if words[0] in argv else len(argv)
+            if tuple(argv[at : at + len(words)]) == words and process.username() == user:
+                parents[process.pid] = process.ppid()
+                found[process.pid] = argv[at + len(words) :]
+    # A child has its parent's command line until it has started its own program.
+    ids = {pid: identify(pid) for pid in found if parents[pid] not in found}
+    return {known: found[pid] for pid, known in ids.items() if known}
+
+
+def is_suspended(target: ProcessId) -> bool:
+    with suppress(psutil.Error):
+        process = target.find()
+        return process is not None and process.status() == psutil.STATUS_STOPPED
+    return False
+
+
 def descendants(root: ProcessId) -> list[ProcessId]:
     with suppress(psutil.Error):
         if process := root.find():
@@ -68,6 +90,8 @@ def send(target: ProcessId, *, kill: bool = False) -> None:
         if process := target.find():
             send_signal = process.kill if kill else process.terminate
             send_signal()
+            if is_suspended(target):  # or it would never act on the signal
+                process.resume()
 
 
 def wait_until(condition: Callable[[], object], timeout_s: float, interval_s: float = 0.02) -> bool:
@@ -123,17 +147,20 @@ class Activity(Struct, frozen=True):
     resident_bytes: int = 0
     read_bytes: int = 0
     cpu_s: float = 0
+    mapped_bytes: int = 0  # the part of the resident memory that files back
 
 
 def activity(members: Iterable[ProcessId]) -> Activity:
-    resident, read, cpu = 0, 0, 0.0
+    resident, read, cpu, mapped = 0, 0, 0.0, 0
     for member in members:
         with suppress(psutil.Error, AttributeError):  # macOS has no I/O counters
             if process := member.find():
-                resident += process.memory_info().rss
+                memory = process.memory_info()
+                resident += memory.rss
+                mapped += getattr(memory, "shared", 0)
                 cpu += sum(process.cpu_times()[:2])
                 read += process.io_counters().read_bytes
-    return Activity(resident, read, cpu)
+    return Activity(resident, read, cpu, mapped)
 
 
 def oom_kill_count() -> int | None:

@@ -12,15 +12,20 @@ from orchestrator.runs.records import fingerprint
 PARITY_SHARE = 0.1  # of the gate's items: two of 22, about what one configuration differs from itself by
 
 
-class GateSummary(Struct, frozen=True, kw_only=True):
+class GateSummary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     passed: bool
     corpus: str
     items: int
     correct: int
+    waived: list[str] = []
 
     @classmethod
     def of(cls, gate: GateResult) -> "GateSummary":
-        return cls(passed=gate.passed, corpus=gate.corpus, items=gate.items, correct=gate.correct)
+        return cls(passed=gate.passed, corpus=gate.corpus, items=gate.items, correct=gate.correct, waived=gate.waived)
+
+    def __str__(self) -> str:
+        score = f"{self.correct}/{self.items} right"
+        return f"{score}, with {', '.join(self.waived)} waived" if self.waived else score
 
 
 class Handover(Endpoint, frozen=True, kw_only=True):

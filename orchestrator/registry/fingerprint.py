@@ -1,11 +1,14 @@
 """A short hash of what an entry says, which tells whether a stored run or a running server is still that entry's."""
 
+import json
+import os
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import fields
 
 from orchestrator.registry.schema import GateSettings, Model, Table
-from orchestrator.runs.records import fingerprint
+from orchestrator.runs.records import fingerprint, to_plain
 
 # A key that has its default is left out, so that adding a key changes no fingerprint. Format 1 counted these even at
 # their defaults, and so they always will be. Never add to this list.
@@ -18,6 +21,7 @@ _ALWAYS_COUNTED = {
     "max_truncated request_timeout_s advisory",
     "EngineSpec": "kind conda git commit cmake_args archive sha256 pip image bin_dir version",
 }
+_NO_BEARING = ("folder", "chat_template_file", "host", "port", "health_timeout_s", "stall_timeout_s", "drop_page_cache")
 
 
 def configuration_of(model: Model, *, with_gate: bool = False) -> str:
@@ -27,6 +31,18 @@ def configuration_of(model: Model, *, with_gate: bool = False) -> str:
         del counted["gate"]
     template = model.chat_template_file
     return fingerprint(counted, template.read_bytes() if template and template.is_file() else None)
+
+
+def portable_configuration_of(model: Model) -> str:
+    """The same in every clone of the project, and blind to the keys that cannot change a verdict. Cards hold it."""
+    counted = {key: value for key, value in _counted(model).items() if key not in _NO_BEARING}
+    counted["gate"].pop("suites", None)
+    text = json.dumps(to_plain(counted), sort_keys=True)
+    for place in (model.folder, Path.home()):
+        text = text.replace(json.dumps(f"{place}{os.sep}").strip('"'), "")
+    template = model.chat_template_file
+    template_words = template.read_bytes().split() if template and template.is_file() else None
+    return fingerprint(text, template_words, suites_of(model.gate))
 
 
 def suites_of(settings: GateSettings) -> str:

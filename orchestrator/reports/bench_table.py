@@ -20,7 +20,7 @@ def notes(result: BenchResult) -> list[str]:
         speculation += f", acceptance {first.accepted_token_ratio}"
     lines = [
         f"Medians of {result.grid.repeats} repeat(s). Decode speed drifted {figure(result.drift, '+.1%')} by the end.",
-        f"Quality parity: {first.quality_parity}. Speculation: {speculation}.",
+        f"Quality parity: {first.parity}. Speculation: {speculation}.",
     ]
     if not result.sized_by_tokenizer:
         lines.append("The server has no tokenizer, so prompt lengths are estimates; the rows hold the real counts.")

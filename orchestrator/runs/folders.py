@@ -2,9 +2,22 @@
 
 import re
 from datetime import UTC, datetime
+from itertools import count
 from pathlib import Path
 
 from msgspec import Struct
+
+RUN_ID = r"\d{8}T\d{6}Z-[a-z]+(?:-\d+)?"
+
+
+def started_at(run_id: str) -> str:
+    """As ISO 8601, in UTC and to the second."""
+    return re.sub(r"(....)(..)(..)T(..)(..)(..).*", r"\1-\2-\3T\4:\5:\6", run_id)
+
+
+def older_part(log: Path) -> Path:
+    """Where a log's lines go when it has grown too long."""
+    return log.with_name(f"{log.name}.1")
 
 
 class EntryFolder:
@@ -16,6 +29,7 @@ class EntryFolder:
         self.process = path / "process.json"
         self.server_log = path / "server.log"
         self.supervisor_log = path / "supervisor.log"
+        self.template = path / "chat-template.jinja"
         self.gate_rows = path / "gate-rows.jsonl"
         self.gate_replies = path / "gate-replies.jsonl"
         self.last_gate = path / "last-gate.json"
@@ -31,6 +45,12 @@ class EntryFolder:
     def result(self, step_name: str) -> Path:
         return self.path / f"{step_name}.json"
 
+    def borrower(self, pid: int) -> Path:
+        return self.path / f"borrower-{pid}.json"
+
+    def borrowers(self) -> list[Path]:
+        return list(self.path.glob("borrower-*.json"))
+
     def rank_log(self, rank: int) -> Path:
         return self.path / f"rank-{rank}.log" if rank else self.server_log
 
@@ -39,6 +59,34 @@ class EntryFolder:
         """The paired launch of a probe, with speculation off."""
         return EntryFolder(self.path / "control")
 
+    @property
+    def run(self) -> "RunFolder":
+        return RunFolder(
+            next((path for path in self.path.parents if re.fullmatch(RUN_ID, path.name)), self.path.parent)
+        )
+
+    @property
+    def logs(self) -> list[Path]:
+        logs = [self.server_log, self.supervisor_log, *self.path.glob("rank-*.log")]
+        return [*logs, *map(older_part, logs)]
+
+    @property
+    def records(self) -> list[Path]:
+        """Every file that we may write here, apart from the steps' results."""
+        named = [path for path in vars(self).values() if path != self.path]
+        return [*named, *self.logs, *self.borrowers()]
+
+    def set_load_aside(self) -> None:
+        """Move a load's records, its log and its gate to load-N, so that none of them speaks for the next load."""
+        gate = [self.result("gate"), self.gate_rows, self.gate_replies, self.last_gate, self.endpoint]
+        # The gate goes first and the launch last, so that a kill in between leaves no gate without its launch.
+        present = [path for path in (*gate, *self.logs, self.template, self.process, self.launch) if path.exists()]
+        if present:
+            earlier = next(path for number in count(1) if not (path := self.path / f"load-{number}").exists())
+            earlier.mkdir()
+            for path in present:
+                path.rename(earlier / path.name)
+
 
 class RunFolder(Struct, frozen=True):
     path: Path
@@ -46,6 +94,10 @@ class RunFolder(Struct, frozen=True):
     @property
     def id(self) -> str:
         return self.path.name
+
+    @property
+    def state(self) -> "StateFolder":
+        return StateFolder(self.path.parent.parent.resolve())
 
     @property
     def record(self) -> Path:
@@ -66,6 +118,7 @@ class RunFolder(Struct, frozen=True):
 
 class StateFolder(Struct, frozen=True):
     path: Path
+    registry: Path | None = None  # whose runs these are, if that is known and is not the packaged one
 
     def new_run(self, verb: str) -> RunFolder:
         runs = self.path / "runs"
@@ -83,6 +136,11 @@ class StateFolder(Struct, frozen=True):
     def runs(self) -> list[RunFolder]:
         """Every run that has a record, oldest first."""
         return [RunFolder(record.parent) for record in sorted((self.path / "runs").glob("*/run.json"))]
+
+    def run_folders(self) -> list[RunFolder]:
+        """Those of `serve` too, which have no record."""
+        paths = sorted((self.path / "runs").glob("*"))
+        return [RunFolder(path) for path in paths if re.fullmatch(RUN_ID, path.name) and path.is_dir()]
 
     def server(self, name: str) -> Path:
         return self.path / "servers" / f"{name}.json"

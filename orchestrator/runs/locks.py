@@ -2,16 +2,33 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from orchestrator import settings
 from orchestrator.progress import SILENT, Progress
+
+
+def _path(name: str) -> Path:
+    return settings.cache_dir() / "locks" / f"{name}.lock"
+
+
+def is_locked(name: str) -> bool:
+    from filelock import FileLock, Timeout
+
+    if not _path(name).exists():
+        return False
+    try:
+        with FileLock(_path(name), blocking=False):
+            return False
+    except Timeout:
+        return True
 
 
 @contextmanager
 def locked(name: str, activity: str, progress: Progress = SILENT) -> Iterator[None]:
     from filelock import FileLock, Timeout
 
-    path = settings.cache_dir() / "locks" / f"{name}.lock"
+    path = _path(name)
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(path)
     try:

@@ -7,6 +7,7 @@ from msgspec import Struct
 from orchestrator.endpoint.address import Endpoint
 from orchestrator.engines.kinds import KINDS, read_log
 from orchestrator.engines.knobs import Knobs
+from orchestrator.engines.launchers.command import RemoteRank
 from orchestrator.engines.logs import ON_THE_CPU, LogFacts
 from orchestrator.engines.sizing import Sizing
 from orchestrator.fit.audit import Audit
@@ -37,6 +38,8 @@ class Launch(Struct, frozen=True, kw_only=True):
     sizing: Sizing
     fit: Fit
     expects_gpu: bool = False
+    remote_ranks: list[RemoteRank] = []
+    files: dict[str, str] = {}  # each file that it read, with its stamp from `sameness`
     # Known once it is ready.
     load_s: float | None = None
     observed: LogFacts | None = None

@@ -1,40 +1,52 @@
 """This user's other servers: which of them are in a target's way, and how much memory they leave it."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Sequence
 
-import psutil
 from msgspec.structs import replace
 
 from orchestrator.engines.target import Target
-from orchestrator.errors import OrchestratorError
+from orchestrator.host import processes
 from orchestrator.host.box import Box
 from orchestrator.host.memory import HOST, Pool
-from orchestrator.runs.folders import EntryFolder, StateFolder
-from orchestrator.runs.records import read_record
+from orchestrator.runs.folders import StateFolder
+from orchestrator.serving.discovery import running_servers
 from orchestrator.serving.launch import Launch
-from orchestrator.serving.owner import SUPERVISOR
-from orchestrator.serving.server import Server, running_servers
+from orchestrator.serving.server import Server
+from orchestrator.units import MIB
+
+_EVERY_ADDRESS = {"0.0.0.0", "::"}
 
 
-def in_the_way(target: Target, running: Sequence[Server]) -> list[Server]:
-    return [server for server in running if server.port == target.knobs.port or server.name == target.name]
+def in_the_way(target: Target, state: StateFolder) -> list[Server]:
+    """The server that holds its port, from whichever project, and this project's server of its name."""
+
+    def blocks(server: Server) -> bool:
+        hosts = {server.host, target.knobs.host}
+        is_here = server.home.path == state.path
+        shares_address = is_here or len(hosts) == 1 or bool(hosts & _EVERY_ADDRESS)
+        return (server.port == target.knobs.port and shares_address) or (is_here and server.name == target.name)
+
+    return list(filter(blocks, running_servers()))
 
 
 def box_for(target: Target, state: StateFolder) -> Box:
     """This machine as it would be with the target served in place of the twin that now holds its port."""
-    return beside_servers(target.read_box(), in_the_way(target, running_servers(state)))
+    return beside_servers(target.read_box(), in_the_way(target, state))
 
 
 def beside_servers(box: Box, leaving: Sequence[Server] = ()) -> Box:
     """A reading of this machine, corrected for the servers that run on it, whichever registry they came from."""
-    folders_leaving = {server.path.resolve() for server in leaving}
     staying: list[Launch] = []
     going: list[Launch] = []
-    for folder, launch in _launches():
-        (going if folder.resolve() in folders_leaving else staying).append(launch)
-    host = box.host and _corrected(box.host, staying, going)
+    unrecorded_mib = 0.0
+    for server in running_servers():
+        is_leaving = any(server.supervisor == other.supervisor for other in leaving)
+        if launch := server.known_launch:
+            (going if is_leaving else staying).append(launch)
+        elif not is_leaving:
+            unrecorded_mib += processes.activity(server.members()).mapped_bytes / MIB
+    host = box.host and replace(box.host, available_mib=box.host.available_mib - unrecorded_mib)
+    host = host and _corrected(host, staying, going)
     cards = tuple(_corrected(card, staying, going) for card in box.cards)
     floor_mib = max((launch.sizing.floor_mib for launch in staying), default=0)
     return replace(box, host=host, cards=cards, floor_mib=floor_mib)
@@ -56,15 +68,3 @@ def _corrected(pool: Pool, staying: list[Launch], going: list[Launch]) -> Pool:
         from_host_mib = sum(launch.shared_mib for launch in going if launch.observed)
         pool = replace(pool, own_mib=pool.own_mib + max(freed_mib - from_host_mib, 0))
     return pool
-
-
-def _launches() -> Iterator[tuple[Path, Launch]]:
-    """The launch of every supervisor of this user. Each has its log open, in the folder that holds its records."""
-    user = psutil.Process().username()
-    for process in psutil.process_iter():
-        with suppress(psutil.Error, OSError, OrchestratorError):  # it has just ended, or its records are gone
-            if SUPERVISOR in process.cmdline() and process.username() == user:
-                paths = {Path(file.path) for file in process.open_files()}
-                for folder in {path.parent for path in paths if path == EntryFolder(path.parent).supervisor_log}:
-                    if launch := read_record(EntryFolder(folder).launch, Launch):
-                        yield folder, launch

@@ -2,56 +2,47 @@
 
 import subprocess
 from contextlib import suppress
+from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
-from orchestrator.engines.launchers.command import Command
 from orchestrator.host import processes, tools
-from orchestrator.registry.schema import Model
-from orchestrator.runs.folders import EntryFolder, StateFolder
+from orchestrator.runs.folders import StateFolder
 from orchestrator.runs.records import write_record
+from orchestrator.serving.discovery import NOT_STARTED, SUPERVISOR, label_of
 from orchestrator.serving.job import DETACH, Job
-from orchestrator.serving.launch import Launch
 from orchestrator.serving.server import Server
-
-SUPERVISOR = "orchestrator.serving.supervisor"
 
 
 class Owner:
-    def __init__(self, state: StateFolder) -> None:
-        self.state = state
+    def __init__(self, state: StateFolder, shared: bool) -> None:
+        self._state = state
+        self._shared = shared
         self._supervisor: subprocess.Popen[bytes] | None = None
         self._server: Server | None = None
 
     def __enter__(self) -> "Owner":
         return self
 
-    def spawn(self, model: Model, launch: Launch, command: Command, folder: EntryFolder, shared: bool) -> Server:
-        folder.process.unlink(missing_ok=True)
-        with folder.supervisor_log.open("wb") as log:
-            argv = tools.python_module(SUPERVISOR)
+    def spawn(self, name: str, job: Job) -> Server:
+        host, port = job.address
+        server = Server(
+            name=name,
+            host=host,
+            port=port,
+            path=Path(job.folder),
+            supervisor=NOT_STARTED,
+            shared=self._shared,
+            registry=self._state.registry,
+        )
+        with server.folder.supervisor_log.open("wb") as log:
+            argv = tools.python_module(SUPERVISOR, label_of(server))
             self._supervisor = subprocess.Popen(
                 argv, bufsize=0, stdin=subprocess.PIPE, stdout=log, stderr=log, **processes.detached()
             )
-        self._server = Server(
-            name=model.name,
-            host=launch.knobs.host,
-            port=launch.knobs.port,
-            path=folder.path,
-            supervisor=processes.identify(self._supervisor.pid) or processes.ProcessId(self._supervisor.pid, ""),
-            shared=shared,
-        )
-        write_record(self.state.server(model.name), self._server)  # before the job, so no engine is ever unrecorded
-        job = Job(
-            folder=str(folder.path),
-            cwd=str(model.folder),
-            argv=command.argv,
-            env=command.environment(),
-            floor_mib=model.memory_floor_mib,
-            address=(launch.knobs.host, launch.knobs.port),
-            remote_ranks=[(rank.node, rank.argv) for rank in command.remote_ranks],
-            cleanup_argv=command.cleanup_argv,
-        )
+        self._server = replace(server, supervisor=processes.identify(self._supervisor.pid) or NOT_STARTED)
+        write_record(self._state.server(name), self._server)  # before the job, so no engine is ever unrecorded
         self.tell(msgspec.json.encode(job) + b"\n")
         return self._server
 
@@ -64,12 +55,16 @@ class Owner:
         self.tell(DETACH)
         self._server = None
 
-    def __exit__(self, *_: object) -> None:
-        if self._supervisor and self._supervisor.stdin:
+    def release(self) -> None:
+        """Stop the server, unless it has been detached."""
+        supervisor, self._supervisor = self._supervisor, None
+        if supervisor and supervisor.stdin:
             try:
                 if self._server:
-                    with suppress(OSError):  # on a full disk it is stopped all the same
-                        self._server.dismiss(self.state)
-                    self._supervisor.wait()
+                    self._server.dismiss()
+                    supervisor.wait()
             finally:
-                self._supervisor.stdin.close()
+                supervisor.stdin.close()
+
+    def __exit__(self, *_: object) -> None:
+        self.release()

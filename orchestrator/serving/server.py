@@ -1,5 +1,6 @@
 """A supervised server as any command sees it, whether or not that command started it."""
 
+from contextlib import suppress
 from enum import StrEnum, auto
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from orchestrator.host import ports, processes, shared_memory
 from orchestrator.host.memory import host_pool
 from orchestrator.host.processes import ProcessId
 from orchestrator.runs.folders import EntryFolder, StateFolder
-from orchestrator.runs.records import read_record, write_record
+from orchestrator.runs.records import read_if_sound, write_record
 from orchestrator.serving.job import Ending, ProcessRecord
 from orchestrator.serving.launch import Launch
 from orchestrator.serving.supervisor import clean_up
@@ -31,6 +32,7 @@ _FIXES = {
 class ServerState(StrEnum):
     LOADING = auto()
     READY = auto()
+    RUNNING = auto()  # its records are gone, so no more is known
     ENDED = auto()
 
 
@@ -44,27 +46,56 @@ class Server(Struct, frozen=True, kw_only=True):
     supervisor: ProcessId
     shared: bool = False
     dismissed: bool = False
+    registry: Path | None = None  # None for the packaged one, and for a server of the first release
 
     @property
     def folder(self) -> EntryFolder:
         return EntryFolder(self.path)
 
     @property
+    def home(self) -> StateFolder:
+        return StateFolder(self.folder.run.state.path, self.registry)
+
+    @property
+    def project(self) -> Path:
+        """What to tell a user about where it is from."""
+        return self.registry or self.home.path
+
+    @property
+    def base_url(self) -> str:
+        return f"{ports.url_for(self.host, self.port)}/v1"
+
+    @property
+    def known_launch(self) -> Launch | None:
+        return read_if_sound(self.folder.launch, Launch)
+
+    @property
     def launch(self) -> Launch:
-        launch = read_record(self.folder.launch, Launch)
+        launch = self.known_launch
         if launch is None:
-            raise Failure("bad_record", f"{self.folder.launch} is gone.", f"Run `orchestrator stop {self.name}`.")
+            message = f"{self.folder.launch} is gone or damaged."
+            raise Failure("bad_record", message, f"Run `orchestrator stop {self.name}`.")
         return launch
 
     @property
+    def loaded_at(self) -> float | None:
+        """When its load began."""
+        with suppress(OSError):
+            return self.folder.supervisor_log.stat().st_mtime
+        return None
+
+    @property
     def process(self) -> ProcessRecord:
-        return read_record(self.folder.process, ProcessRecord) or ProcessRecord()
+        return read_if_sound(self.folder.process, ProcessRecord) or ProcessRecord()
 
     @property
     def state(self) -> ServerState:
         if self.ending:
             return ServerState.ENDED
-        return ServerState.READY if self.folder.launch.exists() and self.launch.observed else ServerState.LOADING
+        launch = self.known_launch
+        if launch is None:
+            return ServerState.RUNNING
+        return ServerState.READY if launch.observed else ServerState.LOADING
 
     @property
     def ending(self) -> Ending | None:
@@ -88,7 +119,7 @@ class Server(Struct, frozen=True, kw_only=True):
         return processes.family([*processes.descendants(self.supervisor), *self.process.members])
 
     def read_log(self, path: Path) -> LogFacts:
-        launch = read_record(self.folder.launch, Launch)
+        launch = self.known_launch
         return launch.read_log(path) if launch else read_log(path)
 
     def failure(self) -> Failure:
@@ -139,16 +170,22 @@ class Server(Struct, frozen=True, kw_only=True):
             if leftovers:  # otherwise the machine may have restarted, and the inodes be someone else's
                 shared_memory.remove_abandoned(set(record.shared_memory))
             if self.path.exists():  # so that it is done once: a later container may have the same name
-                write_record(self.folder.process, replace(record, ending=self.ending))
+                with suppress(OSError):
+                    write_record(self.folder.process, replace(record, ending=self.ending))
         if was_running:
             _wait_for_memory_to_settle()
 
-    def dismiss(self, state: StateFolder) -> None:
-        """Stop it and take it off `status`. Its record stays, for `log`."""
+    def dismiss(self) -> None:
+        """Stop it and take it off `status`. Its record stays, for `log`, unless the disk is full."""
         self.stop()
-        current = find_server(state, self.name)
-        if current and current.supervisor == self.supervisor:
-            write_record(state.server(self.name), replace(self, dismissed=True))
+        path = self.home.server(self.name)
+        current = read_if_sound(path, Server)
+        if path.exists() and (current is None or current.supervisor == self.supervisor):
+            try:
+                write_record(path, replace(self, dismissed=True))
+            except OSError:
+                with suppress(OSError):
+                    path.unlink()
 
 
 def _wait_for_memory_to_settle() -> None:
@@ -160,17 +197,3 @@ def _wait_for_memory_to_settle() -> None:
         return samples[-1] - samples[-2] < _SETTLED_MIB
 
     processes.wait_until(settled, 30, interval_s=0.1)
-
-
-def find_server(state: StateFolder, name: str) -> Server | None:
-    return read_record(state.server(name), Server)
-
-
-def all_servers(state: StateFolder) -> list[Server]:
-    """The servers that are running, and the ones that have ended but that `stop` has not yet cleared."""
-    servers = (read_record(path, Server) for path in state.servers())
-    return [server for server in servers if server and not server.dismissed]
-
-
-def running_servers(state: StateFolder) -> list[Server]:
-    return [server for server in all_servers(state) if server.supervisor.alive]

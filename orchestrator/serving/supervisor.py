@@ -1,6 +1,7 @@
 """The parent of one engine. It watches memory and its owner, stops the whole tree, and records why.
 
 It is a process of its own so that it outlives `serve`, and so that it is still there when its owner is killed.
+Its one argument is a label for `discovery`; the job comes on its standard input.
 """
 
 import os
@@ -23,6 +24,7 @@ from orchestrator.host.processes import ProcessId
 from orchestrator.runs.folders import EntryFolder
 from orchestrator.runs.records import write_record
 from orchestrator.serving.job import DETACH, READY, Ending, Job, ProcessRecord
+from orchestrator.serving.log_files import keep_bounded
 from orchestrator.units import format_mib
 
 _POLL_S = 0.2
@@ -59,7 +61,7 @@ class Supervisor:
     def _start(self) -> None:
         bind_to_us = adopt_descendants()
         for rank, argv in enumerate([self.job.argv, *(argv for _, argv in self.job.remote_ranks)]):
-            with self.folder.rank_log(rank).open("wb") as log:
+            with self.folder.rank_log(rank).open("ab") as log:
                 process = subprocess.Popen(
                     argv,
                     cwd=self.job.cwd,
@@ -117,6 +119,8 @@ class Supervisor:
                 if ports.refuses_connections(*self.job.address):
                     return self._next_ending(_KNOCK_S) or Ending("exited", "it stopped listening on its port")
                 next_knock = time.monotonic() + _KNOCK_S
+            for rank in range(len(self.ranks)):
+                keep_bounded(self.folder.rank_log(rank))
             for remote in self.ranks[1:]:
                 with suppress(OSError):
                     remote.stdin and remote.stdin.write(b"\n")

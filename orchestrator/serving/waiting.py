@@ -2,15 +2,17 @@
 
 import time
 
-from orchestrator import settings
+from msgspec import Struct
+
 from orchestrator.endpoint.client import Client
-from orchestrator.endpoint.vectors import embed, rerank
+from orchestrator.engines.kinds import KINDS
 from orchestrator.engines.logs import Phase, last_line
-from orchestrator.engines.target import Target
 from orchestrator.errors import Failure
 from orchestrator.host import ports, processes
 from orchestrator.host.memory import host_pool
 from orchestrator.progress import Progress
+from orchestrator.serving.health import first_result_problem, is_healthy
+from orchestrator.serving.launch import Launch
 from orchestrator.serving.server import Server
 from orchestrator.units import MIB, format_bytes, format_seconds
 
@@ -20,45 +22,32 @@ _BUSY_SHARE = 0.2  # of one core: more than answering our own polls takes
 _MOVED_BYTES = 8 * MIB
 
 
-def wait_until_ready(server: Server, target: Target, progress: Progress, timeout_s: float | None = None) -> None:
-    model = target.model
-    timeout_s = timeout_s or settings.health_timeout_s() or model.health_timeout_s
-    load = _Load(server, target, progress)
-    with Client(server.launch.endpoint, model.stall_timeout_s, retries=0) as client:
-        while not _is_healthy(client):
+class Timeouts(Struct, frozen=True):
+    health_s: float
+    stall_s: float
+
+
+def wait_until_ready(server: Server, launch: Launch, timeouts: Timeouts, progress: Progress) -> None:
+    load = _Load(server, launch, progress)
+    with Client(launch.endpoint, timeouts.stall_s, retries=0) as client:
+        while not is_healthy(client):
             if not server.supervisor.alive:
                 raise server.failure()
             load.observe()
-            if load.elapsed_s > timeout_s:
+            if load.elapsed_s > timeouts.health_s:
                 hint = "Raise health_timeout_s, or LOCAL_LLM_HEALTH_TIMEOUT_S."
-                raise load.failure("health_timeout", f"was not ready after {format_seconds(timeout_s)}", hint)
-            if load.idle_s > model.stall_timeout_s:
+                raise load.failure("health_timeout", f"was not ready after {format_seconds(timeouts.health_s)}", hint)
+            if load.idle_s > timeouts.stall_s:
                 hint = "Look in dmesg for a driver or disk fault, or raise stall_timeout_s."
-                raise load.failure("stalled", f"made no progress for {format_seconds(model.stall_timeout_s)}", hint)
+                raise load.failure("stalled", f"made no progress for {format_seconds(timeouts.stall_s)}", hint)
             time.sleep(_POLL_S)
         _require_our_port(server)
         progress.working(f"{server.name}: waiting for its first token")
-        if problem := first_result_problem(client, model.kind):
+        if problem := first_result_problem(client, launch.kind):
             server.require_alive(patience_s=1)
             message = f"{server.name} answers /health but produces nothing."
             log = server.folder.server_log
             raise Failure("cannot_generate", message, "The log has the reason.", said=problem, log=log)
-
-
-def first_result_problem(client: Client, kind: str) -> str | None:
-    if kind == "embedding":
-        return None if embed(client, ["ready?"]) else "no embedding came back"
-    if kind == "rerank":
-        return None if rerank(client, "ready?", ["yes"]) else "no ranking came back"
-    reply = client.chat("Hello", max_tokens=1, temperature=0)
-    if reply.error or reply.completion_tokens or reply.ttft_ms:
-        return reply.error
-    return "the reply held no token"
-
-
-def _is_healthy(client: Client) -> bool:
-    response = client.ask("/health", timeout_s=1)
-    return response is not None and response.is_success
 
 
 def _require_our_port(server: Server) -> None:
@@ -76,11 +65,11 @@ def _require_our_port(server: Server) -> None:
 class _Load:
     """A load under way. Progress is anything that moves: memory, disk reads, processor time or the log."""
 
-    def __init__(self, server: Server, target: Target, progress: Progress) -> None:
+    def __init__(self, server: Server, launch: Launch, progress: Progress) -> None:
         self._server = server
-        self._engine = target.engine
+        self._engine = KINDS[launch.engine]
         self._progress = progress
-        self._total_bytes = sum(part.size_bytes for part in target.weights.parts)
+        self._total_bytes = sum(part.size_bytes for part in launch.weights.parts)
         self._started = self._moved = self._observed = time.monotonic()
         self._available_mib = host_pool().available_mib
         self._cpu_s = self._bytes = self._log_bytes = 0.0

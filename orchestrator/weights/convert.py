@@ -16,13 +16,22 @@ from orchestrator.weights.gguf_header import Header, Tensor
 from orchestrator.weights.read import read_json
 
 USE_A_GGUF = "Point repo at a GGUF build of this model, or serve it with a vLLM engine."
+SUFFIX = "-Q8_0.gguf"
 _Q8_0_TYPE, _Q8_0_BYTES_PER_WEIGHT = 8, 34 / 32
+
+
+def conversions_dir() -> Path:
+    return settings.models_dir() / "converted"
+
+
+def lock_name(converted_file: Path) -> str:
+    return f"convert-{converted_file.parent.name}"
 
 
 def _target(source: Weights) -> Path:
     version = source.revision or [source.folder, [path.stat().st_mtime_ns for path in source.paths]]
     name = Path(source.repo or source.folder).name
-    return settings.models_dir() / "converted" / fingerprint(source.repo, version) / f"{name}-Q8_0.gguf"
+    return conversions_dir() / fingerprint(source.repo, version) / f"{name}{SUFFIX}"
 
 
 def converted(source: Weights) -> Weights | None:
@@ -77,7 +86,7 @@ def planned_header(source: Weights) -> Header:
 
 def convert(source: Weights, progress: Progress) -> Weights:
     target = _target(source)
-    with locked(f"convert-{target.parent.name}", f"converting {source.label}", progress):
+    with locked(lock_name(target), f"converting {source.label}", progress):
         if not target.exists():
             progress.working(f"converting {source.label} to GGUF")
             # In a process of its own, so that numpy and the tensors are gone before the server needs the memory.

@@ -36,9 +36,8 @@ def _explained(repo: str) -> Iterator[None]:
             raise BadInput("gated_repo", message, hint) from None
         if status == 404:
             message = f"The hub does not have {repo}, or not this revision or file of it."
-            raise BadInput(
-                "not_on_hub", message, "Check repo, revision and file; `pull` takes the newest commit."
-            ) from None
+            hint = "Check repo, revision and file; `pull` takes the newest commit."
+            raise BadInput("not_on_hub", message, hint) from None
         said = str(error).partition("\n")[0] or type(error).__name__
         hint = "Check the network and HF_ENDPOINT, then try again: downloads resume."
         raise Failure("hub_unreachable", f"Cannot fetch {repo} from the hub.", hint, said=said) from None

@@ -56,8 +56,12 @@ def from_hub(repo: str, revision: str | None) -> Listing:
     return listing
 
 
+def holds_folder() -> Path:
+    return settings.models_dir() / ".revisions"  # with the weights, which may outlive the cache
+
+
 def _hold_path(choice: str) -> Path:
-    return settings.models_dir() / ".revisions" / f"{choice}.json"  # with the weights, which may outlive the cache
+    return holds_folder() / f"{choice}.json"
 
 
 def held_commit(choice: str) -> str | None:

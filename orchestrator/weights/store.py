@@ -22,6 +22,7 @@ from orchestrator.weights.files import WeightFile, Weights, has_size
 from orchestrator.weights.partial import PartialFile
 
 _SPARE_DISK_BYTES = 1 * GIB
+_PARTIAL = ".partial"
 _COMMIT_FOLDERS = "[0-9a-f]" * 12
 
 
@@ -29,12 +30,9 @@ def folder_of(repo: str, commit: str) -> Path:
     return settings.models_dir() / repo / commit[:12]
 
 
-def partial_folder(repo: str) -> Path:
-    return settings.models_dir() / repo / ".partial"
-
-
 def partial_path(weights: Weights, file: WeightFile) -> Path:
-    return partial_folder(str(weights.repo)) / (file.sha256 or fingerprint(weights.revision, file.name))
+    name = file.sha256 or fingerprint(weights.revision, file.name)
+    return settings.models_dir() / str(weights.repo) / _PARTIAL / name
 
 
 def released_partial(path: Path) -> Path:
@@ -47,9 +45,16 @@ def lock_name(repo: str) -> str:
 
 
 def commit_folders() -> Iterator[tuple[str, Path]]:
-    """Each with its repository."""
+    return _in_each_repository(_COMMIT_FOLDERS)
+
+
+def partial_folders() -> Iterator[tuple[str, Path]]:
+    return _in_each_repository(_PARTIAL)
+
+
+def _in_each_repository(name: str) -> Iterator[tuple[str, Path]]:
     root = settings.models_dir()
-    for pattern in (f"*/*/{_COMMIT_FOLDERS}", f"*/{_COMMIT_FOLDERS}"):  # the oldest repositories have no owner
+    for pattern in (f"*/*/{name}", f"*/{name}"):  # the oldest repositories have no owner
         for folder in sorted(root.glob(pattern)):
             yield folder.parent.relative_to(root).as_posix(), folder
 

@@ -14,12 +14,11 @@ from orchestrator.host import processes
 from orchestrator.host.box import Box
 from orchestrator.host.memory import Pool
 from orchestrator.host.processes import wait_until
-from orchestrator.runs.folders import StateFolder
 from orchestrator.runs.records import write_record
 from orchestrator.serving import headroom
+from orchestrator.serving.discovery import running_servers
 from orchestrator.serving.job import Ending, Job
 from orchestrator.serving.neighbours import beside_servers
-from orchestrator.serving.server import running_servers
 from orchestrator.serving.supervisor import Supervisor
 from tests.support import fake_engine
 from tests.support.project import ROOT, detail
@@ -65,7 +64,7 @@ def test_a_stubborn_tree_and_its_shared_memory_go_but_a_neighbours_stays(project
     served = project.json("serve", "fake")
     theirs.write_text("x")
     try:
-        (server,) = running_servers(StateFolder(project.state))
+        (server,) = running_servers()
         assert wait_until(lambda: ours.exists() and ours.stat().st_ino in server.process.shared_memory, 40)
         if victim:
             os.kill(served[victim], signal.SIGKILL)
@@ -81,7 +80,7 @@ def test_a_stubborn_tree_and_its_shared_memory_go_but_a_neighbours_stays(project
 def test_a_twin_that_is_being_replaced_gives_its_memory_back(project):
     fake_engine.install(project, ctx_size=131072)
     project.json("serve", "fake")
-    running = running_servers(StateFolder(project.state))
+    running = running_servers()
     box = Box("half full", Pool("memory", 16000, 8000))
     given_back = beside_servers(box, running).host.available_mib - beside_servers(box).host.available_mib
     assert given_back == pytest.approx(running[0].launch.sizing.need_mib, abs=0.01)
@@ -131,7 +130,7 @@ def test_a_server_has_ended_once_its_supervisor_has_recorded_that(project):
     """The supervisor's process outlives its last record by a moment, in which `status` must not say ready."""
     fake_engine.install(project)
     project.run("serve", "fake")
-    (server,) = running_servers(StateFolder(project.state))
+    (server,) = running_servers()
     write_record(server.folder.process, replace(server.process, ending=Ending("rank_died", "rank 1 on b died")))
     status = project.json("status")
     assert status["servers"] == []

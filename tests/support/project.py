@@ -154,7 +154,7 @@ class Project:
             child.kill()
             child.wait()
         if self.processes():
-            self.start("stop").communicate()
+            self.start("stop", "--registry", self.registry_path).communicate()
         for process in self.processes():
             process.send(signal.SIGKILL)
 

@@ -31,13 +31,14 @@ def _describe(bench: BenchResult) -> Contribution:
     if not measured:
         return Contribution()
     cell = min(measured, key=lambda row: (row.streams, row.length))
-    result = f"first token {figure(cell.ttft_ms, ',.0f')} ms, parity {cell.quality_parity}"
+    result = f"parity {cell.parity}"
     if cell.speculative != "off":
         result += f", {cell.speculative} (acceptance {cell.accepted_token_ratio})"
     if cell.errors:
         result += f", {cell.errors} errors"
     decode, prefill = figure(cell.output_toks_per_s), figure(cell.prefill_toks_per_s, ",.0f")
-    row = ResultRow(f"bench {cell.prompt_shape}", result, decode_tps=decode, cold_prefill_tps=prefill)
+    speeds = {"decode_tps": decode, "cold_prefill_tps": prefill, "first_token_ms": figure(cell.ttft_ms, ",.0f")}
+    row = ResultRow(f"bench {cell.prompt_shape}", result, **speeds)
     return Contribution(f"{decode} tokens/s at {cell.prompt_shape}", row)
 
 

@@ -1,5 +1,7 @@
 """Every case of the suite."""
 
+from msgspec.structs import replace
+
 from orchestrator.app.plan import Plan, Verb
 from orchestrator.app.session import Session
 from orchestrator.app.steps.step import Step
@@ -10,7 +12,7 @@ from orchestrator.measure.suites.own.suite import OwnCases
 from orchestrator.measure.suites.suite import Suite
 from orchestrator.registry.schema import GateSettings
 from orchestrator.reports.cards.material import NOTHING, Contribution, ResultRow
-from orchestrator.units import figure, format_seconds
+from orchestrator.units import format_seconds
 
 
 def _suite(plan: Plan, settings: GateSettings) -> Suite:
@@ -28,16 +30,14 @@ def _run(session: Session) -> EvalResult:
 def _describe(result: EvalResult) -> Contribution:
     score, wall_clock = f"{result.correct}/{result.items}", format_seconds(result.wall_s)
     by_mode = f"{result.full_correct}/{result.full} full, {result.section_correct}/{result.section} section"
-    row = ResultRow(
-        f"{result.suite} ({result.corpus})",
-        f"{result.accuracy:.1%} ({score})",
+    if result.errors:
+        score += f", {result.errors} errors"
+    task = f"{result.suite} ({result.corpus})"
+    row = replace(
+        ResultRow.of_speeds(task, f"{result.accuracy:.1%} ({score})", result, result.wall_s),
         interval="{:.2f}–{:.2f}".format(*result.interval) if result.interval else NOTHING,
         full_and_section=NOTHING if result.suite == OwnCases.name else by_mode,
         truncated=str(result.truncated),
-        decode_tps=figure(result.decode_tps),
-        cold_prefill_tps=figure(result.cold_prefill_tps, ",.0f"),
-        cache_reuse=figure(result.overall_cache_ratio, ".1%"),
-        wall_clock=wall_clock,
     )
     return Contribution(f"{result.suite} {score} on {result.corpus} in {wall_clock}", row)
 

@@ -14,7 +14,7 @@ from orchestrator.measure.gate.result import GateResult
 from orchestrator.measure.suites import suite_for
 from orchestrator.reports.cards.material import Contribution, ResultRow
 from orchestrator.serving.headroom import lowest_headroom
-from orchestrator.units import figure, format_seconds
+from orchestrator.units import figure
 
 _REUSING = (Verb.BENCH, Verb.RUN, Verb.PROBE)
 
@@ -47,25 +47,52 @@ def _run(session: Session) -> GateResult:
 
 
 def _verdict(gate: GateResult) -> str:
-    return "gate passed" if gate.passed else f"gate FAILED ({', '.join(gate.blockers)})"
+    if not gate.passed:
+        return f"gate FAILED ({', '.join(gate.blockers)})"
+    return f"gate passed with {', '.join(gate.waived)} waived" if gate.waived else "gate passed"
+
+
+def _score(gate: GateResult) -> str:
+    if not gate.items:
+        return "no item asked"
+    score = f"{gate.correct}/{gate.items} right"
+    return (
+        f"{score}, stopped after {gate.items} of {gate.expected_items}" if gate.items < gate.expected_items else score
+    )
+
+
+def _findings(gate: GateResult) -> dict[str, str]:
+    checks = {check.name: check for check in gate.checks}
+
+    def said(*names: str) -> str:
+        return "; ".join(f"{name} {checks[name].status}: {checks[name].detail}" for name in names if name in checks)
+
+    findings = {
+        "Proven": ", ".join(gate.proven),
+        "Failed": said(*gate.blockers),
+        "Waived": said(*gate.waived),
+        "Not shown": ", ".join(gate.untested),
+        "Served template": said("chat_template"),
+        "Reasoning separation": said("reasoning", "think_tags"),
+    }
+    if gate.warm_cache_ratio is not None:
+        findings["Prompt cache"] = (
+            f"a later question on the same document reused {gate.warm_cache_ratio:.0%} of its prompt (the warm cache "
+            f"ratio); with the first readings counted it is {figure(gate.overall_cache_ratio, '.1%')}"
+        )
+    return findings
 
 
 def _describe(gate: GateResult) -> Contribution:
     if gate.reused_from:
         return Contribution(f"behind the gate of run {gate.reused_from}")
-    score = f"{gate.correct}/{gate.items} right" if gate.items else "no item asked"
-    summary = f"{_verdict(gate)}, {score} on {gate.corpus}"
+    summary = f"{_verdict(gate)}, {_score(gate)} on {gate.corpus}"
     if gate.warm_cache_ratio is not None:
         summary += f", warm cache ratio {gate.warm_cache_ratio:.2f}"
-    row = ResultRow(
-        f"gate ({gate.corpus})",
-        f"{'passed' if gate.passed else 'FAILED'}, {score}",
-        decode_tps=figure(gate.decode_tps),
-        cold_prefill_tps=figure(gate.cold_prefill_tps, ",.0f"),
-        cache_reuse=figure(gate.overall_cache_ratio, ".1%"),
-        wall_clock=format_seconds(gate.wall_s),
+    row = ResultRow.of_speeds(
+        f"gate ({gate.corpus})", f"{_verdict(gate).removeprefix('gate ')}, {_score(gate)}", gate, gate.wall_s
     )
-    return Contribution(summary, row, _verdict(gate))
+    return Contribution(summary, row, _verdict(gate), _findings(gate))
 
 
 STEP = Step(

@@ -64,7 +64,10 @@ def _arm(session: Session, *, paired: bool, is_control: bool = False) -> Arm:
 def _describe(probe: ProbeResult) -> Contribution:
     measured = sum(found.status == "measured" for found in probe.dimensions)
     selected = [found for found in probe.dimensions if found.detail != NOT_SELECTED]
-    return Contribution(f"{measured} decoding dimensions measured", dimensions=selected)
+    summary = f"{measured} decoding dimensions measured"
+    if problems := [found.name for found in selected if found.problem]:
+        summary += f", with a PROBLEM in {', '.join(problems)}"
+    return Contribution(summary, dimensions=selected)
 
 
 STEP = Step(

@@ -6,6 +6,7 @@ import typer
 
 from orchestrator.cli import options as o
 from orchestrator.cli.output import respond, say
+from orchestrator.cli.progress import reporting
 
 
 def card(
@@ -25,7 +26,9 @@ def card(
     from orchestrator.app.cards import update_cards
 
     write = not (check or diff)
-    updates = update_cards(o.open_project(registry), names or [], write=write)
+    project = o.open_project(registry)
+    with reporting(live=False) as progress:
+        updates = update_cards(project, names or [], progress, write=write)
     stale = any(update.stale for update in updates)
     listed: list[dict[str, object]] = [{"path": update.path, "stale": update.stale} for update in updates]
     if diff:

@@ -15,7 +15,7 @@ def doctor(registry: o.RegistryPath = None, as_json: o.Json = False) -> int:
     """Check the box, the pins and the ports. Changes nothing."""
     from orchestrator.app.doctor import examine
 
-    found = examine(o.open_project(registry))
+    found = examine(o.find_project(registry))
     passed = all(one.status != "fail" for one in found)
     rows = [(one.name, verdict(one.status), with_fix(one.detail, one.fix)) for one in found]
     return respond(as_json, {"passed": passed, "checks": found}, lambda: table(None, rows), int(not passed))

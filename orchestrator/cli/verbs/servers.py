@@ -1,5 +1,6 @@
 """serve, status, stop, log and unit."""
 
+import sys
 from contextlib import suppress
 from typing import Annotated
 
@@ -9,6 +10,7 @@ from orchestrator.cli import options as o
 from orchestrator.cli.output import respond, say
 from orchestrator.cli.progress import reporting
 from orchestrator.errors import Failure
+from orchestrator.textfile import printable
 
 
 def serve(
@@ -49,40 +51,63 @@ def serve(
 
 
 def status(
-    check: Annotated[bool, typer.Option("--check", help="Ask each server for a token; this evicts its cache.")] = False,
+    names: o.Names = None,
+    check: Annotated[bool, typer.Option("--check", help="Ask for a token; exit 3 if a server is down.")] = False,
+    everywhere: Annotated[bool, typer.Option("--all", help="Check other projects' servers too.")] = False,
     registry: o.RegistryPath = None,
     as_json: o.Json = False,
 ) -> int:
-    """Show what is being served, and runs in progress."""
+    """Show all of your servers, and this project's runs in progress.
+
+    \b
+      orchestrator status
+      orchestrator status qwen3-8b --check
+    """
     from orchestrator.app import status as statuses
     from orchestrator.cli.views.status import show_status
 
-    found = statuses.status(o.open_project(registry), check)
-    frozen = any(server.problem for server in found.servers)
-    return respond(as_json, found, lambda: show_status(found), Failure.exit_code if frozen else 0)
+    found = statuses.status(o.find_project(registry), names or [], check=check, everywhere=everywhere)
+    return respond(as_json, found, lambda: show_status(found), Failure.exit_code if check and not found.is_well else 0)
 
 
-def stop(names: o.Names = None, registry: o.RegistryPath = None, as_json: o.Json = False) -> int:
-    """Stop servers. With no name, stop them all, and any detached run."""
+def stop(
+    names: o.Names = None,
+    everywhere: Annotated[bool, typer.Option("--all", help="Other projects' servers too.")] = False,
+    registry: o.RegistryPath = None,
+    as_json: o.Json = False,
+) -> int:
+    """Stop servers. With no name, this project's, and its detached runs."""
     from orchestrator.app import servers
 
-    done = servers.stop(o.open_project(registry), names or [])
-    everything = ", ".join([*done.runs, *done.stopped])
-    return respond(as_json, done, lambda: say(f"Stopped {everything}." if everything else "Nothing was running."))
+    done = servers.stop(o.find_project(registry), names or [], everywhere)
+
+    def draw() -> None:
+        everything = ", ".join([*done.runs, *done.stopped])
+        here = " in this project" if done.others else ""
+        say(f"Stopped {everything}." if everything else f"Nothing was running{here}.")
+        for other in done.others:
+            say((f"Still running: {other.name}, from {other.project}. `stop --all` stops it.", "yellow"))
+
+    return respond(as_json, done, draw)
 
 
 def log(
     target: Annotated[str, typer.Argument(metavar="NAME|FILE", help="A model's last log, or any log.")],
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Print its lines, until the server ends.")] = False,
     registry: o.RegistryPath = None,
     as_json: o.Json = False,
 ) -> int:
     """Explain an engine's log: its sizes, or why it failed."""
     from orchestrator.app import servers
-    from orchestrator.app.project import Project
     from orchestrator.cli.views.launch import show_log
     from orchestrator.runs.records import to_plain
 
-    path, facts = servers.explain_log(Project(registry), target)  # a file needs no registry, so none is read yet
+    project = o.find_project(registry)
+    if follow:
+        stream = sys.stderr if as_json else sys.stdout
+        for text in servers.follow_log(project, target):
+            print(printable(text.replace("\r\n", "\n")), end="", file=stream, flush=True)
+    path, facts = servers.explain_log(project, target)
     return respond(as_json, to_plain(facts) | {"log": path}, lambda: show_log(facts, path))
 
 

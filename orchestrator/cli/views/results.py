@@ -40,10 +40,10 @@ def respond_with(run: RunResult, as_json: bool) -> int:
 
     def draw() -> None:
         if entry.gate and (verb is Verb.GATE or result is None):
-            _show_gate(entry.gate)
+            show_gate(entry.gate)
         if result is None:
             say(f"So {verb} did not start. --ignore-gate goes on, and the records say so.")
-        _show_steps(run, entry)
+        show_steps(run, entry)
         _show_overrides(run)
         say((f"Run: {run.run_dir}", "dim"))
 
@@ -59,7 +59,7 @@ def _show_overrides(run: RunResult) -> None:
     show_overrides(run.plan.overrides, ", so this run stays off the card." if run.plan.names else "")
 
 
-def _show_steps(run: RunResult, entry: EntryResult) -> None:
+def show_steps(run: RunResult, entry: EntryResult) -> None:
     """Every step but the gate. One that has no view of its own gets the sentence that it gives the card."""
     for step in STEPS:
         result = entry.steps.get(step.name)
@@ -78,7 +78,7 @@ def _show_checks(checks: list[Check]) -> None:
     table(None, [(check.name, verdict(check.status), explanation(check)) for check in checks])
 
 
-def _show_gate(gate: GateResult) -> None:
+def show_gate(gate: GateResult) -> None:
     _show_checks(gate.checks)
     word = verdict("PASS" if gate.passed else "FAIL")
     say("\n", word, (f"  {gate.model}", "bold"), f", corpus {gate.corpus}, {format_seconds(gate.wall_s)}")
@@ -206,7 +206,7 @@ def _smoke_row(entry: EntryResult) -> list[Styled]:
 def _show_smoke(run: RunResult) -> None:
     say()
     for entry in run.entries:
-        _show_steps(run, entry)
+        show_steps(run, entry)
         if entry.gate:
             say((f"{entry.name}, corpus {entry.gate.corpus}", "bold"))
             _show_scope(entry.gate)

@@ -19,16 +19,24 @@ def show_status(found: Status) -> None:
         rows.append((server.name, state, server.base_url, format_mib(server.kv_mib), format_mib(server.headroom_mib)))
     if rows:
         table(("Model", "State", "URL", "KV", "Headroom"), rows)
-    else:
+    elif not found.missing:
         say("Nothing is being served.")
     for server in found.servers:
         show_overrides(server.set, f": {server.name}")
+        if not server.own:
+            say((f"{server.name} on port {server.port} is from {server.project}", "dim"))
+        if server.changed:
+            say((f"{server.name} is not what its entry now is: {'; '.join(server.changed)}.", "yellow"))
         if server.problem:
-            say(f"{server.name} produces nothing: {server.problem}")
+            say((f"{server.name} produces nothing: {server.problem}", "red"))
+    for name in found.missing:
+        say((f"{name} is not being served.", "red"))
     for ended in found.ended:
         say((str(ended["message"]), "red"), f"\n  Fix: {ended['hint']}\n  Log: {ended['log']}")
     for run in found.runs:
         _show_run(run)
+    for path in found.damaged:
+        say((f"The records of {path} are damaged.", "yellow"))
 
 
 def _show_run(run: RunStatus) -> None:

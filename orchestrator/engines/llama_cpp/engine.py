@@ -1,6 +1,7 @@
 """llama.cpp, as the rest of the package sees an engine."""
 
 import re
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -8,7 +9,7 @@ from orchestrator.engines.base import NO_CARDS, Engine
 from orchestrator.engines.flags import Flags, paths_read, user_flags, wanted_draft, wanted_weights
 from orchestrator.engines.knobs import Knobs
 from orchestrator.engines.launchers.command import Invocation, Rank
-from orchestrator.engines.llama_cpp import argv, devices, implied, install, log, preflight, sizing
+from orchestrator.engines.llama_cpp import argv, devices, implied, install, log, named_files, preflight, sizing
 from orchestrator.engines.llama_cpp.placement import require_named_devices
 from orchestrator.engines.logs import ON_THE_CPU, LogFacts
 from orchestrator.engines.pins.store import Installation
@@ -36,6 +37,7 @@ class LlamaCpp(Engine):
 
     canonical = staticmethod(argv.canonical)
     read_log = staticmethod(log.read)
+    recipe = staticmethod(install.recipe_of)
 
     def _flags(self, bundle: Bundle | None = None, installation: Installation | None = None) -> Flags:
         return argv.server_flags(self.model, bundle, install.build_of(installation))
@@ -141,6 +143,9 @@ class LlamaCpp(Engine):
 
     def speculation_methods(self, installation: Installation) -> list[str] | None:
         return argv.supported_methods(install.build_of(installation))
+
+    def named_files(self) -> list[Path]:
+        return named_files.all_named(self.model, self._flags().after(*implied.variable_words(self.model)))
 
     def promised_context(self, knobs: Knobs, sizing: Sizing) -> int | None:
         promised = super().promised_context(knobs, sizing)

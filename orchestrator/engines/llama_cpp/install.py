@@ -71,7 +71,7 @@ def installed(spec: EngineSpec) -> Installation | None:
         return _users_own(spec, folder, must_match=False)
     if spec.bin_dir:
         return _users_own(spec, spec.bin_dir, must_match=True) if spec.bin_dir.exists() else None
-    if recipe := _recipe(spec):
+    if recipe := recipe_of(spec):
         return store.installed(spec, recipe)
     on_path = shutil.which(SERVER)
     if on_path and not spec.git:
@@ -82,7 +82,7 @@ def installed(spec: EngineSpec) -> Installation | None:
 def install(spec: EngineSpec, progress: Progress) -> Installation:
     if spec.bin_dir:
         raise _no_server_in(spec.bin_dir)
-    if recipe := _recipe(spec):
+    if recipe := recipe_of(spec):
         return store.install(spec, recipe, progress)
     if spec.git:
         message = f'Engine "{spec.name}" ({spec.where}) names no commit of {spec.git}.'
@@ -91,7 +91,7 @@ def install(spec: EngineSpec, progress: Progress) -> Installation:
     raise BadInput("no_engine", f"No llama-server was found for {spec.where}.", hint)
 
 
-def _recipe(spec: EngineSpec) -> store.Recipe | None:
+def recipe_of(spec: EngineSpec) -> store.Recipe | None:
     if spec.conda:
         return conda.recipe(store.for_this_platform(spec, spec.conda))
     if spec.archive:

@@ -39,6 +39,12 @@ def unsized_files(model: Model, flags: Flags, sized: list[Path]) -> dict[str, fl
     return found
 
 
+def all_named(model: Model, flags: Flags) -> list[Path]:
+    """Every file that it reads, apart from the weights."""
+    read = flags.without("-m", "-md", "--mmproj", "--alias", "--log-file").items
+    return [path for flag in read for text in flag.value.split(",") if (path := _file(model, text))]
+
+
 def _file(model: Model, text: str) -> Path | None:
     """The file that FILE or FILE:SCALE names."""
     paths = model.folder / text, model.folder / text.rpartition(":")[0]

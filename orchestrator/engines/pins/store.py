@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from orchestrator import settings
 from orchestrator.errors import BadInput, Failure
@@ -17,7 +18,7 @@ from orchestrator.host import tools
 from orchestrator.progress import Progress
 from orchestrator.registry.schema import EngineSpec
 from orchestrator.runs.locks import locked
-from orchestrator.runs.records import fingerprint, read_record, write_record
+from orchestrator.runs.records import fingerprint, read_if_sound, read_record, write_record
 
 _ENGINE_FILE = re.compile(
     r"(?:lib)?(?:llama(?:-server|-fit-params|-common)?(?:-impl)?|ggml[\w-]*|mtmd|vllm)(?:\.[\w.]+)?"
@@ -31,6 +32,13 @@ class Installation(Struct, frozen=True):
     pin: str
     bin_dir: Path
     pinned: bool = True
+    sealed: bool = False  # ours, and checked against its manifest; a user's own build can change under its pin
+
+    def files(self) -> list[Path]:
+        """Its programs and libraries."""
+        places = self.bin_dir, self.bin_dir.parent / "lib"
+        named = (path for place in places for path in sorted(place.glob("*")) if _ENGINE_FILE.fullmatch(path.name))
+        return [path for path in named if path.is_file()]
 
 
 class _Seal(Struct, frozen=True):
@@ -87,23 +95,41 @@ class Recipe(Struct, frozen=True):
 
     @property
     def folder(self) -> Path:
-        return settings.cache_dir() / "engines" / fingerprint(self.key, this_platform())
+        return engines_dir() / fingerprint(self.key, this_platform())
+
+
+def engines_dir() -> Path:
+    return settings.cache_dir() / "engines"
+
+
+def lock_name(folder: Path) -> str:
+    return f"engine-{folder.name}"
+
+
+def manifest_in(folder: Path) -> Path:
+    return folder / "manifest.json"
+
+
+def pin_in(folder: Path) -> str | None:
+    """None for an install that never finished."""
+    manifest = read_if_sound(manifest_in(folder), _Manifest)
+    return manifest.pin if manifest else None
 
 
 def installed(spec: EngineSpec, recipe: Recipe) -> Installation | None:
-    manifest = read_record(recipe.folder / "manifest.json", _Manifest)
+    manifest = read_record(manifest_in(recipe.folder), _Manifest)
     if manifest is None:
         return None
     for name, seal in manifest.seals.items():
         if not _is_intact(recipe.folder / name, seal):
             message = f'Engine "{spec.name}" is not its pin: {name} has changed since it was installed.'
             raise Failure("pin_mismatch", message, f"Delete {recipe.folder}, and it is installed afresh.")
-    return Installation(manifest.pin, recipe.folder / manifest.bin_dir)
+    return Installation(manifest.pin, recipe.folder / manifest.bin_dir, sealed=True)
 
 
 def install(spec: EngineSpec, recipe: Recipe, progress: Progress) -> Installation:
     folder = recipe.folder
-    with locked(f"engine-{folder.name}", f'installing engine "{spec.name}"', progress):
+    with locked(lock_name(folder), f'installing engine "{spec.name}"', progress):
         if found := installed(spec, recipe):
             return found
         # Built in place, not moved there: conda prefixes and virtual environments hold their own path.
@@ -111,15 +137,13 @@ def install(spec: EngineSpec, recipe: Recipe, progress: Progress) -> Installatio
         folder.mkdir(parents=True, exist_ok=True)
         try:
             built = recipe.build(Install(spec, folder, progress))
-            bin_dir = built.bin_dir
-            files = [path for place in (bin_dir, bin_dir.parent / "lib") for path in place.glob("*") if path.is_file()]
-            seals = {str(p.relative_to(folder)): _seal(p) for p in files if _ENGINE_FILE.fullmatch(p.name)}
-            write_record(folder / "manifest.json", _Manifest(built.pin, str(bin_dir.relative_to(folder)), seals))
+            seals = {str(path.relative_to(folder)): _seal(path) for path in built.files()}
+            write_record(manifest_in(folder), _Manifest(built.pin, str(built.bin_dir.relative_to(folder)), seals))
         except BaseException:
             _clear(recipe)
             raise
     progress.note(f'installed engine "{spec.name}": {built.pin}')
-    return built
+    return replace(built, sealed=True)
 
 
 def _clear(recipe: Recipe) -> None:

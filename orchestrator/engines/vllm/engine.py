@@ -33,6 +33,7 @@ class Vllm(Engine):
 
     canonical = staticmethod(argv.canonical)
     read_log = staticmethod(log.read)
+    recipe = staticmethod(install.recipe_of)
     recognises_log = staticmethod(log.recognises)
 
     def resolve_knobs(self) -> Knobs:

@@ -16,14 +16,14 @@ from orchestrator.registry.schema import EngineSpec
 VERSION_CODE = "import importlib.metadata as m; print(m.version('vllm'))"
 
 
-def _recipe(spec: EngineSpec) -> store.Recipe | None:
+def recipe_of(spec: EngineSpec) -> store.Recipe | None:
     if spec.container_image:
         return image.recipe(spec.container_image)
     return pip.recipe(spec.pip) if spec.pip and not spec.bin_dir else None
 
 
 def installed(spec: EngineSpec) -> Installation | None:
-    if recipe := _recipe(spec):
+    if recipe := recipe_of(spec):
         found = store.installed(spec, recipe)
         return found and _verified(spec, found)
     on_path = shutil.which("vllm")
@@ -36,7 +36,7 @@ def installed(spec: EngineSpec) -> Installation | None:
 
 
 def install(spec: EngineSpec, progress: Progress) -> Installation:
-    if recipe := _recipe(spec):
+    if recipe := recipe_of(spec):
         return _verified(spec, store.install(spec, recipe, progress))
     message = f'Engine "{spec.name}" ({spec.where}) has no vllm command in {spec.bin_dir or "PATH"}.'
     raise BadInput("no_engine", message, "Give it pip, image, or the bin_dir of an environment that holds vLLM.")

@@ -58,6 +58,11 @@ class BenchRow(Struct, frozen=True, kw_only=True):
     fingerprint: str | None = None
     configuration: dict[str, str] = {}
 
+    @property
+    def parity(self) -> str:
+        """`quality_parity`, with what it rests on."""
+        return f"{self.quality_parity} ({self.gate})" if self.gate else self.quality_parity
+
 
 def measured_row(cell: Cell, batches: Sequence[Batch], handover: Handover, drift: float | None) -> BenchRow:
     replies = [reply for batch in batches for reply in batch.replies]

@@ -2,33 +2,40 @@
 
 import re
 
+from orchestrator.reports.cards import regions
+from orchestrator.reports.cards.quoting import quoted_lines
+from orchestrator.reports.markdown import lines_of
+from orchestrator.runs.folders import RUN_ID
+
 _HEADING = re.compile(r"\s*(?:#{1,6}\s*|\*\*)?(?:\d+\.\s*)?change ?log:?(?:\*\*)?:?[\s#]*$", re.IGNORECASE)
 _BULLET = re.compile(r"(?P<lead>[ \t]{0,3}(?:[-*+•–]|\d+[.)])[ \t]+)(?P<open>\*\*|`)?")
+_ENDS_THE_SECTION = re.compile(r"#|.*<!-- /?orchestrator:")
 _DATED = re.compile(r"(?P<date>\d{4}-\d\d-\d\d)(?P<after>:?(?:\*\*|`)?[ \t]*[-–—:]*[ \t]+)")
 
 
 def cited_runs(text: str) -> set[str]:
     """The run ids that stand anywhere outside our regions, so that an author may reword or move an entry."""
-    authors = re.sub(r"<!-- orchestrator:(\w+) -->.*?<!-- /orchestrator:\1 -->", "", text, flags=re.DOTALL)
-    return set(re.findall(r"\d{8}T\d{6}Z-[a-z]+(?:-\d+)?(?:\+\d+)?", authors))
+    return set(re.findall(rf"{RUN_ID}(?:\+\d+)?", regions.outside(text)))
 
 
 def add_entries(text: str, entries: list[tuple[str, str]], newline: str) -> str:
     """The card's text with these entries added. Each is a date and a sentence, oldest first."""
     if not entries:
         return text
-    lines = re.findall(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+", text)
-    heading = _find_heading(lines)
+    lines, quoted = lines_of(text), quoted_lines(text)
+    own = [n for n in range(len(lines)) if n not in quoted]
+    heading = next((n for n in reversed(own) if _HEADING.match(lines[n])), None)
     if heading is None:
-        if text:
-            text = _ended(text, newline) + newline
-        return add_entries(f"{text}## Changelog{newline}", entries, newline)
+        if lines:
+            lines[-1:] = [_ended(lines[-1], newline), newline]
+        heading = len(lines)
+        lines.append(f"## Changelog{newline}")
 
     start = heading + 1
     if lines[start:] and re.fullmatch(r"[-=]{3,}\s*", lines[start]):  # the heading's underline
         start += 1
-    end = next((n for n in range(start, len(lines)) if lines[n].startswith(("#", "<!-- orchestrator:"))), len(lines))
-    bullets = [(n, match) for n in range(start, end) if (match := _BULLET.match(lines[n]))]
+    end = next((n for n in own if n >= start and _ENDS_THE_SECTION.match(lines[n])), len(lines))
+    bullets = [(n, match) for n in own if start <= n < end and (match := _BULLET.match(lines[n]))]
     dates = [found for n, match in bullets if (found := _DATED.match(lines[n], match.end()))]
     before, after = "- ", " — "  # what stands on each side of a date
     if dates:
@@ -50,10 +57,3 @@ def add_entries(text: str, entries: list[tuple[str, str]], newline: str) -> str:
 
 def _ended(text: str, newline: str) -> str:
     return text if text.endswith(("\n", "\r")) else text + newline
-
-
-def _find_heading(lines: list[str]) -> int | None:
-    """The number of the last changelog heading that is not inside a code block."""
-    fences = [number for number, line in enumerate(lines) if line.lstrip().startswith("```")]
-    in_code = {n for opened, closed in zip(fences[::2], fences[1::2], strict=False) for n in range(opened, closed)}
-    return next((n for n in reversed(range(len(lines))) if n not in in_code and _HEADING.match(lines[n])), None)

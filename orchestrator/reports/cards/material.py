@@ -1,10 +1,13 @@
 """What a card is made from: finished runs, and what each of their steps has to say. All of it is plain text."""
 
+from collections.abc import Iterator
+
 from msgspec import Struct
 
 from orchestrator.measure.probe.dimensions import Dimension
+from orchestrator.measure.suites.speeds import Speeds
 from orchestrator.serving.launch import Launch
-from orchestrator.units import format_mib
+from orchestrator.units import figure, format_mib, format_seconds
 
 NOTHING = "–"
 
@@ -19,8 +22,21 @@ class ResultRow(Struct, frozen=True):
     truncated: str = NOTHING
     decode_tps: str = NOTHING
     cold_prefill_tps: str = NOTHING
+    first_token_ms: str = NOTHING
     cache_reuse: str = NOTHING
     wall_clock: str = NOTHING
+
+    @classmethod
+    def of_speeds(cls, task: str, result: str, speeds: Speeds, wall_s: float) -> "ResultRow":
+        return cls(
+            task,
+            result,
+            decode_tps=figure(speeds.decode_tps),
+            cold_prefill_tps=figure(speeds.cold_prefill_tps, ",.0f"),
+            first_token_ms=f"{figure(speeds.cold_ttft_ms, ',.0f')} cold, {figure(speeds.warm_ttft_ms, ',.0f')} warm",
+            cache_reuse=figure(speeds.overall_cache_ratio, ".1%"),
+            wall_clock=format_seconds(wall_s),
+        )
 
 
 class Contribution(Struct, frozen=True):
@@ -29,38 +45,58 @@ class Contribution(Struct, frozen=True):
     summary: str | None = None  # a clause of the changelog entry
     row: ResultRow | None = None
     verdict: str | None = None  # for the status section
+    findings: dict[str, str] = {}  # what stands under that verdict, by label
     dimensions: list[Dimension] = []
 
 
-class CardEntry(Struct, frozen=True):
+class CardEntry(Struct, frozen=True, kw_only=True):
     """One twin in one run."""
 
     name: str
-    launch: Launch | None
-    contributions: list[Contribution]
-    error_cause: str | None
-
-    @property
-    def failure(self) -> str | None:
-        return self.error_cause and f"FAILED ({self.error_cause})"
+    launch: Launch | None = None
+    contributions: list[Contribution] = []
+    failure: str | None = None  # an ending that is a verdict, such as "FAILED (out_of_memory)"
+    remark: str | None = None  # an ending that is none
+    gate_passed: bool = False
+    configuration: str = ""  # see `History.configurations`
 
     @property
     def verdict(self) -> str | None:
-        return next((step.verdict for step in self.contributions if step.verdict), self.failure)
+        verdicts = [*(step.verdict for step in self.contributions), self.failure]
+        return ", then ".join(filter(None, verdicts)) or None
+
+    @property
+    def passed(self) -> bool:
+        return self.gate_passed and not self.failure
 
     @property
     def summary(self) -> str:
         clauses = [step.summary for step in self.contributions]
         if self.launch and self.launch.observed:
             clauses.append(f"KV {format_mib(self.launch.kv_mib)}, headroom {format_mib(self.launch.headroom_mib)}")
-        clauses.append(self.failure)
+        clauses += [self.failure, self.remark]
         return f"{self.name}: {'; '.join(filter(None, clauses)) or 'served'}"
 
 
 class CardRun(Struct, frozen=True):
-    """A finished run, with the entries that belong on one card."""
+    """A run that has ended, with the entries that belong on one card."""
 
     id: str
     citation: str  # the id, with a suffix for a run that was resumed and ended again
-    date: str
+    ended: str  # as ISO 8601, in UTC
     entries: list[CardEntry]
+    is_whole: bool = True  # one that was interrupted or is damaged shows in the status, and not in the changelog
+
+    @property
+    def date(self) -> str:
+        return self.ended[:10]
+
+
+class History(Struct, frozen=True):
+    """`configurations` has each entry's fingerprint as it is now, as REGISTRY:ENTRY, since registries share cards."""
+
+    runs: list[CardRun]  # oldest first
+    configurations: dict[str, str]
+
+    def entries(self) -> Iterator[tuple[CardRun, CardEntry]]:
+        return ((run, entry) for run in self.runs for entry in run.entries)

@@ -1,35 +1,54 @@
 """The marked parts of a Markdown file that belong to us. Everything outside them is the author's."""
 
 import re
+from collections.abc import Callable, Mapping
 
 from orchestrator.errors import BadInput
+from orchestrator.reports.cards import seal
+from orchestrator.reports.cards.quoting import ends_in_open_fence, without_quotes
 
-_ANY_MARKER = re.compile(r"<!-- /?orchestrator:\w+ -->")
+_MARKER = re.compile(r"<!-- (/?)orchestrator:(\w+) -->")
 
 
 def marked(name: str, body: str) -> str:
     return f"<!-- orchestrator:{name} -->\n\n{body}\n\n<!-- /orchestrator:{name} -->"
 
 
-def _span(text: str, name: str) -> tuple[int, int] | None:
-    opening, closing = (list(re.finditer(f"<!-- {slash}orchestrator:{name} -->", text)) for slash in ("", "/"))
-    if not opening and not closing:
-        return None
-    # Writing between markers that do not pair would overwrite the author's text.
-    following = _ANY_MARKER.search(text, opening[0].end()) if len(opening) == len(closing) == 1 else None
-    if following is None or following.start() != closing[0].start():
-        hint = f"It needs one <!-- orchestrator:{name} --> and then one <!-- /orchestrator:{name} -->."
-        raise BadInput("bad_card", f"The markers of the {name} region do not pair.", hint)
-    return opening[0].end(), closing[0].start()
+def _pairs(text: str) -> dict[str, tuple[re.Match[str], re.Match[str]]]:
+    """Each region's opening and closing marker."""
+    if ends_in_open_fence(text):
+        raise BadInput("bad_card", "A code fence is never closed.", "Close it.")
+    markers, pairs = _MARKER.finditer(without_quotes(text)), {}
+    for opening in markers:
+        name, closing = opening[2], next(markers, None)
+        # Writing between markers that do not pair would overwrite the author's text.
+        if opening[1] or closing is None or closing.groups() != ("/", name) or name in pairs:
+            hint = f"It needs one <!-- orchestrator:{name} --> and then one <!-- /orchestrator:{name} -->."
+            raise BadInput("bad_card", f"The markers of the {name} region do not pair.", hint)
+        pairs[name] = opening, closing
+    return pairs
 
 
-def body_of(text: str, name: str) -> str | None:
-    span = _span(text, name)
-    return None if span is None else re.sub(r"\r\n?", "\n", text[span[0] : span[1]]).strip()
+def bodies(text: str) -> dict[str, str]:
+    between = {name: text[opening.end() : closing.start()] for name, (opening, closing) in _pairs(text).items()}
+    return {name: re.sub(r"\r\n?", "\n", body).strip("\n") for name, body in between.items()}
 
 
-def with_body(text: str, name: str, body: str, newline: str) -> str:
-    span = _span(text, name)
-    if span is None or body == body_of(text, name):
-        return text
-    return text[: span[0]] + f"\n\n{body}\n\n".replace("\n", newline) + text[span[1] :]
+def outside(text: str) -> str:
+    for opening, closing in reversed(_pairs(text).values()):
+        text = text[: opening.end()] + text[closing.start() :]
+    return text
+
+
+def rewritten(text: str, renderers: Mapping[str, Callable[[str], str]], newline: str) -> str:
+    """Each renderer makes a region's new text from its old. A line that a person put there moves to just below it."""
+    old_bodies = bodies(text)
+    for name, (opening, closing) in reversed(_pairs(text).items()):
+        if name not in renderers:
+            continue
+        old = old_bodies[name]
+        body, theirs = seal.resealed(old, renderers[name](old))
+        if body != old:
+            new = f"\n\n{body}\n\n{closing[0]}" + (f"\n\n{theirs}\n" if theirs else "")
+            text = text[: opening.end()] + new.replace("\n", newline) + text[closing.end() :]
+    return text

@@ -1,0 +1,71 @@
+"""List the items, and remove those that have no reason to stay."""
+
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+from orchestrator.app.disk import items
+from orchestrator.app.disk.items import Item, Kind
+from orchestrator.app.disk.needed import Needed
+from orchestrator.app.project import Project
+from orchestrator.engines.pins.store import manifest_in
+from orchestrator.runs.folders import RunFolder
+
+
+class Usage(Struct, frozen=True):
+    """`kept` is why it stays, or None if it may go."""
+
+    kind: Kind
+    name: str
+    path: Path
+    size_bytes: int
+    kept: str | None
+
+
+class Pruned(Struct, frozen=True):
+    """`freed_bytes` leaves out a file that another name keeps on the disk."""
+
+    items: list[Usage]
+    freed_bytes: int
+    removed: bool
+    notes: list[str]
+
+
+def prune(project: Project, *, remove: bool, days: int) -> Pruned:
+    needed = Needed(project)
+    found = [*items.weights(needed, days), *items.installed_engines(needed), *items.runs(project, needed, days)]
+    usages = [Usage(item.kind, item.name, item.path, _size_bytes(item.files), item.kept) for item in found]
+    spare = [item for item in found if item.kept is None]
+    freed_bytes = _freed_bytes([file for item in spare for file in item.files])
+    for item in spare if remove else ():
+        _remove(item)
+    notes = [f"{doubt}, so all weights and engines stay." for doubt in needed.doubts]
+    notes += [f"{path} is gone, so it keeps nothing." for path in needed.gone]
+    return Pruned(usages, freed_bytes, remove, notes)
+
+
+def _size_bytes(files: list[Path]) -> int:
+    total = 0
+    for file in files:
+        with suppress(FileNotFoundError):  # of work that is under way
+            total += file.lstat().st_size
+    return total
+
+
+def _freed_bytes(files: list[Path]) -> int:
+    stats = [file.lstat() for file in files]
+    names = Counter((stat.st_dev, stat.st_ino) for stat in stats)
+    last = {(stat.st_dev, stat.st_ino): stat for stat in stats}
+    return sum(stat.st_size for inode, stat in last.items() if names[inode] >= stat.st_nlink)
+
+
+def _remove(item: Item) -> None:
+    """What vouches for the rest goes first, so that a prune that is cut short leaves nothing that looks whole."""
+    first = RunFolder(item.path).record, manifest_in(item.path)
+    for file in sorted(item.files, key=lambda file: file not in first):
+        file.unlink(missing_ok=True)
+    for folder in sorted([item.path, *item.path.rglob("*")], reverse=True):
+        with suppress(OSError):  # it is not empty
+            folder.rmdir()

@@ -1,0 +1,88 @@
+"""runs: what was run, on which pin, and how it ended."""
+
+import re
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from orchestrator.app.history import entry_of
+from orchestrator.app.project import Project
+from orchestrator.app.results import EntryResult, RunResult, read_entries
+from orchestrator.app.run_record import RunState, read_run
+from orchestrator.errors import BadInput
+from orchestrator.registry.overrides import Overrides
+from orchestrator.registry.schema import NOTHINK
+from orchestrator.runs.folders import RunFolder, started_at
+from orchestrator.runs.records import read_if_sound
+from orchestrator.serving.launch import Launch
+
+
+class PastEntry(Struct, frozen=True):
+    """`passed` is None if it has not ended."""
+
+    name: str
+    pin: str | None
+    weights: str | None
+    passed: bool | None
+    verdict: str
+
+
+class PastRun(Struct, frozen=True, kw_only=True):
+    id: str
+    started: str
+    state: RunState | Literal["damaged"]
+    run_dir: Path
+    models: list[PastEntry] = []
+    set: Overrides = {}
+
+
+def list_runs(project: Project, name: str | None, limit: int) -> list[PastRun]:
+    """The newest first. A name brings its twin."""
+    folders = project.state.runs()[::-1]
+    if name:
+        names = name, name + NOTHINK
+        folders = [folder for folder in folders if any(folder.entry(one).path.exists() for one in names)]
+        if not folders:
+            project.registry.model(name)  # a misspelt name must not look like a model with no runs
+    return list(map(summary_of, folders[:limit]))
+
+
+def find_run(project: Project, text: str) -> RunFolder | None:
+    """By its id, the start of its id, or its path. None if the text is meant as a model's name."""
+    if RunFolder(Path(text)).record.exists():
+        return RunFolder(Path(text).absolute())
+    if not re.match(r"\d{8}(?:T|$)", text):
+        return None
+    folders = [folder for folder in project.state.runs() if folder.id.startswith(text)]
+    folders = [folder for folder in folders if folder.id == text] or folders
+    if len(folders) != 1:
+        raise BadInput("no_run", f"{len(folders)} runs begin with {text}.", "`orchestrator runs` lists their ids.")
+    return folders[0]
+
+
+def results_of(folder: RunFolder) -> RunResult:
+    plan = read_run(folder).plan
+    return RunResult(folder.path, plan, read_entries(folder, plan.entry_names))
+
+
+def summary_of(folder: RunFolder) -> PastRun:
+    try:
+        run, ended = read_run(folder), {entry.name: entry for entry in results_of(folder).entries}
+    except BadInput:
+        return PastRun(id=folder.id, started=started_at(folder.id), state="damaged", run_dir=folder.path)
+    models = []
+    for name in run.plan.entry_names:
+        launch, result = read_if_sound(folder.entry(name).launch, Launch), ended.get(name)
+        pin, weights = (launch.pin, launch.identity.checkpoint) if launch else (None, None)
+        verdict = _verdict(result) if result else {"finished": "its records are gone"}.get(run.state, run.state)
+        models.append(PastEntry(name, pin, weights, result.passed if result else None, verdict))
+    return PastRun(
+        id=folder.id, started=run.started, state=run.state, run_dir=folder.path, models=models, set=run.plan.overrides
+    )
+
+
+def _verdict(result: EntryResult) -> str:
+    entry = entry_of(result)
+    others = [step.summary for step in entry.contributions if not step.verdict]
+    return "; ".join(filter(None, [entry.verdict, *others, entry.remark])) or f"exit code {result.outcome.exit_code}"

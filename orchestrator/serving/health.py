@@ -1,0 +1,84 @@
+"""Whether a server still works. A frozen engine answers /health, and a busy one gives no token for minutes."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
+
+from orchestrator.endpoint.address import Endpoint
+from orchestrator.endpoint.client import Client
+from orchestrator.endpoint.vectors import embed, rerank
+from orchestrator.errors import BadInput
+from orchestrator.host import processes
+from orchestrator.host.processes import ProcessId
+from orchestrator.runs.records import read_if_sound, write_record
+from orchestrator.serving.server import Server, ServerState
+
+PATIENCE_S = 30
+_HEALTH_S = 10
+
+
+def is_healthy(client: Client, timeout_s: float = 1) -> bool:
+    response = client.ask("/health", timeout_s=timeout_s)
+    return response is not None and response.is_success
+
+
+def first_result_problem(client: Client, kind: str) -> str | None:
+    if kind == "embedding":
+        return None if embed(client, ["ready?"]) else "no embedding came back"
+    if kind == "rerank":
+        return None if rerank(client, "ready?", ["yes"]) else "no ranking came back"
+    reply = client.chat("Hello", max_tokens=1, temperature=0)
+    if reply.error or reply.completion_tokens or reply.ttft_ms:
+        return reply.error
+    return "the reply held no token"
+
+
+def problem_of(server: Server) -> str | None:
+    """Why it is of no use, or None. One that a run is measuring is asked for no token, which would evict its cache."""
+    if any(map(processes.is_suspended, [server.supervisor, *server.members()])):
+        return "it is suspended, as by SIGSTOP"
+    if server.state is ServerState.LOADING or not server.port:
+        return None
+    with Client(Endpoint(server.base_url, server.name), retries=0) as client:
+        if not is_healthy(client, _HEALTH_S):
+            return "it does not answer /health"
+    if not server.can_be_borrowed or is_being_measured(server):
+        return None
+    with suppress(BadInput):  # its key is not in this environment
+        return _token_problem(server)
+    return None
+
+
+@contextmanager
+def being_measured(server: Server) -> Iterator[None]:
+    """Leave word in its folder, for a monitor to find."""
+    me = processes.this_process()
+    path = server.folder.borrower(me.pid)
+    with suppress(OSError):
+        write_record(path, me)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            path.unlink()
+
+
+def is_being_measured(server: Server) -> bool:
+    borrowers = (read_if_sound(path, ProcessId) for path in server.folder.borrowers())
+    return any(borrower and borrower.alive for borrower in borrowers)
+
+
+def _token_problem(server: Server) -> str | None:
+    launch, log = server.launch, server.folder.server_log
+
+    def logged_bytes() -> int:
+        return log.stat().st_size if log.exists() else 0
+
+    with Client(launch.endpoint, PATIENCE_S, retries=0) as client, ThreadPoolExecutor() as pool:
+        asking = pool.submit(first_result_problem, client, launch.kind)
+        # Our own request is logged as it arrives and as it is given up. Lines in between are others' work.
+        wait([asking], PATIENCE_S * 0.1)
+        before = logged_bytes()
+        unanswered = wait([asking], PATIENCE_S * 0.8).not_done
+        is_busy = bool(unanswered) and logged_bytes() != before
+        return None if is_busy else asking.result()

@@ -1,0 +1,121 @@
+"""Stop the servers that are in a load's way, and bring them back as they were if that load fails."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+from msgspec import Struct
+from msgspec.structs import replace
+
+from orchestrator.errors import Failure, OrchestratorError, from_os_error
+from orchestrator.progress import Progress
+from orchestrator.registry.schema import ModelSettings
+from orchestrator.serving.job import Job
+from orchestrator.serving.launch import Launch
+from orchestrator.serving.load import load, wait_for_port
+from orchestrator.serving.owner import Owner
+from orchestrator.serving.sameness import changed_files
+from orchestrator.serving.server import Server
+from orchestrator.serving.waiting import Timeouts
+
+_SLOWER_LOAD = 3  # times as long as its first load took, since its weights may have left the page cache
+
+
+class _Stopped(Struct, frozen=True):
+    """`job` is None if it could not be read."""
+
+    server: Server
+    job: Job | None
+
+
+@contextmanager
+def replacing(servers: list[Server], timeouts: Timeouts, progress: Progress) -> Iterator[None]:
+    """A server that a run had started for itself is not brought back: that run has ended with it."""
+    stopped = []
+    try:
+        for server in servers:
+            if server.shared:
+                stopped.append(_Stopped(server, _job_of(server)))
+            progress.working(f"stopping {server.name}")
+            server.dismiss()
+            progress.note(f"stopped {server.name}")
+        yield
+    except (OrchestratorError, OSError) as raised:
+        error = from_os_error(raised) if isinstance(raised, OSError) else raised
+        for old in stopped:
+            progress.warn(f"{error.message} Bringing {old.server.name} back.")
+            error.message += f" {_bring_back(old, timeouts, progress)}"
+        raise error from None
+    except KeyboardInterrupt:
+        for old in stopped:
+            progress.warn(f"{old.server.name} was stopped, and is not brought back after an interruption")
+        raise
+
+
+def _job_of(server: Server) -> Job | None:
+    """Its environment is read from the engine's process, since it may hold a key and is never stored."""
+    launch, record = server.known_launch, server.process
+    engine = record.engine and record.engine.find()
+    if not (launch and launch.observed and engine):
+        return None
+    with suppress(psutil.Error, OSError):
+        env = engine.environ()
+        knows_ranks = bool(launch.remote_ranks) == server.folder.rank_log(1).exists()
+        if env and launch.env.keys() <= env.keys() and knows_ranks:
+            return Job(
+                folder=str(server.path),
+                cwd=engine.cwd(),
+                argv=launch.argv,
+                env=env,
+                floor_mib=_floor_mib(launch),
+                address=(server.host, server.port),
+                remote_ranks=[(rank.node, rank.argv) for rank in launch.remote_ranks],
+                cleanup_argv=record.cleanup_argv,
+            )
+    return None
+
+
+def _floor_mib(launch: Launch) -> float:
+    if launch.files:
+        return launch.sizing.floor_mib
+    # The first release did not record it. This is the default, or less for a server that ran closer than that.
+    return min(ModelSettings().memory_floor_mib, (launch.headroom_mib or 0) / 2)
+
+
+def _bring_back(old: _Stopped, timeouts: Timeouts, progress: Progress) -> str:
+    """Returns a sentence on how it went."""
+    name = old.server.name
+    try:
+        _load_again(old, timeouts, progress)
+    except (OrchestratorError, OSError) as error:
+        reason = error.message if isinstance(error, OrchestratorError) else from_os_error(error).message
+        return f"The {name} that it replaced is down too, and could not be brought back: {reason}"
+    return f"The {name} that it was to replace is serving again."
+
+
+def _load_again(old: _Stopped, timeouts: Timeouts, progress: Progress) -> None:
+    server, job = old.server, old.job
+    if job is None:
+        raise Failure("bad_record", "it was not ready, or how it was started is not known.")
+    launch = _with_its_own_files(server, Path(job.cwd))
+    timeouts = Timeouts(max(timeouts.health_s, _SLOWER_LOAD * (launch.load_s or 0), 60), max(timeouts.stall_s, 60))
+    launch = replace(launch, load_s=None, observed=None, audits=[], headroom_mib=None)
+    job = replace(job, folder=str(server.home.new_run("serve").entry(server.name).path), argv=launch.argv)
+    wait_for_port(server.host, server.port, progress)
+    with Owner(server.home, shared=True) as owner:
+        load(launch, job, server.folder.template, owner, timeouts, progress)
+        owner.detach()
+
+
+def _with_its_own_files(server: Server, folder: Path) -> Launch:
+    """Its launch, with our copy in place of a template that has been edited. Other files must be as they were."""
+    launch = server.launch
+    changed, template = changed_files(launch, server.loaded_at), launch.knobs.template_file
+    if template and folder / template in changed and server.folder.template.exists():
+        changed.remove(folder / template)
+        copy = str(server.folder.template)
+        launch = replace(launch, argv=[copy if word == template else word for word in launch.argv])
+    if changed:
+        raise Failure("configuration_changed", f"{changed[0].name} has changed since it was loaded.")
+    return launch
