@@ -114,6 +114,8 @@ def quoted(text: str, length: int = 60) -> str:
 
 def printable(text: str) -> str:
     """Text from a model, a log or a user, without the control characters that a terminal would obey."""
+    if text.replace("\n", "").isprintable():
+        return text
     return "".join(map(_printable_character, text))
 
 

@@ -68,6 +68,15 @@ def project(tmp_path):
 
 
 @pytest.fixture
+def elsewhere(tmp_path_factory):
+    """A folder with no registry, from which commands know neither the project's state nor its cache."""
+    made = Project(tmp_path_factory.mktemp("elsewhere"))
+    made.env |= {"LOCAL_LLM_STATE_DIR": "", "XDG_STATE_HOME": str(made.state), "LOCAL_LLM_CACHE_DIR": f"{made.path}/c"}
+    yield made
+    made.close()
+
+
+@pytest.fixture
 def real(project, tiny):
     """A project whose `tiny` and `tiny-nothink` are the default pair."""
     project.use(tiny)

@@ -57,7 +57,7 @@ def _as_evidence(project: Project, folder: RunFolder, progress: Progress) -> Car
         progress.warn(f"{error.message} {error.hint}")
         # It may have been a failure, so an older pass must not stand as the newest verdict.
         entries = [CardEntry(name=entry.path.name, failure=DAMAGED) for entry in folder.entries()]
-        return CardRun(folder.id, folder.id, started_at(folder.id), entries, is_whole=False)
+        return CardRun(folder.id, folder.id, f"{started_at(folder.id)}.999", entries, is_whole=False)
 
 
 def _for_card(project: Project, folder: RunFolder, run: Run) -> CardRun:

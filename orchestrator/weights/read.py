@@ -12,6 +12,7 @@ from orchestrator.errors import BadInput
 from orchestrator.runs.records import fingerprint
 from orchestrator.textfile import write_atomically
 from orchestrator.units import MIB
+from orchestrator.weights import store
 from orchestrator.weights.files import WeightFile, Weights
 from orchestrator.weights.gguf_header import MAX_HEADER_BYTES, Header, read_header
 
@@ -59,12 +60,14 @@ def _cached(weights: Weights, file: WeightFile) -> Path:
 
 
 def _remember(weights: Weights, file: WeightFile, data: bytes) -> None:
-    if not weights.has(file) and not _cached(weights, file).exists():
+    if not (weights.has(file) or _cached(weights, file).exists() or store.same_file_elsewhere(file)):
         write_atomically(_cached(weights, file), data)
 
 
 def _chunks(weights: Weights, file: WeightFile) -> Generator[bytes]:
     path = weights.folder / file.name if weights.has(file) else _cached(weights, file)
+    if not path.exists():
+        path = store.same_file_elsewhere(file) or path
     if path.exists():
         with path.open("rb") as stream:
             yield from iter(lambda: stream.read(MIB), b"")

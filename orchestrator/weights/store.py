@@ -59,15 +59,25 @@ def _in_each_repository(name: str) -> Iterator[tuple[str, Path]]:
             yield folder.parent.relative_to(root).as_posix(), folder
 
 
-def _own_places(repo: str, file: WeightFile) -> list[Path]:
+def _listed_places(file: WeightFile) -> list[Path]:
     """Where we would have put this file, under any commit, repository or name."""
     recorded, places = listings.everything_recorded(), []
-    for other_repo, folder in commit_folders():
-        if listing := recorded.get(folder.name):
+    for _, folder in commit_folders():
+        if file.sha256 and (listing := recorded.get(folder.name)):
             places += [folder / other.name for other in listing.files if other.sha256 == file.sha256]
-        elif other_repo == repo:  # the first release kept only the newest listing
-            places.append(folder / file.name)
     return places
+
+
+def _own_places(repo: str, file: WeightFile) -> list[Path]:
+    """Also under commits whose listings are gone: the first release kept only the newest."""
+    recorded = listings.everything_recorded()
+    unlisted = [folder for other, folder in commit_folders() if other == repo and folder.name not in recorded]
+    return _listed_places(file) + [folder / file.name for folder in unlisted]
+
+
+def same_file_elsewhere(file: WeightFile) -> Path | None:
+    """A copy that we verified when it came, whose header therefore need not be fetched."""
+    return next((path for path in _listed_places(file) if has_size(path, file.size_bytes)), None)
 
 
 def likely_copies(weights: Weights, file: WeightFile) -> list[Path]:

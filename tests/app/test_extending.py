@@ -57,7 +57,7 @@ def test_a_step_takes_one_file_and_one_line(project, greeting_step):
 
     (project.path / "mute").unlink()
     resumed = project.run("smoke", "--resume")
-    assert "gate is already done" in resumed.stderr
+    assert "gate passed" in resumed.stderr
     assert "fake: greeted in 8 characters" in resumed.stdout
     assert json.loads((run_dir / "fake/greet.json").read_text()) == {"format": 1, "characters": 8}
     assert project.json("smoke", "--resume")["models"][0]["greet"] == {"characters": 8}

@@ -170,7 +170,7 @@ def test_it_is_recorded_and_never_reaches_the_card(fake):
 def test_a_server_with_overrides_is_not_borrowed_for_the_plain_entry(fake):
     fake.run("serve", "fake", *sets("ctx_size=4096"))
     assert fake.json("status")["servers"][0]["set"] == {"ctx_size": "4096"}
-    assert "with other settings" in fake.error("gate", "fake", code=3)["message"]
+    assert "it runs with -c 4096" in fake.error("gate", "fake", code=3)["message"]
     assert "already served" in fake.run("gate", "fake", *sets("ctx_size=4K", "gate.min_accuracy=1")).stderr
 
 

@@ -17,7 +17,7 @@ WHAT_IF = ["fit", "--box", "gb10", "--kv-size", "1GiB", "--compute-size", "1GiB"
     "raised", [KeyError("slot"), MemoryError(), EOFError(), ValueError("bad \udcff byte")], ids=repr
 )
 def test_an_unexpected_exception_is_exit_3_with_json_and_a_saved_traceback(project, monkeypatch, raised):
-    def breaking(*_):
+    def breaking(*_, **__):
         raise raised
 
     monkeypatch.setattr("orchestrator.app.status.status", breaking)

@@ -3,12 +3,13 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from orchestrator.errors import BadInput
 from orchestrator.reports import markdown
 from orchestrator.reports.cards import changelog, regions
+from orchestrator.reports.cards.quoting import ends_in_open_fence
 from tests.support import fake_engine
 from tests.support.project import ROOT
 
@@ -44,6 +45,7 @@ LINES = st.sampled_from(["# Changelog", "Changelog", "- 2026-01-01 — a", "* 20
 @given(st.lists(LINES | st.text()), st.sampled_from(["\n", "\r\n"]))
 def test_an_entry_is_one_insertion_whatever_the_card_holds(lines, newline):
     before = newline.join(lines)
+    assume(not ends_in_open_fence(before))  # such a card is refused
     after = changelog.add_entries(before, [("2026-12-25", "Run 20261225T000000Z-smoke.")], newline)
     assert any(after.startswith(before[:at]) and after.endswith(before[at:]) for at in range(len(before) + 1))
     assert "20261225T000000Z-smoke" in changelog.cited_runs(after)
@@ -59,10 +61,7 @@ def test_any_text_stays_in_its_table_cell(cells):
 
 def test_markers_that_do_not_pair_are_refused():
     with pytest.raises(BadInput, match="do not pair"):
-        regions.body_of(
-            "<!-- orchestrator:status -->\nmine\n" + regions.marked("results", "") + "<!-- /orchestrator:status -->",
-            "status",
-        )
+        regions.bodies(regions.marked("status", f"mine\n{regions.marked('results', '')}"))
 
 
 @pytest.fixture
@@ -84,7 +83,7 @@ def test_a_persons_card_gains_one_line_and_keeps_every_byte(ran, encoding):
     written = card.read_bytes()
     line = written.decode(encoding).split("\r\n")[4]
     assert written == f"{head}{line}\r\n{tail}".encode(encoding)
-    assert "gate passed, 22/22 right" in line
+    assert "gate passed with chat_template waived, 22/22 right" in line
     ran.run("card", "fake-nothink")
     ran.run("card", "--check")
     assert card.read_bytes() == written
@@ -102,8 +101,8 @@ def test_each_run_adds_one_entry_a_failure_is_one_too_and_old_rows_outlive_their
     assert "gate FAILED (reasoning)" in newest
     assert "gate passed" in oldest
     assert "My own words." in text
-    assert regions.body_of(text, "results").count("gate (builtin)") == 2
-    assert "gate FAILED" in regions.body_of(text, "status")
+    assert regions.bodies(text)["results"].count("gate (builtin)") == 2
+    assert "gate FAILED" in regions.bodies(text)["status"]
     assert "| Architecture | llama |" in text
     assert str(ran.path) not in text
 

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from orchestrator.app.run_record import Outcome, read_run
 from orchestrator.measure.bench.sweep import Measured
 from orchestrator.measure.handover import Handover
 from orchestrator.measure.suites.asking import Row
+from orchestrator.reports.cards import regions
 from orchestrator.runs import records
 from orchestrator.runs.folders import StateFolder
 from tests.support.project import ROOT
@@ -57,15 +59,29 @@ def test_a_line_torn_by_a_power_cut_was_never_recorded(tmp_path):
     assert [row.name for row in records.read_rows(path, Outcome)] == ["whole"]
 
 
-def test_a_format_1_card_is_up_to_date_with_its_run_and_whole_without_it(project, stored):
+@pytest.mark.parametrize("has_its_run", [True, False])
+def test_a_format_1_card_keeps_every_word_with_its_run_and_without_it(project, stored, has_its_run):
+    card, released = project.path / "cards/smollm2-135m.md", (SAMPLE / "card.md").read_text()
+    card.parent.mkdir()
+    card.write_text(released)
+    if not has_its_run:
+        shutil.rmtree(project.state)
+    project.run("card")
+    text = card.read_text()
+    assert regions.outside(text) == regions.outside(released)
+    assert set(re.findall(r"\w+", released.lower())) <= set(re.findall(r"\w+", text.lower()))
+    assert ("accuracy waived" in text) == has_its_run
+    project.run("card", "--check")
+
+
+def test_what_a_person_added_to_a_format_1_table_is_kept(project, stored):
     card = project.path / "cards/smollm2-135m.md"
     card.parent.mkdir()
-    shutil.copy(SAMPLE / "card.md", card)
+    edited = (SAMPLE / "card.md").read_text().replace("| 61.3 |", "| 61.3 (fan was off) |")
+    card.write_text(edited.replace("| Layers | 30 |", "| Layers | 30 |\n| Licence | Apache 2.0 |"))
     project.run("card")
-    assert card.read_bytes() == (SAMPLE / "card.md").read_bytes()
-    shutil.rmtree(project.state)
-    project.run("card")
-    assert card.read_bytes() == (SAMPLE / "card.md").read_bytes()
+    assert "61.3 (fan was off)" in card.read_text()
+    assert "| Licence | Apache 2.0 |" in card.read_text()
 
 
 def test_a_format_1_server_record_is_read_by_status_log_and_stop(project, stored):

@@ -26,6 +26,13 @@ def _paced(answer, name):
 
     def paced(body):
         answered = next(items) if is_item(body) else -1
+        if Path("log-lines").exists():  # as an engine that logs every request does over weeks
+            print("\n".join(f"request {number}".ljust(1023) for number in range(int(Path("log-lines").read_text()))))
+            sys.stdout.flush()
+        while Path("stuck").exists():  # "busy" in that file is for one that meanwhile works on another request
+            with suppress(FileNotFoundError):
+                print(Path("stuck").read_text(), end="", flush=True)
+            time.sleep(0.05)
         with suppress(FileNotFoundError):
             while answered >= int(hold.read_text()):
                 time.sleep(0.02)
@@ -55,7 +62,8 @@ def _serve(fault, flag):
     elif fault != "stall":
         answers = {"no_token": changing(fault=500), "frozen": changing(fault="hang")}
         answer = _paced(answers.get(fault, right_answer), flag("--alias"))
-        ScriptedServer(answer, port=int(flag("--port")), name=flag("--alias"))
+        cached = {"cached": lambda *_: 0} if fault == "no_cache" else {}
+        ScriptedServer(answer, port=int(flag("--port")), name=flag("--alias"), **cached)
     time.sleep(600)
 
 

@@ -109,7 +109,8 @@ class Project:
         return self._children[-1]
 
     def run(self, *arguments, code=0):
-        if "HF_ENDPOINT" in self.env:  # the hub's client reads its settings once, when it is imported
+        # The hub's client reads its settings once, when it is imported. These verbs never load it.
+        if "HF_ENDPOINT" in self.env and arguments[0] not in ("status", "stop", "list", "prune", "card"):
             return self.run_apart(*arguments, code=code)
         return _expected(self.call(*arguments), code)
 

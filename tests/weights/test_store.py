@@ -57,7 +57,7 @@ def test_a_new_commit_fetches_only_what_changed_and_a_deleted_damaged_file_does_
     second = pull(project)
     assert second != first
     assert second.samefile(first)
-    assert hub.sent_bytes < MIB  # its header, for the fit
+    assert hub.sent_bytes == 0
 
     filled(second, seed=3).unlink()
     assert pull(project).read_bytes() == remote.read_bytes()

@@ -66,7 +66,7 @@ def _latest(bodies: dict[str, str]) -> list[Row]:
         if key is None:  # the newest verdict has no row, so no row of a gate may stand in for it
             latest = {key: row for key, row in latest.items() if key not in gates}
             key = name, "gate", NOTHING
-            latest[key] = {"Entry": name, "Task": "gate", "Run": run_id}
-        verdict = f"{standing.verdict}; {status.OUTDATED}" if standing.is_outdated else standing.verdict
-        latest[key] = latest[key] | {"Result": verdict}
+            latest[key] = {"Entry": name, "Task": "gate", "Result": standing.verdict, "Run": run_id}
+        if standing.is_outdated:
+            latest[key]["Result"] = f"{latest[key].get('Result')}; {status.OUTDATED}"
     return list(latest.values())

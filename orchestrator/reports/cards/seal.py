@@ -16,6 +16,7 @@ _UNSEALED = re.compile(
     r"|\|(?: --- \|)+|\| \[.*\| no run yet \|.*"
     rf"|\| {RUN_ID} \|.*\||\|.*\| {RUN_ID}(?:\+\d+)? \||- .*\(run {RUN_ID}(?:\+\d+)?\)"
 )
+_INDEX_ROW = "| ["  # it only repeats a card, which is where a person would edit
 
 
 def _hash(line: str) -> str:
@@ -34,7 +35,9 @@ def _unsealed_but_ours(lines: list[str], new: str) -> list[str]:
     shaped = [line for line in lines if _UNSEALED.fullmatch(line)]
     if not any(re.search(RUN_ID, line) or "no run yet" in line for line in shaped):
         return []
-    return [line for line in shaped if new_runs.isdisjoint(re.findall(RUN_ID, line)) or _words(line) <= new_words]
+    written_again = [line for line in shaped if new_runs & set(re.findall(RUN_ID, line)) and line[:3] != _INDEX_ROW]
+    edited = {line for line in written_again if not _words(line) <= new_words}
+    return [line for line in shaped if line not in edited]
 
 
 def resealed(old: str, new: str) -> tuple[str, str]:

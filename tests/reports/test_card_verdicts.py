@@ -1,0 +1,166 @@
+"""A card says no more than was seen, and says what it was seen on."""
+
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from orchestrator.app.steps import probe
+from orchestrator.host.processes import wait_until
+from orchestrator.measure.probe.dimensions import ProbeResult, measured
+from orchestrator.reports import markdown
+from orchestrator.reports.cards import regions, tables
+from orchestrator.reports.cards.material import CardEntry, CardRun, History
+from tests.support import fake_engine
+from tests.support.models import filled
+
+SMALL_GRID = ("--lengths", "256", "--streams", "1", "--repeats", "1", "--output-tokens", "4")
+OUTDATED = "not gated since"
+
+
+@pytest.fixture
+def passed(project):
+    fake_engine.install(project, sampling={"temp": 0.6})
+    project.run("smoke", "fake")
+    return project
+
+
+def text_of(project, name="fake"):
+    return (project.path / f"cards/{name}.md").read_text()
+
+
+def region(project, name):
+    return regions.bodies(text_of(project))[name]
+
+
+def verdicts(project):
+    """On the card, in the index and in `list`."""
+    project.run("card")
+    (row,) = (line for line in text_of(project, "README").splitlines() if "| gate" in line or "| load |" in line)
+    return region(project, "status").partition("\n")[0], row, project.json("list")["models"][0]["last_gate"]
+
+
+def newest_entry(project):
+    return text_of(project).partition("## Changelog\n\n")[2].partition("\n")[0]
+
+
+def test_a_pass_names_its_waiver_and_what_it_rests_on(passed):
+    status, row, listed = verdicts(passed)
+    assert all("passed with chat_template waived" in text for text in (status, row, listed["verdict"]))
+    assert "Served template: chat_template warn" in region(passed, "status")
+    assert "Reasoning separation: reasoning skipped: declared auto; 0 of 22" in region(passed, "status")
+    assert "| Licence | not stated |" in region(passed, "identity")
+    assert markdown.rows_of(region(passed, "serving"))[0]["Sampling"] == "--temp 0.6"
+    assert "warm" in markdown.rows_of(region(passed, "results"))[0]["First token ms"]
+    shown = passed.run("bench", "fake", *SMALL_GRID).stdout
+    assert "Quality parity: verified (22/22 right, with chat_template waived)" in shown
+
+
+def test_a_failure_stands_when_its_run_is_deleted(passed):
+    failed = passed.json("smoke", "fake", "--require", "thinking_switch", code=1)["run_dir"]
+    shutil.rmtree(failed)
+    status, row, _ = verdicts(passed)
+    assert "gate FAILED (thinking_switch)" in status
+    assert "FAILED (thinking_switch)" in row
+    assert Path(failed).name in region(passed, "serving")
+
+
+@pytest.mark.parametrize("record", ["run.json", "fake/gate.json", "fake/outcome.json"])
+def test_a_damaged_run_lets_no_older_pass_stand_and_blocks_nothing(passed, record):
+    failed = Path(passed.json("gate", "fake", "--require", "thinking_switch", code=1)["run_dir"])
+    (failed / record).write_text("{")
+    status, row, listed = verdicts(passed)
+    assert all("records are damaged" in text for text in (status, row, listed["verdict"]))
+    assert passed.json("status")["damaged"] == [str(failed)]
+    assert [run["state"] for run in passed.json("runs")["runs"]] == ["damaged", "finished"]
+
+
+def test_a_crashed_launch_is_the_newest_verdict(passed):
+    passed.model("fake", env=None)
+    passed.env["FAULT"] = "crash"
+    passed.run("smoke", "fake", code=3)
+    status, row, listed = verdicts(passed)
+    assert all("FAILED (out_of_memory)" in text for text in (status, row, listed["verdict"]))
+    assert "passed" not in row
+    assert not listed["passed"]
+
+
+def test_a_changed_entry_is_not_gated_since_and_the_next_run_says_what_changed(passed):
+    passed.model("fake", port=passed.port + 1, health_timeout_s=5)
+    passed.run("card", "--check")
+    passed.model("fake", port=passed.port, health_timeout_s=None, cache_type_k="q8_0")
+    passed.run("card", "--check", code=1)
+    status, row, listed = verdicts(passed)
+    assert OUTDATED in status
+    assert OUTDATED in row
+    assert listed["outdated"]
+
+    shutil.rmtree(passed.state)
+    server = passed.path / "fake-bin/llama-server"
+    server.write_text(server.read_text().replace("abc1234", "def5678"))
+    passed.engine("fake", bin_dir=server.parent, commit="def5678")
+    passed.run("bench", "fake", *SMALL_GRID)
+    assert OUTDATED not in verdicts(passed)[0]
+    change = "pin bin_dir llama-server 7 (abc1234) to bin_dir llama-server 7 (def5678), no -ctk to -ctk q8_0"
+    assert f"Pin: bin_dir llama-server 7 (def5678). Changed: {change}." in newest_entry(passed)
+    rows = markdown.rows_of(region(passed, "results"))
+    assert [row["Pin"][-8:-1] for row in rows] == ["abc1234", "def5678", "def5678"]
+    assert rows[-1]["Changed"] == change
+
+
+def test_other_weights_under_the_same_entry_are_not_gated_since(passed):
+    filled(Path(passed.tables["models"]["fake"]["file"]), seed=1)
+    assert OUTDATED in verdicts(passed)[0]
+    shutil.rmtree(passed.state)
+    passed.run("card", "--check")
+
+
+def test_a_clone_agrees_with_the_card(passed, elsewhere):
+    passed.model("fake", file="dense-Q8_0.gguf")
+    passed.engine("fake", bin_dir="fake-bin", commit="abc1234")
+    passed.run("smoke", "fake")
+    shutil.copytree(passed.path / "cards", elsewhere.path / "cards")
+    shutil.copy(passed.registry_path, elsewhere.path)
+    elsewhere.run("card", "--check")
+
+
+def test_a_mistake_or_a_stop_is_no_verdict(passed, scripted):
+    before = text_of(passed)
+    with fake_engine.hold(passed, "fake", after_items=5):
+        stopped = passed.start("smoke", "fake")
+        assert wait_until(lambda: len(list(passed.state.glob("runs/*/fake/gate-rows.jsonl"))) == 2, 60)
+        passed.run("stop")
+        assert stopped.wait(60) == 3
+    scripted(port=passed.port)
+    assert passed.error("smoke", "fake", code=3)["cause"] == "port_taken"
+    assert text_of(passed) == before
+    words = [run["models"][0]["verdict"] for run in passed.json("runs", "fake", "-n", "2")["runs"]]
+    assert words == ["not completed (port_taken)", "stopped before its end"]
+
+
+def test_a_twin_that_failed_before_its_run_was_interrupted_counts(passed):
+    passed.model("fake-nothink", extends="fake", reasoning="off")
+    passed.model("fake", primary=True)
+    with fake_engine.hold(passed, "fake-nothink", after_items=1):
+        killed = passed.start("smoke", "fake", "--require", "thinking_switch", "--keep-going")
+        assert wait_until(lambda: list(passed.state.glob("runs/*/fake-nothink/gate-rows.jsonl")), 60)
+        os.kill(killed.pid, signal.SIGKILL)
+        killed.wait()
+    assert "gate FAILED (thinking_switch)" in verdicts(passed)[0]
+
+
+def test_a_gate_that_stopped_early_says_so(passed):
+    passed.model("fake", env={"FAULT": "no_cache"})
+    gate = passed.json("gate", "fake", "--advisory", "chat_template,multi_turn", code=1)
+    passed.run("card")
+    assert 0 < gate["items"] < 22
+    assert f"{gate['items']}/{gate['items']} right, stopped after {gate['items']} of 22" in newest_entry(passed)
+
+
+def test_a_probes_problem_is_called_one():
+    found = probe.STEP.describe(ProbeResult("m", [measured("tool_calls", "0 of 12 parsed", 12, problem=True)]))
+    run = CardRun("20261201T000000Z-probe", "20261201T000000Z-probe", "", [CardEntry(name="m", contributions=[found])])
+    assert "PROBLEM in tool_calls" in found.summary
+    assert "| tool_calls | PROBLEM |" in tables.decoding(History([run], {}), "")
