@@ -70,6 +70,11 @@ def counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
 
+def listed(words: list[str]) -> str:
+    """Such as "a, b and c"."""
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
 def figure(value: float | None, spec: str = ",.1f") -> str:
     """A number as text, or "unknown" if it was not measured."""
     return "unknown" if value is None else f"{value:{spec}}"

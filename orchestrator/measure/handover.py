@@ -8,6 +8,7 @@ from orchestrator.errors import BadInput
 from orchestrator.host.ports import is_private
 from orchestrator.measure.gate.result import GateResult
 from orchestrator.runs.records import fingerprint
+from orchestrator.units import listed
 
 PARITY_SHARE = 0.1  # of the gate's items: two of 22, about what one configuration differs from itself by
 
@@ -25,7 +26,7 @@ class GateSummary(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def __str__(self) -> str:
         score = f"{self.correct}/{self.items} right"
-        return f"{score}, with {', '.join(self.waived)} waived" if self.waived else score
+        return f"{score}, with {listed(self.waived)} waived" if self.waived else score
 
 
 class Handover(Endpoint, frozen=True, kw_only=True):

@@ -63,6 +63,11 @@ def test_a_new_commit_fetches_only_what_changed_and_a_deleted_damaged_file_does_
     assert pull(project).read_bytes() == remote.read_bytes()
 
 
+def test_the_repositorys_licence_reaches_the_card(project, remote):
+    project.run("smoke", "fake")
+    assert "| Licence | mit |" in (project.path / "cards/fake.md").read_text()
+
+
 def test_only_a_pull_that_ends_moves_an_unpinned_model(project, hub, remote):
     first, newer = pull(project), other_weights(project)
     hub.publish("org/m", {NAME: newer, "m-Q4_0.gguf": remote})

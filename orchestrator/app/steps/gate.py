@@ -14,7 +14,7 @@ from orchestrator.measure.gate.result import GateResult
 from orchestrator.measure.suites import suite_for
 from orchestrator.reports.cards.material import Contribution, ResultRow
 from orchestrator.serving.headroom import lowest_headroom
-from orchestrator.units import figure
+from orchestrator.units import figure, listed
 
 _REUSING = (Verb.BENCH, Verb.RUN, Verb.PROBE)
 
@@ -49,7 +49,7 @@ def _run(session: Session) -> GateResult:
 def _verdict(gate: GateResult) -> str:
     if not gate.passed:
         return f"gate FAILED ({', '.join(gate.blockers)})"
-    return f"gate passed with {', '.join(gate.waived)} waived" if gate.waived else "gate passed"
+    return f"gate passed with {listed(gate.waived)} waived" if gate.waived else "gate passed"
 
 
 def _score(gate: GateResult) -> str:
@@ -64,16 +64,23 @@ def _score(gate: GateResult) -> str:
 def _findings(gate: GateResult) -> dict[str, str]:
     checks = {check.name: check for check in gate.checks}
 
-    def said(*names: str) -> str:
-        return "; ".join(f"{name} {checks[name].status}: {checks[name].detail}" for name in names if name in checks)
+    def named(names: list[str]) -> str:
+        return "; ".join(f"{name} ({checks[name].detail})" for name in names)
+
+    def said(name: str) -> str:
+        check = checks.get(name)
+        if check is None:
+            return ""
+        return check.detail if check.status == "pass" else f"{check.detail} ({check.status})"
 
     findings = {
         "Proven": ", ".join(gate.proven),
-        "Failed": said(*gate.blockers),
-        "Waived": said(*gate.waived),
+        "Failed": named(gate.blockers),
+        "Waived": named(gate.waived),
         "Not shown": ", ".join(gate.untested),
         "Served template": said("chat_template"),
-        "Reasoning separation": said("reasoning", "think_tags"),
+        "Reasoning separation": said("reasoning"),
+        "Leaked tags": said("think_tags"),
     }
     if gate.warm_cache_ratio is not None:
         findings["Prompt cache"] = (

@@ -10,10 +10,9 @@ from orchestrator.app.past_runs import PastEntry, PastRun
 from orchestrator.app.results import RunResult
 from orchestrator.cli.output import Styled, say, show_error, show_overrides, table
 from orchestrator.cli.views.results import show_gate, show_steps
-from orchestrator.reports.cards.material import NOTHING
 from orchestrator.reports.cards.setups import flags_of, short_pin
 from orchestrator.runs.records import to_plain
-from orchestrator.units import counted, format_bytes
+from orchestrator.units import counted, format_bytes, listed
 
 
 def _verdict(model: PastEntry) -> Styled:
@@ -21,17 +20,14 @@ def _verdict(model: PastEntry) -> Styled:
 
 
 def show_runs(runs: list[PastRun]) -> None:
-    rows: list[list[Styled]] = []
     for run in runs:
-        ids = [run.id, *[""] * len(run.models)]
-        for run_id, model in zip(ids, run.models, strict=False):
-            name = f"{model.name} (--set)" if run.set else model.name
-            rows.append([run_id, name, short_pin(model.pin or NOTHING), _verdict(model)])
+        pins = dict.fromkeys(short_pin(model.pin) for model in run.models if model.pin)
+        say((run.id, "bold"), (f"  {listed(list(pins))}".rstrip(), "dim"))
+        for model in run.models:
+            say(f"  {model.name}{' (with --set)' if run.set else ''}: ", _verdict(model))
         if not run.models:
-            rows.append([run.id, NOTHING, NOTHING, ("its records are damaged", "yellow")])
-    if rows:
-        table(("Run", "Model", "Pin", "Verdict"), rows)
-    else:
+            say(("  its records are damaged", "yellow"))
+    if not runs:
         say("There is no run yet.")
 
 

@@ -75,7 +75,7 @@ def identity(history: History, old: str) -> str:
         "Layers": found.layers,
         "Experts": found.experts and f"{found.experts}, of which {found.experts_used} are active",
         "Native context": found.native_ctx and f"{found.native_ctx:,}",
-        "Licence": found.licence or "not stated",
+        "Licence": found.licence or "unknown",
     }
     rows = [markdown.table_row(fact) for fact in facts.items() if fact[1]]
     return markdown.table((_IDENTITY, f"Run {run.citation}"), rows)
