@@ -59,7 +59,10 @@ class Execution:
             self.progress.note(f"{subject.name}: already done")
             return False
         self.run.update(finished=None)
+        folder.set_load_aside()
         try:
+            if subject.target:
+                _require_same_as_before(subject.target, folder)
             for step in steps_of(self.run.plan):
                 step.before_load(self.run.plan, subject.settings, self.progress)
             with self._session(subject, folder) as session:
@@ -78,18 +81,13 @@ class Execution:
         plan, target, progress = self.run.plan, subject.target, self.progress
         session = partial(Session, plan, subject.settings, self.state, folder, progress)
         if plan.remote:
-            folder.set_load_aside()  # on a resume, nothing shows that the process behind the URL is the same
             yield session(plan.remote)
         elif target:
-            earlier = read_record(folder.launch, Launch)
-            _require_same_as_before(target, earlier)
             with ExitStack() as stack:
                 server = self.server or stack.enter_context(served(target, self.state, folder, plan.start, progress))
                 if server.path != folder.path:  # a borrowed server: this run must stand on its own
                     stack.enter_context(being_measured(server))
-                    if server.launch != earlier:
-                        folder.set_load_aside()
-                        write_record(folder.launch, server.launch)
+                    write_record(folder.launch, server.launch)
                 yield session(remote_of(target, server), target, server)
 
     def _perform_steps(self, session: Session) -> int:
@@ -108,8 +106,9 @@ class Execution:
         return max(codes, default=0)
 
 
-def _require_same_as_before(target: Target, earlier: Launch | None) -> None:
+def _require_same_as_before(target: Target, folder: EntryFolder) -> None:
     """An unpinned engine or a local file can change under a registry that has not."""
-    if earlier and (found := other_files_or_pin(earlier, target)):
-        message = f"{target.name} cannot be resumed: {'; '.join(found)}."
-        raise BadInput("configuration_changed", message, "Start a new run without --resume.")
+    for earlier in filter(None, (read_record(load.launch, Launch) for load in folder.earlier_loads())):
+        if found := other_files_or_pin(earlier, target):
+            message = f"{target.name} cannot be resumed: {'; '.join(found)}."
+            raise BadInput("configuration_changed", message, "Start a new run without --resume.")

@@ -14,7 +14,11 @@ from orchestrator.errors import BadInput, Failure, OrchestratorError
 from orchestrator.progress import SILENT, Progress
 from orchestrator.registry.fingerprint import configuration_of, portable_configuration_of
 from orchestrator.registry.schema import NOTHINK
+from orchestrator.reports import markdown
+from orchestrator.reports.cards import regions
+from orchestrator.reports.cards.card import read_card
 from orchestrator.reports.cards.material import CardEntry, CardRun, History
+from orchestrator.reports.cards.status import Standing, standings
 from orchestrator.runs.folders import RunFolder, started_at
 from orchestrator.runs.records import fingerprint
 from orchestrator.serving.sameness import other_files_or_pin
@@ -24,7 +28,7 @@ _STOPPED = ("stopped", "owner_gone")
 _SET_UP = ("port_taken", "bind_failed", "bad_argument", "disk_full", "os_error", "supervisor_died", "engine_broken")
 _DID_NOT_FIT = "not launched, since it did not fit"
 _OTHER = "other"  # in place of a fingerprint, and equal to none
-DAMAGED = "unknown, since the run's records are damaged"
+_DAMAGED = "unknown, since the run's records are damaged"
 
 
 def ended_runs(project: Project, progress: Progress) -> list[CardRun]:
@@ -33,37 +37,48 @@ def ended_runs(project: Project, progress: Progress) -> list[CardRun]:
     return sorted(filter(None, runs), key=lambda run: run.ended)
 
 
-def newest_verdict(project: Project, name: str) -> tuple[CardRun, CardEntry] | None:
+def run_with_newest_verdict(project: Project, name: str) -> CardRun | None:
     """It reads no more runs than it must."""
     folders = [folder for folder in project.state.runs() if folder.entry(name).path.exists()]
-    found: list[tuple[CardRun, CardEntry]] = []
+    found: list[CardRun] = []
     for folder in reversed(folders):
         # One that began earlier can have ended later only if it was still being written to.
-        if found and max(_outcome_times(folder), default="") < started_at(found[0][0].id):
+        if found and max(_outcome_times(folder), default="") < started_at(found[0].id):
             continue
-        if run := _as_evidence(project, folder, SILENT):
-            found += [(run, entry) for entry in run.entries if entry.name == name and entry.verdict]
-    return max(found, key=lambda pair: pair[0].ended, default=None)
+        run = _as_evidence(project, folder, SILENT)
+        if run and any(entry.name == name and entry.verdict for entry in run.entries):
+            found.append(run)
+    return max(found, key=lambda run: run.ended, default=None)
+
+
+def standing_of(project: Project, name: str) -> Standing | None:
+    """What its card's status would say. The card itself remembers the verdicts of runs that have been deleted."""
+    card_name, run = name.removesuffix(NOTHINK), run_with_newest_verdict(project, name)
+    on_the_card = ""
+    with suppress(BadInput):
+        on_the_card = regions.bodies(read_card(project.cards / f"{card_name}.md").text).get("status", "")
+    history = history_of(project, [run] if run else [], card_name)
+    return standings(history, on_the_card).get(markdown.escape(name))
 
 
 def _as_evidence(project: Project, folder: RunFolder, progress: Progress) -> CardRun | None:
     """A run with overrides measured something other than the entry, and is none."""
     try:
         run = read_run(folder)
-        return None if run.is_active or run.plan.overrides else _for_card(project, folder, run)
+        return None if run.plan.overrides else _for_card(project, folder, run)
     except BadInput as error:
         if error.cause == "newer_format":
             raise
         progress.warn(f"{error.message} {error.hint}")
         # It may have been a failure, so an older pass must not stand as the newest verdict.
-        entries = [CardEntry(name=entry.path.name, failure=DAMAGED) for entry in folder.entries()]
+        entries = [CardEntry(name=entry.path.name, failure=_DAMAGED) for entry in folder.entries()]
         return CardRun(folder.id, folder.id, f"{started_at(folder.id)}.999", entries, is_whole=False)
 
 
 def _for_card(project: Project, folder: RunFolder, run: Run) -> CardRun:
     results = read_entries(folder, run.names)
     lost = [result for result in results if run.plan.gate and not (result.gate or result.outcome.error)]
-    if lost or (run.finished and len(results) < len(run.names)):
+    if run.finished and (lost or len(results) < len(run.names)):
         raise BadInput("bad_record", f"{folder.path} lacks some of its records.", "Restore them, or move it away.")
     entries = [
         replace(entry, configuration=_configuration_then(project, run, entry.name))
@@ -84,8 +99,7 @@ def _outcome_times(folder: RunFolder) -> Iterator[str]:
 
 def entry_of(result: EntryResult) -> CardEntry:
     contributions = [step.describe(result.steps[step.name]) for step in STEPS if step.name in result.steps]
-    gate_passed = result.gate is not None and result.gate.passed
-    entry = CardEntry(name=result.name, launch=result.launch, contributions=contributions, gate_passed=gate_passed)
+    entry = CardEntry(name=result.name, launch=result.launch, contributions=contributions)
     error = result.outcome.error
     if error is None:
         return entry
@@ -124,11 +138,6 @@ def _files_or_pin_differ(project: Project, entry: CardEntry) -> bool:
         return entry.launch is not None and bool(other_files_or_pin(entry.launch, project.target(entry.name)))
     except OrchestratorError:  # such as an engine that is no longer its pin
         return True
-
-
-def is_outdated(project: Project, entry: CardEntry) -> bool:
-    now = _configuration_now(project, entry.name)
-    return bool(entry.configuration) and (now != entry.configuration or _files_or_pin_differ(project, entry))
 
 
 def history_of(project: Project, runs: list[CardRun], card_name: str) -> History:

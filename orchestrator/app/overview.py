@@ -1,5 +1,7 @@
 """list: each entry, and whether it is downloaded, running and gated."""
 
+from contextlib import suppress
+
 from msgspec import Struct
 
 from orchestrator.app.project import Project
@@ -25,21 +27,30 @@ class Overview(Struct, frozen=True):
 def overview(project: Project) -> list[Overview]:
     """Nothing is asked of the network."""
     running = {server.name for server in running_servers() if project.owns(server.home)}
-    has_runs = bool(project.state.runs())
+    with_a_past = _names_with_a_past(project)
     found = []
     for target in map(project.target, project.registry.models):
         weights = target.known_weights()
         downloaded = weights is not None and not any(part.missing for part in weights.parts)
-        last_gate = _last_verdict(project, target.name) if has_runs else None
+        last_gate = _last_verdict(project, target.name) if target.name in with_a_past else None
         found.append(Overview(target, downloaded, target.name in running, last_gate))
     return found
+
+
+def _names_with_a_past(project: Project) -> set[str]:
+    """Those that a run or a card's status may have a verdict on."""
+    names = {entry.path.name for run in project.state.runs() for entry in run.entries()}
+    for model in project.registry.models.values():
+        with suppress(OSError):
+            if b"(run " in (project.cards / f"{model.card_name}.md").read_bytes().replace(b"\0", b""):
+                names.add(model.name)
+    return names
 
 
 def _last_verdict(project: Project, name: str) -> LastVerdict | None:
     from orchestrator.app import history  # it imports every step, which a project with no runs need not wait for
 
-    newest = history.newest_verdict(project, name)
-    if newest is None:
+    found = history.standing_of(project, name)
+    if found is None:
         return None
-    run, entry = newest
-    return LastVerdict(str(entry.verdict), entry.passed, run.date, run.id, history.is_outdated(project, entry))
+    return LastVerdict(found.verdict, found.passed, found.date, found.citation, found.is_outdated)

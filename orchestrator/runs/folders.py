@@ -61,9 +61,8 @@ class EntryFolder:
 
     @property
     def run(self) -> "RunFolder":
-        return RunFolder(
-            next((path for path in self.path.parents if re.fullmatch(RUN_ID, path.name)), self.path.parent)
-        )
+        runs = (path for path in self.path.parents if re.fullmatch(RUN_ID, path.name))
+        return RunFolder(next(runs, self.path.parent))
 
     @property
     def logs(self) -> list[Path]:
@@ -75,6 +74,9 @@ class EntryFolder:
         """Every file that we may write here, apart from the steps' results."""
         named = [path for path in vars(self).values() if path != self.path]
         return [*named, *self.logs, *self.borrowers()]
+
+    def earlier_loads(self) -> list["EntryFolder"]:
+        return [EntryFolder(path) for path in sorted(self.path.glob("load-*"))]
 
     def set_load_aside(self) -> None:
         """Move a load's records, its log and its gate to load-N, so that none of them speaks for the next load."""

@@ -61,7 +61,8 @@ def test_a_pass_names_its_waiver_and_what_it_rests_on(passed):
 def test_a_failure_stands_when_its_run_is_deleted(passed):
     failed = passed.json("smoke", "fake", "--require", "thinking_switch", code=1)["run_dir"]
     shutil.rmtree(failed)
-    status, row, _ = verdicts(passed)
+    status, row, listed = verdicts(passed)
+    assert not listed["passed"]
     assert "gate FAILED (thinking_switch)" in status
     assert "FAILED (thinking_switch)" in row
     assert Path(failed).name in region(passed, "serving")
@@ -138,6 +139,17 @@ def test_a_mistake_or_a_stop_is_no_verdict(passed, scripted):
     assert text_of(passed) == before
     words = [run["models"][0]["verdict"] for run in passed.json("runs", "fake", "-n", "2")["runs"]]
     assert words == ["not completed (port_taken)", "stopped before its end"]
+
+
+def test_a_resume_that_cannot_start_does_not_undo_a_crash(passed, scripted):
+    with fake_engine.hold(passed, "fake", after_items=30):  # part-way through its eval
+        crashing = passed.start("smoke", "fake", "--full")
+        assert wait_until(lambda: list(passed.state.glob("runs/*/fake/eval-rows.jsonl")), 90)
+        next(process for process in passed.processes() if process.has("--alias")).send(signal.SIGKILL)
+        assert crashing.wait(60) == 3
+    scripted(port=passed.port)
+    assert passed.error("smoke", "--resume", code=3)["cause"] == "port_taken"
+    assert "then FAILED (engine_died)" in verdicts(passed)[0]
 
 
 def test_a_twin_that_failed_before_its_run_was_interrupted_counts(passed):

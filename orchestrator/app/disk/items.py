@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from orchestrator import settings
 from orchestrator.app.disk.needed import Needed
-from orchestrator.app.history import newest_verdict
+from orchestrator.app.history import run_with_newest_verdict
 from orchestrator.app.project import Project
 from orchestrator.app.steps import STEPS
 from orchestrator.engines.pins import store as engines
@@ -48,7 +48,7 @@ def _is_recent(files: Iterable[Path], days: int) -> bool:
 def runs(project: Project, needed: Needed, days: int) -> Iterator[Item]:
     folders = project.state.run_folders()
     names = {entry.path.name for folder in folders for entry in folder.entries()}
-    verdicts = {newest[0].id for name in names if (newest := newest_verdict(project, name))}
+    verdicts = {run.id for name in names if (run := run_with_newest_verdict(project, name))}
     for folder in folders:
         files = files_in(folder.path)
         kept = needed.reason_for_folder(folder.path)

@@ -56,9 +56,9 @@ def _score(gate: GateResult) -> str:
     if not gate.items:
         return "no item asked"
     score = f"{gate.correct}/{gate.items} right"
-    return (
-        f"{score}, stopped after {gate.items} of {gate.expected_items}" if gate.items < gate.expected_items else score
-    )
+    if gate.items < gate.expected_items:
+        score += f", stopped after {gate.items} of {gate.expected_items}"
+    return score
 
 
 def _findings(gate: GateResult) -> dict[str, str]:

@@ -57,17 +57,12 @@ class CardEntry(Struct, frozen=True, kw_only=True):
     contributions: list[Contribution] = []
     failure: str | None = None  # an ending that is a verdict, such as "FAILED (out_of_memory)"
     remark: str | None = None  # an ending that is none
-    gate_passed: bool = False
     configuration: str = ""  # see `History.configurations`
 
     @property
     def verdict(self) -> str | None:
         verdicts = [*(step.verdict for step in self.contributions), self.failure]
         return ", then ".join(filter(None, verdicts)) or None
-
-    @property
-    def passed(self) -> bool:
-        return self.gate_passed and not self.failure
 
     @property
     def summary(self) -> str:
@@ -79,13 +74,13 @@ class CardEntry(Struct, frozen=True, kw_only=True):
 
 
 class CardRun(Struct, frozen=True):
-    """A run that has ended, with the entries that belong on one card."""
+    """A run, with those of its entries that have ended."""
 
     id: str
     citation: str  # the id, with a suffix for a run that was resumed and ended again
     ended: str  # as ISO 8601, in UTC
     entries: list[CardEntry]
-    is_whole: bool = True  # one that was interrupted or is damaged shows in the status, and not in the changelog
+    is_whole: bool = True  # one that is unfinished or damaged shows in the status, and not in the changelog
 
     @property
     def date(self) -> str:

@@ -36,11 +36,7 @@ class _Setup(Struct, frozen=True):
     configuration: str | None = None
 
     def changes_since(self, before: "_Setup") -> str:
-        pairs = {
-            "box": (before.box, self.box),
-            "pin": (before.pin, self.pin),
-            "weights": (before.weights, self.weights),
-        }
+        pairs = {label: (getattr(before, label), getattr(self, label)) for label in ("box", "pin", "weights")}
         changes = [f"{label} {old} to {new}" for label, (old, new) in pairs.items() if old not in (new, NOTHING)]
         old_flags, new_flags = _by_flag(before.flags), _by_flag(self.flags)
         for flag in old_flags | new_flags:

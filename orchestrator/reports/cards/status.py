@@ -32,6 +32,10 @@ class Standing(Struct, frozen=True, kw_only=True):
     is_outdated: bool = False
 
     @property
+    def passed(self) -> bool:
+        return self.verdict.startswith("gate passed") and "FAILED" not in self.verdict
+
+    @property
     def time(self) -> str:
         return self.ended or max(started_at(self.citation), self.date)
 
@@ -74,12 +78,16 @@ def _standing(run: CardRun, entry: CardEntry) -> Standing:
     )
 
 
-def status(history: History, old: str) -> str:
+def standings(history: History, old: str) -> dict[str, Standing]:
     """A verdict gives way only to a newer one, so deleting a run brings no older verdict back."""
-    standings = on_the_card(old)
+    found = on_the_card(old)
     for run, entry in history.entries():
-        before = standings.get(markdown.escape(entry.name))
+        before = found.get(markdown.escape(entry.name))
         if entry.verdict and (before is None or before.time <= run.ended):
-            standings[markdown.escape(entry.name)] = _standing(run, entry)
-    current = {markdown.escape(name): found for name, found in history.configurations.items()}
-    return "\n".join(str(standing.held_to(current.get(name))) for name, standing in standings.items())
+            found[markdown.escape(entry.name)] = _standing(run, entry)
+    current = {markdown.escape(name): configuration for name, configuration in history.configurations.items()}
+    return {name: standing.held_to(current.get(name)) for name, standing in found.items()}
+
+
+def status(history: History, old: str) -> str:
+    return "\n".join(map(str, standings(history, old).values()))
