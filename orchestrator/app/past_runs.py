@@ -57,7 +57,8 @@ def find_run(project: Project, text: str) -> RunFolder | None:
     folders = [folder for folder in project.state.runs() if folder.id.startswith(text)]
     folders = [folder for folder in folders if folder.id == text] or folders
     if len(folders) != 1:
-        raise BadInput("no_run", f"{len(folders)} runs begin with {text}.", "`orchestrator runs` lists their ids.")
+        hint = "`orchestrator runs` lists their ids. For what `serve` started, see `log NAME`."
+        raise BadInput("no_run", f"{len(folders)} runs begin with {text}.", hint)
     return folders[0]
 
 

@@ -123,7 +123,9 @@ def explain_log(project: Project, name_or_path: str) -> tuple[Path, LogFacts]:
 def follow_log(project: Project, name_or_path: str) -> Iterator[str]:
     """A server's log until the server ends, or any log for ever."""
     if _is_file(name_or_path):
-        return log_files.follow(Path(name_or_path).expanduser(), lambda: False)
+        path, _ = explain_log(project, name_or_path)  # which refuses one that cannot be read
+        return log_files.follow(path, lambda: False)
     server = _last_server(project, name_or_path)
     processes.wait_until(lambda: server.folder.server_log.exists() or server.ending, 5)
-    return log_files.follow(server.folder.server_log, lambda: server.ending is not None)
+    path, _ = explain_log(project, name_or_path)
+    return log_files.follow(path, lambda: server.ending is not None)

@@ -7,7 +7,8 @@ from pathlib import Path
 from orchestrator.engines.target import Target
 from orchestrator.registry.fingerprint import configuration_of
 from orchestrator.serving.launch import Launch
-from orchestrator.units import MIB
+from orchestrator.settings import is_secret
+from orchestrator.units import MIB, listed
 from orchestrator.weights.files import Bundle
 
 _HASHED_BYTES = 1 * MIB
@@ -81,8 +82,21 @@ def differences(launch: Launch, target: Target, loaded_at: float | None = None) 
     elif not found:
         found.append("its weights are not on this machine")
     if not found and launch.configuration != configuration_of(target.model):
-        found.append("it was started with other settings")
+        found.append(f"it was started with {_other_settings(launch, target)}")
     return found
+
+
+def _other_settings(launch: Launch, target: Target) -> str:
+    model, knobs = target.model, target.knobs
+    pairs = {
+        "system_prompt": (launch.endpoint.system_prompt, model.system_prompt),
+        "api_key_env": (launch.endpoint.api_key_env, model.api_key_env),
+        "host": (launch.knobs.host, knobs.host),
+        "port": (launch.knobs.port, knobs.port),
+        **{f"env.{name}": (launch.env.get(name), value) for name, value in model.env.items() if not is_secret(name)},
+    }
+    keys = [key for key, (then, now) in pairs.items() if then != now]
+    return f"another {listed(keys)}" if keys else "other settings"
 
 
 def _contents(weights: Bundle) -> list[tuple[str, int, str | None]]:

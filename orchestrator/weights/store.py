@@ -4,11 +4,13 @@ OWNER/REPO/COMMIT/NAME      a hard link, wherever two commits or another tool's 
 OWNER/REPO/.partial/SHA256  a download under way, which no new commit disturbs
 """
 
-import hashlib
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from orchestrator import settings
 from orchestrator.errors import Failure
@@ -17,7 +19,7 @@ from orchestrator.progress import Progress
 from orchestrator.runs.locks import locked
 from orchestrator.runs.records import fingerprint
 from orchestrator.units import GIB, format_bytes
-from orchestrator.weights import listings, other_caches
+from orchestrator.weights import listings, other_caches, verified
 from orchestrator.weights.files import WeightFile, Weights, has_size
 from orchestrator.weights.partial import PartialFile
 
@@ -77,7 +79,8 @@ def _own_places(repo: str, file: WeightFile) -> list[Path]:
 
 def same_file_elsewhere(file: WeightFile) -> Path | None:
     """A copy that we verified when it came, whose header therefore need not be fetched."""
-    return next((path for path in _listed_places(file) if has_size(path, file.size_bytes)), None)
+    copies = (path for path in _listed_places(file) if has_size(path, file.size_bytes))
+    return next((path for path in copies if not verified.was_replaced(path)), None)
 
 
 def likely_copies(weights: Weights, file: WeightFile) -> list[Path]:
@@ -98,6 +101,13 @@ def _bytes_left(weights: Weights, file: WeightFile) -> int:
 
 def fetch_missing(weights: Weights, progress: Progress) -> Weights:
     """Make the files whole, and only then hold the model at this commit, so that a failed pull moves nothing."""
+    if wrong := _first_wrong_file(weights, progress):
+        own_folder = folder_of(str(weights.repo), str(weights.revision))
+        if weights.folder == own_folder:
+            message = f"{wrong} is not the file that {weights.repo} has there: its sha256 differs."
+            raise Failure("checksum_mismatch", message, "Delete it, or move it and name it as file if it is yours.")
+        progress.warn(f"{wrong} does not have its sha256, so it is not used")
+        return fetch_missing(replace(weights, folder=own_folder), progress)
     if weights.missing:
         with locked(lock_name(str(weights.repo)), f"downloading {weights.repo}", progress):
             for file in weights.missing:
@@ -107,8 +117,20 @@ def fetch_missing(weights: Weights, progress: Progress) -> Weights:
                 from orchestrator.weights import hub
 
                 hub.fetch(weights, file, partial_path(weights, file), progress)
+                verified.remember(weights.folder / file.name, file.sha256)
     listings.hold(weights)
     return weights
+
+
+def _first_wrong_file(weights: Weights, progress: Progress) -> Path | None:
+    """Among those that are here and that we have not yet read, or that have been written to since."""
+    for file, path in zip(weights.files, weights.paths, strict=True):
+        if file.sha256 and weights.has(file) and not verified.is_known(path, file.sha256):
+            progress.working(f"verifying {file.name}")
+            if not verified.reads_as(path, file.sha256):
+                return path
+            verified.remember(path, file.sha256)
+    return None
 
 
 def _adopt(weights: Weights, file: WeightFile, progress: Progress) -> None:
@@ -116,11 +138,11 @@ def _adopt(weights: Weights, file: WeightFile, progress: Progress) -> None:
     # Each is read, since a name proves nothing: a user who deletes a damaged file must not get it back.
     for copy in {path.stat().st_ino: path for path in likely_copies(weights, file)}.values():
         progress.working(f"verifying {file.name}, which is already at {copy.parent}")
-        with suppress(PermissionError), copy.open("rb") as stream:
-            if hashlib.file_digest(stream, "sha256").hexdigest() == file.sha256:
-                _link(copy.resolve(), weights.folder / file.name)
-                PartialFile(partial_path(weights, file), file.size_bytes).discard()
-                return
+        if os.access(copy, os.R_OK) and verified.reads_as(copy, file.sha256):
+            _link(copy.resolve(), weights.folder / file.name)
+            verified.remember(weights.folder / file.name, file.sha256)
+            PartialFile(partial_path(weights, file), file.size_bytes).discard()
+            return
     for begun in map(released_partial, _own_places(str(weights.repo), file) if file.sha256 else []):
         if begun.is_file() and not partial_path(weights, file).exists():
             PartialFile(partial_path(weights, file), file.size_bytes).begin_with(begun)

@@ -85,7 +85,7 @@ def test_quoted_markers_are_text_and_the_real_ones_still_work(quoted):
 def test_a_note_in_a_region_moves_below_it_once_and_a_formatters_padding_is_no_note():
     card = updated(blank_card("m"), 1)
     noted = updated(card.replace("- m: verdict 1", "My doubts.\n\n- m: verdict 1"), 1, 2)
-    assert "<!-- /orchestrator:status -->\n\nMy doubts.\n" in noted
+    assert "of the section above:*\n\nMy doubts.\n" in noted.partition("<!-- /orchestrator:status -->")[2]
     assert "verdict 1" not in noted
     assert updated(card.replace(" | ", "   |  ").replace("---", "------"), 1, 2) == updated(card, 1, 2)
 

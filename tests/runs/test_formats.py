@@ -81,7 +81,7 @@ def test_what_a_person_added_to_a_format_1_table_is_kept(project, stored):
     card.write_text(edited.replace("| Layers | 30 |", "| Layers | 30 |\n| Licence | Apache 2.0 |"))
     project.run("card")
     assert "61.3 (fan was off)" in card.read_text()
-    assert "| Licence | Apache 2.0 |" in card.read_text()
+    assert "| Licence | Apache 2.0 |" in regions.bodies(card.read_text())["identity"]
 
 
 def test_a_format_1_server_record_is_read_by_status_log_and_stop(project, stored):

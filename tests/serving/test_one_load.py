@@ -33,7 +33,7 @@ def rebuild(project):
         (lambda project: (project.path / "adapter.gguf").write_text("other"), "adapter.gguf has changed"),
         (rebuild, "llama-server has changed"),
         (lambda project: project.model("fake", ctx_size=4096), "runs with -c 8192, and the entry has -c 4096"),
-        (lambda project: project.model("fake", system_prompt="Be brief."), "other settings"),
+        (lambda project: project.model("fake", system_prompt="Be brief."), "another system_prompt"),
     ],
     ids=["weights", "adapter", "engine", "flag", "other key"],
 )

@@ -126,3 +126,18 @@ def test_offline_another_repository_or_revision_is_not_taken_for_the_one_that_is
     assert project.error("fit", "fake", code=3)["cause"] == "hub_unreachable"
     into_hub_cache(project, remote, "a" * 40)
     assert project.error("fit", "fake", "--set", f"revision={'b' * 40}", code=3)["cause"] == "hub_unreachable"
+
+
+def test_a_wrong_file_under_the_right_commit_of_the_hub_cache_is_not_served(project, hub, remote):
+    theirs = filled(into_hub_cache(project, remote, hub.commits["org/m"]), seed=4)
+    assert pull(project).read_bytes() == remote.read_bytes()
+    assert not served_path(project).samefile(theirs)
+
+
+def test_a_persons_file_in_place_of_a_download_is_neither_credited_to_the_hub_nor_pruned(project, remote):
+    path = pull(project)
+    shutil.move(other_weights(project), path)
+    assert project.error("serve", "fake", code=3)["cause"] == "checksum_mismatch"
+    project.model("fake", repo=None, quant=None, file=remote)
+    project.run("prune", "--yes")
+    assert path.exists()

@@ -18,7 +18,7 @@ from orchestrator.app.steps import STEPS
 from orchestrator.engines.pins import store as engines
 from orchestrator.runs.folders import EntryFolder, RunFolder
 from orchestrator.runs.locks import is_locked
-from orchestrator.weights import convert, listings, store
+from orchestrator.weights import convert, listings, store, verified
 from orchestrator.weights.choose import shard_names
 from orchestrator.weights.files import has_size
 
@@ -98,14 +98,14 @@ def _item(kind: Kind, name: str, folder: Path, files: list[Path], needed: Needed
 
 
 def _downloads(needed: Needed) -> Iterator[Item]:
-    """A file is ours if the hub listed it there, with that size."""
+    """A file is ours if the hub listed it there with that size, and no one has written to it since."""
     recorded = listings.everything_recorded()
     for repo, folder in store.commit_folders():
         listing = recorded.get(folder.name) or listings.recorded(repo, None)  # the first release kept only the newest
         models = defaultdict(list)
         for file in listing.files if listing else ():
             path, begun = folder / file.name, store.released_partial(folder / file.name)
-            if has_size(path, file.size_bytes):
+            if has_size(path, file.size_bytes) and not verified.was_replaced(path):
                 models[Path(shard_names(file.name)[0]).name if path.suffix == ".gguf" else "safetensors"].append(path)
             if begun.is_file():
                 yield _item("partial", f"{repo} {path.name}", folder, [begun], needed, store.lock_name(repo))

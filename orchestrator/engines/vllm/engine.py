@@ -58,9 +58,7 @@ class Vllm(Engine):
         return bundle
 
     def pull(self, bundle: Bundle, progress: Progress) -> Bundle:
-        for part in bundle.parts:
-            fetch_missing(part, progress)
-        return bundle
+        return Bundle(*(fetch_missing(part, progress) for part in bundle.parts))
 
     def size(self, bundle: Bundle, installation: Installation | None, box: Box = NO_CARDS) -> Sizing:
         return sizing.size(self.model, bundle, argv.serve_flags(self.model, bundle))

@@ -8,6 +8,7 @@ from orchestrator.reports.cards import seal
 from orchestrator.reports.cards.quoting import ends_in_open_fence, without_quotes
 
 _MARKER = re.compile(r"<!-- (/?)orchestrator:(\w+) -->")
+_MOVED = "*Written by hand in an earlier version of the section above:*"
 
 
 def marked(name: str, body: str) -> str:
@@ -49,6 +50,6 @@ def rewritten(text: str, renderers: Mapping[str, Callable[[str], str]], newline:
         old = old_bodies[name]
         body, theirs = seal.resealed(old, renderers[name](old))
         if body != old:
-            new = f"\n\n{body}\n\n{closing[0]}" + (f"\n\n{theirs}\n" if theirs else "")
+            new = f"\n\n{body}\n\n{closing[0]}" + (f"\n\n{_MOVED}\n\n{theirs}\n" if theirs else "")
             text = text[: opening.end()] + new.replace("\n", newline) + text[closing.end() :]
     return text

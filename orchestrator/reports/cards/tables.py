@@ -75,9 +75,11 @@ def identity(history: History, old: str) -> str:
         "Layers": found.layers,
         "Experts": found.experts and f"{found.experts}, of which {found.experts_used} are active",
         "Native context": found.native_ctx and f"{found.native_ctx:,}",
-        "Licence": found.licence or "unknown",
+        "Licence": found.licence,
     }
     rows = [markdown.table_row(fact) for fact in facts.items() if fact[1]]
+    if not found.licence:  # a person may know it
+        rows += re.findall(r"^\| Licence +\|.*", old, re.MULTILINE)[:1] or [markdown.table_row(("Licence", "unknown"))]
     return markdown.table((_IDENTITY, f"Run {run.citation}"), rows)
 
 
