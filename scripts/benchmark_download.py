@@ -47,7 +47,7 @@ def _from_nothing(project: Any, argv: Sequence[object]) -> Cost:
     os.sync()  # so that no turn pays for the writes of the one before
     cost = cost_of(argv, project, sample_s=0.1)
     if cost.exit_code:
-        raise SystemExit(f"{argv} failed")
+        raise SystemExit(f"{argv} failed: {cost.stdout}")
     return cost
 
 
@@ -60,6 +60,7 @@ def main() -> None:
     with scratch_project() as project:
         size_bytes = _publish(project, hub, options.layers)
         project.env |= {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "HF_HOME": str(project.path / "hf")}
+        project.tables["models"].clear()  # the default pair has keys that the first release refuses
         project.model("m", engine="cpu", repo="org/m", ctx_size=512)
         ours, one_stream = [*COMMAND, "pull", "m"], _released(project.path / "release")
         print(f"{size_bytes / 1e6:,.0f} MB; each time is a whole command, and a pull includes its fit.")

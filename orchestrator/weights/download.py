@@ -25,6 +25,7 @@ CONNECTIONS = 12
 _SMALLEST_SPAN_BYTES, _LARGEST_SPAN_BYTES = 4 * MIB, 64 * MIB
 _SPANS_A_CONNECTION = 4
 _SAVE_EVERY_S = 0.5
+_BATCH_READS = 8  # of up to 64 KiB each
 _TRIES = 6
 _OUTAGE_S = 1800  # how long a download that has been moving waits for the network to come back
 _HINT = "Try again. If it differs again, the file has changed at its source: find out why before you trust it."
@@ -79,6 +80,7 @@ class _Transfer:
         self._waiting = iter([span for span in partial.spans if not span.is_done])
         self._errors: queue.SimpleQueue[Exception] = queue.SimpleQueue()
         self._finished = threading.Event()
+        self._writing = threading.Lock()
         self._started_at, self._bytes_before = time.monotonic(), partial.done_bytes
         self._moved_at: float | None = None
         self._quiet_until = 0.0
@@ -186,19 +188,36 @@ class _Transfer:
         position = span.position
         with self._partial.path.open("r+b") as file:
             file.seek(position)
-            for data in body:
+            for data in _in_batches(body):
                 if self._finished.is_set():
                     return
                 if span.end is not None and position + len(data) > span.end:
                     raise Failure("checksum_mismatch", f"The server sent more of {self._name} than it has.", _HINT)
-                position += file.write(data)
-                file.flush()
+                with self._writing:  # the kernel takes one writer of a file at a time, and the others spin there
+                    position += file.write(data)
+                    file.flush()
                 self._moved_at = time.monotonic()
                 if position != span.end:  # the last bytes count only once no more follow
                     span.position = position
         if span.end not in (None, position):
             raise httpx.ReadError("the reply ended early")
         span.end = span.position = position
+
+
+def _in_batches(body: Iterator[bytes]) -> Iterator[bytes]:
+    """Few large writes cost less than many small ones. What came before a connection dropped is not lost."""
+    batch: list[bytes] = []
+    since = time.monotonic()
+    try:
+        for data in body:
+            batch.append(data)
+            if len(batch) >= _BATCH_READS or time.monotonic() - since > _SAVE_EVERY_S:
+                yield b"".join(batch)
+                batch, since = [], time.monotonic()
+    except httpx.TransportError:
+        yield from filter(None, [b"".join(batch)])
+        raise
+    yield from filter(None, [b"".join(batch)])
 
 
 def after(skipped_bytes: int, body: Iterator[bytes]) -> Iterator[bytes]:

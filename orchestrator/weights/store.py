@@ -135,10 +135,10 @@ def _first_wrong_file(weights: Weights, progress: Progress) -> Path | None:
 
 def _adopt(weights: Weights, file: WeightFile, progress: Progress) -> None:
     """Take a copy that is already on this machine, or else the start of one."""
-    # Each is read, since a name proves nothing: a user who deletes a damaged file must not get it back.
+    # A name proves nothing: a user who deletes a damaged file must not get it back.
     for copy in {path.stat().st_ino: path for path in likely_copies(weights, file)}.values():
         progress.working(f"verifying {file.name}, which is already at {copy.parent}")
-        if os.access(copy, os.R_OK) and verified.reads_as(copy, file.sha256):
+        if verified.is_known(copy, file.sha256) or (os.access(copy, os.R_OK) and verified.reads_as(copy, file.sha256)):
             _link(copy.resolve(), weights.folder / file.name)
             verified.remember(weights.folder / file.name, file.sha256)
             PartialFile(partial_path(weights, file), file.size_bytes).discard()

@@ -33,8 +33,8 @@ def remember(path: Path, sha256: str | None) -> None:
         write_record(_record(path), _as_it_is(path, sha256))
 
 
-def is_known(path: Path, sha256: str) -> bool:
-    return read_if_sound(_record(path), _Seen) == _as_it_is(path, sha256)
+def is_known(path: Path, sha256: str | None) -> bool:
+    return sha256 is not None and read_if_sound(_record(path), _Seen) == _as_it_is(path, sha256)
 
 
 def was_replaced(path: Path) -> bool:

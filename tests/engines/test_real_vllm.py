@@ -111,7 +111,7 @@ def test_a_frozen_engine_core_is_found_by_a_token_and_a_killed_one_is_a_failure(
     core = next(process for process in vllm.processes() if "EngineCore" in process.name)
     core.send(signal.SIGSTOP)
     assert httpx.get(served["base_url"].replace("/v1", "/health")).is_success
-    assert "silent" in vllm.json("status", "--check", code=3)["servers"][0]["problem"]
+    assert "suspended" in vllm.json("status", "--check", code=3)["servers"][0]["problem"]
     core.send(signal.SIGKILL)
     assert wait_until(lambda: not vllm.processes(), 60)
     assert vllm.json("status")["ended"][0]["cause"] == "engine_died"

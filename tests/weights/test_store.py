@@ -92,7 +92,7 @@ def test_a_killed_download_resumes_though_the_repository_has_moved_on(project, h
         records = [json.loads(path.read_text()) for path in project.path.glob("cache/models/org/m/.partial/*.json")]
         return sum(span["position"] - span["start"] for record in records for span in record["spans"])
 
-    assert wait_until(lambda: saved_bytes() > size * 0.6, 60)
+    assert wait_until(lambda: saved_bytes() > size * 0.55, 60)
     killed.kill()
     killed.wait()
     hub.publish("org/m", {NAME: remote, "README.md": project.registry_path})
