@@ -39,6 +39,7 @@ class Engine(ABC):
     instead_of: ClassVar[dict[str, str]] = {}  # advice for keys that it lacks
     flag_groups: ClassVar[dict[str, str]] = {}  # patterns of flags that a comparison counts as one setting
     no_sizes_hint: ClassVar[str] = ""  # for a healthy log that gives no sizes
+    work_line: ClassVar[str] = r"(?!)"  # a pattern for a line that it logs only when tokens have been computed
     takes_allowance: ClassVar[bool] = False  # whether its command line depends on the fit
 
     def __init__(self, model: Model, winning_keys: tuple[str, ...] = ()) -> None:

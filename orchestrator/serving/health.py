@@ -1,12 +1,14 @@
 """Whether a server still works. A frozen engine answers /health, and a busy one gives no token for minutes."""
 
+import re
+import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 
 from orchestrator.endpoint.address import Endpoint
 from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.vectors import embed, rerank
+from orchestrator.engines.kinds import KINDS
 from orchestrator.errors import BadInput
 from orchestrator.host import processes
 from orchestrator.host.processes import ProcessId
@@ -70,15 +72,14 @@ def is_being_measured(server: Server) -> bool:
 
 def _token_problem(server: Server) -> str | None:
     launch, log = server.launch, server.folder.server_log
-
-    def logged_bytes() -> int:
-        return log.stat().st_size if log.exists() else 0
-
-    with Client(launch.endpoint, PATIENCE_S, retries=0) as client, ThreadPoolExecutor() as pool:
-        asking = pool.submit(first_result_problem, client, launch.kind)
-        # Our own request is logged as it arrives and as it is given up. Lines in between are others' work.
-        wait([asking], PATIENCE_S * 0.1)
-        before = logged_bytes()
-        unanswered = wait([asking], PATIENCE_S * 0.8).not_done
-        is_busy = bool(unanswered) and logged_bytes() != before
-        return None if is_busy else asking.result()
+    logged_bytes = log.stat().st_size if log.exists() else 0
+    asked_at = time.monotonic()
+    with Client(launch.endpoint, PATIENCE_S, retries=0) as client:
+        problem = first_result_problem(client, launch.kind)
+    if problem and time.monotonic() - asked_at >= PATIENCE_S:
+        # A frozen engine still logs the requests that arrive, so only a line about computed tokens counts.
+        with suppress(OSError), log.open("rb") as file:
+            file.seek(logged_bytes)
+            if re.search(KINDS[launch.engine].work_line, file.read().decode(errors="replace")):
+                return None
+    return problem

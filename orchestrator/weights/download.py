@@ -92,15 +92,11 @@ class _Transfer:
                 self._start(lambda: self._fetch_spans(http))
             try:
                 return self._hash()
-            except BaseException:
-                self._finished.set()
-                saver.join()
-                with suppress(OSError):  # a full disk may be why
-                    self._partial.save()
-                raise
             finally:
                 self._finished.set()
                 saver.join()
+                with suppress(OSError):  # a full disk may be why it ends
+                    self._partial.save()
 
     def _start(self, work: Callable[[], None]) -> threading.Thread:
         def reporting_errors() -> None:

@@ -63,9 +63,10 @@ def test_run_drives_the_openai_package(real):
 @pytest.mark.parametrize("method", ["ngram", "draft"])
 def test_speculation_is_measured_against_a_control(real, tiny, method):
     speculative = {"method": method, "tokens": 4} | ({"draft": tiny.weights} if method == "draft" else {})
-    real.model("tiny", speculative=speculative, n_parallel=2 if method == "ngram" else 1)
+    real.model("tiny", speculative=speculative)
     real.shorten_gate()
-    only = "speculation,structured_overhead,structured_first_use,tools,samplers"
+    only = "spec_speedup,spec_inter_token,spec_acceptance,spec_grounded,spec_lossless,spec_methods"
+    only += ",structured_overhead,structured_first_use,tools,samplers"
     if method == "draft":  # the model drafts for itself, which doubles the time of every token
         only = "spec_acceptance,spec_methods"
     found = {d["name"]: d for d in real.json("probe", "tiny-nothink", "--only", only)["dimensions"]}

@@ -155,7 +155,7 @@ def twelve_heads():
     return subprocess.check_output([sys.executable, "-c", code], env=env, cwd=ROOT, text=True).strip()
 
 
-@pytest.mark.parametrize("ending", ["stop", "rank killed", "link dropped"])
+@pytest.mark.parametrize("ending", ["rank killed", "link dropped"])
 def test_two_nodes_answer_and_are_fully_gone_afterwards(two_nodes, twelve_heads, ending):
     two_nodes.model("v", file=twelve_heads, ctx_size=512, extra_args=[*ON_THE_CPU, "--master-port", free_port()])
     served = two_nodes.json("serve", "v-nothink")
@@ -164,10 +164,7 @@ def test_two_nodes_answer_and_are_fully_gone_afterwards(two_nodes, twelve_heads,
     )
     assert reply.json()["usage"]["completion_tokens"] == 4
     assert "rank" in Path(served["log"]).with_name("rank-1.log").read_text()
-    if ending == "stop":
-        two_nodes.run("stop")
-        assert leftovers(two_nodes) == []
-    elif ending == "link dropped":
+    if ending == "link dropped":
         for login in psutil.Process(two_nodes.sshd_pid).children(recursive=True):
             with suppress(psutil.NoSuchProcess):  # killing the first ends the others
                 if "sshd" in login.name():
@@ -185,6 +182,7 @@ def test_two_nodes_that_are_healthy_but_cannot_generate_have_failed(two_nodes):
     two_nodes.model("v", extra_args=[*ON_THE_CPU, "-pp", "2", "--master-port", free_port()], stall_timeout_s=120)
     assert two_nodes.error("serve", "v-nothink", code=3)["cause"] in ("cannot_generate", "engine_died")
     assert "Application startup complete" in next(two_nodes.state.rglob("server.log")).read_text()
+    assert leftovers(two_nodes) == []  # both ranks were running, and were stopped as `stop` does it
 
 
 def test_a_node_that_cannot_be_reached_is_named_before_anything_starts(two_nodes):

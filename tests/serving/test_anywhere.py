@@ -105,7 +105,14 @@ def test_a_check_fails_for_a_server_that_is_suspended_killed_or_not_there(projec
     assert project.error("status", "fak", "--check", code=2)["cause"] == "unknown_model"
 
 
-@pytest.mark.parametrize(("logged", "code"), [("", 3), ("prompt processing\n", 0)], ids=["frozen", "busy"])
+@pytest.mark.parametrize(
+    ("logged", "code"),
+    [
+        ("srv  log_server_r: request: GET /health 127.0.0.1 200\n", 3),
+        ("slot print_timing: id  0 | task 7 | prompt processing, n_tokens =   2048, progress = 0.02\n", 0),
+    ],
+    ids=["frozen", "busy"],
+)
 def test_a_check_tells_a_frozen_server_from_a_busy_one(project, served, monkeypatch, logged, code):
     monkeypatch.setattr(health, "PATIENCE_S", 3)
     (project.path / "stuck").write_text(logged)

@@ -78,7 +78,7 @@ def test_a_served_model_survives_its_terminal_but_not_its_supervisor(real):
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_an_engine_killed_in_the_gate_is_an_error_not_a_verdict(real, number):
     owner = real.start("gate", "tiny", "--json")
-    assert wait_until(lambda: list(real.state.rglob("gate-rows.jsonl")), 90)
+    assert wait_until(lambda: list(real.state.rglob("gate-replies.jsonl")), 90)
     next(process for process in real.processes() if process.name == "llama-server").send(number)
     assert json.loads(owner.communicate(timeout=60)[0])["error"]["cause"] == "engine_died"
     assert owner.returncode == 3

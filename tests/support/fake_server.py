@@ -29,7 +29,7 @@ def _paced(answer, name):
         if Path("log-lines").exists():  # as an engine that logs every request does over weeks
             print("\n".join(f"request {number}".ljust(1023) for number in range(int(Path("log-lines").read_text()))))
             sys.stdout.flush()
-        while Path("stuck").exists():  # "busy" in that file is for one that meanwhile works on another request
+        while Path("stuck").exists():  # it logs that file's text meanwhile
             with suppress(FileNotFoundError):
                 print(Path("stuck").read_text(), end="", flush=True)
             time.sleep(0.05)

@@ -33,6 +33,7 @@ class LlamaCpp(Engine):
     keys = argv.KEYS
     instead_of = argv.INSTEAD_OF
     flag_groups = argv.FLAG_GROUPS
+    work_line = r"\| prompt processing|\| n_decoded =| eval time ="
     no_sizes_hint = "Builds since May 2026 print sizes only with -lv 4."
 
     canonical = staticmethod(argv.canonical)

@@ -29,6 +29,7 @@ class Vllm(Engine):
     instead_of = argv.INSTEAD_OF
     flag_groups = argv.FLAG_GROUPS
     smaller_kv_types = ("fp8",)
+    work_line = r"Avg \w+ throughput: (?!0\.0 )"
     takes_allowance = True
 
     canonical = staticmethod(argv.canonical)

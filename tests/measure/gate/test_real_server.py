@@ -77,11 +77,10 @@ def test_a_split_context_fails_before_any_document(real):
 
 @pytest.mark.slow
 def test_a_few_seeds_pass_and_wrong_rope_fails_recall(tiny):
-    """The thinking-off twin has its two seeds in `test_installed`."""
-    argv = [sys.executable, "-m", "scripts.repeat_gate", "--seeds", "2", "--case", "think", "--case", "rope"]
+    argv = [sys.executable, "-m", "scripts.repeat_gate", "--seeds", "2", "--short"]
     done = subprocess.run(argv, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("2 of 2 verdicts are right") == 2
+    assert done.stdout.count("2 of 2 verdicts are right") == 3
 
 
 @pytest.mark.slow
