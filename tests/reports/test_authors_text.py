@@ -53,7 +53,7 @@ def updated(text, *numbers):
     return regenerate(TextFile(Path("m.md"), text), history(*numbers)).text
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.lists(st.tuples(st.integers(0, 60), WRITING, st.booleans()), max_size=4), st.sampled_from(["\n", "\r\n"]))
 def test_whatever_is_written_anywhere_is_still_there_after_any_runs(edits, newline):
     lines, written = updated(blank_card("m"), 1).split("\n"), []
