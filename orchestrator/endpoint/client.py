@@ -28,15 +28,17 @@ class Client:
     """A client for one endpoint, safe to share between threads.
 
     `timeout_s` is the longest that a reply may make no progress. A server that says it is busy is asked again, up to
-    `retries` times.
+    `retries` times. `key` takes the place of the one in the endpoint's variable.
     """
 
-    def __init__(self, endpoint: Endpoint, timeout_s: float = DEFAULT_TIMEOUT_S, retries: int = 3) -> None:
+    def __init__(
+        self, endpoint: Endpoint, timeout_s: float = DEFAULT_TIMEOUT_S, retries: int = 3, key: str | None = None
+    ) -> None:
         self.endpoint = endpoint
         self.timeout_s = timeout_s
         self.refused_fields: set[str] = set()  # learnt from the server's errors, and then no longer sent
         self._retries = retries
-        self._key = settings.api_key(endpoint.api_key_env)
+        self._key = key or settings.api_key(endpoint.api_key_env)
         headers = {"Accept-Encoding": "identity"}
         if self._key:
             headers["Authorization"] = f"Bearer {self._key}"

@@ -40,6 +40,7 @@ class Engine(ABC):
     flag_groups: ClassVar[dict[str, str]] = {}  # patterns of flags that a comparison counts as one setting
     no_sizes_hint: ClassVar[str] = ""  # for a healthy log that gives no sizes
     work_line: ClassVar[str] = r"(?!)"  # a pattern for a line that it logs only when tokens have been computed
+    key_variable: ClassVar[str] = ""  # the variable in which it is given its API key
     takes_allowance: ClassVar[bool] = False  # whether its command line depends on the fit
 
     def __init__(self, model: Model, winning_keys: tuple[str, ...] = ()) -> None:

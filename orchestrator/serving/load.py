@@ -40,7 +40,8 @@ def load(
     started = time.monotonic()
     progress.working(f"{name}: starting")
     server = owner.spawn(name, job)
-    wait_until_ready(server, launch, timeouts, progress)
+    key = job.env.get(KINDS[launch.engine].key_variable)  # a server that is brought back keeps its old one
+    wait_until_ready(server, launch, key, timeouts, progress)
     owner.tell(READY)
 
     observed = launch.read_log(folder.server_log)

@@ -27,9 +27,9 @@ class Timeouts(Struct, frozen=True):
     stall_s: float
 
 
-def wait_until_ready(server: Server, launch: Launch, timeouts: Timeouts, progress: Progress) -> None:
+def wait_until_ready(server: Server, launch: Launch, key: str | None, timeouts: Timeouts, progress: Progress) -> None:
     load = _Load(server, launch, progress)
-    with Client(launch.endpoint, timeouts.stall_s, retries=0) as client:
+    with Client(launch.endpoint, timeouts.stall_s, retries=0, key=key) as client:
         while not is_healthy(client):
             if not server.supervisor.alive:
                 raise server.failure()

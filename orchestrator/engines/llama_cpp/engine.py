@@ -34,6 +34,7 @@ class LlamaCpp(Engine):
     instead_of = argv.INSTEAD_OF
     flag_groups = argv.FLAG_GROUPS
     work_line = r"\| prompt processing|\| n_decoded =| eval time ="
+    key_variable = "LLAMA_API_KEY"
     no_sizes_hint = "Builds since May 2026 print sizes only with -lv 4."
 
     canonical = staticmethod(argv.canonical)
@@ -125,7 +126,7 @@ class LlamaCpp(Engine):
             warnings.append(f"the engine also reads {path}, which sets {', '.join(settings) or 'nothing'}")
             public = {key: value for key, value in settings.items() if not re.search("key|token", key.lower())}
             tuning |= {f"config.ini {key}": f"config.ini: {key} = {value}" for key, value in public.items()}
-        key_variables = {"LLAMA_API_KEY": model.api_key_env} if model.api_key_env else {}
+        key_variables = {self.key_variable: model.api_key_env} if model.api_key_env else {}
         return Invocation(
             program=install.SERVER,
             ranks=[Rank(flags.words, install.own_variables(model), tuple(key_variables))],

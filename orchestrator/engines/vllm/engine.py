@@ -30,6 +30,7 @@ class Vllm(Engine):
     flag_groups = argv.FLAG_GROUPS
     smaller_kv_types = ("fp8",)
     work_line = r"Avg \w+ throughput: (?!0\.0 )"
+    key_variable = "VLLM_API_KEY"
     takes_allowance = True
 
     canonical = staticmethod(argv.canonical)
@@ -75,7 +76,7 @@ class Vllm(Engine):
             arguments += ["--nnodes", str(len(model.nodes))]
             if "--master-addr" not in flags:
                 arguments += ["--master-addr", nodes.head_address(model)]
-        key_variables = {"VLLM_API_KEY": model.api_key_env} if model.api_key_env else {}
+        key_variables = {self.key_variable: model.api_key_env} if model.api_key_env else {}
         budget, warnings = knobs.reasoning_budget, []
         if "--gpu-memory-utilization" in flags:
             warnings.append("extra_args sets the memory utilisation, so vLLM's start-up check is not the fit's")
@@ -86,7 +87,7 @@ class Vllm(Engine):
             ranks=self._ranks(arguments, tuple(key_variables)),
             reads=paths_read(model, bundle, knobs.template_file),
             tuning=flags.tuning("--served-model-name"),
-            unset=("VLLM_API_KEY",),
+            unset=(self.key_variable,),
             key_variables=key_variables,
             request_fields={} if budget is None else {"thinking_token_budget": budget},
             warnings=warnings,
