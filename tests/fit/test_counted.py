@@ -112,6 +112,18 @@ def test_a_drafter_that_cannot_load_alone_is_a_stated_allowance(real, tiny):
     assert "allowance" in fit["notes"][0]
 
 
+def test_a_dry_run_whose_log_is_cut_short_is_run_again(real, tiny):
+    """The real tool, with its log cut as a busy machine cuts it: five times, before the last size."""
+    whole = real.json("fit", "tiny")["compute_mib"]
+    (real.path / "llama-server").symlink_to(f"{tiny.bin_dir}/llama-server")
+    tool = f'"{tiny.bin_dir}/llama-fit-params" "$@"'
+    cut = f'echo >>cuts; [ $(wc -l <cuts) -gt 5 ] || {{ {tool} 2>&1 | sed "/compute buffer/,\\$d" >&2; exit; }}'
+    (real.path / "llama-fit-params").write_text(f'#!/bin/sh\nif [ "$1" = -m ]; then {cut}; fi\nexec {tool}\n')
+    (real.path / "llama-fit-params").chmod(0o755)
+    real.engine("cpu", bin_dir=real.path)
+    assert real.json("fit", "tiny")["compute_mib"] == whole
+
+
 def test_mtp_keeps_a_state_for_each_of_three_tokens_unless_told_otherwise(project):
     shape = {"block_count": 5, "nextn_predict_layers": 1, "embedding_length": 4096, "vocab_size": 1024}
     shape |= {"attention.head_count": 32, "ssm.inner_size": 4096, "ssm.state_size": 128, "ssm.conv_kernel": 4}

@@ -25,6 +25,8 @@ from orchestrator.weights.files import Weights
 from orchestrator.weights.read import shard_headers
 
 _ATTEMPTS = 4  # the tool aborts on a model that it cannot load, and an abort sometimes loses the line that says why
+_ATTEMPTS_AT_THE_LOG = 8
+_AFTER_THE_SIZES = "graph nodes"
 _NOT_FOR_SIZING = ("-m", "-md", "-c", "-np", "-lv", "--fit", "--log-file", "--log-disable", "--load-mode", "--mlock")
 _DEVICE_TOTALS = re.compile(r"^(\S+) (\d+) (\d+) \d+[ \r]*$", re.MULTILINE)
 
@@ -92,7 +94,7 @@ def _stand_in(weights: Weights) -> Iterator[Path | None]:
 
 def _run(argv: list[str], model: Model, estimate: Sizing) -> Places:
     for _ in range(_ATTEMPTS):
-        output = tools.capture(argv, without_implied(environment_of(model)), timeout_s=300, cwd=model.folder)
+        output = _whole_output(argv, model)
         facts = log.read_dry_run(output.stderr)
         if facts.compute_mib is not None:
             return _places(facts, output.stdout, estimate)
@@ -100,6 +102,15 @@ def _run(argv: list[str], model: Model, estimate: Sizing) -> Places:
             raise Failure(str(facts.cause), str(facts.summary), facts.fix, said=facts.said)
     hint = "Correct what it names. If the server itself takes these flags, launch with --force."
     raise Failure("dry_run_failed", "its dry run gave no sizes", hint, said=facts.said or clean(output.last_line))
+
+
+def _whole_output(argv: list[str], model: Model) -> tools.Output:
+    """The tool exits without waiting for the thread that writes its log, so on a busy box the log may be cut short."""
+    for _ in range(_ATTEMPTS_AT_THE_LOG):
+        output = tools.capture(argv, without_implied(environment_of(model)), timeout_s=300, cwd=model.folder)
+        if output.exit_code or _AFTER_THE_SIZES in output.stderr:
+            break
+    return output
 
 
 def _places(facts: LogFacts, printed: str, estimate: Sizing) -> Places:
