@@ -77,7 +77,7 @@ def test_speculation_is_measured_against_a_control(real, tiny, method):
         assert "ngram" in found["spec_speedup"]["detail"]
         assert set(found["samplers"]["figures"].values()) == {"acts"}
         real.run("card", "tiny")
-        assert "| spec_speedup | measured |" in (real.path / "cards/tiny.md").read_text()
+        assert "| spec_lossless | measured | no loss found" in (real.path / "cards/tiny.md").read_text()
 
 
 @pytest.mark.builds
