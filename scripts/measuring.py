@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from tests.support.project import COMMAND, TEST_CACHE, Project, pull_default_model
 
@@ -36,7 +37,8 @@ def scratch_project() -> Iterator[Any]:
         project.env |= {"LOCAL_LLM_CACHE_DIR": f"{folder}/cache", "LOCAL_LLM_STATE_DIR": str(project.state)}
         project.use(tiny)
         try:
-            yield project
+            with mock.patch.dict(os.environ, project.env):
+                yield project
         finally:
             project.close()
 
