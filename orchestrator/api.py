@@ -19,7 +19,7 @@ from typing import cast
 
 from msgspec import structs
 
-from orchestrator.app import cards, measuring, servers
+from orchestrator.app import baselines, cards, measuring, servers
 from orchestrator.app import fit as fitting
 from orchestrator.app import smoke as smoking
 from orchestrator.app.plan import Remote, Request
@@ -170,4 +170,6 @@ def _differences(settings: GateSettings | None, own: GateSettings) -> Overrides:
     given = structs.asdict(settings or own)
     if given["suites"] != own.suites:  # a program's paths start at its working folder, and not at the registry
         given["suites"] = [str(Path(path).absolute()) for path in given["suites"]]
+    if given["baseline"] and given["baseline"] != own.baseline:
+        given["baseline"] = baselines.from_here(str(given["baseline"]))
     return {f"gate.{key}": value for key, value in given.items() if value != getattr(own, key)}

@@ -25,10 +25,12 @@ def claims_of(target: Target, launch: Launch) -> Claims:
         uses_gpu=target.engine.uses_gpu(seen),
         reread_tokens=launch.sizing.reread_tokens,
         memory_floor_mib=target.model.memory_floor_mib,
+        span_tokens=launch.sizing.span_tokens,
+        configuration=_configuration_parts(target, launch),
     )
 
 
-def configuration_parts(target: Target, launch: Launch) -> dict[str, str]:
+def _configuration_parts(target: Target, launch: Launch) -> dict[str, str]:
     """The launch in named parts, each of which `compare` counts as one difference."""
     parts = {
         "box": launch.box.name,

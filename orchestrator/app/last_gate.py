@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from orchestrator.app.session import Session
 from orchestrator.measure.gate.checks import NAMES
 from orchestrator.measure.gate.result import GateResult
-from orchestrator.registry.fingerprint import suites_of
+from orchestrator.registry.fingerprint import baseline_of, suites_of
 from orchestrator.runs.records import fingerprint, read_if_sound, write_record
 from orchestrator.serving.server import Server
 
@@ -43,4 +43,5 @@ def _about(session: Session, server: Server) -> str:
     files = [path.stat() for path in server.launch.weights.paths if path.exists()]
     weights = [(file.st_ino, file.st_size, file.st_mtime_ns) for file in files]
     settings = replace(session.settings, keep_going=False)
-    return fingerprint(server.supervisor, server.process.engine, weights, settings, suites_of(settings), NAMES)
+    held_to = settings, suites_of(settings), baseline_of(settings), NAMES
+    return fingerprint(server.supervisor, server.process.engine, weights, held_to)

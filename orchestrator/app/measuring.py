@@ -1,18 +1,21 @@
-"""gate, eval, bench, probe and run: each is a run on one target, whose error is raised."""
+"""gate, baseline, eval, bench, probe and run: each is a run on one target, whose error is raised."""
 
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
+from orchestrator.app import baselines
 from orchestrator.app.execution import Execution
-from orchestrator.app.plan import Plan, Remote, Request, Verb
+from orchestrator.app.plan import Plan, Recording, Remote, Request, Verb
 from orchestrator.app.project import Project
 from orchestrator.app.results import RunResult
 from orchestrator.app.runs import open_run
+from orchestrator.app.steps.baseline import require_free
 from orchestrator.app.tool import Tool
 from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.listing import only_model
+from orchestrator.errors import BadInput, OrchestratorError
 from orchestrator.measure.bench.grid import PRESETS, Grid
 from orchestrator.measure.probe.dimensions import select
 from orchestrator.progress import Progress
@@ -24,6 +27,22 @@ def gate(
     project: Project, request: Request, progress: Progress, *, junit: Path | None = None, server: Server | None = None
 ) -> RunResult:
     return _run_one(project, request.plan(Verb.GATE, gate=True), progress, junit=junit, server=server)
+
+
+def baseline(
+    project: Project, request: Request, progress: Progress, out: Path | None, depth: int | None, overwrite: bool
+) -> RunResult:
+    if request.remote and not out:
+        raise BadInput("usage", "A server at a URL has no entry to name its baseline after.", "Add --out FILE.")
+    path = out.expanduser().absolute() if out else baselines.file_for(project, request.names[0])
+    recording = Recording(str(path), depth, overwrite)
+    require_free(recording)
+    try:
+        return _run_one(project, request.plan(Verb.BASELINE, gate=True, recording=recording), progress)
+    except OrchestratorError as error:
+        if error.cause == "port_taken" and "--replace" in (error.hint or ""):  # which here is about the file
+            error.hint = "Stop that server first, with `orchestrator stop`."
+        raise
 
 
 def evaluate(project: Project, request: Request, progress: Progress, *, resume: bool = False) -> RunResult:
@@ -44,7 +63,8 @@ def bench(
     """An entry is always gated first, and a server at a URL only with `gate_url`."""
     if grid is None and not resume:  # a resumed run keeps its own
         grid = PRESETS["quick"]
-    plan = request.plan(Verb.BENCH, gate=gate_url or request.regate or not request.remote, grid=grid)
+    asks_for_a_gate = gate_url or request.regate or "baseline" in request.gate_overrides
+    plan = request.plan(Verb.BENCH, gate=asks_for_a_gate or not request.remote, grid=grid)
     result = _run_one(project, plan, progress, resume=resume, server=server)
     measured = result.entries[0].steps.get("bench")
     if out and measured:

@@ -23,6 +23,7 @@ class Verb(StrEnum):
     BENCH = auto()
     PROBE = auto()
     RUN = auto()
+    BASELINE = auto()
 
 
 class Remote(Struct, frozen=True, kw_only=True):
@@ -39,6 +40,14 @@ class Remote(Struct, frozen=True, kw_only=True):
         return replace(self, hosted=hosted, speculative=speculative)
 
 
+class Recording(Struct, frozen=True):
+    """A baseline that is to be made."""
+
+    file: str
+    depth: int | None = None
+    overwrite: bool = False
+
+
 class Request(Struct, frozen=True, kw_only=True):
     """What to work on, and how: registry entries by name, or a server that someone else started."""
 
@@ -51,7 +60,7 @@ class Request(Struct, frozen=True, kw_only=True):
     start: StartOptions = StartOptions()
 
     def plan(self, verb: Verb, **steps: Any) -> "Plan":
-        ignore_gate = verb is not Verb.GATE and (self.ignore_gate or self.start.force)
+        ignore_gate = verb not in (Verb.GATE, Verb.BASELINE) and (self.ignore_gate or self.start.force)
         return Plan(**asdict(replace(self, ignore_gate=ignore_gate)), verb=verb, **steps)
 
 
@@ -63,6 +72,7 @@ class Plan(Request, frozen=True, kw_only=True):
     eval: bool = False
     grid: Grid | None = None
     probe: list[str] = []
+    recording: Recording | None = None
 
     @property
     def entry_names(self) -> list[str]:

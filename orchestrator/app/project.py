@@ -56,7 +56,9 @@ class Project:
         self.is_above = own is not None and given is None and self.path.parent != Path.cwd()
         registry = None if self.packaged else self.path
         self.state = StateFolder(settings.state_dir(registry and registry.parent).resolve(), registry)
-        self.cards = (self.state.path if self.packaged else self.path.parent) / "cards"
+        folder = self.state.path if self.packaged else self.path.parent
+        self.cards = folder / "cards"
+        self.baselines = folder / "baselines"
 
     @classmethod
     def of(cls, state: StateFolder) -> "Project":

@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from orchestrator import settings
+from orchestrator.app.baselines import with_its_baseline
 from orchestrator.app.plan import Plan
 from orchestrator.app.project import Project, vocabulary
 from orchestrator.app.run_record import Run, read_run
@@ -19,7 +20,7 @@ from orchestrator.errors import BadInput, Failure
 from orchestrator.host import processes, tools
 from orchestrator.measure.gate import checks
 from orchestrator.measure.suites.own.file import read_cases
-from orchestrator.registry.fingerprint import configuration_of, portable_configuration_of, suites_of
+from orchestrator.registry.fingerprint import baseline_of, configuration_of, portable_configuration_of, suites_of
 from orchestrator.registry.overrides import gate_of_a_url
 from orchestrator.registry.schema import VECTOR_KINDS, GateSettings
 from orchestrator.runs.folders import RunFolder, StateFolder
@@ -63,6 +64,8 @@ def subjects_of(project: Project, plan: Plan) -> list[Subject]:
             gate = target.model.gate
         gate = _with_flags(gate, plan.gate_overrides)
         checks.validate(gate)
+        if any(step.is_gate for step in steps_of(plan)) or plan.probe:
+            gate = with_its_baseline(project, plan, name if target else None, gate)
         read_cases(gate.suites)
         verb_needs_text = any(step.needs_text and step.name == plan.verb for step in steps_of(plan))
         if target and target.model.kind in VECTOR_KINDS and verb_needs_text:
@@ -153,7 +156,8 @@ def detach(project: Project, run: OpenRun, junit: Path | None) -> int:
 
 def _fingerprints(subjects: list[Subject]) -> dict[str, str]:
     entries = {one.name: configuration_of(one.target.model, with_gate=True) for one in subjects if one.target}
-    return entries | {f"{one.name}'s suites": suites_of(one.settings) for one in subjects if one.settings.suites}
+    entries |= {f"{one.name}'s suites": suites_of(one.settings) for one in subjects if one.settings.suites}
+    return entries | {f"{one.name}'s baseline": baseline_of(one.settings) for one in subjects if one.settings.baseline}
 
 
 def _me() -> tuple[int, str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from msgspec import structs
 
-from orchestrator.app.claims import claims_of, configuration_parts
+from orchestrator.app.claims import claims_of
 from orchestrator.app.plan import Plan, Remote
 from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.facts import read_facts
@@ -71,7 +71,7 @@ class Session:
             configuration={"url": endpoint.base_url, "model": endpoint.model},
             gate=GateSummary.of(gate) if gate else None,
         )
-        if self.server and self.target:
+        if self.server:
             launch = self.server.launch
             handover = structs.replace(
                 handover,
@@ -80,7 +80,7 @@ class Session:
                 engine_pin=launch.pin,
                 weights=launch.identity.checkpoint,
                 flags=launch.argv[1:],
-                configuration=configuration_parts(self.target, launch),
+                configuration=self.remote.claims.configuration,
             )
         self.handover = handover.sealed()
         write_record(self.folder.endpoint, self.handover)

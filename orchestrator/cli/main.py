@@ -8,7 +8,7 @@ import typer
 from typer.core import TyperGroup
 
 from orchestrator.cli import endings
-from orchestrator.cli.verbs import cards, filings, fit, measure, records, registry, servers, smoke
+from orchestrator.cli.verbs import baseline, cards, filings, fit, measure, records, registry, servers, smoke
 from orchestrator.errors import BadInput
 
 _GROUPS: dict[str, dict[str, Callable[..., int]]] = {
@@ -24,6 +24,7 @@ _GROUPS: dict[str, dict[str, Callable[..., int]]] = {
     },
     "Measuring": {
         "gate": measure.gate,
+        "baseline": baseline.baseline,
         "eval": measure.evaluate,
         "bench": measure.bench,
         "compare": measure.compare,
@@ -40,7 +41,7 @@ class _Grouped(TyperGroup):
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         for title, verbs in _GROUPS.items():
             with formatter.section(title):
-                formatter.write_dl([(name.ljust(7), self.commands[name].get_short_help_str(70)) for name in verbs])
+                formatter.write_dl([(name.ljust(8), self.commands[name].get_short_help_str(70)) for name in verbs])
 
 
 def _print_version(wanted: bool) -> None:

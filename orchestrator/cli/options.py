@@ -62,6 +62,7 @@ MaxTokens = Annotated[int | None, _count("--max-tokens", "The limit on each answ
 Advisory = Annotated[list[str] | None, _flag("--advisory", "Checks that only warn.", "A,B")]
 Require = Annotated[list[str] | None, _flag("--require", "Checks that must pass, not warn or be skipped.", "A,B")]
 Suites = Annotated[list[Path] | None, _flag("--suite", "Your own cases, as JSON Lines; repeatable.", "FILE")]
+Baseline = Annotated[str | None, _flag("--baseline", "What `fidelity` holds the server to.", "NAME|FILE")]
 KeepGoing = Annotated[bool, _flag("--keep-going", "Read the long documents though a check has already failed.")]
 Regate = Annotated[bool, _flag("--regate", "Gate the server again, though this process has passed.")]
 JsonSchema = Annotated[bool, _flag("--json-schema", "Hold answers to a JSON schema.")]

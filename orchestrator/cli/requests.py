@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from orchestrator.app import baselines
 from orchestrator.app.plan import Remote, Request
 from orchestrator.cli import options as o
 from orchestrator.endpoint.address import endpoint_at
@@ -50,6 +51,8 @@ def request_from(
         given[key] = o.words(",".join(given[key]))
     if "suites" in given:  # as text that holds wherever the run is resumed from
         given["suites"] = [str(path.expanduser().absolute()) for path in given["suites"]]
+    if "baseline" in given:
+        given["baseline"] = baselines.from_here(given["baseline"])
     if "corpus" in given and given["corpus"] not in SUITES:
         raise BadInput("usage", f"There is no corpus {given['corpus']}.", did_you_mean(given["corpus"], SUITES))
     return Request(

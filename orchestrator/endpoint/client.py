@@ -109,10 +109,13 @@ class Client:
         reply = reader.finish(deadline.elapsed_ms())
         if deadline.passed and reply.error:  # whatever else was seen came of cutting the connection
             reply.error_kind, reply.error = ErrorKind.TIMEOUT, f"the reply had not ended after {deadline.limit_s:g} s"
-        if self._key:
-            reply.error = reply.error and reply.error.replace(self._key, "[key]")
-            reply.raw = reply.raw and reply.raw.replace(self._key, "[key]")
+        reply.error = reply.error and self.without_key(reply.error)
+        reply.raw = reply.raw and self.without_key(reply.raw)
         return reply
+
+    def without_key(self, text: str) -> str:
+        """A server may quote the key in an error."""
+        return text.replace(self._key, "[key]") if self._key else text
 
     def _open(self, url: str, body: object, deadline: Deadline) -> AbstractContextManager[httpx.Response]:
         silence_s = min(self.timeout_s, deadline.limit_s)

@@ -2,6 +2,7 @@
 
 import re
 from enum import StrEnum
+from pathlib import PureWindowsPath
 from typing import Any
 from urllib.parse import quote
 
@@ -40,6 +41,15 @@ class ServerFacts(Struct, frozen=True, kw_only=True):
     kv_pool_tokens: int | None = None
     block_tokens: int | None = None
     chat_template: str | None = None
+
+    @property
+    def context_tokens(self) -> int:
+        """What a request may fill. A server that does not say is taken to have room."""
+        return self.ctx_per_slot or 2**20
+
+    @property
+    def weights_name(self) -> str | None:
+        return self.model_path and PureWindowsPath(self.model_path).name  # which takes either kind of slash
 
 
 class DraftCounters(Struct, frozen=True):
@@ -136,11 +146,17 @@ def _ask_engine(client: Client, path: str, body: dict[str, Any]) -> dict[str, An
     return client.ask_json(path, body) or client.ask_json(_upstream(client, path), body)
 
 
-def tokenize(client: Client, text: str) -> list[int] | None:
-    # llama.cpp reads `content` and vLLM reads `prompt`; each ignores the other.
-    found = _ask_engine(client, "/tokenize", {"content": text, "prompt": text, "add_special_tokens": False})
-    tokens = found.get("tokens")
+def tokenize(client: Client, text: str, *, opens_prompt: bool = False) -> list[int] | None:
+    """`opens_prompt` is for text from `render_prompt`, in which llama.cpp leaves the BOS to its tokenizer."""
+    for_llama_cpp = {"content": text, "add_special": opens_prompt}
+    for_vllm = {"prompt": text, "add_special_tokens": False}
+    tokens = _ask_engine(client, "/tokenize", for_llama_cpp | for_vllm).get("tokens")
     return tokens if isinstance(tokens, list) and tokens else None
+
+
+def detokenize(client: Client, tokens: list[int]) -> str | None:
+    found = _ask_engine(client, "/detokenize", {"tokens": tokens})
+    return _text(found.get("content") or found.get("prompt"))
 
 
 def render_prompt(client: Client, messages: list[Message], **fields: Any) -> str | None:
@@ -148,7 +164,7 @@ def render_prompt(client: Client, messages: list[Message], **fields: Any) -> str
     body = {"messages": messages, **fields}
     rendered = _ask_engine(client, "/apply-template", body).get("prompt")
     if rendered is None and (tokens := _ask_engine(client, "/tokenize", body).get("tokens")):
-        rendered = _ask_engine(client, "/detokenize", {"tokens": tokens}).get("prompt")
+        rendered = detokenize(client, tokens)
     return _text(rendered)
 
 

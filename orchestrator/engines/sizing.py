@@ -48,6 +48,7 @@ class Sizing(Struct, frozen=True, kw_only=True):
     active_bytes: int | None = None  # read for each token
     active_host_bytes: int = 0  # those of them that stay on the host beside a card
     reread_tokens: int | None = None  # of a cached prompt, by a model that can only go back to a checkpoint
+    span_tokens: int | None = None  # the ubatch or the sliding window, whichever is longer
 
     @property
     def parts(self) -> dict[str, float]:
@@ -121,3 +122,10 @@ class Allowance(Struct, frozen=True):
 
     sizing: Sizing
     pool_total_mib: float
+
+
+def span_of(batch_tokens: int, window: object, ctx_size: int | None) -> int:
+    """Some models state a window that is as long as their context, and so never slides."""
+    if isinstance(window, int) and window < (ctx_size or 0):
+        return max(batch_tokens, window)
+    return batch_tokens

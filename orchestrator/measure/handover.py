@@ -13,19 +13,44 @@ from orchestrator.units import listed
 PARITY_SHARE = 0.1  # of the gate's items: two of 22, about what one configuration differs from itself by
 
 
+class Faithful(Struct, frozen=True):
+    """A baseline that a gate's `fidelity` passed against."""
+
+    baseline: str
+    baseline_id: str
+    mean_kl: float
+    max_kl: float | None = None
+
+    def __str__(self) -> str:
+        return f"KL {self.mean_kl:.4f}" + (f" within a max_kl of {self.max_kl:g}" if self.max_kl else "")
+
+
 class GateSummary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     passed: bool
     corpus: str
     items: int
     correct: int
     waived: list[str] = []
+    fidelity: Faithful | None = None
 
     @classmethod
     def of(cls, gate: GateResult) -> "GateSummary":
-        return cls(passed=gate.passed, corpus=gate.corpus, items=gate.items, correct=gate.correct, waived=gate.waived)
+        faithful = None
+        if (found := gate.fidelity) and "fidelity" in gate.proven:
+            faithful = Faithful(found.baseline, found.baseline_id, found.mean_kl, found.max_kl)
+        return cls(
+            passed=gate.passed,
+            corpus=gate.corpus,
+            items=gate.items,
+            correct=gate.correct,
+            waived=gate.waived,
+            fidelity=faithful,
+        )
 
     def __str__(self) -> str:
         score = f"{self.correct}/{self.items} right"
+        if self.fidelity:
+            score += f", {self.fidelity}"
         return f"{score}, with {listed(self.waived)} waived" if self.waived else score
 
 
@@ -54,11 +79,24 @@ def parity_problem(first: GateSummary | None, second: GateSummary | None) -> str
         return "no gate result"
     if not (first.passed and second.passed):
         return "a gate failed"
+    if rests_on_fidelity(first, second):  # the items' score moves more than that between two runs of one server
+        return None
     if (first.corpus, first.items) != (second.corpus, second.items):
         return "the gates asked different questions"
     if abs(first.correct - second.correct) > PARITY_SHARE * first.items:
         return f"the gates got {first.correct} and {second.correct} of {first.items} right"
     return None
+
+
+def rests_on_fidelity(first: GateSummary, second: GateSummary) -> bool:
+    return bool(first.fidelity and second.fidelity and first.fidelity.baseline_id == second.fidelity.baseline_id)
+
+
+def parity_basis(first: GateSummary, second: GateSummary) -> str:
+    """What the parity of two gates that have it rests on."""
+    if first.fidelity and rests_on_fidelity(first, second):
+        return f"fidelity to the baseline {first.fidelity.baseline}: {first.fidelity} and {second.fidelity}"
+    return f"the gates' {first.items} items alone, since the two did not pass fidelity against one baseline"
 
 
 def is_hosted(endpoint: Endpoint, *, spend: bool, self_hosted: bool) -> bool:

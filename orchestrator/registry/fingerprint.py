@@ -50,6 +50,12 @@ def suites_of(settings: GateSettings) -> str:
     return fingerprint([path.read_bytes() for path in settings.suites if path.is_file()])
 
 
+def baseline_of(settings: GateSettings) -> str:
+    """The fingerprint of its baseline's file, once that has been found."""
+    path = Path(settings.baseline or "")
+    return fingerprint(path.read_bytes() if path.is_file() else None)
+
+
 def _counted(table: Table) -> dict[str, Any]:
     always = _ALWAYS_COUNTED.get(type(table).__name__, "").split()
     counted = {}

@@ -55,6 +55,8 @@ class GateSettings(Table, frozen=True):
     require: tuple[str, ...] = ()
     suites: tuple[Path, ...] = ()
     keep_going: bool = False
+    baseline: str | None = None  # an entry's name, or a file
+    max_kl: Annotated[float, Meta(gt=0, le=10)] | None = None
 
 
 class EngineSettings(Table, frozen=True):

@@ -1,12 +1,15 @@
 """Two sets of rows. A ratio is printed only when it is fair; otherwise the reason is."""
 
 from pathlib import Path
+from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from orchestrator.errors import BadInput
 from orchestrator.measure.bench.rows import LIVE, OBSERVED, SPECULATIVE_MODES, VERIFIED, BenchRow, read_bench_rows
-from orchestrator.measure.handover import parity_problem
+from orchestrator.measure.configuration import Differences, differences
+from orchestrator.measure.handover import GateSummary, parity_basis, parity_problem, rests_on_fidelity
 from orchestrator.measure.statistics import NOISE_BAND, Ratio, not_comparable, ratio
 from orchestrator.runs.folders import EntryFolder, RunFolder
 
@@ -30,8 +33,10 @@ class Comparison(Struct, frozen=True, kw_only=True):
     b: str
     band: float
     pairs: list[Pair]
-    differences: dict[str, tuple[str | None, str | None]]
+    differences: Differences
     warnings: list[str]
+    parity: Literal["fidelity", "items"] | None = None  # what it rests on, if the two have it
+    parity_basis: str | None = None  # the same, in words
 
 
 def load(path: Path) -> list[BenchRow]:
@@ -51,13 +56,11 @@ def compare(a_rows: list[BenchRow], b_rows: list[BenchRow], band: float = NOISE_
     a_by_shape, b_by_shape = _by_shape(a_rows), _by_shape(b_rows)
     band = max(band, *(abs(row.drift or 0) for row in a_rows + b_rows))
     pairs = [_pair(shape, a_by_shape.get(shape), b_by_shape.get(shape), band) for shape in a_by_shape | b_by_shape]
-    first, second = a_rows[0].configuration, b_rows[0].configuration
-    side_by_side = {key: (first.get(key), second.get(key)) for key in first | second}
-    differences = {key: (a, b) for key, (a, b) in side_by_side.items() if a != b}
+    differing = differences(a_rows[0].configuration, b_rows[0].configuration)
 
     warnings = []
-    if len(differences) > 1:
-        warnings.append(f"{len(differences)} things differ, so no ratio can be put down to one of them")
+    if len(differing) > 1:
+        warnings.append(f"{len(differing)} things differ, so no ratio can be put down to one of them")
     for side, gate in (("A", a_rows[0].gate), ("B", b_rows[0].gate)):
         if gate and gate.waived:
             warnings.append(f"{side} passed its gate at {gate}")
@@ -67,15 +70,22 @@ def compare(a_rows: list[BenchRow], b_rows: list[BenchRow], band: float = NOISE_
             warnings.append(f"{shape}: prompt token counts differ, {a.prompt_tokens:,} against {b.prompt_tokens:,}")
         if a.errors or b.errors:
             warnings.append(f"{shape}: {a.errors + b.errors} failed requests are left out")
-    return Comparison(
+    found = Comparison(
         comparable=not any(pair.refusal for pair in pairs),
         a=a_rows[0].model_id,
         b=b_rows[0].model_id,
         band=band,
         pairs=pairs,
-        differences=differences,
+        differences=differing,
         warnings=warnings,
     )
+    return _with_parity(found, a_rows[0].gate, b_rows[0].gate)
+
+
+def _with_parity(found: Comparison, a: GateSummary | None, b: GateSummary | None) -> Comparison:
+    if a is None or b is None or parity_problem(a, b):
+        return found
+    return replace(found, parity="fidelity" if rests_on_fidelity(a, b) else "items", parity_basis=parity_basis(a, b))
 
 
 def _by_shape(rows: list[BenchRow]) -> dict[str, BenchRow]:

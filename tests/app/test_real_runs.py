@@ -75,6 +75,7 @@ def test_speculation_is_measured_against_a_control(real, tiny, method):
     assert method in found["spec_methods"]["figures"]["methods"]
     if method == "ngram":
         assert "ngram" in found["spec_speedup"]["detail"]
+        assert found["spec_lossless"]["figures"]["tokens"] == 512
         assert set(found["samplers"]["figures"].values()) == {"acts"}
         real.run("card", "tiny")
         assert "| spec_lossless | measured | no loss found" in (real.path / "cards/tiny.md").read_text()

@@ -10,6 +10,7 @@ from itertools import count
 from pathlib import Path
 
 from tests.support.scripted import ScriptedServer, changing, is_item, right_answer
+from tests.support.scripted_model import ScriptedModel
 
 _SHARER = """
 import mmap, sys, time
@@ -58,7 +59,9 @@ def _serve(fault, flag):
         print("load_tensors: offloaded 3/3 layers to GPU\nload_tensors: CUDA0 model buffer size = 2.00 MiB", flush=True)
         props = {"default_generation_settings": {"n_ctx": int(flag("-c"))}, "chat_template": "{{ messages }}"}
         answer = changing(reasoning="So.") if '"enable_thinking": true' in " ".join(sys.argv) else right_answer
-        ScriptedServer(answer, port=int(flag("--port")), name=flag("--alias"), extra={"/props": props})
+        routes = ScriptedModel(lambda step: float(os.environ.get("NOISE", "0"))).routes | {"/props": props}
+        del routes["/apply-template"]
+        ScriptedServer(answer, port=int(flag("--port")), name=flag("--alias"), extra=routes)
     elif fault != "stall":
         answers = {"no_token": changing(fault=500), "frozen": changing(fault="hang")}
         answer = _paced(answers.get(fault, right_answer), flag("--alias"))

@@ -3,11 +3,12 @@
 from typing import Any
 
 from orchestrator.app.plan import Plan
-from orchestrator.app.steps import bench, evaluation, gate, probe
+from orchestrator.app.steps import baseline, bench, evaluation, gate, probe
 from orchestrator.app.steps.step import Step
 
 STEPS: list[Step[Any]] = [
     gate.STEP,
+    baseline.STEP,
     evaluation.STEP,
     bench.STEP,
     probe.STEP,  # last, because it may stop the server

@@ -16,7 +16,7 @@ from orchestrator.reports.cards.material import Contribution, ResultRow
 from orchestrator.serving.headroom import lowest_headroom
 from orchestrator.units import figure, listed
 
-_REUSING = (Verb.BENCH, Verb.RUN, Verb.PROBE)
+_REUSING = (Verb.BENCH, Verb.RUN, Verb.PROBE, Verb.BASELINE)
 
 
 def _run(session: Session) -> GateResult:
@@ -62,7 +62,7 @@ def _score(gate: GateResult) -> str:
 
 
 def _findings(gate: GateResult) -> dict[str, str]:
-    checks = {check.name: check for check in gate.checks}
+    checks = {check.name: replace(check, detail=check.detail.partition("\n")[0]) for check in gate.checks}
 
     def named(names: list[str]) -> str:
         return "; ".join(f"{name} ({checks[name].detail})" for name in names)
@@ -78,6 +78,7 @@ def _findings(gate: GateResult) -> dict[str, str]:
         "Failed": named(gate.blockers),
         "Waived": named(gate.waived),
         "Not shown": ", ".join(gate.untested),
+        "Fidelity": said("fidelity") if gate.fidelity else "",
         "Served template": said("chat_template"),
         "Reasoning separation": said("reasoning"),
         "Leaked tags": said("think_tags"),
@@ -96,6 +97,8 @@ def _describe(gate: GateResult) -> Contribution:
     summary = f"{_verdict(gate)}, {_score(gate)} on {gate.corpus}"
     if gate.warm_cache_ratio is not None:
         summary += f", warm cache ratio {gate.warm_cache_ratio:.2f}"
+    if gate.fidelity:
+        summary += f", KL {gate.fidelity.mean_kl:.4f} from the baseline {gate.fidelity.baseline}"
     row = ResultRow.of_speeds(
         f"gate ({gate.corpus})", f"{_verdict(gate).removeprefix('gate ')}, {_score(gate)}", gate, gate.wall_s
     )

@@ -32,7 +32,7 @@ def _run(session: Session) -> ProbeResult:
         found += probe_decoding(client, session.handover, session.settings, selected, session.progress, replies_path)
     if paired and target:
         with session.relaunched(target.varied(speculative=Speculative()), session.folder.control) as control:
-            found += speculation.paired(speculating, _arm(control, paired=True, is_control=True))
+            found += speculation.paired(speculating, _arm(control, paired=True, control_of=speculating))
     return scorecard(model, found, selected)
 
 
@@ -50,14 +50,14 @@ def _supported_methods(target: Target | None) -> list[str] | None:
     return target.engine.speculation_methods(target.installation) if target and target.installation else None
 
 
-def _arm(session: Session, *, paired: bool, is_control: bool = False) -> Arm:
+def _arm(session: Session, *, paired: bool, control_of: Arm | None = None) -> Arm:
     if paired:  # speeds are compared only between two servers whose gates agree
         gate.STEP.perform(session)
         session.hand_over()
     under_load = any(name in session.plan.probe for name in ("spec_concurrency", "spec_break_even"))
     with session.watched(), session.client() as client:
         return measure_arm(
-            client, session.handover, session.progress, paired=paired, is_control=is_control, concurrency=under_load
+            client, session.handover, session.progress, paired=paired, control_of=control_of, concurrency=under_load
         )
 
 

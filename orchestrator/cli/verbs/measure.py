@@ -26,6 +26,7 @@ def gate(
     max_tokens: o.MaxTokens = None,
     json_schema: o.JsonSchema = False,
     suites: o.Suites = None,
+    baseline: o.Baseline = None,
     advisory: o.Advisory = None,
     require: o.Require = None,
     keep_going: o.KeepGoing = False,
@@ -59,6 +60,7 @@ def gate(
         "max_tokens": max_tokens,
         "json_schema": json_schema,
         "suites": suites,
+        "baseline": baseline,
         "advisory": advisory,
         "require": require,
         "keep_going": keep_going,
@@ -133,6 +135,7 @@ def bench(
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the rows here, as JSONL.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Placeholder rows; needs no server.")] = False,
     with_gate: Annotated[bool, typer.Option("--gate", help="Gate the server at --url first, for compare.")] = False,
+    baseline: o.Baseline = None,
     speculative: Annotated[
         Literal["off", "draft", "mtp", "dspark", "eagle3", "ngram"] | None,
         typer.Option(help="How the server at --url speculates."),
@@ -167,7 +170,7 @@ def bench(
         return respond_with_placeholders(rows, out, as_json)
     remote = remote_from(name, url, model, api_key_env)
     remote = remote and remote.for_measuring(spend=spend, self_hosted=self_hosted, speculative=speculative)
-    flags = {"prompt_tokens": prompt_tokens, "advisory": advisory, "request_timeout_s": timeout}
+    flags = {"prompt_tokens": prompt_tokens, "advisory": advisory, "baseline": baseline, "request_timeout_s": timeout}
     request = request_from([name], remote, assignments, start_from(force, replace), flags, ignore_gate, regate)
     with reporting() as progress:
         project = o.open_project(registry)

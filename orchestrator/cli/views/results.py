@@ -10,10 +10,12 @@ import typer
 from orchestrator.app.plan import Verb
 from orchestrator.app.results import EntryResult, RunResult
 from orchestrator.app.steps import STEPS
+from orchestrator.app.steps.baseline import BaselineResult
 from orchestrator.cli.output import Styled, respond, say, show_error, show_overrides, table, verdict, with_fix
 from orchestrator.errors import Refused
 from orchestrator.measure.bench.rows import BenchRow
 from orchestrator.measure.bench.sweep import BenchResult
+from orchestrator.measure.fidelity.result import FAILS_AT, WARNS_AT
 from orchestrator.measure.gate.result import Check, GateResult
 from orchestrator.measure.probe.dimensions import ProbeResult
 from orchestrator.measure.suites.evaluation import EvalResult
@@ -41,7 +43,9 @@ def respond_with(run: RunResult, as_json: bool) -> int:
     def draw() -> None:
         if entry.gate and (verb is Verb.GATE or result is None):
             show_gate(entry.gate)
-        if result is None:
+        if result is None and verb is Verb.BASELINE:
+            say("So no baseline was recorded.")
+        elif result is None:
             say(f"So {verb} did not start. --ignore-gate goes on, and the records say so.")
         show_steps(run, entry)
         _show_overrides(run)
@@ -102,6 +106,19 @@ def _show_scope(gate: GateResult) -> None:
             say((f"  {label}: ", "green" if label == "Proven" else "yellow"), text)
 
 
+def _show_baseline(name: str, baseline: BaselineResult, _: EntryFolder) -> None:
+    depths = ", ".join(f"{depth:,}" for depth in baseline.depths)
+    limits = f"a gate warns above {WARNS_AT * baseline.floor:.4f}, and fails above {FAILS_AT * baseline.floor:.4f}"
+    say((f"{name}: baseline", "bold"))
+    rows = {
+        "file": f"{baseline.file} ({baseline.size_bytes / 1000:,.0f} KB)",
+        "positions": f"{baseline.positions}, from the depths {depths} to {baseline.deepest:,}",
+        "its own noise": "\n".join(f"KL {kl:.4f} with {change}" for change, kl in baseline.noise.items()),
+        "floor": f"{baseline.floor:.4f}: {limits}",
+    }
+    table(None, rows.items())
+
+
 def _show_eval(name: str, suite: EvalResult, _: EntryFolder) -> None:
     interval = "95% interval {:.2f}–{:.2f}".format(*suite.interval) if suite.interval else ""
     misses = ", ".join(suite.misses[:_MISSES_SHOWN])
@@ -143,6 +160,7 @@ def _show_probe(_: str, probe: ProbeResult, __: EntryFolder) -> None:
 
 
 _VIEWS: dict[str, Callable[[str, Any, EntryFolder], None]] = {
+    "baseline": _show_baseline,
     "eval": _show_eval,
     "bench": _show_bench,
     "probe": _show_probe,
@@ -166,6 +184,8 @@ def show_comparison(found: Comparison) -> None:
     if found.differences:
         say()
         table(("Differs", "A", "B"), [(key, a or NOTHING, b or NOTHING) for key, (a, b) in found.differences.items()])
+    if found.parity_basis:
+        say(f"\nParity rests on {found.parity_basis}.")
     for warning in found.warnings:
         say(("warning: ", "bold yellow"), warning)
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from orchestrator.engines.flags import Flags
 from orchestrator.engines.llama_cpp.argv import kv_types_of, slots_of, switch
 from orchestrator.engines.llama_cpp.placement import Placement
-from orchestrator.engines.sizing import Places, Sizing, summed
+from orchestrator.engines.sizing import Places, Sizing, span_of, summed
 from orchestrator.host.memory import HOST, Pool
 from orchestrator.units import MIB, round_up
 from orchestrator.weights.gguf_header import Header, Tensor
@@ -98,6 +98,7 @@ def size_by_formula(header: Header, flags: Flags, cards: Sequence[Pool] = ()) ->
         active_bytes=round(sum(active.values())),
         active_host_bytes=round(active.get(HOST, 0)) if cards else 0,
         reread_tokens=layout.ubatch if caches is None or any(layer.checkpoint for layer in caches) else None,
+        span_tokens=span_of(layout.ubatch, header.get("attention.sliding_window"), header.get("context_length")),
     )
     if caches is None:
         unknowns += (f"the caches of the architecture {header.architecture}",)

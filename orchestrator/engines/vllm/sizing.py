@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from orchestrator.engines.flags import Flags
-from orchestrator.engines.sizing import Sizing
+from orchestrator.engines.sizing import Sizing, span_of
 from orchestrator.engines.vllm.argv import human_number
 from orchestrator.errors import BadInput
 from orchestrator.registry.schema import Model
@@ -53,7 +53,8 @@ def size(model: Model, bundle: Bundle, flags: Flags) -> Sizing:
 
     weights_bytes = _weights_bytes(bundle.main, flags)
     activations = 4 * config.get("intermediate_size", 0) + 16 * config.get("hidden_size", 0)
-    activations *= (flags.number("--max-num-batched-tokens", human_number) or _DEFAULT_BATCH_TOKENS) * 2
+    batch_tokens = flags.number("--max-num-batched-tokens", human_number) or _DEFAULT_BATCH_TOKENS
+    activations *= batch_tokens * 2
     runtime_mib = _RUNTIME_MIB + activations / MIB
     if "--enforce-eager" not in flags:
         runtime_mib += _GRAPHS_MIB
@@ -68,6 +69,7 @@ def size(model: Model, bundle: Bundle, flags: Flags) -> Sizing:
         ctx_size=ctx_size,
         native_ctx=native,
         active_bytes=None if has_experts else round(weights_bytes),
+        span_tokens=span_of(batch_tokens, config.get("sliding_window"), native),
     )
     if kv_bytes is None:
         sizing = replace(sizing, unknowns=("the KV cache (give --kv-cache-memory-bytes in extra_args)",))

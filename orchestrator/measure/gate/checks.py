@@ -8,6 +8,7 @@ from orchestrator.measure.gate import (
     cache,
     conversation,
     counters,
+    fidelity,
     isolation,
     own_cases,
     recall,
@@ -41,6 +42,7 @@ SHORT_CHECKS: tuple[Callable[[Evidence], Finding], ...] = (
 EXERCISES: tuple[tuple[Callable[[Asker], Finding], ...], ...] = (
     (conversation.multi_turn, tools.tool_calls),
     (isolation.isolation,),
+    (fidelity.fidelity,),
     (own_cases.suite,),
 )
 DOCUMENT_CHECKS: tuple[Callable[[Evidence], Finding], ...] = (

@@ -56,7 +56,7 @@ def _sum(number: int) -> str:
 
 def _converse(asker: Asker, code: Code) -> _Talk:
     evidence = asker.evidence
-    room = evidence.context_tokens - evidence.shared_opening_tokens
+    room = evidence.facts.context_tokens - evidence.shared_opening_tokens
     max_tokens = max(min(evidence.settings.max_tokens, room // 8), 1)  # three replies and the first turn must fit
 
     def say(messages: list[Message]) -> Reply:

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from orchestrator.endpoint.facts import ServerFacts
 from orchestrator.endpoint.reply import Exchange, Reply
+from orchestrator.measure.fidelity.result import Fidelity
 from orchestrator.measure.gate.result import Status
 from orchestrator.measure.suites.asking import Miss, Row
 from orchestrator.measure.suites.recall import DEPTHS
@@ -32,6 +33,8 @@ class Claims(Struct, frozen=True, kw_only=True):
     reread_tokens: int | None = None
     memory_floor_mib: int | None = None
     expects_gpu: bool = False  # even with no `gpu_layers`
+    span_tokens: int | None = None  # the ubatch or the sliding window, whichever is longer
+    configuration: dict[str, str] = {}  # the launch in named parts
 
 
 class Finding(Struct, frozen=True):
@@ -85,6 +88,7 @@ class Evidence(Struct, kw_only=True):
     exchanges: list[Exchange] = []
     findings: dict[str, Finding] = {}  # of the checks that ask their own questions
     suite_failures: list[Miss] = []
+    fidelity: Fidelity | None = None
     stopped_early: str | None = None
     is_complete: bool = False  # every question has been asked
     # One short prompt as the server renders it by default, with thinking asked on, and asked off.
@@ -97,11 +101,6 @@ class Evidence(Struct, kw_only=True):
     longest_reasoning_tokens: int | None = None
     shared_opening_tokens: int = 0  # the system prompt, which even a cold row may find cached
     lowest_headroom_mib: float | None = None
-
-    @property
-    def context_tokens(self) -> int:
-        """What a request may fill. A server that does not say is taken to have room."""
-        return self.facts.ctx_per_slot or 2**20
 
     @property
     def rows(self) -> list[Row]:

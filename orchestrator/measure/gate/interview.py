@@ -132,6 +132,8 @@ def _vector_gate(asker: Asker, started: float) -> GateResult:
         findings.setdefault(name, Finding("skipped", "this model generates no text"))
     if evidence.settings.suites:
         findings["suite"] = Finding("unknown", "this model generates no text", "Take the suite away.")
+    if evidence.settings.baseline:
+        findings["fidelity"] = Finding("unknown", "this model generates no text", "Take the baseline away.")
     evidence.expected_items, evidence.is_complete = len(scores), True
     good = vectors.usable(scores)
     right = sum(related > unrelated for related, unrelated in good)
@@ -152,6 +154,7 @@ def _result(asker: Asker, judged: list[Check], answered: int, right: int, starte
         checks=judged,
         documents=list(map(_document_result, evidence.readings)),
         suite_failures=evidence.suite_failures,
+        fidelity=evidence.fidelity,
         settings=evidence.settings,
         template_sha256=thinking.template_sha256(evidence),
         stopped_early=evidence.stopped_early,

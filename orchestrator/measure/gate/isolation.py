@@ -63,7 +63,7 @@ def _request(asker: Asker, code: Code, number: int, at_once: int) -> dict[str, A
 
 def _share_of_context(evidence: Evidence, at_once: int) -> int:
     """The slots may share one cache."""
-    return max(evidence.context_tokens // at_once - evidence.shared_opening_tokens, 128)
+    return max(evidence.facts.context_tokens // at_once - evidence.shared_opening_tokens, 128)
 
 
 def _overlapping(asker: Asker, codes: list[Code], at_once: int) -> list[_Call]:

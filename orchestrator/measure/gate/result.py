@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from orchestrator.measure.fidelity.result import Fidelity
 from orchestrator.measure.suites.asking import Miss
 from orchestrator.measure.suites.speeds import Speeds
 from orchestrator.registry.schema import GateSettings
@@ -45,6 +46,7 @@ class GateResult(Speeds, frozen=True, kw_only=True):
     checks: list[Check]
     documents: list[DocumentResult] = []
     suite_failures: list[Miss] = []
+    fidelity: Fidelity | None = None
     settings: GateSettings
     template_sha256: str | None
     stopped_early: str | None
@@ -68,6 +70,7 @@ class GateResult(Speeds, frozen=True, kw_only=True):
             "multi_turn": "turns",
             "isolation": "parallel requests",
             "tool_calls": "tool calls",
+            "fidelity": "fidelity",
             "suite": "your cases",
             "accuracy": "accuracy",
         }

@@ -44,7 +44,7 @@ def tool_calls(asker: Asker) -> Finding:
 
 def _ask(asker: Asker, messages: list[Message], stream: bool = True) -> Reply:
     evidence = asker.evidence
-    max_tokens = min(evidence.settings.max_tokens, evidence.context_tokens // 4)  # two replies must fit
+    max_tokens = min(evidence.settings.max_tokens, evidence.facts.context_tokens // 4)  # two replies must fit
     reply = asker.ask(_CHECK, messages, tools=_TOOLS, stream=stream, max_tokens=max(max_tokens, 1))
     text.look_up_tags(asker.client, evidence)
     return reply

@@ -1,14 +1,17 @@
 """One side of the paired speculation run. The sides are measured one after the other, since only one fits the box."""
 
+from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct
 
 from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.reply import Reply
+from orchestrator.errors import Failure, Refused
 from orchestrator.measure.bench.batch import Batch, fixed_length, run_batch
 from orchestrator.measure.bench.prompts import body
 from orchestrator.measure.handover import Handover
+from orchestrator.measure.probe.choices import Choices, Continuation, continuations, examine
 from orchestrator.progress import Progress
 
 OUTPUT_TOKENS = 64
@@ -42,6 +45,8 @@ class Arm(Struct, kw_only=True):
     by_streams: dict[int, list[Batch]] = {}
     sampled: list[Reply] = []
     most_likely: Reply | None = None
+    continuations: list[Continuation] = []  # of the speculating side, if it gives token ids
+    choices: Choices | None = None  # what the plain side makes of those
 
     @property
     def greedy(self) -> list[Reply]:
@@ -60,10 +65,11 @@ def measure_arm(
     progress: Progress,
     *,
     paired: bool,
-    is_control: bool = False,
+    control_of: Arm | None = None,
     concurrency: bool = True,
 ) -> Arm:
     """Measure one side. If it is not `paired` with another, only what the acceptance rate needs is gathered."""
+    is_control = control_of is not None
     label = f"{handover.model}: probe, speculation {'off' if is_control else 'on'}"
     greedy: dict[str, Any] = fixed_length(OUTPUT_TOKENS, handover.hosted) | {"temperature": 0, "seed": 42}
     prompts = FREE_PROMPTS + GROUNDED_PROMPTS
@@ -79,6 +85,12 @@ def measure_arm(
     if is_control:
         progress.working(f"{label}, greedy again")
         arm.greedy_again = run_batch(client, [(prompt, greedy) for prompt in prompts]).replies
+    progress.working(f"{label}, token by token")
+    with suppress(Failure, Refused):  # the texts are then compared
+        if control_of is None:
+            arm.continuations = continuations(client, prompts, OUTPUT_TOKENS)
+        elif control_of.continuations:
+            arm.choices = examine(client, control_of.continuations, progress)
     slots = handover.slots or 1
     stream_counts = [count for count in _STREAMS if count <= slots] if concurrency and slots > 1 else []
     for streams in stream_counts:

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from os.path import commonprefix
+from typing import Any
 
 from orchestrator.endpoint.reply import Reply
 from orchestrator.measure.bench.batch import Batch, total_drafts
 from orchestrator.measure.handover import parity_problem
 from orchestrator.measure.probe.arm import Arm
+from orchestrator.measure.probe.choices import Choices
 from orchestrator.measure.probe.dimensions import NEED_A_CONTROL, Dimension, measured, no_claim
 from orchestrator.measure.statistics import Ratio, median, not_comparable, ratio
 from orchestrator.units import counted
@@ -65,12 +67,14 @@ def _lossless(on: Arm, off: Arm) -> Dimension:
     changed = [(_text(a), _text(b)) for a, b in zip(off.greedy, on.greedy, strict=True) if _text(a) != _text(b)]
     control = sum(_text(a) != _text(b) for a, b in zip(off.greedy, off.greedy_again, strict=True))
     prompts = len(on.greedy)
-    greedy_fails = two_sample.more_often(len(changed), control, prompts) < _DIVERGENCE_ALPHA
-    detail = f"greedy: {len(changed)} of {prompts} outputs differ, against {control} for plain versus plain"
-    if changed:
-        plain, speculated = changed[0]
-        at = len(commonprefix([plain, speculated]))  # noqa: RUF071 - texts, not paths
-        detail += f"; first at character {at}: {plain[at : at + 16]!r} became {speculated[at : at + 16]!r}"
+    figures: dict[str, Any] = {"diverged": len(changed), "control_diverged": control}
+    if choices := off.choices:
+        greedy_fails, detail = choices.is_lossy, _by_tokens(choices)
+        figures |= {"tokens": choices.tokens, "departures": len(choices.departures)}
+        figures |= {"beyond_noise": len(choices.beyond_noise), "tolerance": round(choices.tolerance, 3)}
+    else:
+        greedy_fails = two_sample.more_often(len(changed), control, prompts) < _DIVERGENCE_ALPHA
+        detail = _by_texts(changed, control, prompts)
     greedy = _text(off.most_likely or Reply())
     p_value, power = two_sample.same_distribution(list(map(_text, off.sampled)), list(map(_text, on.sampled)), greedy)
     detail += (
@@ -78,9 +82,30 @@ def _lossless(on: Arm, off: Arm) -> Dimension:
         f"against a server that turns greedy {two_sample.SHIFT:.0%} of the time"
     )
     lossy = greedy_fails or p_value <= two_sample.ALPHA
-    figures = {"diverged": len(changed), "control_diverged": control, "p_value": p_value, "power": power}
+    figures |= {"p_value": p_value, "power": power}
     verdict = "NOT lossless" if lossy else "no loss found"
-    return measured("spec_lossless", f"{verdict}; {detail}", prompts + len(on.sampled), lossy, **figures)
+    return measured("spec_lossless", f"{verdict}; greedy: {detail}", prompts + len(on.sampled), lossy, **figures)
+
+
+def _by_tokens(choices: Choices) -> str:
+    beyond = choices.beyond_noise
+    within = len(choices.departures) - len(beyond)
+    detail = (
+        f"of {choices.tokens} tokens, {choices.tokens - len(choices.departures)} are the plain server's choice, "
+        f"{within} are within its noise of {choices.tolerance:.2f} nats, and {len(beyond)} are not"
+    )
+    if beyond:
+        detail += f"; the worst is {beyond[0].speculated!r} for {beyond[0].plain!r}, by {beyond[0].gap:.2f}"
+    return detail
+
+
+def _by_texts(changed: list[tuple[str, str]], control: int, prompts: int) -> str:
+    detail = f"by texts alone, {len(changed)} of {prompts} outputs differ, against {control} for plain versus plain"
+    if changed:
+        plain, speculated = changed[0]
+        at = len(commonprefix([plain, speculated]))  # noqa: RUF071 - texts, not paths
+        detail += f"; first at character {at}: {plain[at : at + 16]!r} became {speculated[at : at + 16]!r}"
+    return detail
 
 
 def _speedup(on: Sequence[Batch], off: Sequence[Batch]) -> Ratio:

@@ -13,7 +13,7 @@ from orchestrator.measure.gate.evidence import Claims, Evidence, Reading
 from orchestrator.measure.suites.asking import Row
 from orchestrator.measure.suites.speeds import speeds
 from tests.support.gating import check, gate
-from tests.support.project import ROOT, reference, statuses
+from tests.support.project import BASELINE, ROOT, reference, statuses
 from tests.support.scripted import changing, is_division, is_item, is_recall, prompt_of, right_answer, when
 
 THINKING, QUIET = Claims(reasoning="on", reasoning_budget=256), Claims(reasoning="off")
@@ -98,6 +98,7 @@ FAULTS = [
     ("multi_turn", {"answer": when(lambda body: len(body["messages"]) == 5, content="I forget.")}, {}),
     ("tool_calls", {"answer": when(lambda body: "tools" in body, finish_reason="stop")}, {}),
     ("isolation", {"answer": first_code_for_all()}, {}),
+    ("fidelity", {}, {"baseline": str(BASELINE)}),
     ("suite", {}, {"suites": (Path(__file__).with_name("cases.jsonl"),)}),
 ]
 

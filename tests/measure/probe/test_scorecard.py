@@ -15,6 +15,7 @@ from orchestrator.measure.probe.dimensions import DIMENSIONS
 from orchestrator.progress import SILENT
 from orchestrator.registry.schema import GateSettings
 from tests.support.scripted import prompt_of, right_answer
+from tests.support.scripted_model import ScriptedModel
 
 TOWN = {"name": "Harbourside on the Water", "population": 1200}
 
@@ -37,13 +38,13 @@ def decoder(token_s, accepted=None, change=lambda body: {}):
     return answer
 
 
-def paired(scripted, on_answer, correct=22):
+def paired(scripted, on_answer, correct=22, models=(None, None)):
     arms = []
-    for answer, label in ((on_answer, "ngram"), (decoder(0.006), "off")):
-        server = scripted(answer=answer)
+    for answer, label, model in zip((on_answer, decoder(0.006)), ("ngram", "off"), models, strict=True):
+        server = scripted(answer=answer, extra=model.routes if model else {})
         with Client(server.endpoint) as client:
             record = handover(server, label, correct if label == "ngram" else 22)
-            arms.append(measure_arm(client, record, SILENT, paired=True, is_control=label == "off"))
+            arms.append(measure_arm(client, record, SILENT, paired=True, control_of=next(iter(arms), None)))
     return {found.name: found for found in (speculation.acceptance(arms[0]), *speculation.paired(*arms))}
 
 
@@ -78,6 +79,28 @@ def test_no_speedup_prints_without_parity(scripted, change, correct, lossy):
     assert found["spec_speedup"].status == "no-claim"
     assert found["spec_speedup"].detail[:15] == "[NOT COMPARABLE"
     assert ("first at character 0" in found["spec_lossless"].detail) == bool(found["spec_lossless"].figures["diverged"])
+
+
+@pytest.mark.parametrize(
+    ("speculating", "plain", "lossy"),
+    [
+        ({"noise": lambda step: 0.08}, {}, False),
+        ({"noise": lambda step: 0.3}, {"noise": lambda step: 0.3}, False),
+        ({"noise": lambda step: 1}, {}, True),
+        ({"rank": lambda step: int(step.depth % 10 == 0)}, {}, True),
+        ({"rank": lambda step: 25 * (step.depth == 50)}, {}, True),
+    ],
+    ids=["a GPU's batching", "a noisy box", "a broken kernel", "a lenient verifier", "a rare wild token"],
+)
+def test_greedy_replies_that_all_differ_are_judged_token_by_token(scripted, speculating, plain, lossy):
+    differing = decoder(
+        0.0005, 6, lambda body: {} if body.get("temperature") else {"content": "another text, each time"}
+    )
+    found = paired(scripted, differing, models=(ScriptedModel(**speculating), ScriptedModel(**plain, seed=1)))
+    assert found["spec_lossless"].figures["diverged"] == 8
+    assert found["spec_lossless"].figures["departures"] > 0
+    assert found["spec_lossless"].problem is lossy
+    assert found["spec_speedup"].status == ("no-claim" if lossy else "measured")
 
 
 def test_a_pin_without_the_declared_method():

@@ -1,0 +1,37 @@
+"""Real servers against real baselines."""
+
+import subprocess
+import sys
+
+import pytest
+from msgspec.structs import replace
+
+from orchestrator.endpoint.address import Endpoint
+from orchestrator.endpoint.client import Client
+from orchestrator.endpoint.facts import read_facts
+from orchestrator.measure.fidelity.baseline import read_baseline
+from orchestrator.measure.fidelity.comparing import compare
+from orchestrator.measure.fidelity.script import Script
+from tests.fit.test_real_gpu import ONE, on_devices
+from tests.support.project import BASELINE, ROOT
+
+
+@pytest.mark.slow
+def test_a_q8_0_cache_passes_and_quiet_faults_do_not(tiny):
+    changes = [f"--change={name}" for name in ("q8_0-cache", "q4_0-cache", "rope-base-50000", "zeroed-MiB")]
+    argv = [sys.executable, "-m", "scripts.calibrate_fidelity", *changes, "--sound=0", f"--baseline={BASELINE}"]
+    done = subprocess.run(argv, cwd=ROOT, capture_output=True, text=True)
+    assert "4 of 4 verdicts are right" in done.stdout, done.stdout + done.stderr
+
+
+@pytest.mark.gpu
+def test_vulkan_agrees_with_a_baseline_from_a_cpu(real):
+    on_devices(real, ONE, ctx_size=1024, n_gpu_layers=99, extra_args="--no-warmup")
+    whole = read_baseline(BASELINE)
+    first_passages = replace(whole, script=Script(whole.script.tokens, whole.script.passages[:2]))
+    with Client(Endpoint(real.json("serve", "tiny-nothink")["base_url"], "tiny-nothink")) as client:
+        found = compare(first_passages, client, read_facts(client), {}, None, lambda *_: None)
+    print(found)
+    assert real.json("log", "tiny-nothink")["layers_offloaded"] == 31
+    assert found.positions == 20
+    assert 0 < found.mean_kl < 5 * found.floor
