@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 from orchestrator.host.processes import wait_until
+from tests.support.first_passages import against_llama_cpp_on_a_cpu
 from tests.support.project import ROOT, TEST_CACHE, free_port, statuses
 
 pytestmark = pytest.mark.vllm
@@ -29,7 +30,7 @@ COMPACT_JSON = ["--structured-outputs-config", '{"backend": "xgrammar", "disable
 @pytest.fixture(scope="session")
 def thinker(tiny, tmp_path_factory):
     """The default model with two spare tokens renamed to think tags, which vLLM's parser needs as single tokens."""
-    (source,) = (TEST_CACHE / "models/HuggingFaceTB/SmolLM2-135M-Instruct").iterdir()
+    (source,) = (TEST_CACHE / "models/HuggingFaceTB/SmolLM2-135M-Instruct").glob("[0-9a-f]*")
     folder = tmp_path_factory.mktemp("thinker")
     (folder / "model.safetensors").symlink_to(source / "model.safetensors")
     for name in ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"):
@@ -94,7 +95,7 @@ def test_a_stop_during_the_load_leaves_nothing(vllm):
     assert json.loads(serving.communicate()[0])["error"]["cause"] == "stopped"
 
 
-def test_ngram_acceptance_is_read_from_its_metrics_and_a_killed_parent_leaves_nothing(vllm):
+def test_with_ngram_its_acceptance_and_fidelity_are_read_and_a_killed_parent_leaves_nothing(vllm):
     vllm.model("v", speculative={"method": "ngram", "tokens": 3})
     served = vllm.json("serve", "v-nothink")
     found = {
@@ -102,6 +103,7 @@ def test_ngram_acceptance_is_read_from_its_metrics_and_a_killed_parent_leaves_no
     }
     assert 0 < found["spec_acceptance"]["figures"]["acceptance_rate"] <= 1
     assert "ngram" in found["spec_methods"]["figures"]["methods"]
+    assert against_llama_cpp_on_a_cpu(served["base_url"], "v-nothink").status == "pass"
     os.kill(served["pid"], 9)
     assert wait_until(lambda: not vllm.processes(), 30)
 

@@ -10,6 +10,8 @@ from orchestrator.measure.fidelity.result import Fidelity
 from orchestrator.measure.gate.asker import Asker
 from orchestrator.measure.gate.evidence import Finding
 
+_CHANGES_SHOWN = 6
+
 
 def fidelity(asker: Asker) -> Finding:
     if not asker.evidence.settings.baseline:
@@ -63,8 +65,16 @@ def _figures(found: Fidelity) -> list[str]:
 def _what_differs(found: Fidelity) -> str:
     if found.differences is None:
         return "a server at a URL does not say what differs in its set-up"
-    changes = [f"{old or f'no {part}'} to {new or 'none'}" for part, (old, new) in found.differences.items()]
+    changes = [_change(old, new) for old, new in found.differences.values()]
+    if len(changes) > _CHANGES_SHOWN:  # between two engines, every flag differs
+        changes[_CHANGES_SHOWN - 1 :] = [f"and {len(changes) - _CHANGES_SHOWN + 1} more, which --json lists"]
     return f"changed: {', '.join(changes)}" if changes else "the box, pin, flags and name of the weights are the same"
+
+
+def _change(old: str | None, new: str | None) -> str:
+    if old and new:
+        return f"{old} to {new}"
+    return f"without {old}" if old else f"with {new}"
 
 
 def _fix(found: Fidelity) -> str:

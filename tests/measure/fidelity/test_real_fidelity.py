@@ -4,15 +4,9 @@ import subprocess
 import sys
 
 import pytest
-from msgspec.structs import replace
 
-from orchestrator.endpoint.address import Endpoint
-from orchestrator.endpoint.client import Client
-from orchestrator.endpoint.facts import read_facts
-from orchestrator.measure.fidelity.baseline import read_baseline
-from orchestrator.measure.fidelity.comparing import compare
-from orchestrator.measure.fidelity.script import Script
 from tests.fit.test_real_gpu import ONE, on_devices
+from tests.support.first_passages import against_llama_cpp_on_a_cpu
 from tests.support.project import BASELINE, ROOT
 
 
@@ -27,11 +21,7 @@ def test_a_q8_0_cache_passes_and_quiet_faults_do_not(tiny):
 @pytest.mark.gpu
 def test_vulkan_agrees_with_a_baseline_from_a_cpu(real):
     on_devices(real, ONE, ctx_size=1024, n_gpu_layers=99, extra_args="--no-warmup")
-    whole = read_baseline(BASELINE)
-    first_passages = replace(whole, script=Script(whole.script.tokens, whole.script.passages[:2]))
-    with Client(Endpoint(real.json("serve", "tiny-nothink")["base_url"], "tiny-nothink")) as client:
-        found = compare(first_passages, client, read_facts(client), {}, None, lambda *_: None)
-    print(found)
+    found = against_llama_cpp_on_a_cpu(real.json("serve", "tiny-nothink")["base_url"], "tiny-nothink")
     assert real.json("log", "tiny-nothink")["layers_offloaded"] == 31
-    assert found.positions == 20
-    assert 0 < found.mean_kl < 5 * found.floor
+    assert found.mean_kl > 0
+    assert found.status == "pass"

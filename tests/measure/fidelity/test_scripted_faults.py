@@ -74,6 +74,9 @@ def test_max_kl_takes_the_place_of_the_floor_and_the_changes_are_named(serve, ba
     allowed, too_far = (check(gate(lossy, claims, baseline=baseline, max_kl=kl), "fidelity") for kl in (0.1, 0.02))
     assert (allowed.status, too_far.status) == ("pass", "fail")
     assert "changed: -ctk f16 to -ctk q4_0" in too_far.detail
+    many = Claims(configuration={"weights": "old.gguf"} | {flag: f"-{flag} 1" for flag in "abcdefg"})
+    said = check(gate(lossy, many, baseline=baseline), "fidelity").detail
+    assert "without -ctk f16, with -a 1, with -b 1, with -c 1, with -d 1, and 3 more" in said
 
 
 def test_another_tokenizer_is_refused_by_name(serve, baseline):

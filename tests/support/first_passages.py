@@ -1,0 +1,22 @@
+"""Fidelity on a few positions, for real engines that are slow here."""
+
+from msgspec.structs import replace
+
+from orchestrator.endpoint.address import Endpoint
+from orchestrator.endpoint.client import Client
+from orchestrator.endpoint.facts import read_facts
+from orchestrator.measure.fidelity.baseline import read_baseline
+from orchestrator.measure.fidelity.comparing import compare
+from orchestrator.measure.fidelity.script import Script
+from tests.support.project import BASELINE
+
+
+def against_llama_cpp_on_a_cpu(base_url, model):
+    whole = read_baseline(BASELINE)
+    baseline = replace(whole, script=Script(whole.script.tokens, whole.script.passages[:2]))
+    with Client(Endpoint(base_url, model)) as client:
+        assert baseline.tokenisation.difference(client) is None
+        found = compare(baseline, client, read_facts(client), {}, None, lambda *_: None)
+    print(found)  # for `pytest -rP`
+    assert found.positions == 20
+    return found
