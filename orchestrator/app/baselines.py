@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from orchestrator.app.plan import Plan
+from orchestrator.app.plan import Plan, Recording
 from orchestrator.app.project import Project
 from orchestrator.errors import BadInput
 from orchestrator.measure.fidelity.baseline import read_baseline
@@ -33,13 +33,21 @@ def with_its_baseline(project: Project, plan: Plan, name: str | None, settings: 
     if settings.baseline:
         folder = project.path.parent if name else Path.cwd()
         path = _asked_for(project, settings.baseline, folder, plan)
-    elif name and not plan.recording:
+    elif name and (not plan.recording or _would_displace(plan.recording, file_for(project, name))):
         path = _kept_for(project, name)
     if plan.recording and path in (None, Path(plan.recording.file)):  # a baseline is not held to the one it replaces
         return replace(settings, baseline=None, require=tuple(one for one in settings.require if one != "fidelity"))
     if path:
         read_baseline(path)
+    elif settings.max_kl:
+        message = f"gate.max_kl is set, but {name or 'this server'} has no baseline to be held to."
+        raise BadInput("no_baseline", message, "Name one with gate.baseline, or record one: `orchestrator baseline`.")
     return replace(settings, baseline=str(path) if path else None)
+
+
+def _would_displace(recording: Recording, own: Path) -> bool:
+    """An entry's own baseline comes before its twin's, so the server must first pass that one."""
+    return Path(recording.file) == own and not recording.overwrite
 
 
 def _asked_for(project: Project, baseline: str, folder: Path, plan: Plan) -> Path:

@@ -51,6 +51,8 @@ def request_from(
         given[key] = o.words(",".join(given[key]))
     if "suites" in given:  # as text that holds wherever the run is resumed from
         given["suites"] = [str(path.expanduser().absolute()) for path in given["suites"]]
+    if gate_flags.get("baseline") == "":
+        raise BadInput("usage", "--baseline is empty.", "Give an entry's name or a file, or leave the flag out.")
     if "baseline" in given:
         given["baseline"] = baselines.from_here(given["baseline"])
     if "corpus" in given and given["corpus"] not in SUITES:

@@ -34,12 +34,12 @@ class Prediction(Struct, frozen=True):
 
     @property
     def is_sound(self) -> bool:
-        """Logits, and probabilities that a sampler has cut down to a few tokens, are not."""
+        """Logits are not, nor are probabilities that a sampler or a limit has cut down to a few tokens."""
         known = [*self.top.values(), self.logprob or 0]
         if not all(_LOWEST_LOGPROB <= logprob <= 0 for logprob in known):
             return False
         possible = sum(logprob > _LOWEST_LOGPROB for logprob in self.top.values())
-        return possible > 1 and sum(map(math.exp, self.top.values())) < 1.01
+        return len(self.top) == TOP and possible > 1 and sum(map(math.exp, self.top.values())) < 1.01
 
 
 class Predictor(ABC):
@@ -49,6 +49,7 @@ class Predictor(ABC):
         self._client = client
         self._fed_tokens = 0
         self._reread_tokens = 0
+        self.decoded_steps = 0  # as far as the server's own counts show
 
     @abstractmethod
     def predict(self, before: list[int], token: int) -> Prediction:
@@ -98,7 +99,7 @@ def _prediction(logprobs: dict[int, float], token: int) -> Prediction:
     top = dict(sorted(kept.items(), key=lambda item: -item[1])[:TOP])
     prediction = Prediction(kept.get(token), top)
     if not prediction.is_sound:
-        raise _no_logprobs("they are not the model's own distribution")
+        raise _no_logprobs(f"they are not the top {TOP} of the model's own distribution")
     return prediction
 
 
@@ -138,6 +139,7 @@ class _LlamaCpp(Predictor):
         reply = self._post("/completion", body, _LlamaReply)
         evaluated = reply.timings.get("prompt_n")
         self._count(len(prompt), evaluated if isinstance(evaluated, int) else 0)
+        self.decoded_steps += evaluated == 1
         return reply
 
 
@@ -175,6 +177,7 @@ class _Vllm(Predictor):
 
     def predict_two(self, before: list[int], first: int, second: int) -> tuple[Prediction, Prediction]:
         prefilled, decoded = self._logprobs(before, first, 2)
+        self.decoded_steps += 1
         following = _prediction(decoded, second)
         if following.logprob is None:  # one request can force only one token
             following = Prediction(self.predict([*before, first], second).logprob, following.top)

@@ -13,16 +13,19 @@ from orchestrator.units import listed
 PARITY_SHARE = 0.1  # of the gate's items: two of 22, about what one configuration differs from itself by
 
 
-class Faithful(Struct, frozen=True):
-    """A baseline that a gate's `fidelity` passed against."""
+class Distance(Struct, frozen=True, kw_only=True):
+    """What a gate's `fidelity` found."""
 
     baseline: str
     baseline_id: str
     mean_kl: float
-    max_kl: float | None = None
+    max_kl: float | None
+    deepest: int
+    passed: bool
 
     def __str__(self) -> str:
-        return f"KL {self.mean_kl:.4f}" + (f" within a max_kl of {self.max_kl:g}" if self.max_kl else "")
+        limit = f" against a max_kl of {self.max_kl:g}" if self.max_kl else ""
+        return f"KL {self.mean_kl:.4f} to {self.deepest:,} tokens{limit}"
 
 
 class GateSummary(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -31,20 +34,27 @@ class GateSummary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     items: int
     correct: int
     waived: list[str] = []
-    fidelity: Faithful | None = None
+    fidelity: Distance | None = None
 
     @classmethod
     def of(cls, gate: GateResult) -> "GateSummary":
-        faithful = None
-        if (found := gate.fidelity) and "fidelity" in gate.proven:
-            faithful = Faithful(found.baseline, found.baseline_id, found.mean_kl, found.max_kl)
+        distance = None
+        if found := gate.fidelity:
+            distance = Distance(
+                baseline=found.baseline,
+                baseline_id=found.baseline_id,
+                mean_kl=found.mean_kl,
+                max_kl=found.max_kl,
+                deepest=found.deepest,
+                passed="fidelity" in gate.passed_checks,
+            )
         return cls(
             passed=gate.passed,
             corpus=gate.corpus,
             items=gate.items,
             correct=gate.correct,
             waived=gate.waived,
-            fidelity=faithful,
+            fidelity=distance,
         )
 
     def __str__(self) -> str:
@@ -89,7 +99,8 @@ def parity_problem(first: GateSummary | None, second: GateSummary | None) -> str
 
 
 def rests_on_fidelity(first: GateSummary, second: GateSummary) -> bool:
-    return bool(first.fidelity and second.fidelity and first.fidelity.baseline_id == second.fidelity.baseline_id)
+    a, b = first.fidelity, second.fidelity
+    return bool(a and b and a.passed and b.passed and a.baseline_id == b.baseline_id)
 
 
 def parity_basis(first: GateSummary, second: GateSummary) -> str:

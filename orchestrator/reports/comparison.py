@@ -64,6 +64,8 @@ def compare(a_rows: list[BenchRow], b_rows: list[BenchRow], band: float = NOISE_
     for side, gate in (("A", a_rows[0].gate), ("B", b_rows[0].gate)):
         if gate and gate.waived:
             warnings.append(f"{side} passed its gate at {gate}")
+        elif gate and gate.fidelity and not gate.fidelity.passed:
+            warnings.append(f"{side}'s fidelity check warned, at {gate.fidelity}")
     for shape in (pair.prompt_shape for pair in pairs if not pair.refusal):
         a, b = a_by_shape[shape], b_by_shape[shape]
         if a.prompt_tokens and b.prompt_tokens and abs(a.prompt_tokens / b.prompt_tokens - 1) > _PROMPT_TOKEN_SLACK:

@@ -26,7 +26,7 @@ def test_a_baseline_serves_both_twins_and_is_kept_until_replace(fake):
     assert 4000 < recorded["deepest"] < 4096
     gate = fake.json("gate", "fake", "--set", "ubatch_size=64")
     assert gate["fidelity"]["positions"] == recorded["positions"]
-    assert "no -ub to -ub 64" in detail(gate, "fidelity")
+    assert "with -ub 64" in detail(gate, "fidelity")
 
     kept = file.read_bytes()
     fake.model("fake", env={"FAULT": "instant", "NOISE": "0.3"})
@@ -38,7 +38,8 @@ def test_a_baseline_serves_both_twins_and_is_kept_until_replace(fake):
     assert file.read_bytes() == kept
     fake.run("smoke", "fake", code=1)
     assert "  - Fidelity: KL 0.0" in (fake.path / "cards/fake.md").read_text()
-    assert fake.json("baseline", "fake-nothink", "--replace")["floor"] > 0.02
+    assert "So no baseline" in fake.run("baseline", "fake", code=1).stdout  # it would displace its twin's
+    assert "only gross faults" in fake.run("baseline", "fake-nothink", "--replace").stderr
     assert statuses(fake.json("gate", "fake"))["fidelity"] == "pass"
 
 
@@ -58,6 +59,11 @@ def test_a_gate_from_before_the_baseline_is_not_reused_and_parity_says_what_it_r
     fake.run("bench", "fake-nothink", *GRID, "--out", "after.jsonl")
     assert fake.json("compare", "after.jsonl", "after.jsonl")["parity"] == "fidelity"
     assert "Parity rests on the gates' 22 items alone" in fake.run("compare", "before.jsonl", "after.jsonl").stdout
+    fake.run("stop")
+    fake.run("bench", "fake-nothink", *GRID, "--out", "doubtful.jsonl", "--set", "env.NOISE=0.165")
+    doubtful = fake.json("compare", "after.jsonl", "doubtful.jsonl")
+    assert doubtful["parity"] == "items"
+    assert "B's fidelity check warned, at KL 0.0" in doubtful["warnings"][0]
 
 
 @pytest.mark.parametrize(
@@ -66,6 +72,9 @@ def test_a_gate_from_before_the_baseline_is_not_reused_and_parity_says_what_it_r
         (["gate", "fake", "--baseline", "other"], "no_baseline"),
         (["gate", "fake", "--baseline", "gone.json"], "unreadable_file"),
         (["gate", "fake", "--baseline", "./models.toml"], "bad_baseline"),
+        (["gate", "fake", "--baseline", ""], "usage"),
+        (["gate", "fake", "--set", "gate.max_kl=0.1"], "no_baseline"),
+        (["baseline", "fake", "--out", "notes.json", "--replace"], "usage"),
         (["baseline", "other"], "unknown_model"),
         (["baseline", "fake", "--out", "."], "usage"),
         (["baseline", "fake", "--out", "models.toml", "--replace"], "usage"),
@@ -74,6 +83,7 @@ def test_a_gate_from_before_the_baseline_is_not_reused_and_parity_says_what_it_r
     ],
 )
 def test_a_mistake_costs_no_load(fake, arguments, cause):
+    (fake.path / "notes.json").write_text('{"precious": 1}')
     assert fake.error(*arguments, code=2)["cause"] == cause
     assert not list(fake.state.rglob("server.log"))
 

@@ -10,10 +10,13 @@ from orchestrator.app.session import Session
 from orchestrator.app.steps.step import Step
 from orchestrator.endpoint.facts import read_facts
 from orchestrator.errors import BadInput
-from orchestrator.measure.fidelity.baseline import write_baseline
+from orchestrator.measure.fidelity.baseline import MOST_BYTES, write_baseline
 from orchestrator.measure.fidelity.recording import record
-from orchestrator.measure.fidelity.script import default_depth
+from orchestrator.measure.fidelity.script import default_depth, depth_past
 from orchestrator.reports.cards.material import Contribution
+from orchestrator.textfile import read_text_file
+
+_HIGH_FLOOR = 0.01  # above it, the loss of a q4_0 cache or a Q4_K_M quant passes
 
 
 class BaselineResult(Struct, frozen=True, kw_only=True):
@@ -33,6 +36,9 @@ def require_free(recording: Recording) -> None:
         raise BadInput("usage", f"{path} cannot be a baseline's file.", "Give --out a file name that ends in .json.")
     if path.exists() and not recording.overwrite:
         raise BadInput("baseline_exists", f"{path} exists.", "Add --replace to record it again, or give --out.")
+    text = read_text_file(path, "baseline", MOST_BYTES).text if path.exists() else ""
+    if text.strip() and '"recorded"' not in text:  # a damaged baseline may be replaced, so it is not parsed
+        raise BadInput("usage", f"{path} is not a baseline.", "Delete it yourself, or give another --out.")
 
 
 def _run(session: Session) -> BaselineResult:
@@ -42,7 +48,11 @@ def _run(session: Session) -> BaselineResult:
         depth = recording.depth or default_depth(claims.span_tokens, session.settings.prompt_tokens)
         if recording.depth and depth > facts.context_tokens:
             session.progress.warn(f"a slot holds {facts.context_tokens:,} tokens, so the baseline goes no deeper")
+        if depth < depth_past(claims.span_tokens):
+            session.progress.warn("this depth does not go past the ubatch or the sliding window, where faults begin")
         baseline = record(client, facts, depth, claims.configuration, session.progress)
+    if baseline.floor > _HIGH_FLOOR:
+        session.progress.warn("this server is noisy, so its baseline will catch only gross faults")
     session.require_alive()
     require_free(recording)  # again, since a load and a gate have gone by
     path = Path(recording.file)

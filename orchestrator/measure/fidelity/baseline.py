@@ -17,6 +17,7 @@ from orchestrator.units import MIB
 # A change of ubatch alone gives this much on a CPU, where a server that is asked twice may not differ at all.
 LEAST_FLOOR = 0.0025
 MOST_NOISE = 0.1  # about what Q4_0 weights do to a small model
+MOST_BYTES = 64 * MIB
 
 
 class Baseline(Struct, frozen=True, kw_only=True):
@@ -40,7 +41,7 @@ class Baseline(Struct, frozen=True, kw_only=True):
 
     @property
     def label(self) -> str:
-        return f"{self.model} of {self.recorded}"
+        return f"{self.model} of {self.recorded} ({self.id})"
 
 
 def floor_of(noise: dict[str, float]) -> float:
@@ -48,7 +49,7 @@ def floor_of(noise: dict[str, float]) -> float:
 
 
 def read_baseline(path: Path) -> Baseline:
-    text = read_text_file(path, "baseline", 64 * MIB).text
+    text = read_text_file(path, "baseline", MOST_BYTES).text
     hint = "Restore it, or record it again with `orchestrator baseline NAME --replace`."
     try:
         baseline = decode(text, Baseline, path)

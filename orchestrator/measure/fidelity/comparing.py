@@ -26,7 +26,8 @@ def compare(
     script = baseline.script.within(facts.context_tokens)
     if not script.passages:
         raise Refused("context_too_small", "The context holds none of the baseline's passages.", "Raise the context.")
-    predictions = read(predictor_for(client, facts.software), script, on_step)
+    predictor = predictor_for(client, facts.software)
+    predictions = read(predictor, script, on_step)
     are_both_known = baseline.configuration and configuration
     return Fidelity(
         **asdict(divergence(script.passages, baseline.predictions, predictions)),
@@ -34,6 +35,8 @@ def compare(
         baseline_id=baseline.id,
         floor=baseline.floor,
         max_kl=max_kl,
+        deepest=max(predictions),
+        reached_decoding=predictor.decoded_steps >= len(script.pairs) / 2,
         positions_left_out=len(baseline.predictions) - len(predictions),
         differences=differences(baseline.configuration, configuration) if are_both_known else None,
         template_diff=template_diff(baseline.conversations, rendered_conversations(client)),

@@ -11,17 +11,20 @@ _ROOM_FOR_A_PART = 2
 
 
 class Fidelity(Divergence, frozen=True, kw_only=True):
-    baseline: str  # its model and date
+    baseline: str  # its model, date and id
     baseline_id: str
     floor: float
     max_kl: float | None
+    deepest: int
+    reached_decoding: bool  # a server that reads some of its cache again answers every position by prefill
     positions_left_out: int  # they lie beyond this server's context
     differences: Differences | None  # the baseline's and this server's, if both are known
     template_diff: list[str]
 
     @property
     def parts(self) -> dict[str, float]:
-        return {f"depth {depth:,}": kl for depth, kl in self.by_depth.items()} | self.by_path
+        by_depth = {f"depth {depth:,}": kl for depth, kl in self.by_depth.items()}
+        return by_depth | self.by_path if self.reached_decoding else by_depth
 
     @property
     def worst_part(self) -> str | None:

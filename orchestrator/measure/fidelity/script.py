@@ -46,13 +46,14 @@ class Script(Struct, frozen=True):
         return Script(self.tokens, fitting)
 
 
-def default_depth(span_tokens: int | None, document_tokens: int | None) -> int:
-    """Deep enough that the last section is reached by one request that is longer than the ubatch and the window.
+def depth_past(span_tokens: int | None) -> int:
+    """Deep enough that the last section is reached by one request that is longer than the ubatch and the window."""
+    return span_tokens * 4 // 3 + _SECTIONS_TOKENS if span_tokens else 0
 
-    Beyond that it costs no more prefill than the gate's two documents.
-    """
-    past_the_span = (span_tokens or 0) * 4 // 3 + _SECTIONS_TOKENS
-    return max(min(2 * (document_tokens or _USUAL_DEPTH), _USUAL_DEPTH), past_the_span)
+
+def default_depth(span_tokens: int | None, document_tokens: int | None) -> int:
+    """Beyond the span, it costs no more prefill than the gate's two documents."""
+    return max(min(2 * (document_tokens or _USUAL_DEPTH), _USUAL_DEPTH), depth_past(span_tokens))
 
 
 def whole_text() -> str:

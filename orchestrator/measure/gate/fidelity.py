@@ -36,6 +36,8 @@ def _against(baseline: Baseline, asker: Asker) -> Finding:
     detail = "\n".join([_headline(found), *_figures(found), _what_differs(found), *found.template_diff])
     if found.status == "pass" and found.template_diff:
         return Finding("warn", detail, "If the new template is the one that you want, record the baseline again.")
+    if found.status == "pass" and not found.reached_decoding:
+        return Finding("warn", detail, "Switch the server's prompt cache on, and leave the server to itself.")
     return Finding(found.status, detail, _fix(found) if found.status != "pass" else None)
 
 
@@ -49,6 +51,8 @@ def _headline(found: Fidelity) -> str:
         text += f", but {found.parts[part]:.4f} at {part}"
     if found.positions_left_out:
         text += f"; {found.positions_left_out} positions lie beyond this context"
+    if not found.reached_decoding:
+        text += "; decoding was not tested, since the server did not go on from its cache"
     if found.template_diff:
         text += "; the template differs"
     return text
@@ -58,7 +62,7 @@ def _figures(found: Fidelity) -> list[str]:
     agreement = f"the same top token at {found.top_token_agreement:.0%} of {found.positions} positions"
     if found.perplexity and found.baseline_perplexity:
         change = found.perplexity / found.baseline_perplexity - 1
-        agreement += f"; perplexity {found.baseline_perplexity:.2f} to {found.perplexity:.2f} ({change:+.1%})"
+        agreement += f"; perplexity {found.baseline_perplexity:.4g} to {found.perplexity:.4g} ({100 * change:+.3g}%)"
     return [", ".join(f"{part}: {kl:.4f}" for part, kl in found.parts.items()), agreement]
 
 
@@ -80,4 +84,4 @@ def _change(old: str | None, new: str | None) -> str:
 def _fix(found: Fidelity) -> str:
     if found.differences == {}:
         return "Look for a damaged weights file, another driver, or a change in the entry's env."
-    return "Undo the changes one at a time with --set. For a loss that you accept, set gate.max_kl."
+    return "Undo the changes one at a time. For a loss that you accept, set gate.max_kl."

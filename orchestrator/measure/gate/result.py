@@ -59,9 +59,13 @@ class GateResult(Speeds, frozen=True, kw_only=True):
         return [check.name for check in self.checks if check.blocks]
 
     @property
+    def passed_checks(self) -> set[str]:
+        return {check.name for check in self.checks if check.status == "pass"}
+
+    @property
     def proven(self) -> list[str]:
         """What the server was seen to do."""
-        passed = {check.name for check in self.checks if check.status == "pass"}
+        passed = self.passed_checks
         if not self.longest_prompt_tokens:  # it may pass with a lost code, which proves no document
             passed.discard("recall")
         proofs = {
@@ -70,7 +74,7 @@ class GateResult(Speeds, frozen=True, kw_only=True):
             "multi_turn": "turns",
             "isolation": "parallel requests",
             "tool_calls": "tool calls",
-            "fidelity": "fidelity",
+            "fidelity": f"fidelity to {figure(self.fidelity and self.fidelity.deepest, ',')} tokens",
             "suite": "your cases",
             "accuracy": "accuracy",
         }
@@ -84,7 +88,7 @@ class GateResult(Speeds, frozen=True, kw_only=True):
     @property
     def untested(self) -> list[str]:
         """Uses of the server about which this gate says nothing."""
-        uses = [check for check in self.checks if check.name in ("multi_turn", "isolation", "tool_calls")]
+        uses = [check for check in self.checks if check.name in ("multi_turn", "isolation", "tool_calls", "fidelity")]
         return [check.name for check in uses if check.status in ("skipped", "warn") and check.name not in self.waived]
 
     @property

@@ -54,7 +54,7 @@ def test_the_verdict_follows_the_noise(serve, baseline, noise, status, said):
     assert check(result, "fidelity").status == status
     assert said in check(result, "fidelity").detail
     assert result.passed is (status != "fail")
-    assert ("fidelity" in result.proven) is (status == "pass")
+    assert ("fidelity to 5," in " ".join(result.proven)) is (status == "pass")
     assert result.items == (0 if status == "fail" else 22)
 
 
@@ -97,8 +97,16 @@ def test_a_changed_template_is_a_diff_and_a_changed_date_is_none(serve, tmp_path
     assert "\n-Today is [date].\\n\n <user>" in changed.detail
 
 
-def listing(*logprobs):
-    top = [{"id": id_, "logprob": logprob} for id_, logprob in enumerate(logprobs)]
+def test_a_server_that_never_decodes_one_token_proves_nothing_about_decoding(serve, baseline):
+    complete = ScriptedModel().routes["/completion"]
+    result = gate(serve({"/completion": lambda body: complete(body) | {"timings": {"prompt_n": 5}}}), baseline=baseline)
+    assert check(result, "fidelity").status == "warn"
+    assert "decoding was not tested" in check(result, "fidelity").detail
+    assert "decode:" not in check(result, "fidelity").detail
+
+
+def listing(*first, rest=-9, count=20):
+    top = [{"id": id_, "logprob": logprob} for id_, logprob in enumerate([*first, *[rest] * (count - len(first))])]
     return {"completion_probabilities": [top[0] | {"top_logprobs": top}]}
 
 
@@ -109,12 +117,13 @@ def listing(*logprobs):
         {"/tokenize": None},
         {"/completion": {"content": "text alone"}},
         {"/completion": listing(None, None)},
-        {"/completion": listing(0, -1e30, -1e30)},
+        {"/completion": listing(0, rest=-1e30)},
         {"/completion": listing(21.5, 19.0)},
         {"/completion": listing(-0.1, -0.1)},
+        {"/completion": listing(-1, -2, count=10)},
         {"/completion": listing(-1, -2) | {"timings": {"prompt_n": 6000}}},
     ],
-    ids=["no route", "no tokenizer", "none", "NaN", "after sampling", "logits", "over one", "no cache"],
+    ids=["no route", "no tokenizer", "none", "NaN", "after sampling", "logits", "over one", "too few", "no cache"],
 )
 def test_a_server_without_usable_probabilities_is_unknown(serve, baseline, routes):
     result = gate(serve(routes), baseline=baseline, max_kl=10)
@@ -129,5 +138,5 @@ def test_a_shorter_context_is_judged_on_what_it_holds_and_says_so(serve, baselin
 
 
 def test_with_no_baseline_it_is_skipped_unless_required(serve):
-    assert check(gate(serve()), "fidelity").status == "skipped"
+    assert "fidelity" in gate(serve()).untested
     assert gate(serve(), require=("fidelity",)).blockers == ["fidelity"]
