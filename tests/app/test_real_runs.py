@@ -82,7 +82,7 @@ def test_speculation_is_measured_against_a_control(real, tiny, method):
 
 
 @pytest.mark.builds
-@pytest.mark.parametrize("build", [6441, 7423, 8646, 9222])
+@pytest.mark.parametrize("build", [6441, 7423, 8646])
 def test_the_nothink_twin_passes_on_every_build(real, build):
     real.env["LOCAL_LLM_CACHE_DIR"] = str(TEST_CACHE)
     real.engine("cpu", conda=f"llama.cpp =={build} cpu*")

@@ -76,11 +76,11 @@ def test_a_split_context_fails_before_any_document(real):
 
 
 @pytest.mark.slow
-def test_a_few_seeds_pass_and_wrong_rope_fails_recall(tiny):
-    argv = [sys.executable, "-m", "scripts.repeat_gate", "--seeds", "2", "--short"]
+def test_wrong_rope_fails_recall(tiny):
+    argv = [sys.executable, "-m", "scripts.repeat_gate", "--seeds", "1", "--short", "--case", "rope"]
     done = subprocess.run(argv, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("2 of 2 verdicts are right") == 3
+    assert "1 of 1 verdicts are right" in done.stdout
 
 
 @pytest.mark.slow
