@@ -74,7 +74,7 @@ class GateResult(Speeds, frozen=True, kw_only=True):
             "multi_turn": "turns",
             "isolation": "parallel requests",
             "tool_calls": "tool calls",
-            "fidelity": f"fidelity to {figure(self.fidelity and self.fidelity.deepest, ',')} tokens",
+            "fidelity": f"fidelity to {self.fidelity.deepest:,} tokens" if self.fidelity else "fidelity",
             "suite": "your cases",
             "accuracy": "accuracy",
         }
