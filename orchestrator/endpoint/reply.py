@@ -7,6 +7,8 @@ from msgspec import Struct
 
 from orchestrator.endpoint.address import Message
 
+CLOCK_SLACK = 1.05  # how much faster than the server's own timing we may find it
+
 
 class ErrorKind(StrEnum):
     HTTP = auto()  # a status other than 200
@@ -51,6 +53,7 @@ class Reply(Struct, kw_only=True):
     ttft_ms: float | None = None
     first_answer_ms: float | None = None
     tpot_ms: float | None = None
+    stream_tpot_ms: float | None = None  # by our clock alone
     e2e_ms: float | None = None
 
     @property
@@ -81,7 +84,8 @@ class Reply(Struct, kw_only=True):
     def prefill_tps(self) -> float | None:
         if self.read_tokens <= 0 or not self.ttft_ms:
             return None
-        return self.read_tokens / self.ttft_ms * 1000
+        ours, servers = self.read_tokens / self.ttft_ms * 1000, self.server_prefill_tps
+        return servers if servers and ours > servers * CLOCK_SLACK else ours
 
     def as_message(self) -> Message:
         """The assistant's turn as an agent passes it back, with its reasoning and its calls."""

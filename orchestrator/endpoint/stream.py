@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from orchestrator.endpoint.reply import ErrorKind, Reply, ToolCall
+from orchestrator.endpoint.reply import CLOCK_SLACK, ErrorKind, Reply, ToolCall
 from orchestrator.units import MIB
 
 MAX_REPLY_BYTES = 256 * MIB  # room for a million tokens, each in a chunk of its own
@@ -122,7 +122,7 @@ class ReplyReader:
         self._chunks = 0
         self._characters = 0
         self._first_characters = 0  # those of the first chunk
-        self._last_token_ms = 0.0
+        self._last_text_ms = self._finished_ms = 0.0
 
     def feed(self, data: bytes, at_ms: float) -> None:
         """Take the next bytes of a server-sent event stream."""
@@ -183,9 +183,8 @@ class ReplyReader:
         if event.choices:
             choice = event.choices[0]
             if choice.finish_reason and not self.reply.finish_reason:
-                self.reply.finish_reason, self.moved_ms = choice.finish_reason, at_ms
-                if choice.finish_reason != "length":  # the end-of-text token is counted, and shows only as this chunk
-                    self._last_token_ms = at_ms
+                self.reply.finish_reason = choice.finish_reason
+                self._finished_ms = self.moved_ms = at_ms
             if text := choice.delta or choice.message:
                 self._take_text(text, at_ms)
 
@@ -210,7 +209,7 @@ class ReplyReader:
                 self.reply.ttft_ms, self._first_characters = at_ms, characters
             self._chunks += 1
             self._characters += characters
-            self._last_token_ms = at_ms
+            self._last_text_ms = at_ms
 
     @staticmethod
     def _take_call(call: ToolCall, part: _CallPart) -> None:
@@ -249,8 +248,10 @@ class ReplyReader:
             if cached is not None:
                 reply.cached_tokens_field, reply.cached_tokens = field, cached
         reply.drafted_tokens, reply.accepted_tokens = timings.draft_n, timings.draft_n_accepted
-        reply.server_prefill_tps, reply.server_decode_tps = timings.prompt_per_second, timings.predicted_per_second
-        reply.tpot_ms, reply.e2e_ms = self._tpot_ms(), at_ms
+        reply.server_prefill_tps = _if_positive(timings.prompt_per_second)
+        reply.server_decode_tps = _if_positive(timings.predicted_per_second)
+        reply.stream_tpot_ms, reply.e2e_ms = self._tpot_ms(), at_ms
+        reply.tpot_ms = _within_the_servers_timing(reply)
         return reply
 
     def _tpot_ms(self) -> float | None:
@@ -263,4 +264,18 @@ class ReplyReader:
         by_length = tokens * self._first_characters / self._characters
         in_first_chunk = per_chunk if by_length > (1 + per_chunk) / 2 else 1
         later = tokens - in_first_chunk
-        return (self._last_token_ms - first_ms) / later if later > 0 else None
+        # Tokens that make no text, such as the end of text and all that gpt-oss writes after it, end with the finish.
+        last_ms = self._last_text_ms if self._chunks >= tokens else max(self._last_text_ms, self._finished_ms)
+        return (last_ms - first_ms) / later if later > 0 else None
+
+
+def _if_positive(speed: float | None) -> float | None:
+    return speed if speed and speed > 0 else None
+
+
+def _within_the_servers_timing(reply: Reply) -> float | None:
+    """A stream seems faster than it was made if its start was held back or hidden. The server's figure then stands."""
+    if reply.stream_tpot_ms is None or not reply.server_decode_tps:
+        return reply.stream_tpot_ms
+    servers_ms = 1000 / reply.server_decode_tps
+    return servers_ms if servers_ms > reply.stream_tpot_ms * CLOCK_SLACK else reply.stream_tpot_ms

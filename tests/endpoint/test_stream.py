@@ -44,9 +44,30 @@ def test_noise_is_an_error_never_an_answer_or_a_crash(pieces):
 def test_time_per_token_holds_however_tokens_are_chunked(first, later):
     chunks = [(500 + 10 * later * n, event({"content": "word" * (later if n else first)})) for n in range(17)]
     usage = {"completion_tokens": first + 16 * later}
-    reply = read((1, event({"role": "assistant", "content": ""})), *chunks, (9000, event(finish="length", usage=usage)))
+    ending = (chunks[-1][0], event(finish="length")), (9000, event(usage=usage))
+    reply = read((1, event({"role": "assistant", "content": ""})), *chunks, *ending)
     assert reply.ttft_ms == 500
     assert reply.tpot_ms == 10
+
+
+def test_tokens_that_follow_the_visible_message_are_timed_too():
+    visible = [(500 + 170 * n, event({"content": "word"})) for n in range(113)]
+    reply = read(*visible, (500 + 170 * 255, event(finish="length", usage={"completion_tokens": 256})))
+    assert reply.decode_tps == pytest.approx(5.9, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("gap_ms", "servers_tps", "reported_tps"),
+    [(75, 5.9, 5.9), (0, 5.9, 5.9), (100, 9.8, 10), (100, 50, 10), (100, -1, 10), (0, None, None)],
+    ids=["a hidden start", "a buffering proxy", "agreement", "a slow link", "nonsense", "nothing to go by"],
+)
+def test_no_speed_is_faster_than_the_servers_own_timing(gap_ms, servers_tps, reported_tps):
+    chunks = [(500 + gap_ms * n, event({"content": "word"})) for n in range(16)]
+    counts = {"usage": {"prompt_tokens": 1000, "completion_tokens": 16}}
+    counts["timings"] = {"predicted_per_second": servers_tps, "prompt_per_second": 300}
+    reply = read(*chunks, (chunks[-1][0], event(finish="length", **counts)))
+    assert reply.decode_tps == pytest.approx(reported_tps)
+    assert reply.prefill_tps == 300
 
 
 def test_the_first_token_may_be_reasoning_and_the_last_may_be_unseen():

@@ -32,8 +32,11 @@ def digits(body, alphabet="0123456789"):
 
 def decoder(token_s, accepted=None, change=lambda body: {}):
     def answer(body):
-        drafts = {"timings": {"draft_n": 8, "draft_n_accepted": accepted}} if accepted is not None else {}
-        return digits(body) | {"token_s": token_s if body["max_tokens"] > 8 else 0} | drafts | change(body)
+        # A busy machine reads so short a reply in one piece, and can then time it only by the server's own figure.
+        timings = {"predicted_per_second": token_s and 1 / token_s}
+        if accepted is not None:
+            timings |= {"draft_n": 8, "draft_n_accepted": accepted}
+        return digits(body) | {"token_s": token_s if body["max_tokens"] > 8 else 0, "timings": timings} | change(body)
 
     return answer
 
