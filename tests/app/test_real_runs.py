@@ -20,6 +20,7 @@ raise SystemExit(7)
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_full_and_bench_share_one_load_and_agree_with_the_engines_own_timings(real):
     real.shorten_gate()
     grid = ["--lengths", "1K", "--streams", "1", "--repeats", "2", "--output-tokens", "128"]

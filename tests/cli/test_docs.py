@@ -89,6 +89,7 @@ def stand_ins(project, hub):
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("the shipped ports")
 @pytest.mark.parametrize(
     "page",
     [page for page in PAGES if "\norchestrator " in "\n" + "".join(blocks(page, "sh"))],
@@ -101,6 +102,7 @@ def test_the_commands_on_a_page_run_in_order(stand_ins, page):
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("the shipped ports")
 def test_the_python_example_runs(stand_ins, monkeypatch):
     for name, value in stand_ins.env.items():
         monkeypatch.setenv(name, value)

@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.project import ROOT, TEST_CACHE
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.alone]
 
 
 @pytest.fixture

@@ -87,6 +87,7 @@ def test_a_twin_that_is_being_replaced_gives_its_memory_back(project):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_a_few_rounds_of_fault_injection(tiny):
     argv = [sys.executable, "-m", "scripts.inject_faults", "--rounds", "6", "--seed", "1"]
     done = subprocess.run(argv, cwd=ROOT, capture_output=True, text=True)

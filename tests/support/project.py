@@ -88,6 +88,8 @@ class Project:
         default = tomlkit.parse((ROOT / "models.toml").read_text()).unwrap()["models"]["smollm2-135m"]
         self.engine("cpu", bin_dir=tiny.bin_dir, version="1")
         self.model("tiny", **default | {"repo": None, "revision": None, "file": tiny.weights, "port": self.port})
+        if "PYTEST_XDIST_WORKER" in os.environ:  # its threads spin while they wait, so servers must not share a core
+            self.model("tiny", threads=1)
         self.model("tiny-nothink", extends="tiny", reasoning="off", primary=True)
 
     def shorten_gate(self):

@@ -11,7 +11,7 @@ from tests.support.project import ROOT, Project, detail, statuses
 from tests.support.proxy import Proxy, said_in
 from tests.support.scripted import prompt_of
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("one server")]
 
 SETTINGS = ["--corpus", "imported", "--max-tokens", "64", "--json-schema", "--set", "gate.min_cache_ratio=0.5"]
 SETTINGS += ["--advisory", "accuracy,dividend_echo", "--require", "recall", "--reasoning", "off"]

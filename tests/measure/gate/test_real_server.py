@@ -11,13 +11,12 @@ from orchestrator.host.ports import is_taken
 from orchestrator.host.processes import wait_until
 from tests.support.project import ROOT, TEST_CACHE, detail, statuses
 
-pytestmark = pytest.mark.alone
-
 
 def loosen(real, **gate):
     real.model("tiny", gate=real.tables["models"]["tiny"]["gate"] | gate)
 
 
+@pytest.mark.alone
 def test_no_cache_prompt_stops_early_with_the_cost(real):
     real.model("tiny", extra_args=["--no-cache-prompt"])
     real.shorten_gate()
@@ -30,6 +29,7 @@ def test_no_cache_prompt_stops_early_with_the_cost(real):
     assert real.processes() == []
 
 
+@pytest.mark.alone
 def test_reasoning_format_none_leaks_think_tags(real):
     real.model("tiny", reasoning_format="none")
     real.shorten_gate()
@@ -37,6 +37,7 @@ def test_reasoning_format_none_leaks_think_tags(real):
     assert statuses(real.json("gate", "tiny", code=1))["think_tags"] == "fail"
 
 
+@pytest.mark.alone
 def test_a_twin_declared_off_whose_template_always_thinks(real):
     template = (
         real.entry("tiny")
@@ -52,6 +53,7 @@ def test_a_twin_declared_off_whose_template_always_thinks(real):
     assert found["reasoning"] == "fail"
 
 
+@pytest.mark.alone
 def test_a_missing_gpu_fails_before_the_first_long_prompt(real):
     real.model("tiny", n_gpu_layers=99)
     gate = real.json("gate", "tiny-nothink", code=1)
@@ -59,6 +61,7 @@ def test_a_missing_gpu_fails_before_the_first_long_prompt(real):
     assert gate["items"] == 0
 
 
+@pytest.mark.alone
 def test_unbounded_thinking_stops_the_gate_at_its_first_item(real):
     real.model("tiny", reasoning_budget=None)
     real.shorten_gate()
@@ -68,6 +71,7 @@ def test_unbounded_thinking_stops_the_gate_at_its_first_item(real):
     assert gate["stopped_early"] == "too many answers were cut off"
 
 
+@pytest.mark.alone
 def test_a_split_context_fails_before_any_document(real):
     real.model("tiny", extra_args=["-np", "2"])
     gate = real.json("gate", "tiny", code=1)
@@ -96,7 +100,7 @@ def test_a_larger_model_recalls_without_a_schema(real):
 def test_llama_cpps_router_with_a_key(real, tiny):
     real.shorten_gate()
     (real.path / "presets.ini").write_text(
-        f"[small]\nmodel = {tiny.weights}\nc = 3072\nnp = 1\nctk = q8_0\nctv = q8_0\n"
+        f"[small]\nmodel = {tiny.weights}\nc = 3072\nnp = 1\nt = 1\nctk = q8_0\nctv = q8_0\n"
     )
     real.env |= {"LLAMA_API_KEY": "a-key", "LLAMA_CACHE": str(real.path / "none"), "HF_HOME": str(real.path / "none")}
     argv = [f"{tiny.bin_dir}/llama-server", "--port", str(real.port), "--models-preset", "presets.ini", "--offline"]
@@ -123,6 +127,7 @@ def test_empty_content_at_the_budget_is_named_as_that(real):
     assert found["dividend_echo"] == "unknown"
 
 
+@pytest.mark.alone
 def test_an_embedding_model_gets_the_short_gate(real, tiny):
     real.model(
         "vectors", engine="cpu", file=tiny.weights, kind="embedding", port=real.port, extra_args=["--pooling", "mean"]
