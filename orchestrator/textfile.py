@@ -38,11 +38,14 @@ class TextFile(Struct, frozen=True):
         """The text as it will be read back, if the encoding lacks some of its characters."""
         return text.encode(self.encoding, errors="xmlcharrefreplace").decode(self.encoding)
 
+    def require_writable(self) -> None:
+        # By its mode too, since root may write anything, and a replacement needs only the folder's leave.
+        if not (self.path.stat().st_mode & stat.S_IWUSR and os.access(self.path, os.W_OK)):
+            raise BadInput("read_only", f"{self.path} is read-only.", "Make it writable, if it is to be updated.")
+
     def save(self, text: str) -> None:
         if self.path.exists():
-            # By its mode too, since root may write anything, and a replacement needs only the folder's leave.
-            if not (self.path.stat().st_mode & stat.S_IWUSR and os.access(self.path, os.W_OK)):
-                raise BadInput("read_only", f"{self.path} is read-only.", "Make it writable, if it is to be updated.")
+            self.require_writable()
             if self.path.read_bytes() != self._encoded(self.text):
                 raise Failure("edited_meanwhile", f"{self.path} was edited while this ran.", "Run the command again.")
         write_atomically(self.path, self._encoded(text))

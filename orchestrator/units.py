@@ -40,6 +40,15 @@ def parse_count(text: str) -> int:
     return round(float(sign + re.sub("[,_]", "", digits)) * {"": 1, "k": 2**10, "m": 2**20}[suffix])
 
 
+def parse_duration(text: str) -> float:
+    """Seconds from "90s", "45 min" or "1h30m"."""
+    part = r"(\d{1,6}(?:\.\d+)?)\s*(h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)\s*"
+    words = text.strip().lower()
+    if not re.fullmatch(f"(?:{part})+", words):
+        raise ValueError(f"{text!r} is not a time; write it like 45m or 2h")
+    return sum(float(number) * {"h": 3600, "m": 60, "s": 1}[unit[0]] for number, unit in re.findall(part, words))
+
+
 def round_up(value: int, step: int) -> int:
     return -(-value // step) * step
 

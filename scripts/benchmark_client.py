@@ -83,14 +83,15 @@ def main() -> None:
         with subprocess.Popen(argv, cwd=ROOT, stdout=subprocess.PIPE) as server:
             try:
                 server.stdout and server.stdout.readline()
-                cases = ((1, 128, 1), (1, 128, 4), (16, 128, 1), (16, 768, 1))
-                single, chunked, short, long = ([tool(project, *case) for tool in (ours, peer)] for case in cases)
+                cases = ((1, 128, 1), (1, 128, 4), (16, 128, 1), (16, 768, 1), (64, 128, 1))
+                single, chunked, short, long, many = ([tool(project, *case) for tool in (ours, peer)] for case in cases)
             finally:
                 server.terminate()
     cpu = [_cpu_us_per_token(*pair) for pair in zip(short, long, strict=True)]
     for what, unit, (our, their), goal in (
         ("first-token error, 1 stream", "ms", [seen.ttft_error_ms for seen in single], 2),
         ("first-token error, 16 streams", "ms", [seen.ttft_error_ms for seen in short], short[1].ttft_error_ms / 2),
+        ("first-token error, 64 streams", "ms", [seen.ttft_error_ms for seen in many], many[1].ttft_error_ms / 10),
         ("time-per-token error, 1 token a chunk", "%", [seen.tpot_error_percent for seen in single], 1),
         ("time-per-token error, 4 tokens a chunk", "%", [seen.tpot_error_percent for seen in chunked], 1),
         ("peak memory, 16 streams", "MB", [seen.cost.peak_mb for seen in long], long[1].cost.peak_mb * 0.7),

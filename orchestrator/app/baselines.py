@@ -39,7 +39,7 @@ def with_its_baseline(project: Project, plan: Plan, name: str | None, settings: 
         return replace(settings, baseline=None, require=tuple(one for one in settings.require if one != "fidelity"))
     if path:
         read_baseline(path)
-    elif settings.max_kl:
+    elif settings.max_kl and not plan.is_a_search:  # which records its own
         message = f"gate.max_kl is set, but {name or 'this server'} has no baseline to be held to."
         raise BadInput("no_baseline", message, "Name one with gate.baseline, or record one: `orchestrator baseline`.")
     return replace(settings, baseline=str(path) if path else None)

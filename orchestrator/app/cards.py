@@ -1,7 +1,10 @@
 """card: bring cards and their index up to date with the recorded runs."""
 
+from pathlib import Path
+
 from orchestrator.app.history import ended_runs, history_of
 from orchestrator.app.project import Project
+from orchestrator.errors import OrchestratorError
 from orchestrator.progress import SILENT, Progress
 from orchestrator.reports.cards.card import CardUpdate, read_card, regenerate
 from orchestrator.reports.cards.index import regenerate_index
@@ -24,3 +27,13 @@ def update_cards(
             for update in updates:
                 update.save()
     return updates
+
+
+def update_after_a_run(project: Project, names: list[str], progress: Progress) -> list[Path]:
+    """A failure only warns: the verdict matters more, and `card` can be run again."""
+    try:
+        *cards, _index = update_cards(project, names, progress)
+    except (OrchestratorError, OSError) as error:
+        progress.warn(f"the card was not updated: {error}")
+        return []
+    return [card.path for card in cards]

@@ -1,9 +1,15 @@
 """A launch, put in the terms of the layer that measures it and that knows no engine."""
 
+import re
+
+from orchestrator.engines.kinds import KINDS
 from orchestrator.engines.logs import LogFacts
 from orchestrator.engines.target import Target
+from orchestrator.host.system import processor
+from orchestrator.measure.configuration import Setup
 from orchestrator.measure.gate.evidence import Claims
 from orchestrator.serving.launch import Launch
+from orchestrator.units import format_mib
 
 
 def claims_of(target: Target, launch: Launch) -> Claims:
@@ -26,22 +32,25 @@ def claims_of(target: Target, launch: Launch) -> Claims:
         reread_tokens=launch.sizing.reread_tokens,
         memory_floor_mib=target.model.memory_floor_mib,
         span_tokens=launch.sizing.span_tokens,
-        configuration=_configuration_parts(target, launch),
+        configuration=launch.parts,
     )
 
 
-def _configuration_parts(target: Target, launch: Launch) -> dict[str, str]:
-    """The launch in named parts, each of which `compare` counts as one difference."""
-    parts = {
-        "box": launch.box.name,
-        "engine": launch.pin,
-        "weights": launch.identity.checkpoint,
-        "reasoning": launch.knobs.thinking,
-        "speculative": launch.knobs.speculative,
-    }
-    for flag, words in launch.tuning.items():
-        if group := target.engine.group_of(flag):
-            parts[group] += f"; {words}"
-        else:
-            parts[flag] = words
-    return parts
+def setup_of(launch: Launch) -> Setup:
+    """The hardware is that of the machine that asks, so this is called where the launch was made."""
+    box, meanings = launch.box, KINDS[launch.engine].flag_words
+    hardware = [processor(), *(f"{format_mib(pool.total_mib)} of {pool.name}" for pool in box.pools)]
+    if box.gpu:
+        hardware.insert(0, box.gpu)
+    settings = [meanings.get(flag, "{1}").format(_value_in(words), words) for flag, words in launch.tuning.items()]
+    return Setup(
+        hardware=", ".join(hardware),
+        pin=launch.pin,
+        weights=launch.identity.checkpoint,
+        settings=list(filter(None, settings)),
+        flags=" ".join(launch.tuning.values()),
+    )
+
+
+def _value_in(words: str) -> str:
+    return re.sub(r"^[^ =]*[ =]?", "", words)

@@ -1,15 +1,27 @@
-"""compare, and the placeholder rows of `bench --dry-run`: benchmarks that need no server."""
+"""compare, and the placeholder rows of `bench --dry-run`: what needs no server."""
 
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from orchestrator.app.past_runs import find_run
+from orchestrator.app.project import Project
 from orchestrator.measure.bench.grid import PRESETS, Grid
 from orchestrator.measure.bench.rows import BenchRow, fixture_rows
-from orchestrator.reports import comparison
+from orchestrator.reports.comparison import sides, verdict
 from orchestrator.runs.records import write_rows
 
 
-def compare(a: Path, b: Path, band: float) -> comparison.Comparison:
-    return comparison.compare(comparison.load(a), comparison.load(b), band)
+def compare(project: Project, a: Path, b: Path, band: float) -> verdict.Comparison:
+    """Each side is a path, or else a run's id."""
+    pairs = sides.paired(_found(project, a), _found(project, b))
+    first, *others = (verdict.compare(ours, theirs, band) for ours, theirs in pairs)
+    return replace(first, others=others)
+
+
+def _found(project: Project, given: Path) -> Path:
+    run = None if given.exists() or not given.parts else find_run(project, given.parts[0])
+    return run.path.joinpath(*given.parts[1:]) if run and not given.is_absolute() else given
 
 
 def placeholder_rows(grid: Grid | None, model_id: str, out: Path | None) -> list[BenchRow]:

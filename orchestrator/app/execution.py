@@ -9,11 +9,10 @@ from pathlib import Path
 from orchestrator.app.plan import Verb
 from orchestrator.app.results import RunResult, read_entries
 from orchestrator.app.run_record import Outcome
-from orchestrator.app.runs import OpenRun, Subject
+from orchestrator.app.runs import OpenRun, Subject, require_same_as_before
 from orchestrator.app.session import Session, remote_of
 from orchestrator.app.steps import steps_of
-from orchestrator.engines.target import Target
-from orchestrator.errors import BadInput, OrchestratorError, from_os_error
+from orchestrator.errors import OrchestratorError, from_os_error
 from orchestrator.progress import Progress
 from orchestrator.registry.schema import VECTOR_KINDS
 from orchestrator.reports.junit import junit_xml
@@ -21,7 +20,6 @@ from orchestrator.runs.folders import EntryFolder, StateFolder
 from orchestrator.runs.records import read_record, write_record
 from orchestrator.serving.health import being_measured
 from orchestrator.serving.launch import Launch
-from orchestrator.serving.sameness import other_files_or_pin
 from orchestrator.serving.server import Server
 from orchestrator.serving.start import served
 from orchestrator.textfile import write_atomically
@@ -61,8 +59,9 @@ class Execution:
         self.run.update(finished=None)
         folder.set_load_aside()
         try:
-            if subject.target:
-                _require_same_as_before(subject.target, folder)
+            for load in folder.earlier_loads():
+                if subject.target and (launch := read_record(load.launch, Launch)):
+                    require_same_as_before(subject.target, launch)
             for step in steps_of(self.run.plan):
                 step.before_load(self.run.plan, subject.settings, self.progress)
             with self._session(subject, folder) as session:
@@ -104,11 +103,3 @@ class Execution:
         if plan.verb is Verb.SMOKE:  # other verbs may be told to overlook the gate, but it is this one's answer
             codes.append(gate_code)
         return max(codes, default=0)
-
-
-def _require_same_as_before(target: Target, folder: EntryFolder) -> None:
-    """An unpinned engine or a local file can change under a registry that has not."""
-    for earlier in filter(None, (read_record(load.launch, Launch) for load in folder.earlier_loads())):
-        if found := other_files_or_pin(earlier, target):
-            message = f"{target.name} cannot be resumed: {'; '.join(found)}."
-            raise BadInput("configuration_changed", message, "Start a new run without --resume.")

@@ -95,7 +95,7 @@ def planned_box(
 
 def apply_fit(project: Project, question: Question) -> Answer:
     """Write the context that was asked about, or else the largest that fits, and answer for the entry as it then is."""
-    from orchestrator.registry.edit import set_value
+    from orchestrator.registry.edit import set_values
 
     (target,) = question.targets
     if target.overrides:
@@ -109,7 +109,7 @@ def apply_fit(project: Project, question: Question) -> Answer:
     if Target(replace(target.model, ctx_size=ctx_size)).knobs.ctx_size != ctx_size:
         message = f"{target.name} sets its context in extra_args, which would win over ctx_size."
         raise BadInput("bad_argument", message, f"Take it out of extra_args ({target.model.where}), then apply again.")
-    project.registry = set_value(project.registry, target.name, "ctx_size", ctx_size)
+    project.registry = set_values(project.registry, target.name, {"ctx_size": ctx_size})
     after = fit(project, replace(question, targets=[project.target(target.name)], ctx_size=None))
     return replace(after, applied_ctx=ctx_size)
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from orchestrator.app.project import Project
 from orchestrator.app.results import EntryResult, read_entries
 from orchestrator.app.run_record import Run, read_run
-from orchestrator.app.steps import STEPS
+from orchestrator.app.steps import products
 from orchestrator.errors import BadInput, Failure, OrchestratorError
 from orchestrator.progress import SILENT, Progress
 from orchestrator.registry.fingerprint import configuration_of, portable_configuration_of
@@ -62,10 +62,9 @@ def standing_of(project: Project, name: str) -> Standing | None:
 
 
 def _as_evidence(project: Project, folder: RunFolder, progress: Progress) -> CardRun | None:
-    """A run with overrides measured something other than the entry, and is none."""
     try:
         run = read_run(folder)
-        return None if run.plan.overrides else _for_card(project, folder, run)
+        return _for_card(project, folder, run) if run.is_about_its_entries else None
     except BadInput as error:
         if error.cause == "newer_format":
             raise
@@ -98,7 +97,7 @@ def _outcome_times(folder: RunFolder) -> Iterator[str]:
 
 
 def entry_of(result: EntryResult) -> CardEntry:
-    contributions = [step.describe(result.steps[step.name]) for step in STEPS if step.name in result.steps]
+    contributions = [step.describe(result.steps[step.name]) for step in products() if step.name in result.steps]
     entry = CardEntry(name=result.name, launch=result.launch, contributions=contributions)
     error = result.outcome.error
     if error is None:

@@ -9,7 +9,9 @@ from msgspec.structs import asdict, replace
 from orchestrator.endpoint.address import Endpoint
 from orchestrator.measure.bench.grid import Grid
 from orchestrator.measure.gate.evidence import Claims
+from orchestrator.measure.gate.scope import WHOLE, Scope
 from orchestrator.measure.handover import is_hosted
+from orchestrator.measure.tuning.goals import Goal
 from orchestrator.registry.overrides import Overrides
 from orchestrator.serving.start import StartOptions
 
@@ -24,6 +26,8 @@ class Verb(StrEnum):
     PROBE = auto()
     RUN = auto()
     BASELINE = auto()
+    TRIAL = auto()
+    BISECT = auto()
 
 
 class Remote(Struct, frozen=True, kw_only=True):
@@ -46,6 +50,37 @@ class Recording(Struct, frozen=True):
     file: str
     depth: int | None = None
     overwrite: bool = False
+
+
+class Budget(Struct, frozen=True):
+    loads: int | None = None
+    seconds: float | None = None
+
+
+class Workload(Struct, frozen=True, kw_only=True):
+    """What speeds are measured on. None is chosen to suit the entry."""
+
+    goal: Goal = Goal.REQUEST
+    lengths: tuple[int, ...] | None = None
+    streams: int | None = None
+    repeats: int = 3
+    output_tokens: int = 128
+
+
+class Trial(Struct, frozen=True, kw_only=True):
+    """With a `budget`, the variants are chosen as the trial goes."""
+
+    variants: list[Overrides] = []
+    budget: Budget | None = None
+    workload: Workload = Workload()
+
+
+class Bisection(Struct, frozen=True, kw_only=True):
+    good: str
+    bad: str
+    among: list[str] = []
+    slower: float | None = None  # the share of its speed that a good build may not lose
+    workload: Workload = Workload()
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -73,6 +108,14 @@ class Plan(Request, frozen=True, kw_only=True):
     grid: Grid | None = None
     probe: list[str] = []
     recording: Recording | None = None
+    scope: Scope = WHOLE
+    trial: Trial | None = None
+    apply: bool = False  # write the trial's winner to the registry
+    bisect: Bisection | None = None
+
+    @property
+    def is_a_search(self) -> bool:
+        return self.verb in (Verb.TRIAL, Verb.BISECT)
 
     @property
     def entry_names(self) -> list[str]:

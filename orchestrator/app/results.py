@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from orchestrator.app.plan import Plan
 from orchestrator.app.run_record import Outcome
-from orchestrator.app.steps import STEPS
+from orchestrator.app.steps import products
 from orchestrator.measure.gate.result import GateResult
 from orchestrator.runs.folders import EntryFolder, RunFolder
 from orchestrator.runs.records import read_record
@@ -54,10 +54,13 @@ class RunResult(Struct, frozen=True):
 
 def read_entries(run: RunFolder, names: list[str]) -> list[EntryResult]:
     """An entry that has not ended is left out."""
-    entries = []
-    for folder in map(run.entry, names):
-        if outcome := read_record(folder.outcome, Outcome):
-            stored = {step.name: step.stored(folder) for step in STEPS}
-            steps = {name: result for name, result in stored.items() if result is not None}
-            entries.append(EntryResult(outcome, read_record(folder.launch, Launch), steps))
-    return entries
+    return list(filter(None, (read_entry(run.entry(name)) for name in names)))
+
+
+def read_entry(folder: EntryFolder) -> EntryResult | None:
+    outcome = read_record(folder.outcome, Outcome)
+    if outcome is None:
+        return None
+    stored = {step.name: step.stored(folder) for step in products()}
+    steps = {name: result for name, result in stored.items() if result is not None}
+    return EntryResult(outcome, read_record(folder.launch, Launch), steps)

@@ -24,6 +24,12 @@ class Run(Struct, frozen=True, kw_only=True):
     owner: tuple[int, str] | None = None  # the pid and start time of the command at work on it
     finished: str | None = None
     times_finished: int = 0  # a run that ended in an error can be resumed and end again
+    changed_the_entry: bool = False  # a trial has written its winner to the registry
+
+    @property
+    def is_about_its_entries(self) -> bool:
+        """Overrides, variants and other builds are something else, and stay off the cards."""
+        return self.changed_the_entry or not (self.plan.overrides or self.plan.is_a_search)
 
     @property
     def is_active(self) -> bool:
@@ -55,6 +61,7 @@ class Outcome(Struct, frozen=True, kw_only=True):
     name: str
     exit_code: int
     error: ErrorRecord | None = None
+    wall_s: float | None = None  # of one load in a trial or a bisection
 
     @classmethod
     def of_error(cls, name: str, error: OrchestratorError) -> "Outcome":

@@ -18,14 +18,18 @@ from orchestrator.app.steps import steps_of
 from orchestrator.engines.target import Target
 from orchestrator.errors import BadInput, Failure
 from orchestrator.host import processes, tools
+from orchestrator.host.system import logout_risk
 from orchestrator.measure.gate import checks
 from orchestrator.measure.suites.own.file import read_cases
+from orchestrator.progress import Progress
 from orchestrator.registry.fingerprint import baseline_of, configuration_of, portable_configuration_of, suites_of
 from orchestrator.registry.overrides import gate_of_a_url
 from orchestrator.registry.schema import VECTOR_KINDS, GateSettings
 from orchestrator.runs.folders import RunFolder, StateFolder
 from orchestrator.runs.locks import locked
 from orchestrator.runs.records import fingerprint, read_if_sound, to_plain, write_record
+from orchestrator.serving.launch import Launch
+from orchestrator.serving.sameness import other_files_or_pin
 
 
 class Subject(Struct, frozen=True):
@@ -64,10 +68,10 @@ def subjects_of(project: Project, plan: Plan) -> list[Subject]:
             gate = target.model.gate
         gate = _with_flags(gate, plan.gate_overrides)
         checks.validate(gate)
-        if any(step.is_gate for step in steps_of(plan)) or plan.probe:
+        if any(step.is_gate for step in steps_of(plan)) or plan.probe or plan.is_a_search:
             gate = with_its_baseline(project, plan, name if target else None, gate)
         read_cases(gate.suites)
-        verb_needs_text = any(step.needs_text and step.name == plan.verb for step in steps_of(plan))
+        verb_needs_text = plan.is_a_search or any(one.needs_text and one.name == plan.verb for one in steps_of(plan))
         if target and target.model.kind in VECTOR_KINDS and verb_needs_text:
             raise BadInput("wrong_kind", f"{name} generates no text.", f"Use `orchestrator gate {name}`.")
         subjects.append(Subject(name, target, gate))
@@ -117,17 +121,29 @@ def latest(state: StateFolder, wanted: Plan) -> RunFolder:
     raise BadInput("no_run", message, "Run it without --resume.")
 
 
+def planned(project: Project, wanted: Plan, *, resume: bool) -> Plan:
+    """The plan that would be carried out."""
+    return read_run(latest(project.state, wanted)).plan if resume else wanted
+
+
+def require_same_as_before(target: Target, earlier: Launch) -> None:
+    """An unpinned engine or a local file can change under a registry that has not."""
+    if found := other_files_or_pin(earlier, target):
+        message = f"{target.name} cannot be resumed: {'; '.join(found)}."
+        raise BadInput("configuration_changed", message, "Start a new run without --resume.")
+
+
 def _resume(project: Project, folder: RunFolder, wanted: Plan) -> OpenRun:
     """Take over a run, if no one else has it and nothing that its results depend on has changed."""
     with locked("runs", "resuming a run"):
         run = read_run(folder)
         if run.is_active:
             raise BadInput("run_active", f"Run {folder.id} is still going.", "Follow it with `orchestrator status`.")
-        plan = replace(run.plan, start=wanted.start)
+        plan = replace(run.plan, start=wanted.start, apply=run.plan.apply or wanted.apply)
         subjects = subjects_of(project, plan)
         changed = [name for name, current in _fingerprints(subjects).items() if current != run.configuration.get(name)]
         changed += [step.name for step in steps_of(wanted) if not step.wanted(plan)]
-        for part in ("grid", "gate_overrides", "overrides"):  # one that is not given again stays as it was
+        for part in ("grid", "gate_overrides", "overrides", "trial", "bisect"):  # one that is not given again stays
             if getattr(wanted, part) and fingerprint(getattr(wanted, part)) != fingerprint(getattr(plan, part)):
                 changed.append(part)
         if changed:
@@ -137,9 +153,15 @@ def _resume(project: Project, folder: RunFolder, wanted: Plan) -> OpenRun:
     return OpenRun(folder, plan, subjects)
 
 
-def detach(project: Project, run: OpenRun, junit: Path | None) -> int:
-    """Hand the run to a process that the terminal cannot reach. Returns its pid."""
-    argv = tools.python_module("orchestrator", "smoke", "--carry-on", run.folder.path)
+class Detached(Struct, frozen=True):
+    run_dir: Path
+    pid: int
+    log: Path
+
+
+def detach(project: Project, run: OpenRun, progress: Progress, junit: Path | None = None) -> Detached:
+    """Hand the run to a process that the terminal cannot reach."""
+    argv = tools.python_module("orchestrator", run.plan.verb, "--carry-on", run.folder.path)
     if not project.packaged:
         argv += ["--registry", str(project.path)]
     if junit:
@@ -151,7 +173,16 @@ def detach(project: Project, run: OpenRun, junit: Path | None) -> int:
         if started is None:
             raise Failure("detach_failed", "The detached run ended at once.", log=run.folder.console_log)
         run.update(owner=astuple(started), finished=None)
-    return child.pid
+    if risk := logout_risk():
+        progress.warn(risk)
+    return Detached(run.folder.path, child.pid, run.folder.console_log)
+
+
+def handed_over(project: Project, run_dir: Path) -> OpenRun:
+    """The run, for the process that `detach` starts."""
+    folder = RunFolder(run_dir)
+    plan = read_run(folder).plan
+    return OpenRun(folder, plan, subjects_of(project, plan))
 
 
 def _fingerprints(subjects: list[Subject]) -> dict[str, str]:

@@ -9,7 +9,7 @@ from orchestrator.app.plan import Verb
 from orchestrator.app.project import Project
 from orchestrator.app.run_record import Outcome, Run, RunState, read_run
 from orchestrator.app.servers import chosen
-from orchestrator.app.steps import steps_of
+from orchestrator.app.steps import products
 from orchestrator.engines.logs import last_line
 from orchestrator.errors import BadInput, OrchestratorError
 from orchestrator.fit.audit import Audit
@@ -139,8 +139,9 @@ def _changes(project: Project, server: Server) -> list[str] | None:
 
 def _run_status(folder: RunFolder, run: Run) -> RunStatus:
     outcomes = list(filter(None, (read_record(entry.outcome, Outcome) for entry in folder.entries())))
+    wanted = [product for product in products() if product.wanted(run.plan)]
     steps = {
-        name: {step.name: step.finished(folder.entry(name)) is not None for step in steps_of(run.plan)}
+        name: {step.name: step.finished(folder.entry(name)) is not None for step in wanted}
         for name in run.plan.entry_names
     }
     return RunStatus(

@@ -8,7 +8,7 @@ import typer
 from typer.core import TyperGroup
 
 from orchestrator.cli import endings
-from orchestrator.cli.verbs import baseline, cards, filings, fit, measure, records, registry, servers, smoke
+from orchestrator.cli.verbs import baseline, cards, filings, fit, measure, records, registry, searches, servers, smoke
 from orchestrator.errors import BadInput
 
 _GROUPS: dict[str, dict[str, Callable[..., int]]] = {
@@ -32,6 +32,7 @@ _GROUPS: dict[str, dict[str, Callable[..., int]]] = {
         "run": measure.run,
         "filings": filings.filings,
     },
+    "Changing a set-up": {"trial": searches.trial, "bisect": searches.bisect},
     "Afterwards": {"runs": records.runs, "prune": records.prune},
 }
 _VERBS = {name: verb for verbs in _GROUPS.values() for name, verb in verbs.items()}

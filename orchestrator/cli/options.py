@@ -48,6 +48,8 @@ IgnoreGate = Annotated[bool, _flag("--ignore-gate", "Go on though the gate says 
 Replace = Annotated[bool, _flag("--replace", "Swap out our server on that port; a failed load brings it back.")]
 HealthTimeout = Annotated[int | None, _count("--health-timeout", "Seconds to wait for the load.")]
 Resume = Annotated[bool, _flag("--resume", "Carry on the latest such run, skipping what is done.")]
+Detach = Annotated[bool, _flag("--detach", "Run in the background; follow it with status.")]
+CarryOn = Annotated[Path | None, typer.Option("--carry-on", hidden=True)]  # for the process that --detach starts
 
 Url = Annotated[str | None, _flag("--url", "Any OpenAI-compatible server, ending in /v1.", "URL")]
 ModelId = Annotated[str | None, _flag("--model", "The model's id at that URL, if it lists several.", "ID")]

@@ -18,9 +18,9 @@ if TYPE_CHECKING:
 Styled = str | tuple[str, str]  # text, or text and a style
 
 _STYLES = {
-    **dict.fromkeys(("pass", "fits", "ready", "measured"), "green"),
-    **dict.fromkeys(("warn", "tight", "unknown", "loading", "running", "degraded"), "yellow"),
-    **dict.fromkeys(("fail", "no", "error", "fatal", "ended"), "bold red"),
+    **dict.fromkeys(("pass", "fits", "ready", "measured", "better", "good"), "green"),
+    **dict.fromkeys(("warn", "tight", "unknown", "loading", "running", "degraded", "worse", "no_fit"), "yellow"),
+    **dict.fromkeys(("fail", "no", "error", "fatal", "ended", "broken", "bad"), "bold red"),
     **dict.fromkeys(("skipped", "no-claim"), "dim"),
 }
 _PIPED_WIDTH = 160
@@ -76,7 +76,9 @@ def table(headings: Sequence[str] | None, rows: Iterable[Sequence[Styled]]) -> N
     drawn = Table(box=None, pad_edge=False, show_header=headings is not None, header_style="bold")
     columns = list(zip(*cells, strict=True))
     for index, column in enumerate(columns):
-        numeric = index > 0 and all(re.fullmatch(r"[-+\d,./%]+(?: ?\w{1,3})?|unknown|–", cell.plain) for cell in column)
+        numeric = index > 0 and all(
+            re.fullmatch(r"[-+\d,./%]+(?: ?[\w/]{1,5})?|unknown|–", cell.plain) for cell in column
+        )
         # A column gives way to a narrow terminal only down to its longest word, so names stay whole.
         longest_word = max((len(word) for cell in column for word in cell.plain.split()), default=0)
         heading = headings[index] if headings else ""

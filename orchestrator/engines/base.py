@@ -14,6 +14,7 @@ from orchestrator.engines.launchers.command import Invocation
 from orchestrator.engines.logs import LogFacts
 from orchestrator.engines.pins.store import Installation, Recipe
 from orchestrator.engines.sizing import Allowance, Sizing
+from orchestrator.engines.tuning import Tunable
 from orchestrator.errors import BadInput
 from orchestrator.host.box import Box
 from orchestrator.host.memory import Gpu
@@ -38,6 +39,7 @@ class Engine(ABC):
     keys: ClassVar[dict[str, str]]
     instead_of: ClassVar[dict[str, str]] = {}  # advice for keys that it lacks
     flag_groups: ClassVar[dict[str, str]] = {}  # patterns of flags that a comparison counts as one setting
+    flag_words: ClassVar[dict[str, str]] = {}  # what a flag means, with {} for its value. "" needs no mention
     no_sizes_hint: ClassVar[str] = ""  # for a healthy log that gives no sizes
     work_line: ClassVar[str] = r"(?!)"  # a pattern for a line that it logs only when tokens have been computed
     key_variable: ClassVar[str] = ""  # the variable in which it is given its API key
@@ -132,6 +134,10 @@ class Engine(ABC):
         """The cache types that advice may offer."""
         return ()
 
+    def tunables(self, bundle: Bundle, installation: Installation | None, sized: Sizing) -> list[Tunable]:
+        """What `trial --auto` may try."""
+        return []
+
     def devices(self, installation: Installation | None) -> list[Gpu] | None:
         """The GPUs that its server would see, or None to go by the drivers."""
         return None
@@ -150,8 +156,9 @@ class Engine(ABC):
         """The pool that holds a buffer of this name in its log, or None if it stands for several."""
         return buffer
 
-    def group_of(self, flag: str) -> str | None:
-        return next((group for group, pattern in self.flag_groups.items() if re.search(pattern, flag)), None)
+    @classmethod
+    def group_of(cls, flag: str) -> str | None:
+        return next((group for group, pattern in cls.flag_groups.items() if re.search(pattern, flag)), None)
 
 
 def _give_way(extra: Flags, flags: str, value: object) -> Flags:

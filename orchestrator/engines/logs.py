@@ -150,10 +150,14 @@ def clean(line: str) -> str:
     return _PREFIX.sub("", _COLOUR.sub("", line).strip())
 
 
-def last_line(path: Path) -> str | None:
+def last_lines(path: Path, count: int) -> list[str]:
     with path.open("rb") as file:
         file.seek(max(path.stat().st_size - MAX_LINE_BYTES, 0))
-        return clean(file.read().decode(errors="replace").strip().rpartition("\n")[2])[:500] or None
+        return [clean(line)[:500] for line in file.read().decode(errors="replace").strip().split("\n")[-count:]]
+
+
+def last_line(path: Path) -> str | None:
+    return last_lines(path, 1)[0] or None
 
 
 def _blocks(path: Path) -> Iterator[bytes]:

@@ -1,11 +1,14 @@
-"""System settings that decide whether a server lives through the night. Everything here only reads."""
+"""The processor, and the settings that decide whether a server lives through the night. Everything here only reads."""
 
 import getpass
+import platform
 import re
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+from orchestrator.units import counted
 
 
 def logout_risk(root: Path = Path("/")) -> str | None:
@@ -35,6 +38,14 @@ def _kills_user_processes(root: Path, user: str) -> bool:
             values |= dict(re.findall(r"^\s*(\w+)\s*=\s*(.*?)\s*$", path.read_text(), re.MULTILINE))
     kills = values["KillUserProcesses"].lower() in ("yes", "true", "1", "on")
     return kills and user not in values["KillExcludeUsers"].split()
+
+
+def processor(root: Path = Path("/")) -> str:
+    """Its name and its number of cores."""
+    info = root / "proc/cpuinfo"
+    name = re.search(r"^model name\s*: (.+)", info.read_text() if info.exists() else "", re.MULTILINE)
+    cores = psutil.cpu_count(logical=False) or psutil.cpu_count() or 1
+    return f"{name[1] if name else platform.processor() or platform.machine()} with {counted(cores, 'core')}"
 
 
 def swap_devices(root: Path = Path("/")) -> list[str] | None:

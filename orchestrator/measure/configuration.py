@@ -1,6 +1,18 @@
 """A launch in named parts, such as its box, its pin and each of its flags."""
 
+from msgspec import Struct
+
 Differences = dict[str, tuple[str | None, str | None]]
+
+
+class Setup(Struct, frozen=True, kw_only=True):
+    """A launch in words, for a reader who has never seen its flags."""
+
+    hardware: str
+    pin: str
+    weights: str
+    settings: list[str]
+    flags: str
 
 
 def differences(first: dict[str, str], second: dict[str, str]) -> Differences:

@@ -15,6 +15,17 @@ def median(values: Iterable[float | None], digits: int = 3) -> float | None:
     return round(statistics.median(known), digits) if known else None
 
 
+class Spread(Struct, frozen=True):
+    median: float
+    low: float
+    high: float
+
+
+def spread_of(values: Iterable[float | None]) -> Spread | None:
+    known = [round(value, 3) for value in values if value is not None]
+    return Spread(statistics.median(known), min(known), max(known)) if known else None
+
+
 def wilson_interval(successes: int, trials: int) -> tuple[float, float] | None:
     if not trials:
         return None
@@ -29,6 +40,10 @@ class Ratio(Struct, frozen=True):
 
     value: float
     level: bool
+
+    @property
+    def is_a_loss(self) -> bool:
+        return self.value < 1 and not self.level
 
     def __str__(self) -> str:
         return f"level ({self.value:.2f}x)" if self.level else f"{self.value:.2f}x"

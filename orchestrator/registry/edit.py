@@ -24,8 +24,15 @@ def write_starter(path: Path, halo: bool) -> None:
     write_atomically(path, packaged_registry(halo).read_bytes())
 
 
-def set_value(registry: Registry, name: str, key: str, value: int) -> Registry:
-    """Set one key. An implicit twin has no table of its own, so its base entry takes the change."""
+def set_values(
+    registry: Registry,
+    name: str,
+    values: dict[str, Any],
+    check: Callable[[Registry], None] = lambda _: None,
+    *,
+    save: bool = True,
+) -> Registry:
+    """None takes a key away. An implicit twin has no table of its own, so its base entry takes the change."""
     if name not in registry.models:
         name = name.removesuffix(NOTHINK)
 
@@ -34,10 +41,27 @@ def set_value(registry: Registry, name: str, key: str, value: int) -> Registry:
         table = document["models"]
         for part in [name] if name in table else name.split("."):
             table = table[part]
-        table[key] = value
+        _lay_over(table, values)
         return tomlkit.dumps(document)
 
-    return _edit(registry, change)
+    return _edit(registry, change, check, save)
+
+
+def _lay_over(table: Any, values: dict[str, Any]) -> None:
+    for key, value in values.items():
+        if isinstance(value, dict):
+            if not isinstance(table.get(key), dict):
+                inner = tomlkit.inline_table()
+                inner.update({"method": table[key]} if key in table else {})  # speculative = "ngram"
+                table[key] = inner
+            _lay_over(table[key], value)
+        elif value is not None:
+            table[key] = value
+        elif key in table:
+            comment = table.item(key).trivia.comment
+            del table[key]
+            if comment:
+                table.add(tomlkit.comment(f"{key}: {comment.lstrip('# ')}"))
 
 
 def add_model(registry: Registry, name: str, values: dict[str, Any], twin: bool) -> Registry:
@@ -56,12 +80,20 @@ def _free_port(registry: Registry) -> int:
     return next(port for port in count(_FIRST_PORT) if port not in used and not is_taken("127.0.0.1", port))
 
 
-def _edit(registry: Registry, change: Callable[[str], str]) -> Registry:
+def _edit(
+    registry: Registry,
+    change: Callable[[str], str],
+    check: Callable[[Registry], None] = lambda _: None,
+    save: bool = True,
+) -> Registry:
     if registry.packaged:
         raise BadInput("no_registry", "There is no registry here to change.", "Run `orchestrator init` first.")
     with locked("registry", "editing a registry"):
         file = read_text_file(registry.path, "registry", MAX_REGISTRY_BYTES)
         text = change(file.unix_text)
         edited = resolve(Source(registry.path, text), registry.vocabulary)
-        file.save(text.replace("\n", file.newline))
+        check(edited)
+        file.require_writable()
+        if save:
+            file.save(text.replace("\n", file.newline))
     return edited

@@ -24,11 +24,11 @@ def parse_overrides(assignments: list[str]) -> Overrides:
         key, equals, text = assignment.partition("=")
         if not (equals and key.strip()) or re.search("[\ud800-\udfff]", assignment):  # bytes that are not text
             raise BadInput("usage", f"--set {assignment!r} is not KEY=VALUE.", "Write it like --set ctx_size=32K")
-        overrides[key.strip()] = _value_of(text)
+        overrides[key.strip()] = value_of(text)
     return overrides
 
 
-def _value_of(text: str) -> Any:
+def value_of(text: str) -> Any:
     """Only a list, a table or a quoted text is read as TOML. The key's type says what any other text means."""
     if text.startswith(("[", "{", '"', "'")):
         with suppress(ValueError, RecursionError):
@@ -47,6 +47,12 @@ def overridden(registry: Registry, model: Model, overrides: Overrides) -> Model:
     if not changed.has_weights:
         raise BadInput("no_weights", f"--set leaves {model.name} with no weights.", "Give it a repo or a file.")
     return replace(changed, reasoning_beats_args=changed.reasoning_beats_args or "reasoning" in own)
+
+
+def as_written(registry: Registry, model: Model, overrides: Overrides) -> dict[str, Any]:
+    """The same changes as they would stand in a registry: typed, in inner tables, and with paths as they were given."""
+    typed = _checked(overrides, registry.vocabulary, model.folder)
+    return typed | {key: overrides[key] for key, value in typed.items() if isinstance(value, Path)}
 
 
 def gate_of_a_url(overrides: Overrides, vocabulary: Vocabulary) -> GateSettings:

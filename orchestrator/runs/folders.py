@@ -40,6 +40,9 @@ class EntryFolder:
         self.bench_requests = path / "bench-requests.jsonl"
         self.bench_markdown = path / "bench.md"
         self.bench_page = path / "bench.html"
+        self.reference = path / "reference.json"
+        self.report_markdown = path / "report.md"
+        self.report_page = path / "report.html"
         self.outcome = path / "outcome.json"
 
     def result(self, step_name: str) -> Path:
@@ -58,6 +61,10 @@ class EntryFolder:
     def control(self) -> "EntryFolder":
         """The paired launch of a probe, with speculation off."""
         return EntryFolder(self.path / "control")
+
+    def inner(self, label: str) -> "EntryFolder":
+        """One load of a trial or a bisection."""
+        return EntryFolder(self.path / re.sub(r"[^\w.+=-]+", "_", label))
 
     @property
     def run(self) -> "RunFolder":
@@ -134,6 +141,9 @@ class StateFolder(Struct, frozen=True):
             except FileExistsError:  # another run began in the same second
                 attempt += 1
                 path = runs / f"{name}-{attempt}"
+
+    def run(self, run_id: str) -> RunFolder:
+        return RunFolder(self.path / "runs" / run_id)
 
     def runs(self) -> list[RunFolder]:
         """Every run that has a record, oldest first."""

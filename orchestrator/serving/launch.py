@@ -9,7 +9,7 @@ from orchestrator.engines.kinds import KINDS, read_log
 from orchestrator.engines.knobs import Knobs
 from orchestrator.engines.launchers.command import RemoteRank
 from orchestrator.engines.logs import ON_THE_CPU, LogFacts
-from orchestrator.engines.sizing import Sizing
+from orchestrator.engines.sizing import PARTS, Sizing
 from orchestrator.fit.audit import Audit
 from orchestrator.fit.verdict import Fit, PoolFit
 from orchestrator.host.box import Box
@@ -47,8 +47,31 @@ class Launch(Struct, frozen=True, kw_only=True):
     headroom_mib: float | None = None
 
     @property
+    def parts(self) -> dict[str, str]:
+        """The launch in named parts, each of which `compare` counts as one difference."""
+        parts = {
+            "box": self.box.name,
+            "engine": self.pin,
+            "weights": self.identity.checkpoint,
+            "reasoning": self.knobs.thinking,
+            "speculative": self.knobs.speculative,
+        }
+        for flag, words in self.tuning.items():
+            if group := KINDS[self.engine].group_of(flag):
+                parts[group] += f"; {words}"
+            else:
+                parts[flag] = words
+        return parts
+
+    @property
     def kv_mib(self) -> float | None:
         return self.observed.kv_mib if self.observed else None
+
+    @property
+    def memory_mib(self) -> float:
+        """What it holds in all pools: the fit, corrected wherever the log gave a size."""
+        logged = [audit for audit in self.audits if audit.part in (*PARTS, "total")]
+        return round(self.fit.need_mib + sum(audit.observed_mib - audit.predicted_mib for audit in logged), 2)
 
     @property
     def mapped_mib(self) -> float:

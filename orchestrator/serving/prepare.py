@@ -13,16 +13,24 @@ from orchestrator.runs.folders import StateFolder
 from orchestrator.serving.neighbours import box_for
 
 
-def prepare(target: Target, state: StateFolder, progress: Progress, *, force: bool, refresh: bool = False) -> Sized:
+def admit(target: Target, state: StateFolder, progress: Progress, *, force: bool, refresh: bool = False) -> Sized:
+    """Raises unless its engine takes its flags and it fits. No weights are downloaded."""
     target.engine.check_flags(target.install(progress))
     progress.working(f"{target.name}: checking the fit")
     if refresh:
         _refresh(target, progress)
     box = box_for(target, state)
-    sized, listed = size_for_launch(target, box, force), target.weights
+    sized = size_for_launch(target, box, force)
     require_fit(sized, box, force)
+    return sized
+
+
+def prepare(target: Target, state: StateFolder, progress: Progress, *, force: bool, refresh: bool = False) -> Sized:
+    sized, listed = admit(target, state, progress, force=force, refresh=refresh), target.weights
     target.download(progress)
-    return sized if target.weights == listed else size_for_launch(target, box, force)  # a conversion is another file
+    if target.weights == listed:
+        return sized
+    return size_for_launch(target, box_for(target, state), force)  # a conversion is another file
 
 
 def _refresh(target: Target, progress: Progress) -> None:

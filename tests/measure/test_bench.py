@@ -104,3 +104,10 @@ def test_a_hosted_url_is_refused_before_any_network_call(monkeypatch, capsys, ve
     monkeypatch.setenv("KEY", "key")
     assert run([verb, "--url", "https://api.hosted.invalid/v1", "--model", "m", "--json", *flags]) == 2
     assert json.loads(capsys.readouterr().out)["error"]["cause"] in ("hosted_refused", "api_key_missing")
+
+
+def test_a_speed_that_the_servers_own_timing_contradicts_is_not_reported(project, scripted):
+    server = scripted(answer=changing(tokens=32, timings={"predicted_per_second": 5.9}))
+    found = project.json("bench", *server.flags, *SMALL)
+    assert found["rows"][0]["output_toks_per_s"] == 5.9
+    assert "the server's own timing says 5.9" in Path(found["run_dir"], "scripted/bench.md").read_text()

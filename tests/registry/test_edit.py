@@ -1,7 +1,7 @@
 import pytest
 
 from orchestrator.errors import BadInput
-from orchestrator.registry.edit import add_model, set_value
+from orchestrator.registry.edit import add_model, set_values
 from tests.support.project import load_registry
 
 TEXT = '# café\r\n[models.qwen3.5]\r\nfile = "x"\r\nctx_size = 4096  # small\r\nport = 8080\r\n'
@@ -11,7 +11,7 @@ TEXT = '# café\r\n[models.qwen3.5]\r\nfile = "x"\r\nctx_size = 4096  # small\r\
 def test_an_edit_keeps_comments_encoding_and_line_ends(tmp_path, encoding):
     path = tmp_path / "models.toml"
     path.write_bytes(TEXT.encode(encoding))
-    set_value(load_registry(path), "qwen3.5-nothink", "ctx_size", 8192)
+    set_values(load_registry(path), "qwen3.5-nothink", {"ctx_size": 8192})
     assert path.read_bytes() == TEXT.replace("4096", "8192").encode(encoding)
 
 

@@ -1,10 +1,15 @@
+import re
+from pathlib import Path
+
 import pytest
 from msgspec.structs import replace
 
 from orchestrator.measure.bench.rows import BenchRow
 from orchestrator.measure.handover import GateSummary
-from orchestrator.reports.comparison import compare
+from orchestrator.reports.comparison.sides import Side
+from orchestrator.reports.comparison.verdict import compare
 from orchestrator.runs.records import encode, write_rows
+from tests.support import fake_engine
 
 GATE = GateSummary(passed=True, corpus="builtin", items=22, correct=21)
 ROW = BenchRow(
@@ -47,7 +52,7 @@ def test_each_refusal(project, changes, reason):
 
 def test_the_noise_band_widens_with_the_drift():
     def decode(**changes):
-        return str(compare([ROW], [replace(ROW, **changes)]).pairs[0].decode)
+        return str(compare(Side.of_rows([ROW]), Side.of_rows([replace(ROW, **changes)])).pairs[0].decode)
 
     assert [decode(output_toks_per_s=speed) for speed in (53.5, 55, 40)] == ["level (1.07x)", "1.10x", "0.80x"]
     assert decode(output_toks_per_s=55, drift=-0.12) == "level (1.10x)"
@@ -62,3 +67,33 @@ def test_a_speculative_ratio_carries_its_mode_and_differences_are_listed(project
     shown = project.run("compare", "a.jsonl", "b.jsonl").stdout
     assert "B mtp, acceptance 0.850" in next(line for line in shown.splitlines() if "1.50x" in line)
     assert all(text in shown for text in ("-ub 64", "2 things differ", "prompt token counts differ"))
+
+
+def test_check_exits_1_on_a_loss_and_without_it_the_code_stays(project):
+    write_rows(project.path / "a.jsonl", [ROW])
+    write_rows(project.path / "b.jsonl", [replace(ROW, output_toks_per_s=32.5, configuration={"engine": "b2"})])
+    shown = project.run("compare", "a.jsonl", "b.jsonl").stdout
+    assert re.search(r"A: b1 +B: b2 .*\ndecode tok/s +50.0 +32.5 +0.65x", shown)
+    assert project.json("compare", "a.jsonl", "b.jsonl", "--check", code=1)["regressions"] == [
+        "1K-prose-x1-out256: decode at 0.65x"
+    ]
+    project.run("compare", "b.jsonl", "a.jsonl", "--check")
+
+
+def test_gates_are_compared_by_their_ids_twin_by_twin(project):
+    fake_engine.install(project, "instant")
+    project.model("fake-nothink", extends="fake", reasoning="off")
+    traits = {"--alias": {"times_every_reply": True}, "-c 4096": {"decode": [2]}, "-c 2048": {"forgets": True}}
+    fake_engine.behave(project, traits)
+    first, slow, broken = (
+        Path(project.json(verb, "fake", "--set", f"ctx_size={size}", code=(0, 1))["run_dir"]).name
+        for verb, size in (("smoke", 8192), ("smoke", 4096), ("gate", 2048))
+    )
+    found = project.json("compare", first, slow, "--check", code=1)
+    assert [found["a"], *(other["a"] for other in found["others"])] == ["fake", "fake-nothink"]
+    assert found["headings"] == ["A: -c 8192", "B: -c 4096"]
+    assert found["regressions"] == ["gate: decode at 0.40x"]
+    assert found["memory_mib"][0] > found["memory_mib"][1]
+    project.run("compare", first, slow)
+    assert re.search(r"recall +pass +fail", project.run("compare", first, broken, code=1).stdout)
+    project.run("compare", broken, f"{first}/fake", "--check")

@@ -1,5 +1,6 @@
 """A llama-server that misbehaves on request, for what a real one cannot be made to do. FAULT says how."""
 
+import json
 import sys
 from contextlib import contextmanager
 
@@ -7,15 +8,26 @@ from tests.support.models import dense_model
 from tests.support.project import ROOT
 
 
+def write_server(path, build=""):
+    """It refuses a ubatch of 13. `build` is a mark that `behave` can match."""
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(
+        '#!/bin/sh\ncase "$*" in *"-ub 13 "*) echo "error: invalid argument: -ub"; exit 1;;\n'
+        '*--help | *--version) echo "version: 7 (abc1234)"; exit;; esac\n'
+        f'BUILD={build} PYTHONPATH="{ROOT}" exec "{sys.executable}" -m tests.support.fake_server "$@"\n'
+    )
+    path.chmod(0o755)
+
+
+def behave(project, traits):
+    """For an "instant" server: the `Traits` that it has if its command line or its build holds each text."""
+    (project.path / "traits.json").write_text(json.dumps(traits))
+
+
 def install(project, fault="", **keys):
     """Register it as the model `fake`."""
     server = project.path / "fake-bin" / "llama-server"
-    server.parent.mkdir(exist_ok=True)
-    server.write_text(
-        f'#!/bin/sh\ncase "$*" in *--help | *--version) echo "version: 7 (abc1234)"; exit;; esac\n'
-        f'PYTHONPATH="{ROOT}" exec "{sys.executable}" -m tests.support.fake_server "$@"\n'
-    )
-    server.chmod(0o755)
+    write_server(server)
     project.engine("fake", bin_dir=server.parent, commit="abc1234")
     entry = {"engine": "fake", "file": dense_model(project.path)[0], "port": project.port, "ctx_size": 8192}
     gate = {"prompt_tokens": 900, "advisory": ["chat_template"]}

@@ -1,5 +1,6 @@
 """The process behind `fake_engine`. It imports little, since tests start it often."""
 
+import json
 import os
 import signal
 import subprocess
@@ -8,8 +9,9 @@ import time
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
-from tests.support.scripted import ScriptedServer, changing, is_item, right_answer
+from tests.support.scripted import ScriptedServer, changing, is_item, is_recall, right_answer
 from tests.support.scripted_model import ScriptedModel
 
 _SHARER = """
@@ -19,6 +21,43 @@ file.truncate(4096)
 mapped = mmap.mmap(file.fileno(), 0)
 time.sleep(600)
 """
+
+
+class Traits(NamedTuple):
+    """Speeds are only reported, in `timings`. They are far below the stream's, and so are what a client goes by."""
+
+    decode: tuple = (5,)  # for each load in turn. At 0 the timed requests fail
+    prefill: float = 20
+    times_every_reply: bool = False
+    noise: float = float(os.environ.get("NOISE", "0"))
+    crashes: bool = False
+    forgets: bool = False  # the codes in a document
+    miscounts: bool = False  # the figures in one
+    waits_for: str = "."  # a file, before it listens
+
+
+def _traits():
+    own, found = " ".join([*sys.argv, os.environ["BUILD"]]), {}
+    for text, traits in json.loads(Path("traits.json").read_text()).items() if Path("traits.json").exists() else ():
+        found |= traits if f"{text} " in f"{own} " else {}
+    with Path("loads").open("a+") as loads:
+        loads.seek(0)
+        before = loads.read().splitlines().count(own)
+        print(own, file=loads)
+    traits = Traits(**found)
+    return traits._replace(decode=traits.decode[min(before, len(traits.decode) - 1)])
+
+
+def _with(traits, answer):
+    def changed(body):
+        if (traits.forgets and is_recall(body)) or (traits.miscounts and is_item(body)):
+            return {"content": "17"}
+        if "ignore_eos" not in body and not traits.times_every_reply:
+            return answer(body)
+        timings = {"predicted_per_second": traits.decode, "prompt_per_second": traits.prefill}
+        return answer(body) | ({"timings": timings} if traits.decode else {"fault": 500})
+
+    return changed
 
 
 def _paced(answer, name):
@@ -52,16 +91,19 @@ def _serve(fault, flag):
         time.sleep(0.2)
     if "MAPPED_MIB" in os.environ:
         print(f"load_tensors: CPU_Mapped model buffer size = {os.environ['MAPPED_MIB']}.00 MiB", flush=True)
-    if fault == "crash":
+    traits = _traits() if fault == "instant" else Traits()
+    while not Path(traits.waits_for).exists():
+        time.sleep(0.05)
+    if fault == "crash" or traits.crashes:
         print("allocating 9000.00 MiB on device 0: cudaMalloc failed: out of memory")
         sys.exit(1)
     if fault == "instant":  # no fault: it is all that its command line says, and takes no time
         print("load_tensors: offloaded 3/3 layers to GPU\nload_tensors: CUDA0 model buffer size = 2.00 MiB", flush=True)
         props = {"default_generation_settings": {"n_ctx": int(flag("-c"))}, "chat_template": "{{ messages }}"}
         answer = changing(reasoning="So.") if '"enable_thinking": true' in " ".join(sys.argv) else right_answer
-        routes = ScriptedModel(lambda step: float(os.environ.get("NOISE", "0"))).routes | {"/props": props}
+        routes = ScriptedModel(lambda step: traits.noise).routes | {"/props": props}
         del routes["/apply-template"]
-        ScriptedServer(answer, port=int(flag("--port")), name=flag("--alias"), extra=routes)
+        ScriptedServer(_with(traits, answer), port=int(flag("--port")), name=flag("--alias"), extra=routes)
     elif fault != "stall":
         answers = {"no_token": changing(fault=500), "frozen": changing(fault="hang")}
         answer = _paced(answers.get(fault, right_answer), flag("--alias"))

@@ -5,15 +5,26 @@ from msgspec.structs import replace
 from orchestrator.endpoint.address import Endpoint
 from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.facts import read_facts
-from orchestrator.measure.fidelity.baseline import read_baseline
+from orchestrator.measure.fidelity.baseline import read_baseline, write_baseline
 from orchestrator.measure.fidelity.comparing import compare
 from orchestrator.measure.fidelity.script import Script
 from tests.support.project import BASELINE
 
 
-def against_llama_cpp_on_a_cpu(base_url, model):
+def _short_baseline():
     whole = read_baseline(BASELINE)
-    baseline = replace(whole, script=Script(whole.script.tokens, whole.script.passages[:2]))
+    script = Script(whole.script.tokens, whole.script.passages[:2])
+    predictions = {at: whole.predictions[at] for passage in script.passages for at in passage.positions}
+    return replace(whole, script=script, predictions=predictions)
+
+
+def write_short_baseline(path):
+    write_baseline(path, _short_baseline())
+    return path
+
+
+def against_llama_cpp_on_a_cpu(base_url, model):
+    baseline = _short_baseline()
     with Client(Endpoint(base_url, model)) as client:
         assert baseline.tokenisation.difference(client) is None
         found = compare(baseline, client, read_facts(client), {}, None, lambda *_: None)

@@ -135,10 +135,10 @@ class Project:
             stderr.seek(0)
             return subprocess.CompletedProcess(arguments, exit_code, stdout.read(), stderr.read())
 
-    def run_apart(self, *arguments, code=0):
+    def run_apart(self, *arguments, code=0, timeout_s=900):
         """In a process of its own."""
         child = self.start(*arguments)
-        stdout, stderr = child.communicate(timeout=900)
+        stdout, stderr = child.communicate(timeout=timeout_s)
         return _expected(subprocess.CompletedProcess(arguments, child.returncode, stdout, stderr), code)
 
     def json(self, verb, *arguments, code=0):

@@ -14,7 +14,7 @@ from orchestrator import settings
 from orchestrator.app.disk.needed import Needed
 from orchestrator.app.history import run_with_newest_verdict
 from orchestrator.app.project import Project
-from orchestrator.app.steps import STEPS
+from orchestrator.app.steps import products
 from orchestrator.engines.pins import store as engines
 from orchestrator.runs.folders import EntryFolder, RunFolder
 from orchestrator.runs.locks import is_locked
@@ -64,7 +64,7 @@ def runs(project: Project, needed: Needed, days: int) -> Iterator[Item]:
 def _written_by_us(run: RunFolder) -> set[Path]:
     ours = {run.record, run.console_log}
     for entry in (EntryFolder(path) for path in run.path.rglob("*") if path.is_dir()):
-        ours |= {*entry.records, *(entry.result(step.name) for step in STEPS)}
+        ours |= {*entry.records, *(entry.result(step.name) for step in products())}
     return ours | set(run.path.rglob(".*.tmp"))
 
 

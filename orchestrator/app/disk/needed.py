@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 import psutil
@@ -86,8 +87,11 @@ class Needed:
             run = read_if_sound(folder.record, Run)
             if run and run.is_active:
                 self._add([folder.path], "it is running")
-                for name in run.names:
-                    self._add(self._paths_of(project.target(name, run.plan.overrides)), f"run {folder.id} uses it")
+                variants = run.plan.trial.variants if run.plan.trial else []
+                for name, changes in product(run.names, [{}, *variants]):
+                    with suppress(BadInput):  # a variant that its engine refuses
+                        target = project.target(name, run.plan.overrides | changes)
+                        self._add(self._paths_of(target), f"run {folder.id} uses it")
 
     def _paths_of(self, target: Target) -> Iterator[Path]:
         model, weights = target.model, target.known_weights()

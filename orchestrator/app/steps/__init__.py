@@ -3,8 +3,8 @@
 from typing import Any
 
 from orchestrator.app.plan import Plan
-from orchestrator.app.steps import baseline, bench, evaluation, gate, probe
-from orchestrator.app.steps.step import Step
+from orchestrator.app.steps import baseline, bench, evaluation, gate, probe, searches
+from orchestrator.app.steps.step import Product, Step
 
 STEPS: list[Step[Any]] = [
     gate.STEP,
@@ -17,3 +17,8 @@ STEPS: list[Step[Any]] = [
 
 def steps_of(plan: Plan) -> list[Step[Any]]:
     return [step for step in STEPS if step.wanted(plan)]
+
+
+def products() -> list[Product[Any]]:
+    """All that an entry's folder may hold."""
+    return [searches.TRIAL, searches.BISECT, *STEPS]

@@ -1,27 +1,31 @@
 """The speed grid."""
 
+from msgspec.structs import replace
+
+from orchestrator.app.claims import setup_of
 from orchestrator.app.session import Session
 from orchestrator.app.steps.step import Step
 from orchestrator.errors import Failure
 from orchestrator.measure.bench.grid import PRESETS
 from orchestrator.measure.bench.rows import LIVE
 from orchestrator.measure.bench.sweep import BenchResult, run_grid
-from orchestrator.reports.bench_page import as_page
-from orchestrator.reports.bench_table import as_markdown
+from orchestrator.reports import bench_report
 from orchestrator.reports.cards.material import Contribution, ResultRow
+from orchestrator.reports.publishing import publish
 from orchestrator.runs.records import write_rows
-from orchestrator.textfile import write_atomically
 from orchestrator.units import figure
 
 
 def _run(session: Session) -> BenchResult:
     folder, grid = session.folder, session.plan.grid or PRESETS["quick"]
     timeout_s = session.settings.request_timeout_s
-    result = run_grid(session.handover, grid, folder.bench_requests, session.progress, timeout_s)
+    with_drift = not session.plan.is_a_search  # which measures drift between its loads
+    result = run_grid(session.handover, grid, folder.bench_requests, session.progress, timeout_s, with_drift=with_drift)
+    if session.server:
+        result = replace(result, setup=setup_of(session.server.launch))
     session.require_alive()  # rows from a server that died must not be left for `compare`
     write_rows(folder.bench_rows, result.rows)
-    write_atomically(folder.bench_markdown, as_markdown(result).encode())
-    write_atomically(folder.bench_page, as_page(result).encode())
+    publish(bench_report.document(result), folder.bench_markdown, folder.bench_page)
     return result
 
 

@@ -11,6 +11,7 @@ from orchestrator.app.steps.step import Step
 from orchestrator.errors import Refused
 from orchestrator.measure.gate.interview import run_gate
 from orchestrator.measure.gate.result import GateResult
+from orchestrator.measure.gate.scope import WHOLE
 from orchestrator.measure.suites import suite_for
 from orchestrator.reports.cards.material import Contribution, ResultRow
 from orchestrator.serving.headroom import lowest_headroom
@@ -35,9 +36,12 @@ def _run(session: Session) -> GateResult:
             folder=session.folder,
             lowest_headroom_mib=lowest_mib,
             progress=session.progress,
+            scope=session.plan.scope,
         )
     # Failed requests may be the first sign of a server that is dying, which is an error and not a verdict.
     session.require_alive(patience_s=0 if result.passed else 1)
+    if session.plan.scope != WHOLE:
+        return result
     last_gate.remember(session, result)
     note = f"{result.model}: {_verdict(result)}"
     if result.warm_cache_ratio is not None:

@@ -19,19 +19,14 @@ Result = TypeVar("Result", bound=Struct)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Step(Generic[Result]):
-    """One thing that is done on a live endpoint. Its result is stored as NAME.json in the entry's folder."""
+class Product(Generic[Result]):
+    """A result that a run stores as NAME.json in an entry's folder."""
 
     name: str
     result_type: type[Result]
     wanted: Callable[[Plan], bool]
-    run: Callable[[Session], Result]
     describe: Callable[[Result], Contribution]  # for the card, and for the terminal if it has no view of its own
     exit_code: Callable[[Result], int] = lambda _: 0
-    # Work whose failure should cost no load.
-    before_load: Callable[[Plan, GateSettings, Progress], None] = lambda *_: None
-    is_gate: bool = False  # gates run first, and one that says no keeps the other steps from running
-    needs_text: bool = False  # it is left out for a model that generates none
 
     def stored(self, folder: EntryFolder) -> Result | None:
         return read_record(folder.result(self.name), self.result_type)
@@ -40,6 +35,17 @@ class Step(Generic[Result]):
         """Its stored result, unless that had errors and is worth another try."""
         result = self.stored(folder)
         return None if result is None or self.exit_code(result) == Failure.exit_code else result
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step(Product[Result]):
+    """One thing that is done on a live endpoint."""
+
+    run: Callable[[Session], Result]
+    # Work whose failure should cost no load.
+    before_load: Callable[[Plan, GateSettings, Progress], None] = lambda *_: None
+    is_gate: bool = False  # gates run first, and one that says no keeps the other steps from running
+    needs_text: bool = False  # it is left out for a model that generates none
 
     def perform(self, session: Session) -> Result:
         """Run it and store the result, unless this run has already done so."""

@@ -182,17 +182,19 @@ def compare(
     a: Annotated[Path, typer.Argument(metavar="A", help="The baseline.")],
     b: Annotated[Path, typer.Argument(metavar="B", help="What is measured against it.")],
     band: Annotated[float, typer.Option(metavar="PERCENT", min=0, max=100, help="Ratios inside it read level.")] = 8,
+    check: Annotated[bool, typer.Option("--check", help="Exit 1 if B is slower, or a check has turned bad.")] = False,
+    registry: o.RegistryPath = None,
     as_json: o.Json = False,
 ) -> int:
-    """Set two benchmarks side by side, if that is fair.
+    """Set two gates or benchmarks side by side, if that is fair.
 
-    A and B are run directories, entries within them, or JSONL files.
+    A and B are runs, by id or directory; entries within them; or JSONL files.
     """
     from orchestrator.app import comparing
-    from orchestrator.cli.views.results import show_comparison
+    from orchestrator.cli.views.comparison import show_comparison
 
-    found = comparing.compare(a, b, band / 100)
-    return respond(as_json, found, lambda: show_comparison(found), int(not found.comparable))
+    found = comparing.compare(o.find_project(registry), a, b, band / 100)
+    return respond(as_json, found, lambda: show_comparison(found), found.exit_code(check=check))
 
 
 def probe(

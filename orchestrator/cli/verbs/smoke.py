@@ -1,13 +1,11 @@
 """smoke."""
 
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from orchestrator.cli import options as o
-from orchestrator.cli.output import respond, say
 from orchestrator.cli.progress import reporting
 
 
@@ -16,7 +14,7 @@ def smoke(
     full: Annotated[bool, typer.Option("--full", help="After a passed gate, run extract-full.")] = False,
     bench: Annotated[bool, typer.Option("--bench", help="After a passed gate, run the speed grid.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and do nothing.")] = False,
-    detach: Annotated[bool, typer.Option("--detach", help="Run in the background; follow it with status.")] = False,
+    detach: o.Detach = False,
     resume: o.Resume = False,
     corpus: o.CorpusName = None,
     prompt_tokens: o.PromptTokens = None,
@@ -34,7 +32,7 @@ def smoke(
     ignore_gate: o.IgnoreGate = False,
     force: o.Force = False,
     health_timeout: o.HealthTimeout = None,
-    carry_on: Annotated[Path | None, typer.Option(hidden=True)] = None,
+    carry_on: o.CarryOn = None,
     assignments: o.Set = None,
     registry: o.RegistryPath = None,
     as_json: o.Json = False,
@@ -54,7 +52,7 @@ def smoke(
     from orchestrator.measure.bench.grid import PRESETS
 
     project = o.open_project(registry)
-    if carry_on:  # this is the process that --detach starts
+    if carry_on:
         sys.stdin.read()
         with reporting() as progress:
             result = smoking.carry_on(project, carry_on, progress, junit)
@@ -78,7 +76,6 @@ def smoke(
     with reporting() as progress:
         if detach:
             detached = smoking.detach(project, plan, progress, resume=resume, junit=junit)
-            text = f"Running in the background: orchestrator status\nLog: {detached.log}"
-            return respond(as_json, detached, lambda: say(text))
+            return launch.respond_with_detached(detached, as_json)
         result = smoking.smoke(project, plan, progress, resume=resume, junit=junit)
     return results.respond_with_smoke(result, as_json)

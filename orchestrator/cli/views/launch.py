@@ -11,6 +11,7 @@ from orchestrator.engines.logs import LogFacts
 from orchestrator.units import figure, format_bytes, format_mib
 
 if TYPE_CHECKING:
+    from orchestrator.app.runs import Detached
     from orchestrator.app.smoke import DryRun
 
 _SIZE_LABELS = {"weights": "weights", "kv": "KV cache", "state": "recurrent state", "compute": "compute"}
@@ -85,3 +86,8 @@ def show_log(facts: LogFacts, path: Path) -> None:
     table(None, rows)
     if facts.outcome == "ready" and facts.weights_mib is None and KINDS[facts.engine].no_sizes_hint:
         say(KINDS[facts.engine].no_sizes_hint)
+
+
+def respond_with_detached(detached: "Detached", as_json: bool) -> int:
+    text = f"Running in the background: orchestrator status\nLog: {detached.log}"
+    return respond(as_json, detached, lambda: say(text))

@@ -9,9 +9,10 @@ import typer
 
 from orchestrator.app.plan import Verb
 from orchestrator.app.results import EntryResult, RunResult
-from orchestrator.app.steps import STEPS
+from orchestrator.app.steps import STEPS, products
 from orchestrator.app.steps.baseline import BaselineResult
 from orchestrator.cli.output import Styled, respond, say, show_error, show_overrides, table, verdict, with_fix
+from orchestrator.cli.views import searches
 from orchestrator.errors import Refused
 from orchestrator.measure.bench.rows import BenchRow
 from orchestrator.measure.bench.sweep import BenchResult
@@ -20,9 +21,8 @@ from orchestrator.measure.gate.result import Check, GateResult
 from orchestrator.measure.probe.dimensions import ProbeResult
 from orchestrator.measure.suites.evaluation import EvalResult
 from orchestrator.measure.suites.own.suite import OwnCases
-from orchestrator.reports import bench_table
+from orchestrator.reports import bench_report
 from orchestrator.reports.cards.material import NOTHING
-from orchestrator.reports.comparison import Comparison
 from orchestrator.runs.folders import EntryFolder
 from orchestrator.runs.records import encode, to_plain
 from orchestrator.units import figure, format_mib, format_seconds
@@ -65,7 +65,7 @@ def _show_overrides(run: RunResult) -> None:
 
 def show_steps(run: RunResult, entry: EntryResult) -> None:
     """Every step but the gate. One that has no view of its own gets the sentence that it gives the card."""
-    for step in STEPS:
+    for step in products():
         result = entry.steps.get(step.name)
         if result is None or result is entry.gate:
             continue
@@ -146,8 +146,8 @@ def _show_eval(name: str, suite: EvalResult, _: EntryFolder) -> None:
 
 def _show_bench(name: str, bench: BenchResult, folder: EntryFolder) -> None:
     say((f"{name}: speed", "bold"))
-    table(bench_table.HEADINGS, map(bench_table.cells, bench.rows))
-    for note in [*bench_table.notes(bench), f"Charts: {folder.bench_page}\n"]:
+    table(bench_report.HEADINGS, map(bench_report.cells, bench.rows))
+    for note in [*bench_report.notes(bench), f"Report: {folder.bench_page}\n"]:
         say((note, "dim"))
 
 
@@ -164,30 +164,9 @@ _VIEWS: dict[str, Callable[[str, Any, EntryFolder], None]] = {
     "eval": _show_eval,
     "bench": _show_bench,
     "probe": _show_probe,
+    "trial": searches.show_trial,
+    "bisect": searches.show_bisection,
 }
-
-
-def show_comparison(found: Comparison) -> None:
-    say((f"A {found.a}, B {found.b}.", "bold"), f" Above 1x, B is faster; within ±{found.band:.0%} is level.")
-    fair = [pair for pair in found.pairs if not pair.refusal]
-    headings = ["Cell", "Decode", "First token", "All streams"]
-    if any(pair.speculation for pair in fair):
-        headings.append("Speculation")
-    rows = []
-    for pair in fair:
-        ratios = [str(ratio or "unknown") for ratio in (pair.decode, pair.first_token, pair.aggregate)]
-        rows.append([pair.prompt_shape, *ratios, pair.speculation or ""][: len(headings)])
-    table(headings, rows)
-    for pair in found.pairs:
-        if pair.refusal:
-            say(f"{pair.prompt_shape}  ", (pair.refusal, "red"))
-    if found.differences:
-        say()
-        table(("Differs", "A", "B"), [(key, a or NOTHING, b or NOTHING) for key, (a, b) in found.differences.items()])
-    if found.parity_basis:
-        say(f"\nParity rests on {found.parity_basis}.")
-    for warning in found.warnings:
-        say(("warning: ", "bold yellow"), warning)
 
 
 def respond_with_smoke(run: RunResult, as_json: bool) -> int:

@@ -56,6 +56,29 @@ KEYS = {  # see `Engine.keys`
 }
 INSTEAD_OF = {"nodes": "Use rpc.", "reasoning_parser": "Use reasoning_format."}
 FLAG_GROUPS = {"speculative": r"spec|draft|^-md$", "reasoning": r"reasoning(?:-budget)?$|template-kwargs"}
+FLAG_WORDS = {
+    "-c": "a context of {} tokens",
+    "-np": "parallel slots: {}",
+    "-ngl": "up to {} layers on the GPU",
+    "-ncmoe": "the experts of {} layers on the CPU",
+    "-cmoe": "all experts on the CPU",
+    "-fa": "flash attention {}",
+    "-b": "a batch of {} tokens",
+    "-ub": "a micro-batch of {} tokens",
+    "-ctk": "K cache in {}",
+    "-ctv": "V cache in {}",
+    "--threads": "CPU threads: {}",
+    "--cache-ram": "{} MiB of host prompt cache",
+    "--reasoning": "thinking {}",
+    "--reasoning-budget": "a thinking budget of {} tokens",
+    "--chat-template-file": "the chat template {}",
+    "--spec-type": "speculation by {}",
+    "-md": "the drafter {}",
+    "--spec-draft-n-max": "drafts of up to {} tokens",
+    "--temp": "temperature {}",
+    "--jinja": "",
+    "--fit": "",
+}
 
 _NGRAM_LOOKUP_TOKENS = 12
 _SPELLINGS = {

@@ -9,14 +9,15 @@ from orchestrator.engines.base import NO_CARDS, Engine
 from orchestrator.engines.flags import Flags, paths_read, user_flags, wanted_draft, wanted_weights
 from orchestrator.engines.knobs import Knobs
 from orchestrator.engines.launchers.command import Invocation, Rank
-from orchestrator.engines.llama_cpp import argv, devices, implied, install, log, named_files, preflight, sizing
+from orchestrator.engines.llama_cpp import argv, devices, implied, install, log, named_files, preflight, sizing, tuning
 from orchestrator.engines.llama_cpp.placement import require_named_devices
 from orchestrator.engines.logs import ON_THE_CPU, LogFacts
 from orchestrator.engines.pins.store import Installation
 from orchestrator.engines.sizing import Allowance, Sizing
+from orchestrator.engines.tuning import Tunable
 from orchestrator.errors import BadInput
 from orchestrator.host.box import Box
-from orchestrator.host.memory import Gpu
+from orchestrator.host.memory import HOST, Gpu
 from orchestrator.progress import Progress
 from orchestrator.weights.convert import convert, converted
 from orchestrator.weights.files import Bundle, Weights
@@ -33,6 +34,7 @@ class LlamaCpp(Engine):
     keys = argv.KEYS
     instead_of = argv.INSTEAD_OF
     flag_groups = argv.FLAG_GROUPS
+    flag_words = argv.FLAG_WORDS
     work_line = r"\| prompt processing|\| n_decoded =| eval time ="
     key_variable = "LLAMA_API_KEY"
     no_sizes_hint = "Builds since May 2026 print sizes only with -lv 4."
@@ -56,6 +58,15 @@ class LlamaCpp(Engine):
         flags = self._flags_in_force()
         can_quantise = argv.switch(flags.get("-fa")) != "off" and flags.get("-sm") != "tensor"
         return ("q8_0", "q4_0") if can_quantise else ()
+
+    def tunables(self, bundle: Bundle, installation: Installation | None, sized: Sizing) -> list[Tunable]:
+        return tuning.tunables(
+            self._flags_in_force(bundle, installation),
+            sized,
+            on_gpu=any(pool != HOST for pool in sized.places) or bool(installation and self.expects_gpu(installation)),
+            methods=argv.supported_methods(install.build_of(installation)),
+            has_mtp=bool(sizing.header_of(bundle.main).get("nextn_predict_layers", 0)),
+        )
 
     def devices(self, installation: Installation | None) -> list[Gpu] | None:
         return devices.listed(self.model, installation)

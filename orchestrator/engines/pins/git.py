@@ -1,14 +1,18 @@
 """One commit of llama.cpp or a fork, built with CMake."""
 
 import os
+import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from orchestrator.engines.pins.store import Install, Installation, Recipe
-from orchestrator.errors import Failure
+from orchestrator.engines.pins.store import Install, Installation, Recipe, engines_dir, this_platform
+from orchestrator.errors import BadInput, Failure
 from orchestrator.host import tools
 from orchestrator.host.tools import executable
+from orchestrator.progress import Progress
+from orchestrator.registry.schema import EngineSpec
+from orchestrator.runs.records import fingerprint
 
 _COMPILER_MIB = 2048  # nvcc's appetite for each job
 _BUILD_HINT = "Read the log, and run `orchestrator doctor` to check the build tools. The next try goes on from here."
@@ -25,38 +29,102 @@ def build_path() -> str:
 
 def recipe(url: str, commit: str, cmake_args: tuple[str, ...]) -> Recipe:
     def build(install: Install) -> Installation:
-        source, work = install.folder / "source", install.folder / "build"
-        env = {**os.environ, "PATH": build_path(), "GIT_TERMINAL_PROMPT": "0"}
-        head = _check_out(install, url, commit, source, env)
-        install.run("configuring", ["cmake", "-S", source, "-B", work, *_OPTIONS, *cmake_args], _BUILD_HINT, env)
-        _make(install, work, "llama-server", env)
-        if not _make_any(install, work, ["llama-fit-params"], env):
-            install.progress.warn(f"this commit has no llama-fit-params, so fit will use its formula ({install.log})")
-        if "-DGGML_RPC=ON" in cmake_args and not _make_any(install, work, ["ggml-rpc-server", "rpc-server"], env):
-            install.progress.warn(f"its RPC worker could not be built ({install.log})")
-        server = next(work.rglob(executable(work, "llama-server").name), None)
-        if server is None:
-            raise Failure("install_failed", f"The build of {url} made no llama-server.", _BUILD_HINT, log=install.log)
-        shutil.rmtree(source, ignore_errors=True)
-        return Installation(f"git {url} {head}", server.parent)
+        _clone(install, url)
+        built = _build(install, url, commit, cmake_args)
+        shutil.rmtree(_source(install), ignore_errors=True)
+        return built
 
     return Recipe(["git", url, commit, cmake_args], build, resumes=True)
 
 
-def _check_out(install: Install, url: str, commit: str, source: Path, env: dict[str, str]) -> str:
-    """Returns the commit's whole hash. An earlier build's checkout is kept, so that its objects stay fresh."""
-    git: list[str | Path] = ["git", "-C", source]
-    finished = install.folder / "checked-out"
-    if not (finished.exists() and source.exists()):
-        shutil.rmtree(source, ignore_errors=True)
-        # The history is needed too: llama.cpp takes its build number from the count of commits.
-        clone: list[str | Path] = ["git", "clone", "--filter=blob:none", "--no-checkout", "--", url, source]
-        install.run(f"cloning {url}", clone, "Check the address and the network.", env)
-        if tools.capture([*git, "cat-file", "-e", f"{commit}^{{commit}}"], env).exit_code:
-            install.run(f"fetching {commit}", [*git, "fetch", "origin", commit], "Check the commit.", env)
-    install.run("checking out", [*git, "checkout", "--force", "--detach", commit], "Check the commit.", env)
+class WorkTree:
+    """One checkout in which commit after commit is built, so that each compiles only what has changed."""
+
+    def __init__(self, spec: EngineSpec, progress: Progress) -> None:
+        self._url, self._cmake_args = spec.git or "", spec.cmake_args
+        self.folder = engines_dir() / fingerprint("work tree", self._url, self._cmake_args, this_platform())
+        self._install = Install(spec, self.folder, progress)
+        self._built: dict[str, Installation] = {}  # the one commit that it holds now
+
+    def between(self, first: str, last: str) -> tuple[list[str], bool]:
+        """The commits from one to the other along the main line, and whether the last is the newer."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        _clone(self._install, self._url)
+        _git(self._install, "fetch", "--tags", "--force", "origin")  # without the network, what is here may do
+        first, last = _resolve(self._install, first), _resolve(self._install, last)
+        for older, newer in ((first, last), (last, first)):
+            if _git(self._install, "merge-base", "--is-ancestor", older, newer).exit_code == 0:
+                listing = _git(self._install, "rev-list", "--first-parent", "--reverse", f"{older}..{newer}")
+                commits = [older, *listing.stdout.split()]
+                return (commits, True) if older == first else (commits[::-1], False)
+        raise BadInput(
+            "bad_range", f"Neither of {first} and {last} descends from the other.", "Give two of one branch."
+        )
+
+    def build(self, commit: str) -> Installation:
+        if commit in self._built:
+            return self._built[commit]
+        self._built = {}
+        for tool in ("llama-server", "llama-fit-params"):  # another commit's must not stand in for one that is not made
+            for path in self.folder.glob(f"build/**/{executable(self.folder, tool).name}"):
+                path.unlink()
+        self._built[commit] = _build(self._install, self._url, commit, self._cmake_args)
+        return self._built[commit]
+
+
+def _source(install: Install) -> Path:
+    return install.folder / "source"
+
+
+def _environment() -> dict[str, str]:
+    return {**os.environ, "PATH": build_path(), "GIT_TERMINAL_PROMPT": "0"}
+
+
+def _git(install: Install, *arguments: str) -> tools.Output:
+    return tools.capture(["git", "-C", _source(install), *arguments], _environment(), timeout_s=600)
+
+
+def _clone(install: Install, url: str) -> None:
+    """An earlier build's clone is kept, so that its objects stay fresh."""
+    source, finished = _source(install), install.folder / "checked-out"
+    if finished.exists() and source.exists():
+        return
+    finished.unlink(missing_ok=True)
+    shutil.rmtree(source, ignore_errors=True)
+    # The history is needed too: llama.cpp takes its build number from the count of commits.
+    clone: list[str | Path] = ["git", "clone", "--filter=blob:none", "--no-checkout", "--", url, source]
+    install.run(f"cloning {url}", clone, "Check the address and the network.", _environment())
     finished.touch()
-    return tools.capture([*git, "rev-parse", "HEAD"], env).stdout.strip()
+
+
+def _resolve(install: Install, name: str) -> str:
+    """The whole hash of a commit, a tag or a branch."""
+    is_a_hash = re.fullmatch(r"[0-9a-f]{7,64}", name)
+    for spelling in [name] if is_a_hash else [f"origin/{name}", name]:
+        found = _git(install, "rev-parse", "--verify", "--end-of-options", f"{spelling}^{{commit}}")
+        if found.exit_code == 0:
+            return found.stdout.strip()
+    fetch: list[str | Path] = ["git", "-C", _source(install), "fetch", "--end-of-options", "origin", name]
+    install.run(f"fetching {name}", fetch, "Check the commit.", _environment())
+    return _git(install, "rev-parse", "FETCH_HEAD^{commit}").stdout.strip()
+
+
+def _build(install: Install, url: str, commit: str, cmake_args: tuple[str, ...]) -> Installation:
+    source, work, env = _source(install), install.folder / "build", _environment()
+    head = _resolve(install, commit)
+    install.run(
+        "checking out", ["git", "-C", source, "checkout", "--force", "--detach", head], "Check the commit.", env
+    )
+    install.run("configuring", ["cmake", "-S", source, "-B", work, *_OPTIONS, *cmake_args], _BUILD_HINT, env)
+    _make(install, work, "llama-server", env)
+    if not _make_any(install, work, ["llama-fit-params"], env):
+        install.progress.warn(f"this commit has no llama-fit-params, so fit will use its formula ({install.log})")
+    if "-DGGML_RPC=ON" in cmake_args and not _make_any(install, work, ["ggml-rpc-server", "rpc-server"], env):
+        install.progress.warn(f"its RPC worker could not be built ({install.log})")
+    server = next(work.rglob(executable(work, "llama-server").name), None)
+    if server is None:
+        raise Failure("install_failed", f"The build of {url} made no llama-server.", _BUILD_HINT, log=install.log)
+    return Installation(f"git {url} {head}", server.parent)
 
 
 def _make(install: Install, work: Path, target: str, env: dict[str, str]) -> None:

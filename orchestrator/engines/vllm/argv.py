@@ -35,6 +35,21 @@ KEYS = {  # see `Engine.keys`
     **{f"sampling.{key}": f"--override-generation-config {field}" for key, field in _SAMPLING.items()},
 }
 FLAG_GROUPS = {"speculative": "spec|draft", "reasoning": "reasoning$|template-kwargs"}
+FLAG_WORDS = {
+    "--max-model-len": "a context of {} tokens",
+    "--max-num-seqs": "parallel requests: {}",
+    "--max-num-batched-tokens": "a batch of {} tokens",
+    "--kv-cache-dtype": "KV cache in {}",
+    "--tensor-parallel-size": "tensors split over {} GPUs",
+    "--pipeline-parallel-size": "layers split over {} GPUs",
+    "--dtype": "computing in {}",
+    "--enforce-eager": "no compiled graphs",
+    "--chat-template": "the chat template {}",
+    "--reasoning-parser": "the reasoning parser {}",
+    "--speculative-config": "speculation as {}",
+    "--enable-prompt-tokens-details": "",
+    "--enable-tokenizer-info-endpoint": "",
+}
 
 _CANONICAL = {
     "-tp": "--tensor-parallel-size",

@@ -8,6 +8,7 @@ from orchestrator.engines.knobs import Knobs
 from orchestrator.engines.launchers.command import Invocation, Rank
 from orchestrator.engines.pins.store import Installation
 from orchestrator.engines.sizing import Allowance, Sizing
+from orchestrator.engines.tuning import SPEED, Tunable, cache_of, speculation
 from orchestrator.engines.vllm import argv, install, log, nodes, sizing
 from orchestrator.errors import BadInput
 from orchestrator.host.box import Box
@@ -20,6 +21,7 @@ from orchestrator.weights.store import fetch_missing
 _QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 # Without these vLLM probes a public address to learn its own, and opens its inner sockets on that.
 _ONE_BOX = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_LOOPBACK_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+_BATCHES = (8192, 2048)
 
 
 class Vllm(Engine):
@@ -28,6 +30,7 @@ class Vllm(Engine):
     keys = argv.KEYS
     instead_of = argv.INSTEAD_OF
     flag_groups = argv.FLAG_GROUPS
+    flag_words = argv.FLAG_WORDS
     smaller_kv_types = ("fp8",)
     work_line = r"Avg \w+ throughput: (?!0\.0 )"
     key_variable = "VLLM_API_KEY"
@@ -112,6 +115,17 @@ class Vllm(Engine):
         supported = self.speculation_methods(installation)
         if supported is not None:
             require_speculation_method(self.model, supported)
+
+    def tunables(self, bundle: Bundle, installation: Installation | None, sized: Sizing) -> list[Tunable]:
+        knobs = self.resolve_knobs()
+        batch = argv.serve_flags(self.model).number("--max-num-batched-tokens", argv.human_number)
+        methods = self.speculation_methods(installation) if installation else None
+        is_small = knobs.kv_types[0].startswith("fp8")
+        return [
+            speculation(knobs.speculative, methods or ["ngram"]),
+            Tunable("batch", ("prefill",), [{"batch_size": size} for size in _BATCHES if size != batch]),
+            Tunable("cache type", SPEED if is_small else (*SPEED, "memory"), [cache_of("f16" if is_small else "fp8")]),
+        ]
 
     def check_peers(self, bundle: Bundle, installation: Installation, sizing: Sizing) -> None:
         if self.model.nodes:

@@ -1,5 +1,6 @@
 """Measure a grid on an endpoint: warm up, every cell, then the first cell again to see how far the machine drifted."""
 
+from datetime import UTC, datetime
 from pathlib import Path
 
 from msgspec import Struct
@@ -11,6 +12,8 @@ from orchestrator.measure.bench import prompts
 from orchestrator.measure.bench.batch import Batch, fixed_length, run_batch
 from orchestrator.measure.bench.grid import Cell, Grid
 from orchestrator.measure.bench.rows import BenchRow, measured_row
+from orchestrator.measure.bench.speeds import CellSpeeds, clock_dispute, speeds_of
+from orchestrator.measure.configuration import Setup
 from orchestrator.measure.handover import Handover
 from orchestrator.measure.statistics import median
 from orchestrator.progress import Progress
@@ -37,9 +40,15 @@ class BenchResult(Struct, frozen=True, kw_only=True):
     errors: int
     first_error: str | None
     sized_by_tokenizer: bool
+    speeds: list[CellSpeeds] = []
+    disputes: dict[str, str] = {}  # by cell, see `clock_dispute`
+    date: str | None = None
+    setup: Setup | None = None  # None for a server at a URL
 
 
-def run_grid(handover: Handover, grid: Grid, requests_path: Path, progress: Progress, timeout_s: float) -> BenchResult:
+def run_grid(
+    handover: Handover, grid: Grid, requests_path: Path, progress: Progress, timeout_s: float, *, with_drift: bool
+) -> BenchResult:
     """Measure every cell. Batches already in `requests_path` are kept, unless a request in them failed."""
     misfits = {cell.shape: cell.too_large_for(handover.ctx_per_slot, handover.kv_pool_tokens) for cell in grid.cells}
     skipped = {shape: why for shape, why in misfits.items() if why}
@@ -55,7 +64,8 @@ def run_grid(handover: Handover, grid: Grid, requests_path: Path, progress: Prog
     done = [old for old in read_rows(requests_path, Measured) if not any(reply.error for reply in old.batch.replies)]
     write_rows(requests_path, done)
     wanted = [(cell, repeat, False) for cell in cells for repeat in range(grid.repeats)]
-    wanted += [(cells[0], repeat, True) for repeat in range(grid.repeats)]
+    if with_drift:
+        wanted += [(cells[0], repeat, True) for repeat in range(grid.repeats)]
     have = {(old.prompt_shape, old.repeat, old.is_drift_repeat) for old in done}
     with Client(handover, timeout_s, retries=0) as client:  # a second try would hide the wait before it
         counter = TokenCounter(client)
@@ -83,6 +93,9 @@ def run_grid(handover: Handover, grid: Grid, requests_path: Path, progress: Prog
         errors=len(errors),
         first_error=next(iter(errors), None),
         sized_by_tokenizer=counter.exact,
+        speeds=[speeds_of(cell, batches(cell)) for cell in cells],
+        disputes={cell.shape: dispute for cell in cells if (dispute := clock_dispute(batches(cell)))},
+        date=datetime.now(UTC).date().isoformat(),
     )
 
 

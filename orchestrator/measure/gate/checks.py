@@ -20,6 +20,7 @@ from orchestrator.measure.gate import (
 from orchestrator.measure.gate.asker import Asker
 from orchestrator.measure.gate.evidence import NOT_REACHED, Evidence, Finding
 from orchestrator.measure.gate.result import Check
+from orchestrator.measure.gate.scope import Scope
 from orchestrator.registry.schema import GateSettings
 
 # These judge whatever has been gathered, and so can fail before any document is read.
@@ -57,6 +58,7 @@ DOCUMENT_CHECKS: tuple[Callable[[Evidence], Finding], ...] = (
     answers.accuracy,
 )
 VECTOR_CHECKS = (server.model_identity, server.gpu_offload, server.headroom)
+EXERCISE_NAMES = [exercise.__name__ for exercises in EXERCISES for exercise in exercises]
 NAMES = [check.__name__ for checks in (SHORT_CHECKS, *EXERCISES, DOCUMENT_CHECKS) for check in checks]
 
 
@@ -76,7 +78,14 @@ def judge(evidence: Evidence) -> list[Check]:
     findings = dict.fromkeys(NAMES, NOT_REACHED) | evidence.findings
     ready = SHORT_CHECKS + DOCUMENT_CHECKS if evidence.readings else SHORT_CHECKS
     findings |= {check.__name__: check(evidence) for check in ready}
-    return as_checks(findings, evidence)
+    left_out = _left_out_by(evidence.scope)
+    return as_checks({name: found for name, found in findings.items() if name not in left_out}, evidence)
+
+
+def _left_out_by(scope: Scope) -> list[str]:
+    # A few items cannot show accuracy.
+    for_documents = {"all": (), "longest": (answers.accuracy,), "none": DOCUMENT_CHECKS}[scope.documents]
+    return [check.__name__ for check in for_documents] + [name for name in EXERCISE_NAMES if not scope.has(name)]
 
 
 def as_checks(findings: dict[str, Finding], evidence: Evidence) -> list[Check]:

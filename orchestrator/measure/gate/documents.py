@@ -18,13 +18,17 @@ _ERRORS_TO_GIVE_UP = 3
 
 def prepare(asker: Asker) -> list[Planted]:
     """The suite's documents, sized so that the codes fit in too."""
-    settings, context = asker.evidence.settings, asker.evidence.facts.ctx_per_slot
+    settings, context, scope = asker.evidence.settings, asker.evidence.facts.ctx_per_slot, asker.evidence.scope
+    if scope.documents == "none":
+        asker.evidence.expected_items = 0
+        return []
     room = recall.planted_tokens(TokenCounter(asker.client))
     if settings.prompt_tokens:
         settings = replace(settings, prompt_tokens=max(settings.prompt_tokens - room, 1))
     documents = suite_for(settings).documents(
         asker.client, context and max(context - room, 1), asker.progress, for_gate=True
     )
+    documents = scope.cut(documents)
     asker.evidence.expected_items = sum(len(document.cases) for document in documents)
     return [recall.plant(document, asker.chance) for document in documents]
 

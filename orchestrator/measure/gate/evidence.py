@@ -8,6 +8,7 @@ from orchestrator.endpoint.facts import ServerFacts
 from orchestrator.endpoint.reply import Exchange, Reply
 from orchestrator.measure.fidelity.result import Fidelity
 from orchestrator.measure.gate.result import Status
+from orchestrator.measure.gate.scope import WHOLE, Scope
 from orchestrator.measure.suites.asking import Miss, Row
 from orchestrator.measure.suites.recall import DEPTHS
 from orchestrator.registry.schema import GateSettings, Kind, Switch
@@ -82,6 +83,7 @@ class Evidence(Struct, kw_only=True):
     model: str
     claims: Claims = Claims()
     settings: GateSettings = GateSettings()
+    scope: Scope = WHOLE
     facts: ServerFacts = ServerFacts()
     expected_items: int = 22
     readings: list[Reading] = []

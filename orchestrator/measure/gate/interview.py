@@ -16,6 +16,7 @@ from orchestrator.measure.gate import answers, checks, documents, text, thinking
 from orchestrator.measure.gate.asker import Asker, user
 from orchestrator.measure.gate.evidence import Claims, Evidence, Finding, Reading
 from orchestrator.measure.gate.result import Check, DocumentResult, GateResult
+from orchestrator.measure.gate.scope import WHOLE, Scope
 from orchestrator.measure.suites.numbers import NumberScorer
 from orchestrator.measure.suites.speeds import speeds
 from orchestrator.progress import SILENT, Progress
@@ -34,6 +35,7 @@ def run_gate(
     lowest_headroom_mib: Callable[[], float | None] = lambda: None,
     progress: Progress = SILENT,
     seed: int | None = None,
+    scope: Scope = WHOLE,
 ) -> GateResult:
     """A `seed` fixes the codes and the documents' first lines, and so must not be used twice on one server."""
     checks.validate(settings)
@@ -43,7 +45,8 @@ def run_gate(
         folder.gate_replies.unlink(missing_ok=True)
     with Client(endpoint, settings.request_timeout_s) as client:
         require_reachable(client)
-        evidence = Evidence(model=endpoint.model, claims=claims, settings=settings, facts=read_facts(client))
+        facts = read_facts(client)
+        evidence = Evidence(model=endpoint.model, claims=claims, settings=settings, scope=scope, facts=facts)
         asker = Asker(client, evidence, random.Random(seed), progress, folder, lowest_headroom_mib)
         if claims.kind in VECTOR_KINDS:
             return _vector_gate(asker, started)
@@ -60,7 +63,7 @@ def _interview(asker: Asker) -> None:
     planted = documents.prepare(asker)
     for exercises in checks.EXERCISES:
         for exercise in exercises:
-            if not _stops(asker, ["all_answered"]):
+            if evidence.scope.has(exercise.__name__) and not _stops(asker, ["all_answered"]):
                 evidence.findings[exercise.__name__] = exercise(asker)
         if _stops(asker, checks.NAMES):
             return

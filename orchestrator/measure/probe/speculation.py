@@ -120,18 +120,14 @@ def _mode(arm: Arm, batches: Sequence[Batch]) -> str:
     return f"{arm.handover.speculative}, acceptance {accepted}"
 
 
-def _is_slower(found: Ratio) -> bool:
-    return found.value < 1 and not found.level
-
-
 def _shown(found: Ratio) -> str:
-    return f"{found}, a slowdown" if _is_slower(found) else str(found)
+    return f"{found}, a slowdown" if found.is_a_loss else str(found)
 
 
 def _single_stream(on: Arm, off: Arm) -> list[Dimension]:
     speedup = _speedup(on.free + on.grounded, off.free + off.grounded)
     mode = _mode(on, on.free + on.grounded)
-    count, slower = len(on.greedy), _is_slower(speedup)
+    count, slower = len(on.greedy), speedup.is_a_loss
     on_ms, off_ms = (sum(reply.tpot_ms or 0 for reply in arm.greedy) / count for arm in (on, off))
     inter_token = f"{on_ms:.1f} ms a token, against {off_ms:.1f} without ({mode})"
     return [
@@ -145,7 +141,7 @@ def _grounded(on: Arm, off: Arm) -> Dimension:
     detail = f"copy and edit: {_shown(grounded)} ({_mode(on, on.grounded)})"
     detail += f"; free: {_shown(free)} ({_mode(on, on.free)})"
     figures = {"grounded": grounded.value, "free": free.value}
-    return measured("spec_grounded", detail, len(on.greedy), _is_slower(grounded), **figures)
+    return measured("spec_grounded", detail, len(on.greedy), grounded.is_a_loss, **figures)
 
 
 def _under_load(on: Arm, off: Arm) -> list[Dimension]:
@@ -160,7 +156,7 @@ def _under_load(on: Arm, off: Arm) -> list[Dimension]:
     batches = [batch for group in on.by_streams.values() for batch in group]
     requests, mode = sum(len(batch.replies) for batch in batches), _mode(on, batches)
     each = "; ".join(f"{streams} at once: {_shown(found)}" for streams, found in ratios.items())
-    slower = any(map(_is_slower, ratios.values()))
+    slower = any(found.is_a_loss for found in ratios.values())
     values = {str(streams): found.value for streams, found in ratios.items()}
     even = next((streams for streams, found in ratios.items() if found.level or found.value < 1), None)
     gone = f"no gain at {counted(even, 'stream')}" if even else f"not reached by {max(ratios)} streams"

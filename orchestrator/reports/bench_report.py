@@ -1,9 +1,12 @@
-"""A benchmark as a table and notes, which the terminal, Markdown and the page all show."""
+"""A benchmark as a table, notes and charts, which the terminal and the report share."""
+
+from collections import defaultdict
 
 from orchestrator.measure.bench.rows import BenchRow
 from orchestrator.measure.bench.sweep import BenchResult
-from orchestrator.reports import markdown
-from orchestrator.units import figure
+from orchestrator.reports import speed_charts
+from orchestrator.reports.document import Bullets, Charts, Document, Heading, Table, setup_facts
+from orchestrator.units import counted, figure
 
 HEADINGS = ("Cell", "First token ms", "Prefill tok/s", "Decode tok/s", "All streams tok/s", "Errors")
 
@@ -28,10 +31,23 @@ def notes(result: BenchResult) -> list[str]:
         lines.append(f"{result.errors} request(s) failed and are left out. The first: {result.first_error}")
     if leaks := sum(row.think_tag_leaks for row in result.rows):
         lines.append(f"{leaks} replies had a think tag in their content.")
+    lines += [f"In {shape} {dispute}." for shape, dispute in result.disputes.items()]
     return lines + [f"Skipped {shape}: {why}" for shape, why in result.skipped.items()]
 
 
-def as_markdown(result: BenchResult) -> str:
-    title = f"# Speed of {markdown.escape(result.rows[0].model_id)}"
-    table = markdown.table(HEADINGS, (markdown.table_row(cells(row)) for row in result.rows))
-    return "\n\n".join([title, table, "\n".join(f"- {markdown.escape(note)}" for note in notes(result))]) + "\n"
+def document(result: BenchResult) -> Document:
+    by_streams = defaultdict(list)
+    for speeds in result.speeds:
+        by_streams[counted(speeds.cell.streams, "stream")].append(speeds)
+    return Document(
+        f"Speed of {result.rows[0].model_id}",
+        [
+            Table(HEADINGS, list(map(cells, result.rows))),
+            Bullets(notes(result)),
+            Heading("Speed by depth"),
+            "A point is the median over the kinds of content, and its range spans all requests.",
+            Charts([speed_charts.by_depth(measure, by_streams) for measure in speed_charts.TITLES]),
+            Heading("The set-up"),
+            setup_facts(result.date, result.setup),
+        ],
+    )

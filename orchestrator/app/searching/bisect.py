@@ -1,0 +1,186 @@
+"""bisect: the two neighbouring builds between which an entry goes from good to bad."""
+
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import partial
+from typing import cast
+
+from msgspec.structs import replace
+
+from orchestrator.app.claims import setup_of
+from orchestrator.app.plan import Bisection
+from orchestrator.app.project import Project
+from orchestrator.app.runs import OpenRun, Subject
+from orchestrator.app.searching.loads import Exam, Load, Loader, held_to
+from orchestrator.app.searching.running import carry_out
+from orchestrator.app.searching.symptom import Test, cheapest_test
+from orchestrator.app.searching.workload import grid_for
+from orchestrator.app.steps.searches import BISECT
+from orchestrator.engines.logs import last_lines
+from orchestrator.engines.pins.series import Series, series_of
+from orchestrator.engines.target import Target
+from orchestrator.errors import BadInput, OrchestratorError, Refused
+from orchestrator.measure.gate.scope import WHOLE
+from orchestrator.measure.tuning.contrast import Contrast, contrast, typical
+from orchestrator.measure.tuning.results import BisectResult, BisectStep
+from orchestrator.progress import Progress
+from orchestrator.reports import bisect_report
+from orchestrator.reports.publishing import publish
+from orchestrator.runs.folders import EntryFolder
+from orchestrator.runs.records import fingerprint
+
+_LOG_LINES = 15
+_NO_BUILD_COULD = ("disk_full", "tool_missing")
+
+
+def bisect(project: Project, run: OpenRun, progress: Progress) -> BisectResult:
+    return carry_out(project.state, run, BISECT, partial(_conduct, project), progress)
+
+
+def _conduct(project: Project, subject: Subject, loader: Loader) -> BisectResult:
+    wanted, entry = cast(Bisection, loader.run.plan.bisect), cast(Target, subject.target)
+    own, engines = entry.model.engine_spec, project.registry.engines
+    with series_of(own, engines, wanted.good, wanted.bad, wanted.among, loader.progress) as series:
+        if len(series.specs) < 2:
+            raise BadInput("bad_range", "--good and --bad are the same build.", "Give two that differ.")
+        result = _Search(loader, subject, wanted, series).run()
+    bad = result.step_of(result.first_bad)
+    log = EntryFolder(bad.folder).server_log if bad.folder else None
+    lines = last_lines(log, _LOG_LINES) if log and log.exists() else []
+    publish(bisect_report.document(result, lines), loader.folder.report_markdown, loader.folder.report_page)
+    return result
+
+
+@dataclass
+class _Search:
+    loader: Loader
+    subject: Subject
+    wanted: Bisection
+    series: Series
+    steps: dict[str, BisectStep] = field(default_factory=dict)
+    loads: dict[str, list[Load]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def run(self) -> BisectResult:
+        builds = list(self.series.specs)
+        test = self._check_the_ends(builds[0], builds[-1])
+        good, bad = 0, len(builds) - 1
+        while untried := [at for at in range(good + 1, bad) if builds[at] not in self.steps]:
+            middle = min(untried, key=lambda at: abs(2 * at - good - bad))
+            verdict = self._try(builds[middle], test.exam, may_skip=True).verdict
+            if verdict == "good":
+                good = middle
+            elif verdict == "bad":
+                bad = middle
+        self._note_another_fault(builds[bad], builds[-1], test)
+        launch = self.loads[builds[0]][0].result.launch
+        return BisectResult(
+            name=self.subject.name,
+            date=datetime.now(UTC).date().isoformat(),
+            last_good=builds[good],
+            first_bad=builds[bad],
+            untested=builds[good + 1 : bad],
+            bad_is_newer=self.series.bad_is_newer,
+            test=test.in_words,
+            goal=self.wanted.workload.goal if self.wanted.slower else None,
+            builds=len(builds),
+            steps=list(self.steps.values()),
+            setup=setup_of(launch) if launch else None,
+            notes=self.notes,
+        )
+
+    def _check_the_ends(self, good: str, bad: str) -> Test:
+        settings, entry = self.subject.settings, cast(Target, self.subject.target)
+        grid = grid_for(self.wanted.workload, [entry], settings) if self.wanted.slower else None
+        whole = Exam(settings=held_to(settings, None), scope=WHOLE, grid=grid, records=not settings.baseline)
+        # Where it takes no build, the bad end is asked first: if it refuses the entry, no baseline is needed.
+        if not self.series.is_built_in_place and self._ask(bad, None).reason:
+            whole = replace(whole, grid=None, records=False)
+        if reason := self._try(good, whole).reason:
+            self.loads[good][0].forget()
+            raise Refused("bad_ends", f"The good end, {good}, is bad: {reason}", "Choose another, or mend the entry.")
+        whole = replace(whole, settings=held_to(settings, self.loads[good][0].folder.reference), records=False)
+        step = self._try(bad, whole)
+        if step.verdict == "good":
+            raise _not_bad(step, self.steps[good], self.wanted)
+        found = self._contrast(bad)
+        if found and not self.loads[bad][0].problem and found.verdict != "worse":
+            message = f"The ends cannot be told apart on this box: {step.reason}, and the noise is {found.noise:.0%}."
+            raise Refused("bad_ends", message, "Quiet the box, or raise --output-tokens.")
+        return cheapest_test(self.loads[bad][0], whole)
+
+    def _try(self, build: str, exam: Exam | None, *, may_skip: bool = False) -> BisectStep:
+        self.loader.progress.note(f"Build {len(self.steps) + 1}: {build}")
+        step = self.steps[build] = self._ask(build, exam, may_skip=may_skip)
+        self.loader.progress.note(f"{build} is {step.verdict}{f': {step.reason}' if step.reason else ''}")
+        return step
+
+    def _ask(self, build: str, exam: Exam | None, *, may_skip: bool = False) -> BisectStep:
+        entry, name = cast(Target, self.subject.target), f"build-{build[-40:]}-{fingerprint(build)[:4]}"
+        target = Target(replace(entry.model, engine_spec=self.series.specs[build]), entry.overrides)
+        if not self.loader.earlier(name, target):
+            try:
+                self._install(build, target)
+            except OrchestratorError as error:
+                if not may_skip or error.cause in _NO_BUILD_COULD:
+                    raise
+                return BisectStep(build=build, verdict="skipped", reason=error.message)
+        load = self.loader.refusal(name, target) or (exam and self.loader.load(name, target, exam))
+        self.loads[build] = [load] if load else []
+        if exam and self._is_close(build):
+            self.loader.progress.note(f"{build} is close to the limit, so it is timed again")
+            self._install(build, target)
+            self.loads[build].append(self.loader.load(f"{name}-again", target, replace(exam, scope=None)))
+        return self._step(build, target)
+
+    def _install(self, build: str, target: Target) -> None:
+        if self.series.is_built_in_place:
+            target.installation = self.series.build(build)
+        target.install(self.loader.progress)
+
+    def _contrast(self, build: str) -> Contrast | None:
+        """Its speed against the good end's, if both were timed."""
+        goal, good = self.wanted.workload.goal, next(iter(self.series.specs))
+        theirs, ours = ([load.rounds(goal) for load in self.loads.get(one, [])] for one in (good, build))
+        return contrast(theirs, ours, goal) if build != good and theirs and ours and all(theirs + ours) else None
+
+    def _is_close(self, build: str) -> bool:
+        found = self._contrast(build)
+        return bool(found and abs(1 - found.gain - (self.wanted.slower or 0)) < found.spread)
+
+    def _step(self, build: str, target: Target) -> BisectStep:
+        loads, found = self.loads[build], self._contrast(build)
+        reason = next(filter(None, (load.problem for load in loads)), None)
+        if not reason and found and 1 - found.gain > (self.wanted.slower or 0):
+            reason = f"it is {1 - found.gain:.0%} slower than the good end, by {self.wanted.workload.goal.in_words}"
+        launch = loads[0].result.launch if loads else None
+        source = launch or target.installation
+        figures = list(filter(None, (load.rounds(self.wanted.workload.goal) for load in loads)))
+        return BisectStep(
+            build=build,
+            verdict="bad" if reason else "good",
+            reason=reason,
+            pin=source.pin if source else None,
+            kl=loads[0].kl if loads else None,
+            figure=round(typical(figures), 3) if figures else None,
+            command=launch.argv if launch else target.command(target.known_weights()).argv,
+            folder=loads[0].folder.path if loads else None,
+        )
+
+    def _note_another_fault(self, first_bad: str, bad_end: str, test: Test) -> None:
+        whole = test.exam or Exam(settings=self.subject.settings)
+        found = cheapest_test(self.loads[first_bad][0], whole)
+        if found.in_words != test.in_words:
+            reason = self.steps[bad_end].reason
+            self.notes.append(f"{first_bad} fails in another way than {bad_end}, so there may be two faults: {reason}")
+
+
+def _not_bad(bad: BisectStep, good: BisectStep, wanted: Bisection) -> Refused:
+    message, hint = f"The bad end, {bad.build}, passes the gate", "For a loss of speed, add --slower PERCENT."
+    if bad.kl is not None:
+        message += f", at a KL of {bad.kl:.4f}"
+    if wanted.slower:
+        goal = wanted.workload.goal
+        message += f", with {goal.in_words} at {goal.show(bad.figure)} against {goal.show(good.figure)}"
+        hint = "Lower --slower, or choose another --goal."
+    return Refused("bad_ends", f"{message}.", f"{hint} For a wrong answer, add it with --suite.")

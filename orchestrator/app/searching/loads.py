@@ -1,0 +1,197 @@
+"""One load among many. Each has its own folder and is stored as it ends, so that a resumed run repeats none."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from orchestrator.app.plan import Recording
+from orchestrator.app.results import EntryResult, read_entry
+from orchestrator.app.run_record import Outcome
+from orchestrator.app.runs import OpenRun, require_same_as_before
+from orchestrator.app.session import Session, remote_of
+from orchestrator.app.steps import baseline, bench, gate
+from orchestrator.engines.target import Target
+from orchestrator.errors import OrchestratorError
+from orchestrator.measure.bench.grid import Grid
+from orchestrator.measure.bench.sweep import BenchResult, Measured
+from orchestrator.measure.fidelity.result import Fidelity
+from orchestrator.measure.gate.scope import WHOLE, Scope
+from orchestrator.measure.tuning.goals import Goal, figure_of
+from orchestrator.progress import Progress
+from orchestrator.registry.schema import GateSettings
+from orchestrator.runs.folders import EntryFolder, StateFolder
+from orchestrator.runs.records import read_rows, write_record
+from orchestrator.serving.prepare import admit, prepare
+from orchestrator.serving.start import served
+
+# These come from the machine, the network or the person. They end the run, and are no verdict on what was loaded.
+_NOT_ITS_FAULT = (
+    *("stopped", "owner_gone", "supervisor_died", "port_taken", "bind_failed", "disk_full", "os_error"),
+    *("hub_unreachable", "gated_repo", "checksum_mismatch", "node_unreachable", "api_key_missing", "bad_setting"),
+    *("tool_missing", "no_logprobs", "too_noisy", "bad_baseline", "bad_record", "newer_format"),
+)
+_NO_ROOM = ("does_not_fit", "fit_unknown", "out_of_memory", "oom_killed", "memory_guard", "not_enough_kv_memory")
+
+
+class Exam(Struct, frozen=True, kw_only=True):
+    """What is asked of a load. With nothing, it has only to come up."""
+
+    settings: GateSettings
+    scope: Scope | None = None
+    grid: Grid | None = None
+    records: bool = False  # a baseline, for later loads to be held to
+
+
+def held_to(settings: GateSettings, reference: Path | None) -> GateSettings:
+    """A waiver of fidelity is about the entry's own baseline, and does not cover one that was just recorded."""
+    if settings.baseline:
+        return settings
+    advisory = tuple(name for name in settings.advisory if name != "fidelity")
+    require = tuple(name for name in settings.require if name != "fidelity")
+    return replace(settings, baseline=str(reference) if reference else None, advisory=advisory, require=require)
+
+
+@dataclass(frozen=True)
+class Load:
+    folder: EntryFolder
+    result: EntryResult
+
+    @property
+    def bench(self) -> BenchResult | None:
+        return self.result.steps.get("bench")
+
+    @property
+    def was_started(self) -> bool:
+        return self.result.launch is not None
+
+    @property
+    def wall_s(self) -> float:
+        return self.result.outcome.wall_s or 0
+
+    @property
+    def fidelity(self) -> Fidelity | None:
+        return self.result.gate.fidelity if self.result.gate else None
+
+    @property
+    def kl(self) -> float | None:
+        return self.fidelity.mean_kl if self.fidelity else None
+
+    @property
+    def lacks_room(self) -> bool:
+        error = self.result.outcome.error
+        if error:
+            return error.cause in (*_NO_ROOM, "context_too_small")
+        return bool(self.bench and self.bench.skipped)
+
+    @property
+    def problem(self) -> str | None:
+        """What went wrong, in a sentence."""
+        if error := self.result.outcome.error:
+            return f"{error.message} It said: {error.said}" if error.said else error.message
+        if (found := self.result.gate) and not found.passed:
+            # A gate that stops early also fails all_answered, which then is not the cause.
+            blockers = sorted((one for one in found.checks if one.blocks), key=lambda one: one.name == "all_answered")
+            return f"{blockers[0].name}: {blockers[0].detail.splitlines()[0]}" if blockers else found.stopped_early
+        if self.bench and self.bench.errors:
+            return f"{self.bench.errors} timed requests failed. The first: {self.bench.first_error}"
+        if self.bench and self.bench.skipped:
+            return f"it cannot hold the timed requests: {next(iter(self.bench.skipped.values()))}"
+        return "its replies could not be timed" if self.bench and not self.rounds(Goal.REQUEST) else None
+
+    def forget(self) -> None:
+        """So that a resumed run makes it again."""
+        self.folder.outcome.unlink()
+
+    @cached_property
+    def measured(self) -> list[Measured]:
+        return read_rows(self.folder.bench_requests, Measured)
+
+    def rounds(self, goal: Goal) -> list[float]:
+        """A figure for each round of requests, or none at all."""
+        if not (self.bench and self.result.launch):
+            return []
+        if goal is Goal.MEMORY:
+            return [self.result.launch.memory_mib]
+        batches = defaultdict(list)
+        for one in self.measured:
+            batches[one.repeat].append(one.batch)
+        figures = [figure_of(goal, group, self.bench.grid.output_tokens) for group in batches.values()]
+        return list(filter(None, figures)) if all(figures) else []
+
+
+@dataclass(frozen=True)
+class Loader:
+    state: StateFolder
+    run: OpenRun
+    folder: EntryFolder  # the entry's
+    progress: Progress
+
+    def earlier(self, label: str, target: Target) -> Load | None:
+        """The load that an earlier attempt finished."""
+        folder = self.folder.inner(label)
+        result = read_entry(folder)
+        if result and result.launch:
+            require_same_as_before(target, result.launch)
+        return Load(folder, result) if result else None
+
+    def refusal(self, label: str, target: Target) -> Load | None:
+        """The stored refusal, if the installed engine does not take its flags or it does not fit. Downloads nothing."""
+        if found := self.earlier(label, target):
+            return None if found.was_started else found
+        try:
+            admit(target, self.state, self.progress, force=False)
+        except OrchestratorError as error:
+            return self._store(label, _outcome_of(target, error))
+        return None
+
+    def load(self, label: str, target: Target, exam: Exam) -> Load:
+        if found := self.earlier(label, target):
+            return found
+        folder, started = self.folder.inner(label), time.monotonic()
+        folder.set_load_aside()
+        for stale in (folder.bench_requests, folder.result("bench"), folder.result("baseline")):
+            stale.unlink(missing_ok=True)  # of another process, whose figures must not mix with this one's
+        try:
+            prepare(target, self.state, self.progress, force=False)
+            started = time.monotonic()  # a download is no part of a budget
+            with self._session(folder, target, exam) as session:
+                _examine(session, exam)
+            outcome = Outcome(name=target.name, exit_code=0)
+        except OrchestratorError as error:
+            outcome = _outcome_of(target, error)
+        return self._store(label, replace(outcome, wall_s=round(time.monotonic() - started, 1)))
+
+    @contextmanager
+    def _session(self, folder: EntryFolder, target: Target, exam: Exam) -> Iterator[Session]:
+        state, recording = self.state, Recording(str(folder.reference), overwrite=True)
+        plan = replace(self.run.plan, scope=exam.scope or WHOLE, grid=exam.grid, recording=recording)
+        with served(target, state, folder, plan.start, self.progress) as server:
+            yield Session(plan, exam.settings, state, folder, self.progress, remote_of(target, server), target, server)
+
+    def _store(self, label: str, outcome: Outcome) -> Load:
+        folder = self.folder.inner(label)
+        write_record(folder.outcome, outcome)
+        return Load(folder, read_entry(folder) or EntryResult(outcome, None, {}))
+
+
+def _examine(session: Session, exam: Exam) -> None:
+    if exam.scope and not gate.STEP.perform(session).passed:
+        return
+    session.hand_over()
+    if exam.grid:
+        bench.STEP.perform(session)
+    if exam.records:
+        baseline.STEP.perform(session)
+
+
+def _outcome_of(target: Target, error: OrchestratorError) -> Outcome:
+    if error.cause in _NOT_ITS_FAULT:
+        raise error
+    return Outcome.of_error(target.name, error)

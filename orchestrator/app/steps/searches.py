@@ -1,0 +1,29 @@
+"""What a trial and a bisection store. They load servers of their own, and so are no steps."""
+
+from orchestrator.app.steps.step import Product
+from orchestrator.errors import Refused
+from orchestrator.measure.tuning.results import BisectResult, TrialResult
+from orchestrator.reports import bisect_report, trial_report
+from orchestrator.reports.cards.material import Contribution
+
+
+def _describe_trial(trial: TrialResult) -> Contribution:
+    if not (trial.applied and trial.best):
+        return Contribution(trial_report.headline(trial).rstrip("."))
+    evidence = trial_report.evidence(trial, trial.best)
+    return Contribution(f"{trial.best.label} applied after a trial found it {trial.best.verdict} ({evidence})")
+
+
+TRIAL = Product(
+    name="trial",
+    result_type=TrialResult,
+    wanted=lambda plan: plan.trial is not None,
+    describe=_describe_trial,
+    exit_code=lambda trial: 0 if trial.passed else Refused.exit_code,
+)
+BISECT = Product(
+    name="bisect",
+    result_type=BisectResult,
+    wanted=lambda plan: plan.bisect is not None,
+    describe=lambda found: Contribution(bisect_report.headline(found).rstrip(".")),
+)

@@ -1,0 +1,113 @@
+"""A report as blocks of plain text and figures, which are written as Markdown or as a page."""
+
+import re
+
+from msgspec import Struct
+
+from orchestrator.measure.configuration import Setup
+from orchestrator.measure.statistics import Spread
+from orchestrator.reports import markdown
+from orchestrator.reports.privacy import public
+from orchestrator.textfile import printable
+
+
+class Heading(Struct, frozen=True):
+    text: str
+
+
+class Bullets(Struct, frozen=True):
+    items: list[str]
+
+
+class Facts(Struct, frozen=True):
+    by_label: dict[str, str]
+
+
+class Table(Struct, frozen=True):
+    headings: tuple[str, ...]
+    rows: list[list[str]]
+
+
+class Code(Struct, frozen=True):
+    text: str
+
+
+class Chart(Struct, frozen=True, kw_only=True):
+    """Each series has a figure at some of the `stops`. With none, the points lie on a scale and are not joined."""
+
+    title: str
+    across: str
+    series: dict[str, dict[float, Spread]]
+    stops: dict[float, str] | None = None  # with their labels
+
+    def as_table(self) -> Table:
+        if self.stops is None:
+            points = ((name, *point) for name, line in self.series.items() for point in line.items())
+            return Table(
+                ("", self.across, "Median"), [[name, f"{at:.4f}", ranged(found)] for name, at, found in points]
+            )
+        rows = [[name, *(ranged(line.get(stop)) for stop in self.stops)] for name, line in self.series.items()]
+        return Table((self.across, *self.stops.values()), rows)
+
+
+class Charts(Struct, frozen=True):
+    """A series has the same colour in each of them."""
+
+    charts: list[Chart]
+
+    @property
+    def with_points(self) -> list[Chart]:
+        return [chart for chart in self.charts if any(chart.series.values())]
+
+
+Block = str | Heading | Bullets | Facts | Table | Code | Charts  # a text is a paragraph
+
+
+class Document(Struct, frozen=True):
+    title: str
+    blocks: list[Block]
+
+
+def ranged(spread: Spread | None) -> str:
+    if spread is None:
+        return "unknown"
+    spec = ",.0f" if spread.median >= 100 else ",.1f"
+    median, low, high = (f"{value:{spec}}" for value in (spread.median, spread.low, spread.high))
+    return median if low == high else f"{median} ({low} to {high})"
+
+
+def setup_facts(date: str | None, setup: Setup | None) -> Facts:
+    facts = {"Date": date or "unknown"}
+    if setup is None:
+        return Facts(facts | {"Hardware, pin and flags": "unknown"})
+    facts |= {"Hardware": setup.hardware, "Engine": setup.pin, "Weights": setup.weights}
+    return Facts(facts | {"Settings": "; ".join(setup.settings), "Flags": setup.flags})
+
+
+def as_markdown(document: Document) -> str:
+    parts = [f"# {_text(document.title)}", *map(_markdown_of, document.blocks)]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _text(text: str) -> str:
+    return markdown.escape(public(text))
+
+
+def _markdown_of(block: Block) -> str:
+    match block:
+        case str():
+            return _text(block)
+        case Heading(text):
+            return f"## {_text(text)}"
+        case Bullets(items):
+            return "\n".join(f"- {_text(item)}" for item in items)
+        case Facts(by_label):
+            return "\n".join(f"- **{_text(label)}:** {_text(text)}" for label, text in by_label.items())
+        case Table(headings, rows):
+            lines = [markdown.row_of(map(_text, row)) for row in rows]
+            return markdown.table(list(map(public, headings)), lines)
+        case Code(text):
+            fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+            return f"{fence}\n{printable(public(text))}\n{fence}"
+        case Charts():
+            return "\n\n".join(f"### {_text(one.title)}\n\n{_markdown_of(one.as_table())}" for one in block.with_points)

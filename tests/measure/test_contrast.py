@@ -1,0 +1,30 @@
+import random
+
+import pytest
+
+from orchestrator.measure.tuning.contrast import contrast
+from orchestrator.measure.tuning.goals import Goal
+
+
+def verdicts(gain, between_loads, between_rounds):
+    chance = random.Random(0)
+
+    def loads(speed):
+        levels = [speed * chance.lognormvariate(0, between_loads) for _ in range(2)]
+        return [[level * chance.lognormvariate(0, between_rounds) for _ in range(3)] for level in levels]
+
+    return [contrast(loads(20), loads(20 * gain), Goal.DECODE).verdict for _ in range(1000)]
+
+
+@pytest.mark.parametrize("noise", [(0.005, 0.005), (0.02, 0.01), (0.05, 0.05), (0.02, 0.1), (0.08, 0.04)])
+def test_one_set_up_is_level_with_itself_nine_times_in_ten_however_noisy_the_box(noise):
+    assert verdicts(1, *noise).count("level") >= 900
+
+
+@pytest.mark.parametrize(("gain", "noise", "verdict"), [(1.08, 0.005, "better"), (0.65, 0.05, "worse")])
+def test_a_real_difference_is_seen(gain, noise, verdict):
+    assert verdicts(gain, noise, noise).count(verdict) >= 950
+
+
+def test_less_time_is_better():
+    assert contrast([[2, 2]], [[1, 1]], Goal.REQUEST).gain == 2
