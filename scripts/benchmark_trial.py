@@ -9,7 +9,7 @@ from scripts.measuring import report, scratch_project
 from tests.support.first_passages import write_short_baseline
 
 _F16 = {"cache_type_k": "f16", "cache_type_v": "f16", "flash_attn": "on"}
-_GRID = ("cache_type_k=f16,q8_0", "cache_type_v=f16,q8_0", "flash_attn=on,off", "speculative=off,ngram", "threads=1,2")
+_GRID = ("cache_type_k=f16,q8_0", "cache_type_v=f16,q8_0", "flash_attn=on,off", "speculative=off,ngram")
 
 
 def _trial(project: Any, *flags: object) -> Any:
@@ -18,14 +18,14 @@ def _trial(project: Any, *flags: object) -> Any:
 
 
 def _brief(project: Any) -> list[object]:
-    """One short prompt, and 20 positions of fidelity."""
-    return ["--lengths", 512, "--output-tokens", 64, "--baseline", write_short_baseline(project.path / "short.json")]
+    """Short replies, and 20 positions of fidelity."""
+    return ["--output-tokens", 64, "--baseline", write_short_baseline(project.path / "short.json")]
 
 
 def against_itself(project: Any, trials: int) -> None:
     found = []
     for _ in range(trials):
-        (variant,) = _trial(project, "--vary", "ubatch_size=512", *_brief(project))["variants"]
+        (variant,) = _trial(project, "--vary", "ubatch_size=512", "--lengths", 256, *_brief(project))["variants"]
         print(variant["verdict"], variant["contrast"] or variant["reason"], flush=True)
         found.append(variant)
     report("trials in which it is level", sum(one["verdict"] == "level" for one in found), f"of {trials}")
@@ -52,9 +52,9 @@ def main() -> None:
         if arguments.what == "itself":
             against_itself(project, arguments.trials)
         elif arguments.what == "auto":
-            from_f16(project, "--auto", *_brief(project))
+            from_f16(project, "--auto")
         else:
-            from_f16(project, *(word for axis in _GRID for word in ("--vary", axis)), *_brief(project))
+            from_f16(project, *(word for axis in _GRID for word in ("--vary", axis)), "--repeats", 2, *_brief(project))
 
 
 if __name__ == "__main__":

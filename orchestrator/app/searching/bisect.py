@@ -11,9 +11,9 @@ from orchestrator.app.claims import setup_of
 from orchestrator.app.plan import Bisection
 from orchestrator.app.project import Project
 from orchestrator.app.runs import OpenRun, Subject
-from orchestrator.app.searching.loads import Exam, Load, Loader, held_to
+from orchestrator.app.searching.loads import Exam, Load, Loader, for_the_trusted, held_to
 from orchestrator.app.searching.running import carry_out
-from orchestrator.app.searching.symptom import Test, cheapest_test
+from orchestrator.app.searching.symptom import Test, cheapest_test, signs_of
 from orchestrator.app.searching.workload import grid_for
 from orchestrator.app.steps.searches import BISECT
 from orchestrator.engines.logs import last_lines
@@ -72,7 +72,7 @@ class _Search:
                 good = middle
             elif verdict == "bad":
                 bad = middle
-        self._note_another_fault(builds[bad], builds[-1], test)
+        self._note_another_fault(builds[bad], builds[-1])
         launch = self.loads[builds[0]][0].result.launch
         return BisectResult(
             name=self.subject.name,
@@ -92,14 +92,14 @@ class _Search:
     def _check_the_ends(self, good: str, bad: str) -> Test:
         settings, entry = self.subject.settings, cast(Target, self.subject.target)
         grid = grid_for(self.wanted.workload, [entry], settings) if self.wanted.slower else None
-        whole = Exam(settings=held_to(settings, None), scope=WHOLE, grid=grid, records=not settings.baseline)
+        whole = for_the_trusted(settings, WHOLE, grid)
         # Where it takes no build, the bad end is asked first: if it refuses the entry, no baseline is needed.
         if not self.series.is_built_in_place and self._ask(bad, None).reason:
             whole = replace(whole, grid=None, records=False)
         if reason := self._try(good, whole).reason:
             self.loads[good][0].forget()
             raise Refused("bad_ends", f"The good end, {good}, is bad: {reason}", "Choose another, or mend the entry.")
-        whole = replace(whole, settings=held_to(settings, self.loads[good][0].folder.reference), records=False)
+        whole = replace(whole, settings=held_to(self.loads[good][0], settings), records=False)
         step = self._try(bad, whole)
         if step.verdict == "good":
             raise _not_bad(step, self.steps[good], self.wanted)
@@ -167,10 +167,8 @@ class _Search:
             folder=loads[0].folder.path if loads else None,
         )
 
-    def _note_another_fault(self, first_bad: str, bad_end: str, test: Test) -> None:
-        whole = test.exam or Exam(settings=self.subject.settings)
-        found = cheapest_test(self.loads[first_bad][0], whole)
-        if found.in_words != test.in_words:
+    def _note_another_fault(self, first_bad: str, bad_end: str) -> None:
+        if not signs_of(self.loads[first_bad][0]) & signs_of(self.loads[bad_end][0]):
             reason = self.steps[bad_end].reason
             self.notes.append(f"{first_bad} fails in another way than {bad_end}, so there may be two faults: {reason}")
 

@@ -7,7 +7,7 @@ from typing import cast
 from msgspec.structs import replace
 
 from orchestrator.app.searching.entrants import Entrant
-from orchestrator.app.searching.loads import Exam, Load, Loader, held_to
+from orchestrator.app.searching.loads import Exam, Load, Loader, for_the_trusted, held_to
 from orchestrator.engines.target import Target
 from orchestrator.errors import Refused
 from orchestrator.measure.bench.grid import Grid
@@ -50,11 +50,10 @@ class Contest:
         return not variant.problem
 
     def screen_control(self) -> None:
-        records = not self.settings.baseline
-        self._load(self.control, Exam(settings=held_to(self.settings, None), scope=SCREENING, records=records))
+        self._load(self.control, for_the_trusted(self.settings, SCREENING))
 
     def screen(self, variant: Entrant) -> None:
-        settings = held_to(self.settings, self.control.loads[0].folder.reference)
+        settings = held_to(self.control.loads[0], self.settings)
         if self._may_cost_any_kl(variant):
             settings = replace(settings, max_kl=_ANY_KL)
             self.notes.append(f"{variant.label}: no gate.max_kl is set, so its KL is shown as a cost, with no limit")
@@ -71,7 +70,7 @@ class Contest:
 
     def decide(self, candidates: list[Entrant], may_load: Callable[[], bool] = lambda: True) -> Entrant | None:
         """The leader that holds on a second load, if it is at least level. One that falls gives way to the next."""
-        if self.repeats_loads and self._leader(candidates):
+        if self.repeats_loads and self._leader(self.variants):
             self._load(self.control, Exam(settings=self.settings))
             while (leader := self._leader(candidates)) and not self._is_confirmed(leader):
                 self._load(leader, Exam(settings=self.settings))

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -35,6 +34,7 @@ from orchestrator.serving.start import served
 _NOT_ITS_FAULT = (
     *("stopped", "owner_gone", "supervisor_died", "port_taken", "bind_failed", "disk_full", "os_error"),
     *("hub_unreachable", "gated_repo", "checksum_mismatch", "node_unreachable", "api_key_missing", "bad_setting"),
+    *("bad_repo", "not_on_hub", "no_repo", "missing_file", "missing_quant", "ambiguous_quant"),
     *("tool_missing", "no_logprobs", "too_noisy", "bad_baseline", "bad_record", "newer_format"),
 )
 _NO_ROOM = ("does_not_fit", "fit_unknown", "out_of_memory", "oom_killed", "memory_guard", "not_enough_kv_memory")
@@ -47,15 +47,6 @@ class Exam(Struct, frozen=True, kw_only=True):
     scope: Scope | None = None
     grid: Grid | None = None
     records: bool = False  # a baseline, for later loads to be held to
-
-
-def held_to(settings: GateSettings, reference: Path | None) -> GateSettings:
-    """A waiver of fidelity is about the entry's own baseline, and does not cover one that was just recorded."""
-    if settings.baseline:
-        return settings
-    advisory = tuple(name for name in settings.advisory if name != "fidelity")
-    require = tuple(name for name in settings.require if name != "fidelity")
-    return replace(settings, baseline=str(reference) if reference else None, advisory=advisory, require=require)
 
 
 @dataclass(frozen=True)
@@ -96,9 +87,8 @@ class Load:
         if error := self.result.outcome.error:
             return f"{error.message} It said: {error.said}" if error.said else error.message
         if (found := self.result.gate) and not found.passed:
-            # A gate that stops early also fails all_answered, which then is not the cause.
-            blockers = sorted((one for one in found.checks if one.blocks), key=lambda one: one.name == "all_answered")
-            return f"{blockers[0].name}: {blockers[0].detail.splitlines()[0]}" if blockers else found.stopped_early
+            details = (f"{one.name}: {one.detail.splitlines()[0]}" for one in found.checks if one.name in found.causes)
+            return next(details, found.stopped_early)
         if self.bench and self.bench.errors:
             return f"{self.bench.errors} timed requests failed. The first: {self.bench.first_error}"
         if self.bench and self.bench.skipped:
@@ -124,6 +114,22 @@ class Load:
             batches[one.repeat].append(one.batch)
         figures = [figure_of(goal, group, self.bench.grid.output_tokens) for group in batches.values()]
         return list(filter(None, figures)) if all(figures) else []
+
+
+def for_the_trusted(settings: GateSettings, scope: Scope, grid: Grid | None = None) -> Exam:
+    """The exam of the load that others are held to. It records a baseline if the entry has none."""
+    if settings.baseline:
+        return Exam(settings=settings, scope=scope, grid=grid)
+    require = tuple(name for name in settings.require if name != "fidelity")
+    return Exam(settings=replace(settings, require=require), scope=scope, grid=grid, records=True)
+
+
+def held_to(trusted: Load, settings: GateSettings) -> GateSettings:
+    """A waiver of fidelity that the trusted load did not need is none for the others."""
+    gate, advisory = trusted.result.gate, settings.advisory
+    if not (gate and "fidelity" in gate.waived):
+        advisory = tuple(name for name in advisory if name != "fidelity")
+    return replace(settings, baseline=settings.baseline or str(trusted.folder.reference), advisory=advisory)
 
 
 @dataclass(frozen=True)

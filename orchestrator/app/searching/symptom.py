@@ -26,8 +26,15 @@ def cheapest_test(bad: Load, whole: Exam) -> Test:
         return Test("whether it lives through the gate", replace(whole, grid=None))
     if gate.passed:
         return Test("speed", replace(whole, scope=None))
-    names = [name for name in gate.blockers if name != "all_answered"] or gate.blockers
-    return Test(f"the gate's {listed(names)}", Exam(settings=whole.settings, scope=_scope_of(gate)))
+    return Test(f"the gate's {listed(gate.causes)}", Exam(settings=whole.settings, scope=_scope_of(gate)))
+
+
+def signs_of(bad: Load) -> set[str]:
+    """Two builds that share one of these are taken to have one fault."""
+    error, gate = bad.result.outcome.error, bad.result.gate
+    if error:
+        return {error.cause}
+    return set(gate.causes) if gate and not gate.passed else {"speed"}
 
 
 def _scope_of(gate: GateResult) -> Scope:

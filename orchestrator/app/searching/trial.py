@@ -10,7 +10,7 @@ from msgspec.structs import asdict, replace
 from orchestrator.app.cards import update_after_a_run
 from orchestrator.app.plan import Plan, Trial
 from orchestrator.app.project import Project
-from orchestrator.app.runs import OpenRun, Subject
+from orchestrator.app.runs import OpenRun, Subject, planned
 from orchestrator.app.searching import applying, auto
 from orchestrator.app.searching.contest import Contest
 from orchestrator.app.searching.entrants import Entrant, side_of, variant_of
@@ -48,8 +48,8 @@ def the_same_as(control: Entrant, variants: list[Entrant]) -> list[Entrant]:
 
 
 def open_trial(project: Project, plan: Plan, *, resume: bool) -> OpenRun:
-    if not resume:
-        variants_of(project, plan, project.target(plan.names[0], plan.overrides))
+    stored = planned(project, plan, resume=resume)
+    variants_of(project, replace(stored, apply=plan.apply), project.target(stored.names[0], stored.overrides))
     return open_search(project, plan, resume=resume)
 
 

@@ -59,6 +59,11 @@ class GateResult(Speeds, frozen=True, kw_only=True):
         return [check.name for check in self.checks if check.blocks]
 
     @property
+    def causes(self) -> list[str]:
+        """The blockers, less `all_answered` where another check stopped the gate early."""
+        return [name for name in self.blockers if name != "all_answered"] or self.blockers
+
+    @property
     def passed_checks(self) -> set[str]:
         return {check.name for check in self.checks if check.status == "pass"}
 

@@ -91,6 +91,7 @@ def test_slower_is_measured_with_no_gate_between_the_ends(engines):
     found = bisect(engines, "a", "d", *flags, "--slower", "10%")
     assert [found["last_good"], found["first_bad"]] == ["b", "c"]
     assert "40% slower" in found["steps"][1]["reason"]
+    assert found["notes"] == []
     assert len(list(engines.state.rglob("gate.json"))) == 2
 
 

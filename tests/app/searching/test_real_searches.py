@@ -34,5 +34,5 @@ def test_an_older_pin_gets_a_verdict_and_a_wrong_rope_base_is_broken(conda):
 def test_where_a_positive_reasoning_budget_starts_to_work(conda):
     found = conda.json("bisect", "tiny", "--good", "b9222", "--bad", "7700")
     assert [found["last_good"], found["first_bad"]] == ["8606", "8224"]
-    assert "takes only -1 or 0" in found["steps"][0]["reason"]
+    assert "takes only -1 or 0" in found["steps"][1]["reason"]
     assert len(list(conda.state.rglob("server.log"))) == 1
