@@ -20,19 +20,22 @@ def headline(trial: TrialResult) -> str:
         return "Keep the entry as it is: no variant is at least level with it."
     if best.is_the_control:
         return f"Keep the entry as it is: {best.label} is what it has, and no other variant is level with it."
-    return f"{best.label} is {best.verdict}: {evidence(trial, best)}."
+    text = f"{best.label} is {best.verdict}: {evidence(trial, best)}."
+    if best.contrast and best.contrast.may_hide_a_loss:
+        text += " That noise may hide a loss, so try again on a quieter box."
+    return text
 
 
 def evidence(trial: TrialResult, variant: Variant) -> str:
     goal, found, control = trial.goal, variant.contrast, trial.control
     clauses = []
     if found and control:
-        clauses.append(f"{goal.in_words} {goal.show(control.figure)} to {goal.show(variant.figure)}")
-        clauses.append(f"{found.gain:.2f}x, where the noise is {found.noise:.0%}")
+        change = f"from {goal.show(control.figure)} to {goal.show(variant.figure)}"
+        clauses.append(f"{goal.in_words} went {change}, a gain of {found.gain:.2f}x with noise of {found.noise:.0%}")
     clauses.append(f"KL {figure(variant.kl, '.4f')}")
     if variant.recalled_tokens:
         clauses.append(f"recall at {variant.recalled_tokens:,} tokens")
-    return ", ".join(clauses)
+    return "; ".join(clauses)
 
 
 def table(trial: TrialResult) -> Table:
@@ -71,7 +74,7 @@ def document(trial: TrialResult) -> Document:
         blocks += [Heading("The control"), setup_facts(trial.date, trial.control.setup)]
         blocks += [Heading("The variants"), Bullets(_changes(trial.control, trial.variants))]
         blocks += [Heading("Method"), *_method(trial)]
-    return Document(f"A trial of {trial.name}", blocks)
+    return Document(f"A trial of {trial.name}, {trial.date}", blocks)
 
 
 def _sides(trial: TrialResult) -> list[Side]:
@@ -105,7 +108,8 @@ def _changes(control: Side, variants: list[Variant]) -> list[str]:
         if not (variant.setup and control.setup):
             continue
         ours, theirs = ([one.pin, one.weights, *one.settings] for one in (variant.setup, control.setup))
-        gained, lost = [one for one in ours if one not in theirs], [one for one in theirs if one not in ours]
+        gained = [one for one in ours if one not in theirs]
+        lost = [one for one in control.setup.settings if one not in ours]
         clauses = [f"{word} {listed(parts)}" for word, parts in (("with", gained), ("without", lost)) if parts]
         lines.append(f"{variant.label}: {'; '.join(clauses) or 'the same pin, weights and flags'}")
     return lines

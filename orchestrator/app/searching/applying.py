@@ -3,8 +3,6 @@
 import shutil
 from typing import Any, cast
 
-from msgspec.structs import replace
-
 from orchestrator.app.project import Project
 from orchestrator.app.searching.contest import Contest
 from orchestrator.app.searching.entrants import Entrant
@@ -25,14 +23,17 @@ def require_writable(project: Project, control: Target, variant: Entrant) -> Non
         _write(project, control, variant, save=False)
 
 
-def apply(project: Project, contest: Contest, winner: Entrant) -> bool:
-    """False if it fails the gate that the entry would have. Nothing is written then."""
+def apply(project: Project, contest: Contest, winner: Entrant) -> str | None:
+    """Returns why nothing was written, if that is so. The gate is the one that the entry would have."""
     target, loader = cast(Target, winner.target), contest.loader
+    found = winner.against(contest.control, contest.goal)
+    if found and found.may_hide_a_loss:
+        return f"Nothing was written, since {winner.label} may be worse."
     loader.progress.note(f"Load {len(contest.loads) + 1}: {winner.label}, for the full gate")
     gated = loader.load(f"{winner.name}-gate", target, Exam(settings=contest.settings, scope=WHOLE))
     winner.loads.append(gated)
     if gated.problem:
-        return False
+        return f"Nothing was written, since {winner.label} failed the full gate."
     before = project.registry
     project.registry = _write(project, cast(Target, contest.control.target), winner, save=True)
     entry = project.target(target.name).model
@@ -41,7 +42,7 @@ def apply(project: Project, contest: Contest, winner: Entrant) -> bool:
         _make_it_the_entrys(gated, contest)
     if others := _changed_entries(before, project.registry, entry.name):
         contest.notes.append(f"This also changed {listed(others)}, which the trial did not gate.")
-    return True
+    return None
 
 
 def _make_it_the_entrys(gated: Load, contest: Contest) -> None:
@@ -65,14 +66,9 @@ def _write(project: Project, control: Target, variant: Entrant, *, save: bool) -
         values["extra_args"] = list(tried.model.extra_args)  # less the flags that a varied key overruled
 
     def require_what_was_tried(edited: Registry) -> None:
-        if _essence(Target(edited.model(tried.name))) != _essence(tried):
+        if not Entrant({}, Target(edited.model(tried.name))).is_same_as(variant):
             message = f"Writing {variant.label} at {control.model.where} would not give the set-up that is tried."
             hint = "The entry inherits that key, or has been edited meanwhile. Drop --apply, and write it by hand."
             raise BadInput("cannot_apply", message, hint)
 
     return edit.set_values(project.registry, tried.name, values, require_what_was_tried, save=save)
-
-
-def _essence(target: Target) -> object:
-    invocation = target.engine.invocation(None, None, None)
-    return configuration_of(replace(target.model, reasoning_beats_args=False)), invocation.tuning

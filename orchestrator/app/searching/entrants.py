@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from orchestrator.app.project import Project
 from orchestrator.app.searching.loads import Load
@@ -64,7 +64,7 @@ class Entrant:
     def is_same_as(self, other: "Entrant") -> bool:
         if self.target is None or other.target is None:
             return False
-        return configuration_of(self.target.model) == configuration_of(other.target.model)
+        return _essence(self.target) == _essence(other.target)
 
     def figures(self, goal: Goal) -> list[list[float]]:
         return list(filter(None, (load.rounds(goal) for load in self.loads)))
@@ -72,6 +72,12 @@ class Entrant:
     def against(self, other: "Entrant", goal: Goal) -> Contrast | None:
         ours, theirs = self.figures(goal), other.figures(goal)
         return contrast(theirs, ours, goal) if ours and theirs and not self.problem else None
+
+
+def _essence(target: Target) -> object:
+    """Which of two keys wins shows in the flags, and is otherwise no difference."""
+    flags = target.engine.invocation(None, None, None).tuning
+    return configuration_of(replace(target.model, reasoning_beats_args=False)), flags
 
 
 def side_of(entrant: Entrant, goal: Goal, warnings: list[str]) -> Side:

@@ -73,10 +73,10 @@ def _conduct(project: Project, subject: Subject, loader: Loader) -> TrialResult:
 
     applied, not_applied = False, None
     if plan.apply and winner and not winner.is_same_as(contest.control):
-        applied = applying.apply(project, contest, winner)
-        if not applied:
-            not_applied = f"{winner.label} failed the full gate, so nothing was written."
-            winner = None
+        not_applied = applying.apply(project, contest, winner)
+        applied = not_applied is None
+    if winner and winner.problem:
+        winner = None
     result = _result(contest, variants or contest.variants, unchanged, winner)
     result = replace(result, applied=applied, not_applied=not_applied)
     publish(trial_report.document(result), loader.folder.report_markdown, loader.folder.report_page)

@@ -47,7 +47,7 @@ def show_trial(_: str, trial: TrialResult, folder: EntryFolder) -> None:
         say("It passed the full gate, and is now in the registry and on the card.")
     elif trial.not_applied:
         say(trial.not_applied)
-    elif trial.best and not trial.best.is_the_control:
+    elif trial.best and trial.best.is_worth_applying:
         say(f"To gate it and write it to the registry: orchestrator trial {trial.name} --resume --apply")
     say((f"Report: {folder.report_page}", "dim"))
 

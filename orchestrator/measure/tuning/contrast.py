@@ -13,6 +13,7 @@ Loads = Sequence[Sequence[float]]  # for each load of one set-up, a figure for e
 
 _LEAST_NOISE = 0.05  # a few loads cannot show that a box is steadier than this
 _LEAST_IN_MEMORY = 0.01
+_LEAST_TRUSTED_GAIN = 0.9
 _DEVIATIONS = 2
 
 
@@ -29,6 +30,11 @@ class Contrast(Struct, frozen=True):
         if self.gain > 1 + self.noise:
             return "better"
         return "worse" if 1 / self.gain > 1 + self.noise else "level"
+
+    @property
+    def may_hide_a_loss(self) -> bool:
+        """It is level only because the box was noisy."""
+        return self.verdict == "level" and self.gain < _LEAST_TRUSTED_GAIN
 
 
 def typical(loads: Loads) -> float:

@@ -15,7 +15,7 @@ Verdict = Literal["better", "level", "worse", "broken", "no_fit"]
 
 
 def label_of(changes: dict[str, Any]) -> str:
-    return ", ".join(f"{key}={'' if value is None else value}" for key, value in changes.items()) or "control"
+    return ", ".join(f"no {key}" if value is None else f"{key}={value}" for key, value in changes.items()) or "control"
 
 
 class Side(Struct, frozen=True, kw_only=True):
@@ -48,6 +48,10 @@ class Variant(Side, frozen=True, kw_only=True):
     @property
     def is_acceptable(self) -> bool:
         return self.verdict in ("better", "level")
+
+    @property
+    def is_worth_applying(self) -> bool:
+        return bool(self.contrast and self.is_acceptable and not self.contrast.may_hide_a_loss)
 
 
 class TrialResult(Struct, frozen=True, kw_only=True):

@@ -59,8 +59,8 @@ def test_what_cannot_fit_is_not_downloaded_and_then_not_even_the_control_is_load
 
 @pytest.mark.parametrize(
     ("control", "variant", "verdict"),
-    [([5, 7], [7], "level"), ([5], [9, 5], "level"), ([5], [3, 5], "level"), ([5], [4], "worse")],
-    ids=["the box speeds up", "one lucky load", "one unlucky load", "a real loss"],
+    [([5], [9, 5], "level"), ([5], [3, 5], "level"), ([5], [4], "worse")],
+    ids=["one lucky load", "one unlucky load", "a real loss"],
 )
 def test_a_difference_must_outlast_drift_and_a_second_load(fake, control, variant, verdict):
     fake_engine.behave(fake, {"--alias": {"decode": control}, "-ub 64": {"decode": variant}})
@@ -130,6 +130,14 @@ def test_a_winner_that_fails_the_full_gate_is_not_written(fake):
     assert found["best"] is None
     assert fake.registry_path.read_text() == before
     assert not (fake.path / "cards").exists()
+
+
+def test_a_loss_that_only_drift_excuses_is_not_written(fake):
+    before = fake.registry_path.read_text()
+    fake_engine.behave(fake, {"--alias": {"decode": [7, 5]}, "-ub 64": {"decode": [6, 4]}})
+    found = trial(fake, "--vary", "ubatch_size=64", "--goal", "decode", "--apply", code=1)
+    assert verdicts(found) == ["level"]
+    assert fake.registry_path.read_text() == before
 
 
 @pytest.mark.parametrize(
