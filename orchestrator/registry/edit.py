@@ -1,5 +1,6 @@
 """Changes to a registry that keep its comments, encoding and line ends. None is saved unless the result loads."""
 
+import re
 from collections.abc import Callable
 from itertools import count
 from pathlib import Path
@@ -16,6 +17,7 @@ from orchestrator.runs.locks import locked
 from orchestrator.textfile import read_text_file, write_atomically
 
 _FIRST_PORT = 8080
+_COMMENTED = re.compile(r"""((?:"(?:\\.|[^"\\])*"|'[^']*'|[^#"'])*)#(.*)""")
 
 
 def write_starter(path: Path, halo: bool) -> None:
@@ -55,6 +57,8 @@ def _lay_over(table: Any, values: dict[str, Any]) -> None:
                 inner.update({"method": table[key]} if key in table else {})  # speculative = "ngram"
                 table[key] = inner
             _lay_over(table[key], value)
+        elif isinstance(value, list) and isinstance(table.get(key), list):
+            table[key] = _with_comments_of(table.item(key), value)
         elif value is not None:
             table[key] = value
         elif key in table:
@@ -62,6 +66,20 @@ def _lay_over(table: Any, values: dict[str, Any]) -> None:
             del table[key]
             if comment:
                 table.add(tomlkit.comment(f"{key}: {comment.lstrip('# ')}"))
+
+
+def _with_comments_of(old: Any, values: list[str]) -> Any:
+    """A list that first has the comments from inside the old one, each with the words that it stood beside."""
+    new = tomlkit.array()
+    for line in old.as_string().split("\n"):
+        if found := _COMMENTED.fullmatch(line):
+            words, comment = found[1].strip("[], \t"), found[2].strip()
+            new.add_line(comment=f"{words}: {comment}" if words else comment)
+    if "#" not in new.as_string():
+        return values
+    new.add_line(*values)
+    new.add_line(indent="")
+    return new
 
 
 def add_model(registry: Registry, name: str, values: dict[str, Any], twin: bool) -> Registry:

@@ -31,3 +31,10 @@ def test_an_edit_that_would_not_load_changes_nothing(tmp_path, name, values):
     with pytest.raises(BadInput):
         add_model(load_registry(path), name, values, twin=False)
     assert path.read_bytes() == TEXT.encode()
+
+
+def test_a_list_that_is_replaced_keeps_the_comments_inside_it(tmp_path):
+    path = tmp_path / "models.toml"
+    path.write_text('[models.m]\nfile = "x"\nextra_args = [\n  "-ub", "#8",  # tuned\n  # alone\n  "-v",\n]  # after\n')
+    assert set_values(load_registry(path), "m", {"extra_args": ["-v"]}).model("m").extra_args == ("-v",)
+    assert all(text in path.read_text() for text in ('# "-ub", "#8": tuned', "# alone", "# after"))

@@ -29,6 +29,8 @@ def apply(project: Project, contest: Contest, winner: Entrant) -> str | None:
     found = winner.against(contest.control, contest.goal)
     if found and found.may_hide_a_loss:
         return f"Nothing was written, since {winner.label} may be worse."
+    if winner.other_changes and contest.may_cost_any_kl(winner):
+        return "Nothing was written: with no gate.max_kl, the cost of other weights could hide a fault in the flags."
     loader.progress.note(f"Load {len(contest.loads) + 1}: {winner.label}, for the full gate")
     gated = loader.load(f"{winner.name}-gate", target, Exam(settings=contest.settings, scope=WHOLE))
     winner.loads.append(gated)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from orchestrator.app.searching.entrants import Entrant
 from orchestrator.app.searching.loads import Exam, Load, Loader, for_the_trusted, held_to
 from orchestrator.engines.target import Target
-from orchestrator.errors import Refused
+from orchestrator.errors import OrchestratorError, Refused
 from orchestrator.measure.bench.grid import Grid
 from orchestrator.measure.fidelity.result import FAILS_AT
 from orchestrator.measure.gate.scope import SCREENING
@@ -49,24 +49,33 @@ class Contest:
             self.loader.progress.note(f"{variant.label} is not loaded: {variant.problem}")
         return not variant.problem
 
+    def admit_control(self) -> None:
+        """A fault that all variants have from the entry must not be put down to them."""
+        if refusal := self.loader.refusal(self.control.name, cast(Target, self.control.target)):
+            raise _bad_control(refusal)
+
     def screen_control(self) -> None:
         self._load(self.control, for_the_trusted(self.settings, SCREENING))
 
     def screen(self, variant: Entrant) -> None:
         settings = held_to(self.control.loads[0], self.settings)
-        if self._may_cost_any_kl(variant):
+        if self.may_cost_any_kl(variant):
             settings = replace(settings, max_kl=_ANY_KL)
             self.notes.append(f"{variant.label}: no gate.max_kl is set, so its KL is shown as a cost, with no limit")
         self._load(variant, Exam(settings=settings, scope=SCREENING))
 
     def hold_each_quant_to_itself(self) -> None:
         """In a grid, a quant's cost must not hide the fault of a flag that is tried along with it."""
-        found = {one: one.loads[0].fidelity for one in self.variants if not one.problem and self._may_cost_any_kl(one)}
+        found = {one: one.loads[0].fidelity for one in self.variants if not one.problem and self.may_cost_any_kl(one)}
         measured = {one: fidelity for one, fidelity in found.items() if fidelity}
+        failed = (one for one in self.variants if one.loads and one.loads[0].fails_fidelity)
+        unfaithful = [one.other_changes for one in failed if not self.may_cost_any_kl(one)]
         for variant, fidelity in measured.items():
             least = min(theirs.mean_kl for other, theirs in measured.items() if other.weights == variant.weights)
             if fidelity.mean_kl > _SAME_WEIGHTS_SLACK * least + FAILS_AT * fidelity.floor:
                 variant.refusal = f"fidelity: KL {fidelity.mean_kl:.4f}, where the same weights also gave {least:.4f}"
+            elif variant.other_changes in unfaithful:
+                variant.refusal = "fidelity: its other changes failed on the control's own weights"
 
     def decide(self, candidates: list[Entrant], may_load: Callable[[], bool] = lambda: True) -> Entrant | None:
         """The leader that holds on a second load, if it is at least level. One that falls gives way to the next."""
@@ -88,7 +97,7 @@ class Contest:
         ranks = {one: (_RANKS[found.verdict], self._is_confirmed(one), found.gain) for one, found in contrasts.items()}
         return max(ranks, key=ranks.__getitem__, default=None)
 
-    def _may_cost_any_kl(self, variant: Entrant) -> bool:
+    def may_cost_any_kl(self, variant: Entrant) -> bool:
         if self.settings.max_kl or variant.weights == self.control.weights:
             return False
         ours, theirs = (cast(Target, one.target).weights.main.path.resolve() for one in (variant, self.control))
@@ -102,12 +111,14 @@ class Contest:
         load = self.loader.load(name, cast(Target, entrant.target), replace(exam, grid=self.grid))
         entrant.loads.append(load)
         if load.problem and entrant is self.control:
-            load.forget()
-            raise load.result.outcome.exception or _bad_control(load)
+            raise _bad_control(load)
         figures = load.rounds(self.goal)
         self.loader.progress.note(f"{title}: {load.problem or ', '.join(map(self.goal.show, figures))}")
 
 
-def _bad_control(load: Load) -> Refused:
+def _bad_control(load: Load) -> OrchestratorError:
+    load.forget()
+    if error := load.result.outcome.exception:
+        return error
     message = f"The entry as it stands is the control, and it does not hold: {load.problem}"
     return Refused("bad_control", message, "Mend it first: `orchestrator gate NAME --set KEY=VALUE` tries a change.")

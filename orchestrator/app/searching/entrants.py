@@ -54,6 +54,11 @@ class Entrant:
         return model.repo, model.revision, (model.quant or "").lower(), model.file
 
     @property
+    def other_changes(self) -> Overrides:
+        """Those that are not of its weights."""
+        return {key: value for key, value in self.changes.items() if key not in ("repo", "revision", "quant", "file")}
+
+    @property
     def failed_load(self) -> Load | None:
         return next((load for load in self.loads if load.problem), None)
 

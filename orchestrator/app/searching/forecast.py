@@ -3,6 +3,7 @@
 from typing import cast
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from orchestrator.app import runs
 from orchestrator.app.history import run_with_newest_verdict
@@ -11,7 +12,7 @@ from orchestrator.app.project import Project
 from orchestrator.app.results import read_entry
 from orchestrator.app.searching import auto
 from orchestrator.app.searching.entrants import Entrant
-from orchestrator.app.searching.trial import the_same_as, variants_of
+from orchestrator.app.searching.trial import UNCHANGED, the_same_as, variants_of
 from orchestrator.app.searching.workload import grid_for
 from orchestrator.engines.target import Target
 from orchestrator.errors import OrchestratorError
@@ -54,13 +55,13 @@ class _Pace(Struct, frozen=True):
 
 
 def forecast(project: Project, plan: Plan, *, resume: bool) -> Forecast:
-    plan = runs.planned(project, plan, resume=resume)
+    plan = replace(runs.planned(project, plan, resume=resume), apply=plan.apply)
     (subject,) = runs.subjects_of(project, plan)
     wanted, target = cast(Trial, plan.trial), cast(Target, subject.target)
     goal, variants = wanted.workload.goal, variants_of(project, plan, target)
     grid = grid_for(wanted.workload, [target, *(one.target for one in variants if one.target)], subject.settings)
     reasons = {one: _obstacle(project, one) for one in variants}
-    reasons |= dict.fromkeys(the_same_as(Entrant({}, target), variants), "it is the entry as it stands")
+    reasons |= dict.fromkeys(the_same_as(Entrant({}, target), variants), UNCHANGED)
     tried = [one.changes for one in variants if not reasons[one]]
     closing = ["the control again", "the leader again"] * (goal is not Goal.MEMORY)
     if wanted.budget:

@@ -71,6 +71,10 @@ class Load:
         return self.result.gate.fidelity if self.result.gate else None
 
     @property
+    def fails_fidelity(self) -> bool:
+        return bool(self.result.gate and "fidelity" in self.result.gate.blockers)
+
+    @property
     def kl(self) -> float | None:
         return self.fidelity.mean_kl if self.fidelity else None
 

@@ -11,16 +11,24 @@ from orchestrator.app.runs import OpenRun, Subject, open_run, planned
 from orchestrator.app.searching.loads import Loader
 from orchestrator.app.steps import gate
 from orchestrator.app.steps.step import Product, Result
-from orchestrator.errors import Failure, OrchestratorError
+from orchestrator.errors import BadInput, Failure, OrchestratorError
 from orchestrator.progress import Progress
 from orchestrator.runs.folders import StateFolder
 from orchestrator.runs.records import write_record
 from orchestrator.serving.neighbours import in_the_way
 
 
+def require_own_engines() -> None:
+    if settings.llama_bin_dir():
+        message = "LOCAL_LLM_LLAMA_BIN_DIR is set, so every llama.cpp engine would be that one build."
+        raise BadInput("bad_setting", message, "Unset it, and give that build an engine with bin_dir.")
+
+
 def open_search(project: Project, plan: Plan, *, resume: bool) -> OpenRun:
     """A server on the entry's port would be borrowed for one load, and be in the way of the next."""
     stored = planned(project, plan, resume=resume)
+    if stored.bisect:
+        require_own_engines()
     target = project.target(stored.names[0], stored.overrides)
     for server in [] if plan.start.replace else in_the_way(target, project.state):
         message = f"{server.name} is {server.state} on port {server.port}, and every load of {target.name} needs that."
@@ -38,8 +46,6 @@ def carry_out(
     """A resumed search is conducted from its start, and finds the loads that it has already made."""
     (subject,) = run.subjects
     loader = Loader(state, run, run.folder.entry(subject.name), progress)
-    if settings.llama_bin_dir():
-        progress.warn("LOCAL_LLM_LLAMA_BIN_DIR is set, so every llama.cpp engine is that one build")
     run.update(finished=None)
     try:
         gate.STEP.before_load(run.plan, subject.settings, progress)

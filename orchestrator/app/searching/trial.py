@@ -15,7 +15,7 @@ from orchestrator.app.searching import applying, auto
 from orchestrator.app.searching.contest import Contest
 from orchestrator.app.searching.entrants import Entrant, side_of, variant_of
 from orchestrator.app.searching.loads import Loader
-from orchestrator.app.searching.running import carry_out, open_search
+from orchestrator.app.searching.running import carry_out, open_search, require_own_engines
 from orchestrator.app.searching.workload import grid_for
 from orchestrator.app.steps.searches import TRIAL
 from orchestrator.engines.target import Target
@@ -27,11 +27,15 @@ from orchestrator.registry.overrides import dotted
 from orchestrator.reports import trial_report
 from orchestrator.reports.publishing import publish
 
+UNCHANGED = "it is the entry as it stands"
+
 
 def variants_of(project: Project, plan: Plan, control: Target) -> list[Entrant]:
     """Those that were named. Every mistake that can be seen in them is refused here, before any load."""
     wanted = cast(Trial, plan.trial).variants
     variants = [Entrant.of(project, control.name, plan.overrides, one, place) for place, one in enumerate(wanted)]
+    if any("engine" in one for one in wanted):
+        require_own_engines()
     if plan.apply:
         if any(not key.startswith("gate.") for key in dotted(plan.overrides)):
             message = "--apply would write a winner that was judged with other settings than the entry has."
@@ -84,6 +88,7 @@ def _conduct(project: Project, subject: Subject, loader: Loader) -> TrialResult:
 
 
 def _try_each(contest: Contest, variants: list[Entrant]) -> Entrant | None:
+    contest.admit_control()
     admitted = list(filter(contest.admit, variants))
     if admitted:
         contest.screen_control()
@@ -100,10 +105,12 @@ def _result(contest: Contest, entrants: list[Entrant], unchanged: list[Entrant],
     for entrant in entrants:
         if entrant in unchanged:
             figures = replace(side, set=entrant.changes, loads=0, warnings=[])
-            reason = "it is the entry as it stands"
-            variants[entrant] = Variant(**asdict(figures), verdict="level", reason=reason, is_the_control=True)
+            variants[entrant] = Variant(**asdict(figures), verdict="level", reason=UNCHANGED, is_the_control=True)
         else:
-            variants[entrant] = variant_of(entrant, control, contest.goal)
+            found = variant_of(entrant, control, contest.goal)
+            variants[entrant] = (
+                replace(found, reason=found.reason or UNCHANGED) if entrant.is_same_as(control) else found
+            )
     if control.loads:
         own = contest.settings.baseline
         reference = f"the baseline {read_baseline(Path(own)).label}" if own else "the control"

@@ -5,13 +5,15 @@ from orchestrator.errors import Refused
 from orchestrator.measure.tuning.results import BisectResult, TrialResult
 from orchestrator.reports import bisect_report, trial_report
 from orchestrator.reports.cards.material import Contribution
+from orchestrator.reports.privacy import public
 
 
 def _describe_trial(trial: TrialResult) -> Contribution:
     if not (trial.applied and trial.best):
         return Contribution(trial_report.headline(trial).rstrip("."))
-    evidence = trial_report.evidence(trial, trial.best)
-    return Contribution(f"{trial.best.label} applied after a trial found it {trial.best.verdict} ({evidence})")
+    best = trial.best
+    evidence = "; ".join([trial_report.evidence(trial, best), *best.warnings])
+    return Contribution(f"{public(best.label)} applied after a trial found it {best.verdict} ({evidence})")
 
 
 TRIAL = Product(

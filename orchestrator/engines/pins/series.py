@@ -84,8 +84,14 @@ def _conda_versions(base: EngineSpec, ends: list[str], progress: Progress) -> Se
 def _listed(own: EngineSpec, engines: dict[str, EngineSpec], good: str, bad: str, among: Sequence[str]) -> Series:
     """An end that the list leaves out is taken to lie beyond it: the good one before, and the bad one after."""
     words = list(dict.fromkeys(among))
+    if not {good, bad} & set(words) and sorted([good, *words, bad], key=_by_numbers) == [bad, *words, good]:
+        words.reverse()  # the numbers in their names show that it runs from the bad end
     words = [good] * (good not in words) + words + [bad] * (bad not in words)
     return Series({word: engines.get(word) or _spec_for(own, word) for word in _from_to(words, good, bad)})
+
+
+def _by_numbers(word: str) -> list[int]:
+    return [int(digits) for digits in re.findall(r"\d{1,18}", word)]
 
 
 def _from_to(words: list[str], first: str, last: str) -> list[str]:

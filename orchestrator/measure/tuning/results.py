@@ -51,7 +51,9 @@ class Variant(Side, frozen=True, kw_only=True):
 
     @property
     def is_worth_applying(self) -> bool:
-        return bool(self.contrast and self.is_acceptable and not self.contrast.may_hide_a_loss)
+        if self.reason or self.contrast is None:
+            return False
+        return self.is_acceptable and not self.contrast.may_hide_a_loss
 
 
 class TrialResult(Struct, frozen=True, kw_only=True):

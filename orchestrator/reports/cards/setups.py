@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from orchestrator.reports import markdown
 from orchestrator.reports.cards.material import NOTHING, History
+from orchestrator.reports.privacy import without_secrets
 from orchestrator.runs.folders import started_at
 from orchestrator.serving.launch import Launch
 
@@ -22,7 +23,7 @@ def pin_of(launch: Launch | None) -> str:
 
 
 def flags_of(launch: Launch) -> str:
-    return " ".join(launch.tuning.values())
+    return without_secrets(" ".join(launch.tuning.values()))
 
 
 class _Setup(Struct, frozen=True):

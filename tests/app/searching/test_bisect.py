@@ -8,6 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from orchestrator.engines.pins.series import series_of
+from orchestrator.progress import SILENT
+from orchestrator.registry.schema import EngineSpec
 from tests.support import fake_engine
 from tests.support.http import Loopback
 
@@ -140,3 +143,11 @@ def test_a_file_lists_archives_and_one_that_is_gone_is_skipped(engines):
 @pytest.mark.parametrize("arguments", ["a a --among b", "a d", "a d --among nonsense"])
 def test_a_range_that_cannot_be_searched(engines, arguments):
     assert bisect(engines, *arguments.split(), code=2)["error"]["cause"] == "bad_range"
+
+
+@pytest.mark.parametrize(("good", "bad", "order"), [("1", "4", "1234"), ("4", "1", "4321"), ("3", "1", "321")])
+def test_a_list_is_turned_to_run_from_the_good_end(good, bad, order):
+    own = EngineSpec(name="e", where="here", pip="vllm==1")
+    among = ["1", "2", "3"] if good == "3" else ["2", "3"]
+    with series_of(own, {}, good, bad, among, SILENT) as series:
+        assert "".join(series.specs) == order

@@ -86,6 +86,20 @@ def test_a_quants_kl_is_a_cost_that_hides_no_other_fault_and_is_held_to_max_kl(f
     assert verdicts(trial(fake, "--vary", "file=other.gguf", "--set", "gate.max_kl=0.02", code=1)) == ["broken"]
 
 
+def test_a_flag_that_breaks_the_controls_weights_is_not_excused_by_another_quant(fake):
+    dense_model(fake.path, "other")
+    fake_engine.behave(fake, {"-ub 64": {"noise": 1.5, "decode": [20]}})
+    found = trial(fake, "--vary", "file=dense-Q8_0.gguf,other.gguf", "--vary", "ubatch_size=64", code=1)
+    assert verdicts(found) == ["broken", "broken"]
+
+
+def test_what_no_variant_could_change_is_refused(fake):
+    fake.model("fake", ubatch_size=13)
+    assert fake.error("trial", "fake", "--vary", "threads=1", code=2)["cause"] == "bad_argument"
+    fake.env["LOCAL_LLM_LLAMA_BIN_DIR"] = str(fake.path / "fake-bin")
+    assert fake.error("trial", "fake", "--vary", "engine=fake", code=2)["cause"] == "bad_setting"
+
+
 def test_a_waiver_of_fidelity_does_not_cover_the_control_and_memory_takes_one_load_each(fake):
     fake.model("fake", gate=fake.tables["models"]["fake"]["gate"] | {"advisory": ["chat_template", "fidelity"]})
     fake_engine.behave(fake, {"-c 2048": {"noise": 1}})
