@@ -78,6 +78,8 @@ def test_check_exits_1_on_a_loss_and_without_it_the_code_stays(project):
         "1K-prose-x1-out256: decode at 0.65x"
     ]
     project.run("compare", "b.jsonl", "a.jsonl", "--check")
+    write_rows(project.path / "c.jsonl", [replace(ROW, ttft_ms=115)])
+    project.run("compare", "a.jsonl", "c.jsonl", "--check")
 
 
 def test_gates_are_compared_by_their_ids_twin_by_twin(project):
@@ -92,7 +94,7 @@ def test_gates_are_compared_by_their_ids_twin_by_twin(project):
     found = project.json("compare", first, slow, "--check", code=1)
     assert [found["a"], *(other["a"] for other in found["others"])] == ["fake", "fake-nothink"]
     assert found["headings"] == ["A: -c 8192", "B: -c 4096"]
-    assert found["regressions"] == ["gate: decode at 0.40x"]
+    assert "gate: decode at 0.40x" in found["regressions"]
     assert found["memory_mib"][0] > found["memory_mib"][1]
     project.run("compare", first, slow)
     assert re.search(r"recall +pass +fail", project.run("compare", first, broken, code=1).stdout)

@@ -16,6 +16,7 @@ from orchestrator.reports.comparison.sides import Side
 GATE_BAND = 0.2  # a gate's replies are short, and it reads each document once
 _PROMPT_TOKEN_SLACK = 0.01
 _DOCUMENT_SLACK = 0.05
+_JITTER_MS = 20
 
 
 class Figures(Struct, frozen=True, kw_only=True):
@@ -44,6 +45,8 @@ class Pair(Struct, frozen=True, kw_only=True):
     @property
     def losses(self) -> list[str]:
         ratios = {name.replace("_", " "): getattr(self, name) for name in Figures.__struct_fields__}
+        if self.a and self.b and (self.b.first_token or 0) - (self.a.first_token or 0) < _JITTER_MS:
+            del ratios["first token"]
         losses = [f"{name} at {found}" for name, found in ratios.items() if found and found.is_a_loss]
         if self.more_errors:
             losses.append(f"{self.more_errors} more failed requests")
