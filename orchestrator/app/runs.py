@@ -30,6 +30,15 @@ from orchestrator.runs.locks import locked
 from orchestrator.runs.records import fingerprint, read_if_sound, to_plain, write_record
 from orchestrator.serving.launch import Launch
 from orchestrator.serving.sameness import other_files_or_pin
+from orchestrator.units import listed
+
+_KEPT_ON_RESUMING = {
+    "grid": "its speed grid",
+    "gate_overrides": "its gate",
+    "overrides": "its --set keys",
+    "trial": "its variants and workload",
+    "bisect": "its builds and workload",
+}
 
 
 class Subject(Struct, frozen=True):
@@ -142,12 +151,12 @@ def _resume(project: Project, folder: RunFolder, wanted: Plan) -> OpenRun:
         plan = replace(run.plan, start=wanted.start, apply=run.plan.apply or wanted.apply)
         subjects = subjects_of(project, plan)
         changed = [name for name, current in _fingerprints(subjects).items() if current != run.configuration.get(name)]
-        changed += [step.name for step in steps_of(wanted) if not step.wanted(plan)]
-        for part in ("grid", "gate_overrides", "overrides", "trial", "bisect"):  # one that is not given again stays
+        changed += [f"its {step.name} step" for step in steps_of(wanted) if not step.wanted(plan)]
+        for part, in_words in _KEPT_ON_RESUMING.items():  # one that is not given again stays
             if getattr(wanted, part) and fingerprint(getattr(wanted, part)) != fingerprint(getattr(plan, part)):
-                changed.append(part)
+                changed.append(in_words)
         if changed:
-            message = f"Run {folder.id} cannot be resumed: the configuration of {', '.join(changed)} has changed."
+            message = f"Run {folder.id} cannot be resumed: the configuration of {listed(changed)} has changed."
             raise BadInput("configuration_changed", message, "Change it back, or start a new run without --resume.")
         write_record(folder.record, replace(run, owner=_me(), plan=plan))
     return OpenRun(folder, plan, subjects)
