@@ -6,11 +6,11 @@ import sys
 from contextlib import ExitStack
 from typing import Any
 
-from scripts.faults import card, download, prune, records, replace, smoke
+from scripts.faults import card, container, download, prune, records, replace, smoke
 from scripts.measuring import scratch_project
 
 KINDS: dict[str, Any] = {
-    kind.__name__.rpartition(".")[2]: kind for kind in (smoke, download, card, replace, prune, records)
+    kind.__name__.rpartition(".")[2]: kind for kind in (smoke, download, card, replace, prune, records, container)
 }
 
 

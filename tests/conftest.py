@@ -8,6 +8,7 @@ from hypothesis import settings as hypothesis_settings
 
 from orchestrator.host import processes
 from tests.support.hub import Hub
+from tests.support.podman import Podman
 from tests.support.project import TEST_CACHE, Project, pull_default_model
 from tests.support.scripted import ScriptedServer
 
@@ -81,6 +82,22 @@ def real(project, tiny):
     """A project whose `tiny` and `tiny-nothink` are the default pair."""
     project.use(tiny)
     return project
+
+
+@pytest.fixture
+def podman(project, monkeypatch):
+    """With a bystander, which must be the one container that is left."""
+    made = Podman()
+    for name, value in made.env.items():
+        monkeypatch.setenv(name, value)
+    try:
+        bystander = made.start_bystander()
+        yield made
+        project.run("stop")
+        assert processes.wait_until(lambda: len(made.containers()) == 1, 20), made.containers()
+        assert made.is_running(bystander)
+    finally:
+        made.close()
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """doctor: is this box ready for a night's run? Every finding has its fix, and nothing is changed."""
 
 import re
-import shutil
 from collections.abc import Iterator
 from typing import Literal
 
@@ -9,11 +8,12 @@ from msgspec import Struct
 
 from orchestrator import settings
 from orchestrator.app.project import Project
-from orchestrator.engines.pins.git import build_path
+from orchestrator.engines.pins.image import runtime_of
 from orchestrator.engines.target import Target
 from orchestrator.errors import OrchestratorError
 from orchestrator.host import ports, system
 from orchestrator.host.box import Box, this_box
+from orchestrator.host.containers import ask_runtime
 from orchestrator.host.disk import free_bytes
 from orchestrator.host.memory import host_pool
 from orchestrator.registry.schema import EngineSpec, Model
@@ -30,7 +30,7 @@ class Diagnosis(Struct, frozen=True):
 
 def examine(project: Project) -> list[Diagnosis]:
     box = this_box()
-    by_engine = {model.engine_spec.name: model for model in reversed(project.registry.models.values())}
+    by_engine = {_title_of(model): model for model in reversed(project.registry.models.values())}
     return [
         _gpu(box),
         _memory(),
@@ -68,16 +68,24 @@ def _disk() -> Diagnosis:
     return Diagnosis("disk", "fail" if free < GIB else "warn", detail, fix)
 
 
+def _title_of(model: Model) -> str:
+    return " ".join(filter(None, ["engine", model.engine_spec.name, model.image]))
+
+
 def _engine(model: Model) -> Iterator[Diagnosis]:
-    spec = model.engine_spec
-    name = f"engine {spec.name}"
+    spec, name = model.engine_spec, _title_of(model)
     try:
         # With no keys of its own, so that a mistake in the entry is not put down to its engine.
-        found = Target(Model(name="doctor", where=model.where, folder=model.folder, engine_spec=spec)).installation
+        target = Target(Model(name="doctor", where=model.where, folder=model.folder, engine_spec=spec))
+        found = target.installation
+        if found and found.image:
+            target.engine.check_flags(found)  # which starts a container, with this box's devices
     except OrchestratorError as error:
         yield Diagnosis(name, "fail", error.message, error.hint)
         return
-    if found and found.pinned:
+    if found and found.warning:
+        yield Diagnosis(name, "warn", found.pin, found.warning)
+    elif found and found.pinned:
         yield Diagnosis(name, "pass", found.pin)
     elif found:
         yield Diagnosis(name, "warn", found.pin, "Pin it in [engines].")
@@ -85,21 +93,23 @@ def _engine(model: Model) -> Iterator[Diagnosis]:
         yield Diagnosis(name, "warn", "has no commit", f"Set commit or bin_dir at {spec.where}.")
     else:
         yield Diagnosis(name, "warn", "not installed yet", f"Run `orchestrator pull --engine-only {model.name}`.")
-        needed = _tools_for(spec)
-        missing = [tool for tool in needed if not shutil.which(tool, path=build_path())]
+    if spec.container_image:
+        yield _runtime(spec)
+    elif needed := target.engine.tools_needed(found):
+        missing = [tool for tool, is_there in needed.items() if not is_there]
         if missing:
             yield Diagnosis(f"tools for {spec.name}", "warn", f"missing {', '.join(missing)}", "Install them.")
-        elif needed:
+        else:
             yield Diagnosis(f"tools for {spec.name}", "pass", ", ".join(needed))
 
 
-def _tools_for(spec: EngineSpec) -> list[str]:
-    needed = {
-        **dict.fromkeys(("git", "cmake", "c++"), spec.git),
-        "nvcc": spec.git and "-DGGML_CUDA=ON" in spec.cmake_args,
-        "docker": spec.image,
-    }
-    return [tool for tool, is_needed in needed.items() if is_needed]
+def _runtime(spec: EngineSpec) -> Diagnosis:
+    runtime, name = runtime_of(spec), f"tools for {spec.name}"
+    try:
+        ask_runtime(runtime, "ps", "--quiet")
+    except OrchestratorError as error:
+        return Diagnosis(name, "warn", f"{error.message} {error.said or ''}".strip(), error.hint)
+    return Diagnosis(name, "pass", runtime)
 
 
 def _entries_and_ports(project: Project) -> Iterator[Diagnosis]:

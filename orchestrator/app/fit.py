@@ -115,6 +115,7 @@ def apply_fit(project: Project, question: Question) -> Answer:
 
 
 def pull(project: Project, target: Target, progress: Progress, *, engine_only: bool, force: bool) -> Pulled:
+    target.follow_its_tag(progress)
     installation, weights = target.install(progress), None
     if not engine_only:
         prepare(target, project.state, progress, force=force, refresh=True)

@@ -25,7 +25,10 @@ from orchestrator.serving.sameness import other_files_or_pin
 
 # Endings that come from the person, the machine or us, and so say nothing about the model.
 _STOPPED = ("stopped", "owner_gone")
-_SET_UP = ("port_taken", "bind_failed", "bad_argument", "disk_full", "os_error", "supervisor_died", "engine_broken")
+_SET_UP = (
+    *("port_taken", "bind_failed", "bad_argument", "disk_full", "os_error", "supervisor_died", "engine_broken"),
+    "runtime_failed",
+)
 _DID_NOT_FIT = "not launched, since it did not fit"
 _OTHER = "other"  # in place of a fingerprint, and equal to none
 _DAMAGED = "unknown, since the run's records are damaged"

@@ -28,8 +28,9 @@ def preview(target: Target) -> Preview:
         weights = target.weights
         download_bytes = sum(map(bytes_to_download, weights.parts))
         if target.engine.takes_allowance:
-            allowance = Allowance(target.engine.size(weights, None), target.read_box().smallest_device_mib)
+            box = target.read_box()
+            allowance = Allowance.on(box, target.engine.size(weights, None, box))
     except OrchestratorError as error:
         notes.append(f"{error.message} {error.hint or ''}".strip())
     command = target.command(weights, allowance)
-    return Preview(target, command, download_bytes, notes + command.invocation.warnings + exposure_warnings(target))
+    return Preview(target, command, download_bytes, notes + command.warnings + exposure_warnings(target))

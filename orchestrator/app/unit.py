@@ -2,13 +2,22 @@
 
 import getpass
 import os
+import re
 
 from orchestrator import settings
 from orchestrator.app.project import Project
+from orchestrator.engines.pins.image import runtime_of
 from orchestrator.host.tools import python_module
 from orchestrator.registry.overrides import parse_overrides
+from orchestrator.serving.job import KEEPER
 
-_CARRIED_OVER = ("LOCAL_LLM_LLAMA_BIN_DIR", "LOCAL_LLM_HEALTH_TIMEOUT_S", "HF_HOME", "HF_ENDPOINT", "PATH")
+# The variables that we, an engine, a GPU driver, the hub's client or a container runtime would read.
+_CARRIED_OVER = re.compile(
+    r"(?:LOCAL_LLM|HF|HUGGINGFACE|CUDA|NVIDIA|HIP|ROCR|ROCM|HSA|AMD|RADV|VK|GGML|VLLM|NCCL|GLOO|OMP|MKL|PYTORCH|TORCH"
+    r"|TRITON|FLASHINFER|DOCKER|CONTAINERS?)_\w+|XDG_(?:CACHE|CONFIG|DATA)_HOME|PATH|LD_LIBRARY_PATH|LLAMA_CACHE"
+    r"|MAX_JOBS|SSL_CERT_(?:FILE|DIR)|(?i:(?:https?|no)_proxy)"
+)
+_HOLDS_A_PASSWORD = re.compile(r"[^/@:]*:[^/@]*@")
 
 
 def quote(word: str) -> str:
@@ -21,14 +30,14 @@ def quote(word: str) -> str:
 def unit_text(project: Project, name: str, assignments: list[str]) -> str:
     """`assignments` are KEY=VALUE, for the unit to pass to --set."""
     model = project.target(name, parse_overrides(assignments)).model
-    program, *arguments = python_module("orchestrator", "serve", name, "--foreground")
-    arguments += [f"--set={assignment}" for assignment in assignments]
-    environment = {
+    serve = python_module("orchestrator", "serve", name, "--foreground", *(f"--set={one}" for one in assignments))
+    environment = _carried_over() | {
         "LOCAL_LLM_MODELS_TOML": str(project.path),
         "LOCAL_LLM_STATE_DIR": str(project.state.path),
         "LOCAL_LLM_CACHE_DIR": str(settings.cache_dir()),
         "LOCAL_LLM_MODELS_DIR": str(settings.models_dir()),
-    } | {key: os.environ[key] for key in _CARRIED_OVER if key in os.environ}
+    }
+    runtime = runtime_of(model.engine_spec) if model.engine_spec.container_image else None
     key_file = f"/etc/orchestrator/{model.name}.env"
     key_lines = [f"# Put {model.api_key_env}=... in this file, with mode 600.", f"EnvironmentFile={key_file}"]
     lines = [
@@ -38,6 +47,7 @@ def unit_text(project: Project, name: str, assignments: list[str]) -> str:
         "Wants=network-online.target",
         # A server that starts before the driver falls back to the CPU in silence.
         "After=network-online.target nvidia-persistenced.service",
+        *["Wants=docker.service", "After=docker.service"] * (runtime == "docker"),
         "StartLimitIntervalSec=1h",
         "StartLimitBurst=3",
         "",
@@ -45,7 +55,8 @@ def unit_text(project: Project, name: str, assignments: list[str]) -> str:
         f"User={getpass.getuser()}",
         *(f"Environment={quote(f'{key}={value}')}" for key, value in environment.items()),
         *(key_lines if model.api_key_env else []),
-        f"ExecStart={' '.join([quote(program), *(quote(word).replace('$', '$$') for word in arguments)])}",
+        f"ExecStart={_command_line(serve)}",
+        *(_container_lines(runtime) if runtime else []),
         "KillMode=mixed",
         "TimeoutStopSec=200",
         "Restart=on-failure",
@@ -57,3 +68,28 @@ def unit_text(project: Project, name: str, assignments: list[str]) -> str:
         "WantedBy=multi-user.target",
     ]
     return "\n".join(lines) + "\n"
+
+
+def _carried_over() -> dict[str, str]:
+    """Anyone can read a unit, so it holds no secret."""
+    named = {name: value for name, value in os.environ.items() if _CARRIED_OVER.fullmatch(name)}
+    return {
+        name: value
+        for name, value in sorted(named.items())
+        if not (settings.is_secret(name) or _HOLDS_A_PASSWORD.search(value))
+    }
+
+
+def _command_line(argv: list[str]) -> str:
+    program, *arguments = argv
+    return " ".join([quote(program), *(quote(word).replace("$", "$$") for word in arguments)])
+
+
+def _container_lines(runtime: str) -> list[str]:
+    lines = [
+        "# A container is outside this unit's cgroup, and would outlive a kill.",
+        f"ExecStopPost={_command_line(python_module(KEEPER, runtime))}",
+    ]
+    if runtime == "podman" and getpass.getuser() != "root":
+        lines.append(f"# Rootless podman needs: loginctl enable-linger {getpass.getuser()}")
+    return lines

@@ -1,9 +1,18 @@
 # Holds one vLLM rank on another node, for as long as heartbeat lines arrive over ssh.
-# Arguments: the memory floor in KiB, a container's name or "", then the rank's command.
-floor_kib=$1 container=$2
-shift 2
+# Arguments: the memory floor in KiB, a container runtime or "", the rank's program, and then its command.
+floor_kib=$1 runtime=$2 program=$3
+shift 3
 # The address that ssh reached. Without one, vLLM probes a public address to learn its own.
 export VLLM_HOST_IP=${VLLM_HOST_IP:-$(echo "$SSH_CONNECTION" | cut -d' ' -f3)}
+# Gloo would go by the host's name, which Ubuntu maps to a loopback address.
+interface=$(ip -o addr 2>/dev/null | awk -v ours="$VLLM_HOST_IP/" 'index($4, ours) == 1 {print $2; exit}')
+[ -z "$interface" ] || export GLOO_SOCKET_IFNAME=${GLOO_SOCKET_IFNAME:-$interface}
+if [ -n "$runtime" ]; then
+    container=orchestrator-rank-$(cat /proc/sys/kernel/random/uuid)
+    set -- "$1" "$2" --name "$container" --label llm-orchestrator.rank "${@:3}"
+else
+    export PATH=${program%/*}:$PATH
+fi
 shm_before=" $(find /dev/shm -maxdepth 1 -printf '%i ')"
 shm_mapped=""
 setsid "$@" </dev/null &
@@ -15,12 +24,22 @@ note_shared_memory() {
     shm_mapped=$({ echo "$shm_mapped"; awk '/ \/dev\/shm\//{print $5}' /dev/null $maps; } 2>/dev/null | sort -u)
 }
 
+remove_container() {
+    local id
+    for _ in $(seq 600); do
+        id=$("$runtime" ps --all --quiet --no-trunc --filter label=llm-orchestrator.rank --filter "name=$container")
+        [ -n "$id" ] || return
+        "$runtime" kill "$id"
+        "$runtime" rm --force --volumes "$id" || sleep 0.2
+    done
+}
+
 finish() {
     trap '' HUP TERM PIPE
     note_shared_memory
-    [ -z "$container" ] || docker rm --force "$container" >/dev/null 2>&1
     kill -KILL -- "-$rank" 2>/dev/null
     for _ in $(seq 100); do pgrep -g "$rank" -r D,R,S,T >/dev/null || break; sleep 0.1; done
+    [ -z "$runtime" ] || remove_container >/dev/null 2>&1
     for inode in $shm_mapped; do
         [[ $shm_before == *" $inode "* ]] || find /dev/shm -maxdepth 1 -type f -inum "$inode" -delete
     done

@@ -26,8 +26,8 @@ from orchestrator.weights.locate import AskHub
 NO_CARDS = Box("one pool", None)
 # Keys that mean the same for every engine, or that we act on ourselves.
 _COMMON_KEYS = (
-    *("engine", "kind", "repo", "revision", "file", "primary", "api_key_env", "system_prompt", "ssh_args", "env"),
-    *("extra_args", "health_timeout_s", "stall_timeout_s", "memory_floor_mib", "drop_page_cache", "gate"),
+    *("engine", "image", "kind", "repo", "revision", "file", "primary", "api_key_env", "system_prompt", "ssh_args"),
+    *("env", "extra_args", "health_timeout_s", "stall_timeout_s", "memory_floor_mib", "drop_page_cache", "gate"),
 )
 
 
@@ -52,11 +52,11 @@ class Engine(ABC):
                 message = f"{model.label}: {self.title} has no {key}, and no equivalent."
                 hint = f"Remove it, from [defaults] too if it is set there. {self.instead_of.get(key, '')}"
                 raise BadInput("no_equivalent", message, hint.strip())
-        extra = user_flags(model, self.canonical)
+        extra = given = user_flags(model, self.canonical).folded()
         for key, flags in self.keys.items():
             if key in winning_keys or key.partition(".")[0] in winning_keys:
                 extra = _give_way(extra, flags, attrgetter(key)(model))
-        self.model = replace(model, extra_args=tuple(extra.words))
+        self.model = model if extra.words == given.words else replace(model, extra_args=tuple(extra.words))
 
     @staticmethod
     @abstractmethod
@@ -117,6 +117,10 @@ class Engine(ABC):
     @abstractmethod
     def speculation_methods(self, installation: Installation) -> list[str] | None:
         """The methods of speculation that this build has, or None if it does not say."""
+
+    def tools_needed(self, installation: Installation | None) -> dict[str, bool]:
+        """What this machine must have for it to be installed and to start, and whether each is there."""
+        return {}
 
     def named_files(self) -> list[Path]:
         """The files that its flags and variables name, such as adapters and a chat template."""

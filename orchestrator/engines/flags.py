@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 
 from orchestrator.errors import BadInput
 from orchestrator.registry.schema import NOTHINK, Model, Switch
-from orchestrator.weights.files import Bundle
+from orchestrator.weights.files import Weights
 from orchestrator.weights.locate import Wanted, wanted_from
 
 _THINKING_KEYS = ("enable_thinking", "thinking")
@@ -85,6 +86,23 @@ class Flags:
     def with_json(self, name: str, value: dict[str, Any]) -> "Flags":
         return self.then(name, json.dumps(value)) if value else self.without(name)
 
+    def folded(self) -> "Flags":
+        """With each dotted flag, such as --config.key=1, laid over the JSON of the flag before its first dot."""
+        flags = self.without(*(flag.name for flag in self.items if _is_dotted(flag)))
+        for flag in filter(_is_dotted, self.items):
+            name, *keys = flag.name.removesuffix("+").split(".")
+            whole = inner = flags.json(name)
+            for key in keys[:-1]:
+                inner = inner.setdefault(key, {})
+                if not isinstance(inner, dict):
+                    raise self.error(f"{flag.name} is inside {key}, which is no JSON object.")
+            if flag.name.endswith("+"):
+                inner[keys[-1]] = [*inner.get(keys[-1], ()), *flag.value.split(",")]
+            else:
+                inner[keys[-1]] = _json_or_text(flag.value)
+            flags = flags.with_json(name, whole)
+        return flags
+
     def tuning(self, *apart_from: str) -> dict[str, str]:
         """The flags that shape a run, by name, with no path of this machine: for cards and comparisons."""
         kept = self.without("--host", "--port", *apart_from).items
@@ -92,6 +110,16 @@ class Flags:
 
     def error(self, message: str, hint: str = "Correct it in extra_args.") -> BadInput:
         return BadInput("bad_argument", f"{self._where}: {message}", hint)
+
+
+def _is_dotted(flag: Flag) -> bool:
+    return re.fullmatch(r"--[\w-]+(?:\.[\w-]+)+\+?", flag.name) is not None
+
+
+def _json_or_text(text: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    return text
 
 
 def _without_folder(word: str) -> str:
@@ -151,11 +179,13 @@ def wanted_draft(model: Model) -> Wanted | None:
     return replace(wanted_from(draft, model.folder), drafts_by=method)
 
 
-def paths_read(model: Model, bundle: Bundle | None, template_file: str | None) -> list[Path]:
-    """The folders of the weights, and the chat template."""
-    files = bundle.paths if bundle else []
-    # A hub cache's files are links into a folder beside them.
-    paths = {path.parent for file in files for path in (file, file.resolve())}
-    if template_file:
-        paths.add(model.folder / template_file)
+def paths_of(*parts: Weights) -> list[Path]:
+    """What a container must see of these weights: no more of a folder than it must, since that may be a home."""
+    paths: set[Path] = set()
+    for part in parts:
+        if part.format == "gguf":
+            paths |= set(part.paths)
+        else:  # a hub cache's files are links into a folder beside them
+            targets = {path.resolve().parent for path in part.paths if path.is_symlink()}
+            paths |= {part.folder, *targets}
     return sorted(paths)

@@ -31,6 +31,9 @@ class Sizing(Struct, frozen=True, kw_only=True):
     unknowns: tuple[str, ...] = ()
     unsized_mib: float = 0  # files among the unknowns, which may or may not be loaded whole
     notes: tuple[str, ...] = ()  # what the user should know about these figures
+    shortfall: str | None = None  # why it would not start however much is free, as a clause that follows "it"
+    has_one_pool: bool = False  # its log gives the recurrent state as part of the KV cache
+    pool_requests: float | None = None  # of the whole context, that such a pool holds at once
 
     # These grow after the load, in host memory.
     prompt_cache_mib: float = 0
@@ -122,6 +125,13 @@ class Allowance(Struct, frozen=True):
 
     sizing: Sizing
     pool_total_mib: float
+    spare_host_mib: float
+
+    @classmethod
+    def on(cls, box: Box, sizing: Sizing) -> "Allowance":
+        needs = {name: sum(parts.values()) for name, parts in sizing.places_on(box).items()}
+        on_host = needs.get(HOST, 0) + sum(card.borrows_mib(needs.get(card.name, 0)) for card in box.cards)
+        return cls(sizing, box.smallest_device_mib, box.host.available_mib - on_host if box.host else 0)
 
 
 def span_of(batch_tokens: int, window: object, ctx_size: int | None) -> int:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from orchestrator.engines.kinds import KINDS
 from orchestrator.engines.launchers.command import Command
 from orchestrator.engines.launchers.placement import command_for
+from orchestrator.engines.pins import image
 from orchestrator.engines.pins.store import Installation
 from orchestrator.engines.sizing import Allowance
 from orchestrator.errors import OrchestratorError
@@ -46,6 +47,16 @@ class Target:
         self.installation = self.installation or self.engine.install(progress)
         return self.installation
 
+    @property
+    def engine_warnings(self) -> list[str]:
+        return [self.installation.warning] if self.installation and self.installation.warning else []
+
+    def follow_its_tag(self, progress: Progress) -> None:
+        """Move to the image that its tag names now."""
+        if self.model.engine_spec.container_image:
+            image.follow(self.model.engine_spec, progress)
+            self.installation = self.engine.installed()
+
     def read_box(self) -> Box:
         """This machine now, as this entry's server would see it."""
         return this_box(os.environ | self.model.env, self.engine.devices(self.installation))
@@ -66,7 +77,8 @@ class Target:
 
     def command(self, weights: Bundle | None = None, allowance: Allowance | None = None) -> Command:
         invocation = self.engine.invocation(weights, self.installation, allowance)
-        return command_for(invocation, self.model, self.knobs.port, self.installation)
+        command = command_for(invocation, self.model, self.installation)
+        return replace(command, warnings=self.engine_warnings + command.warnings)
 
     def varied(self, **keys: Any) -> "Target":
         """The same entry with some keys changed, whatever its `extra_args` say."""

@@ -34,6 +34,9 @@ def audit(sizing: Sizing, observed: LogFacts, pool_of: Callable[[str], str | Non
             seen_at = summed(seen_at, {pool: {part: mib}})
     cards = [name for name in sizing.places if name in seen_at and name != HOST]
     pairs = {part: (getattr(sizing, f"{part}_mib"), getattr(observed, f"{part}_mib")) for part in _PARTS}
+    if sizing.has_one_pool and sizing.kv_mib is not None:
+        pairs["kv"] = (sizing.kv_mib + (sizing.state_mib or 0), observed.kv_mib)
+        del pairs["state"]
     if cards:  # the log gives the host's weights as the span of the file that is mapped, with the cards' inside it
         predicted, seen = (sum(at[name].get("weights", 0) for name in cards) for at in (sizing.places, seen_at))
         pairs["weights"] = (predicted, seen)

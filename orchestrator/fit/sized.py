@@ -1,6 +1,7 @@
 """Size a target, or bare figures, without downloading anything."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from orchestrator.engines.sizing import DEFAULT_PROMPT_CACHE_MIB, Sizing, SizingMethod
 from orchestrator.engines.target import Target
@@ -24,6 +25,8 @@ def size_target(target: Target, box: Box, method: SizingMethod | None = None) ->
     if method == "engine" and sizing.method != "engine":
         message = f'Engine "{target.model.engine_spec.name}" is not installed, or has no dry run for these weights.'
         raise BadInput("no_engine", message, f"Run `orchestrator pull --engine-only {target.name}`, or drop --method.")
+    if installation:
+        sizing = replace(sizing, notes=(*sizing.notes, *target.engine_warnings))
     return Sized(target, sizing)
 
 

@@ -52,6 +52,8 @@ class Fit(Struct, frozen=True, kw_only=True):
     unknowns: list[str]
     unsized_mib: float = 0
     notes: list[str] = []
+    shortfall: str | None = None  # see `Sizing`
+    pool_requests: float | None = None  # the first model's
     pools: list[PoolFit]  # the deciding one first
 
     @property
@@ -71,6 +73,8 @@ class Fit(Struct, frozen=True, kw_only=True):
 
     @property
     def summary(self) -> str:
+        if self.shortfall:
+            return self.shortfall
         pool = self.pools[0]
         where = "" if pool.name == HOST else f" on {pool.name}"
         needs = "needs at least" if self.unknowns else "needs"
@@ -113,6 +117,8 @@ def judge(sizings: Sequence[Sizing], box: Box) -> Fit:
         unknowns=unknowns,
         unsized_mib=total("unsized_mib"),
         notes=[*(note for sizing in sizings for note in sizing.notes), *_notes(box, places, pools)],
+        shortfall=next(filter(None, (sizing.shortfall for sizing in sizings)), None),
+        pool_requests=sizings[0].pool_requests,
         pools=pools,
     )
 
@@ -133,7 +139,7 @@ def _judge_pool(pool: Pool, parts: dict[str, float], sizings: Sequence[Sizing], 
         growth = sum(sizing.growth_mib for sizing in sizings)
     reserve = max(floor, min(RESERVE_MIB, pool.total_mib * _RESERVE_SHARE))
     verdict: Verdict = "fits"
-    if headroom < floor:
+    if headroom < floor or any(sizing.shortfall for sizing in sizings):
         verdict = "no"
     elif any(sizing.unknowns for sizing in sizings):
         verdict = "unknown"

@@ -39,7 +39,8 @@ class WhatIf:
             more_mib = (self.base.kv_mib or 0) * (after.ctx_size / before.ctx_size - 1)
             changes.append(spread(more_mib, "kv", shares(self.base.places, "kv")))
         checkpoints_mib = self.base.checkpoints_mib + after.checkpoints_mib - before.checkpoints_mib
-        return self.judged(replace(self.base, checkpoints_mib=checkpoints_mib).placed(self.base.places, *changes))
+        moved = replace(self.base, checkpoints_mib=checkpoints_mib, shortfall=after.shortfall)
+        return self.judged(moved.placed(self.base.places, *changes))
 
     def _unspent_compute(self, after: Sizing) -> Places:
         """The formula's compute errs high, so of a fall in it the engine's falls by only the same share."""

@@ -2,9 +2,13 @@
 
 import errno
 import ipaddress
+import re
 import socket
 import sys
 from contextlib import suppress
+from pathlib import Path
+
+_LISTEN = "0A"
 
 
 def is_loopback(host: str) -> bool:
@@ -76,13 +80,45 @@ def listeners(host: str, port: int) -> set[int | None]:
     """The pids that would answer on this address. None stands for another user's process."""
     import psutil
 
-    anywhere, address = ("0.0.0.0", "::"), address_of(host)
+    address = address_of(host)
     try:
         listening = [found for found in psutil.net_connections("tcp") if found.status == psutil.CONN_LISTEN]
     except psutil.AccessDenied:
         return {None}
     on_port = [(found.laddr.ip, found.pid) for found in listening if found.laddr and found.laddr.port == port]
-    return {pid for ip, pid in on_port if address in anywhere or ip in (address, *anywhere)}
+    return {pid for ip, pid in on_port if _overlap(ip, address)}
+
+
+def listening_sockets(host: str, port: int) -> set[int]:
+    """The inodes of the sockets that would answer on this address, whoever holds them. Linux only."""
+    inodes, address = set(), address_of(host)
+    for table in Path("/proc/net").glob("tcp*"):
+        for row in map(str.split, table.read_text().splitlines()[1:]):
+            words, _, own_port = row[1].partition(":")
+            packed = b"".join(int(word, 16).to_bytes(4, sys.byteorder) for word in re.findall(".{8}", words))
+            is_listening = row[3] == _LISTEN and int(own_port, 16) == port
+            if is_listening and _overlap(str(ipaddress.ip_address(packed)), address):
+                inodes.add(int(row[9]))
+    return inodes
+
+
+def _overlap(one: str, other: str) -> bool:
+    return one == other or bool({one, other} & {"0.0.0.0", "::"})
+
+
+def address_towards(host: str) -> str | None:
+    """This machine's address on the route to another. Nothing is sent."""
+    with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((host, 9))
+        return str(probe.getsockname()[0])
+    return None
+
+
+def interface_with(address: str) -> str | None:
+    import psutil
+
+    named = psutil.net_if_addrs().items()
+    return next((name for name, addresses in named if any(one.address == address for one in addresses)), None)
 
 
 def describe_holder(host: str, port: int) -> str:

@@ -13,6 +13,8 @@ from typing import Any
 import psutil
 from msgspec import Struct
 
+from orchestrator.host.windows_jobs import limits_of_our_job
+
 
 class ProcessId(Struct, frozen=True):
     pid: int
@@ -126,7 +128,10 @@ def end(target: ProcessId, grace_s: float) -> bool:
 def detached() -> dict[str, Any]:
     """Popen arguments for a child that the terminal's Ctrl-C and hang-up do not reach."""
     if sys.platform == "win32":
-        return {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW}
+        flags = subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW
+        if limits_of_our_job().lets_children_leave:  # asking where it is not allowed is an error
+            flags |= subprocess.CREATE_BREAKAWAY_FROM_JOB
+        return {"creationflags": flags}
     return {"start_new_session": True}
 
 

@@ -1,5 +1,7 @@
 """Files in /dev/shm that a killed engine leaves behind. They hold RAM until someone removes them."""
 
+import os
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -19,10 +21,15 @@ def existing() -> dict[int, Path]:
 
 
 def mapped_by(pids: Iterable[int]) -> set[int]:
+    """A container may have a /dev/shm of its own, whose inodes mean other files here."""
+    if sys.platform != "linux":
+        return set()
     inodes = set()
     for pid in pids:
         with suppress(OSError), Path(f"/proc/{pid}/maps").open("rb") as maps:
-            inodes |= {int(line.split()[4]) for line in maps if b" /dev/shm/" in line}
+            device = _SHM.stat().st_dev
+            ours = f" {os.major(device):02x}:{os.minor(device):02x} ".encode()
+            inodes |= {int(line.split()[4]) for line in maps if b" /dev/shm/" in line and ours in line}
     return inodes
 
 

@@ -8,11 +8,14 @@ from pathlib import Path
 
 import psutil
 
+from orchestrator.host.windows_jobs import Limits, limits_of_our_job
 from orchestrator.units import counted
 
 
 def logout_risk(root: Path = Path("/")) -> str | None:
     """Why logging out would kill a server started from here, with the fix. None if it would not."""
+    if platform.system() == "Windows":
+        return _windows_risk(limits_of_our_job())
     membership = root / "proc/self/cgroup"
     cgroup = membership.read_text() if membership.exists() else ""
     user = getpass.getuser() if "user.slice" in cgroup else ""
@@ -27,6 +30,13 @@ def logout_risk(root: Path = Path("/")) -> str | None:
             f"Fix: `loginctl enable-linger {user}`, or run it as a system unit (`orchestrator unit NAME`)."
         )
     return None
+
+
+def _windows_risk(job: Limits) -> str:
+    fix = "Fix: start `orchestrator serve NAME --foreground` from a scheduled task that runs whether or not you are in."
+    if Limits.KILL_ON_JOB_CLOSE in job and not job.lets_children_leave:
+        return f"This terminal's job kills every process in it when the terminal closes, this server too. {fix}"
+    return f"A server outlives this terminal, but Windows ends it when you sign out. {fix}"
 
 
 def _kills_user_processes(root: Path, user: str) -> bool:

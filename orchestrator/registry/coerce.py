@@ -1,5 +1,6 @@
 """Keys and values, checked against their types. Spellings that can mean only one thing are accepted."""
 
+import os
 import re
 import shlex
 from collections.abc import Callable, Collection
@@ -20,7 +21,9 @@ _PACKAGED = "packaged:"
 _TRUTH = {"true": True, "on": True, "yes": True, "false": False, "off": False, "no": False}
 _SWITCH = {True: "on", False: "off"}
 _FREE_TEXT = ("system_prompt",)
-_COMMAND_LINES = ("extra_args", "cmake_args", "ssh_args")
+_COMMAND_LINES = ("extra_args", "cmake_args", "ssh_args", "container_args")
+IMAGE = re.compile(r"\w[\w.:/-]*(?:@sha256:[0-9a-f]{64})?", re.ASCII)
+_VOLUME = re.compile(r"\w[\w.-]+", re.ASCII)
 
 
 @cache
@@ -77,7 +80,22 @@ class Checker(msgspec.Struct, frozen=True):
             reason = str(error).replace(" | null", "").replace("`", "")
             hint = did_you_mean(str(value), choices) if choices else f"{reason[0].upper()}{reason[1:]}."
             raise self._wrong_type(keys, value, hint) from None
+        if key == "image" and not IMAGE.fullmatch(typed):
+            raise self.error(keys, "bad_engine", f"{typed!r} is no image.", "Give a tag, an id or NAME@sha256:DIGEST.")
+        if key == "mounts":
+            return tuple(self._mount(keys, text) for text in typed)
         return value | typed if isinstance(typed, dict) else typed  # a variable set to None stays so
+
+    def _mount(self, keys: Keys, text: str) -> str:
+        """As --volume takes it. A path alone is mounted in its own place, read-only."""
+        source, *rest = text.split(":")
+        if not source or len(rest) > 2 or (rest and not rest[0].startswith("/")):
+            hint = "Write PATH, or PATH:/PLACE with :ro if it is not to be written to."
+            raise self.error(keys, "bad_value", f"{text!r} is no mount.", hint)
+        is_a_volume = rest and _VOLUME.fullmatch(source) and not (self.folder / source).exists()
+        if not is_a_volume:
+            source = os.path.normpath(local_path(source, self.folder))
+        return ":".join([source, *(rest or (source, "ro"))])
 
     def _one_of(self, keys: Keys, value: object, names: Collection[str]) -> str:
         name = str(value).strip().lower()
@@ -136,6 +154,8 @@ def _respell(key: str, value: Any, kinds: list[types.Type]) -> Any:
 
 
 def _number_as_text(item: object) -> object:
+    if isinstance(item, dict):
+        return {name: _number_as_text(inner) for name, inner in item.items()}
     return str(item) if type(item) in (int, float) else item
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from orchestrator.errors import did_you_mean
 from orchestrator.registry.coerce import Checker, fields_of
 from orchestrator.registry.schema import (
+    CONTAINER_KEYS,
     INNER_TABLES,
     BoxSettings,
     EngineSettings,
@@ -23,8 +24,8 @@ from orchestrator.units import parse_size
 NAME = re.compile(r"\w[\w.+-]{0,99}")
 
 _SECTIONS = ("defaults", "engines", "models", "boxes")
-# An entry that names other weights must not keep half of its parent's choice.
-_REPLACES = {"repo": "revision", "quant": "file", "file": "quant"}
+# An entry that names other weights, or another engine, must not keep half of its parent's choice.
+_REPLACES = {"repo": "revision", "quant": "file", "file": "quant", "engine": "image"}
 
 
 class _Entry(ModelSettings, frozen=True):
@@ -138,6 +139,8 @@ def _merged(parent: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
 def make_model(name: str, where: str, folder: Path, values: dict[str, Any], engines: dict[str, EngineSpec]) -> Model:
     inner: dict[str, Any] = {key: table(**values.get(key, {})) for key, table in INNER_TABLES.items()}
     spec = engines.get(values.get("engine") or "") or EngineSpec(name="llama-server", where=where)
+    if values.get("image"):
+        spec = spec.with_image(values["image"])
     return Model(name=name, where=where, folder=folder, engine_spec=spec, **values | inner)
 
 
@@ -161,10 +164,13 @@ def _check_pin(source: Source, keys: Keys, spec: EngineSpec, vocabulary: Vocabul
     if len(given) > 1 or not set(given) <= set(allowed):
         message = f"the {spec.kind} engine {spec.name} has {' and '.join(given)}."
         raise source.error(keys, "bad_engine", message, f"Give it one of {', '.join(allowed)} or bin_dir.")
+    for key in CONTAINER_KEYS:
+        if getattr(spec, key) and given not in ([], ["image"]):
+            message = f"the engine {spec.name} has {key}, and runs in no container."
+            raise source.error((*keys, key), "bad_engine", message, f"Give it an image in place of {given[0]}.")
     for key, pattern, hint in (
         ("commit", r"[0-9a-f]{7,64}", "A branch or a tag can move: give the commit's hash."),
         ("pip", r"\w[\w.\[\],-]*==\w[\w.+!-]*", 'Pin one version, like "vllm==0.33.0".'),
-        ("image", r"\w\S*@sha256:[0-9a-f]{64}", "A tag can move: give NAME@sha256:DIGEST (docker images --digests)."),
     ):
         value = getattr(spec, key)
         if value is not None and not re.fullmatch(pattern, value):

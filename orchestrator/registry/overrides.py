@@ -75,12 +75,15 @@ def _checked(overrides: Overrides, vocabulary: Vocabulary, folder: Path) -> dict
     nested: dict[str, Any] = {}
     for key, value in dotted(overrides).items():
         table, dot, inner_key = key.partition(".")
-        if table == "env" and is_secret(inner_key) and value is not None:
-            hint = f"Export {inner_key} in your shell instead: the engine inherits it."
+        node, _, variable = inner_key.rpartition(".")  # a node's name may hold dots, and a variable's does not
+        if table in ("env", "node_env") and is_secret(variable) and value is not None:
+            hint = f"Export {variable} in your shell instead: the engine inherits it."
             raise _error((key,), "bad_value", "it looks like a secret, and overrides are recorded.", hint)
         if table in nested and not (dot and isinstance(nested[table], dict)):
             raise _error((key,), "usage", f"{table} is set both whole and in part.", f"Give each as {table}.KEY.")
-        if dot:
+        if table == "node_env" and node:
+            nested.setdefault(table, {}).setdefault(node, {})[variable] = value
+        elif dot:
             nested.setdefault(table, {})[inner_key] = value
         else:
             nested[key] = value

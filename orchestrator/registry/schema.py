@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from orchestrator.errors import BadInput, did_you_mean
 
 NOTHINK = "-nothink"
+CONTAINER_KEYS = ("runtime", "container_args", "mounts")
 
 Switch = Literal["on", "off", "auto"]
 Kind = Literal["chat", "multimodal", "embedding", "rerank"]
@@ -69,6 +70,9 @@ class EngineSettings(Table, frozen=True):
     sha256: OneOrMore | dict[str, OneOrMore] | None = None
     pip: str | None = None
     image: str | None = None
+    runtime: Literal["docker", "podman"] | None = None
+    container_args: tuple[str, ...] = ()
+    mounts: tuple[str, ...] = ()
     bin_dir: Path | None = None
     version: str | None = None
 
@@ -85,6 +89,7 @@ class ModelSettings(Table, frozen=True):
     """The keys of a model's table. None leaves a knob to the engine."""
 
     engine: str | None = None
+    image: str | None = None  # in place of its engine's source
     kind: Kind = "chat"
     repo: str | None = None
     revision: str | None = None
@@ -115,6 +120,7 @@ class ModelSettings(Table, frozen=True):
     reasoning_format: str | None = None
     reasoning_parser: str | None = None
     reasoning_effort: str | None = None
+    tool_parser: str | None = None
     chat_template_file: Path | None = None
     system_prompt: str | None = None
     sampling: Sampling = Sampling()
@@ -124,6 +130,7 @@ class ModelSettings(Table, frozen=True):
     ssh_args: tuple[str, ...] = ()
     rpc: tuple[str, ...] = ()
     env: dict[str, str] = {}
+    node_env: dict[str, dict[str, str]] = {}
     extra_args: tuple[str, ...] = ()
 
     health_timeout_s: Seconds = 900
@@ -145,6 +152,11 @@ class EngineSpec(EngineSettings, frozen=True, kw_only=True):
     @property
     def container_image(self) -> str | None:
         return None if self.bin_dir else self.image  # the user's own build wins
+
+    def with_image(self, image: str) -> "EngineSpec":
+        """The same kind of engine from another image, run in the same way."""
+        kept = {key: getattr(self, key) for key in ("name", "where", "kind", *CONTAINER_KEYS)}
+        return EngineSpec(image=image, **kept)
 
 
 class Model(ModelSettings, frozen=True, kw_only=True):

@@ -4,8 +4,10 @@ from typing import Literal
 
 from msgspec import Struct
 
+from orchestrator.host.containers import Container
 from orchestrator.host.processes import ProcessId
 
+KEEPER = "orchestrator.serving.keeper"
 # Lines on the supervisor's standard input, after the job. If that closes before DETACH, the owner has died.
 READY, DETACH = b"ready\n", b"detach\n"
 
@@ -20,7 +22,7 @@ class Job(Struct, frozen=True, kw_only=True):
     floor_mib: float
     address: tuple[str, int]
     remote_ranks: list[tuple[str, list[str]]] = []
-    cleanup_argv: list[str] = []
+    runtime: str | None = None  # if `argv` runs a container
 
 
 Reason = Literal["stopped", "owner_gone", "memory_guard", "oom_killed", "rank_died", "exited", "supervisor_died"]
@@ -41,8 +43,10 @@ class Ending(Struct, frozen=True):
 class ProcessRecord(Struct, kw_only=True):
     """What a supervisor has seen. Another command can clean up from it if the supervisor is killed."""
 
-    engine: ProcessId | None = None
+    engine: ProcessId | None = None  # for a container, its client
     members: list[ProcessId] = []
     shared_memory: list[int] = []
-    cleanup_argv: list[str] = []
+    container: Container | None = None
+    first_inside: ProcessId | None = None
+    cleanup_argv: list[str] = []  # how the first release removed its container
     ending: Ending | None = None

@@ -64,6 +64,8 @@ def require_fit(sized: Sized, box: Box, force: bool) -> Fit:
     advice = advise(WhatIf(sized, box))
     settings = " or ".join(f"{key} = {value}{advice.proviso(key)}" for key, value in advice.keys.items())
     remedy = f"Set {settings} ({model.where})" if settings else "Use a smaller quant, or free memory"
+    if fit.shortfall:
+        remedy += ", or change that flag"
     message = f"{model.name} does not fit: it {fit.summary}."
     raise Refused("does_not_fit", message, f"{remedy}; see `orchestrator fit {model.name}`.")
 

@@ -62,7 +62,8 @@ def _job_of(server: Server) -> Job | None:
     with suppress(psutil.Error, OSError):
         env = engine.environ()
         knows_ranks = bool(launch.remote_ranks) == server.folder.rank_log(1).exists()
-        if env and launch.env.keys() <= env.keys() and knows_ranks:
+        has_its_variables = record.container or launch.env.keys() <= env.keys()  # a container's are in its argv
+        if env and has_its_variables and knows_ranks and not record.cleanup_argv:
             return Job(
                 folder=str(server.path),
                 cwd=engine.cwd(),
@@ -71,7 +72,7 @@ def _job_of(server: Server) -> Job | None:
                 floor_mib=_floor_mib(launch),
                 address=(server.host, server.port),
                 remote_ranks=[(rank.node, rank.argv) for rank in launch.remote_ranks],
-                cleanup_argv=record.cleanup_argv,
+                runtime=record.container.runtime if record.container else None,
             )
     return None
 

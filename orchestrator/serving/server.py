@@ -10,14 +10,13 @@ from msgspec.structs import replace
 from orchestrator.engines.kinds import read_log
 from orchestrator.engines.logs import UNNAMED, LogFacts, last_line
 from orchestrator.errors import Failure
-from orchestrator.host import ports, processes, shared_memory
+from orchestrator.host import containers, ports, processes, shared_memory, tools
 from orchestrator.host.memory import host_pool
 from orchestrator.host.processes import ProcessId
 from orchestrator.runs.folders import EntryFolder, StateFolder
 from orchestrator.runs.records import read_if_sound, write_record
 from orchestrator.serving.job import Ending, ProcessRecord
 from orchestrator.serving.launch import Launch
-from orchestrator.serving.supervisor import clean_up
 
 _STOP_TIMEOUT_S = 180  # freeing 100 GB can take a while
 _SETTLED_MIB = 64
@@ -134,6 +133,9 @@ class Server(Struct, frozen=True, kw_only=True):
             said = facts.said or last_line(log)
             if facts.outcome == "fatal" and ending.reason == "exited":
                 return Failure(str(facts.cause), f"{self.name} failed: {facts.summary}.", facts.fix, said=said, log=log)
+        container = self.process.container
+        if container and ending.exit_code == containers.RUNTIME_FAILED:
+            return containers.runtime_failure(container.runtime, said, log)
         hint = _FIXES.get(ending.reason, "Read the log. If something killed it, see dmesg and earlyoom's journal.")
         if ending.reason == "exited" and (ending.exit_code or 0) in _OWN_EXIT_CODES:
             hint = UNNAMED.fix
@@ -161,12 +163,12 @@ class Server(Struct, frozen=True, kw_only=True):
         processes.send(self.supervisor)
         processes.wait_until(lambda: not self.supervisor.alive, _STOP_TIMEOUT_S)
         record = self.process
-        if record.ending is None:  # the supervisor did not finish, so its work falls to us
+        if record.ending is None or self.members():  # the supervisor did not finish, so its work falls to us
             leftovers = processes.family([self.supervisor, *self.members()])
+            _remove_container(record)
             if not processes.end_all(lambda: processes.family(leftovers), grace_s=0):
                 message = f"{self.name} cannot be killed: it is stuck in the kernel."
                 raise Failure("stuck", message, "Look for a GPU driver fault in dmesg; it may take a reboot.")
-            clean_up(record.cleanup_argv)
             if leftovers:  # otherwise the machine may have restarted, and the inodes be someone else's
                 shared_memory.remove_abandoned(set(record.shared_memory))
             if self.path.exists():  # so that it is done once: a later container may have the same name
@@ -186,6 +188,14 @@ class Server(Struct, frozen=True, kw_only=True):
             except OSError:
                 with suppress(OSError):
                     path.unlink()
+
+
+def _remove_container(record: ProcessRecord) -> None:
+    if record.container:
+        record.container.remove()
+    elif record.cleanup_argv:
+        with suppress(Failure):
+            tools.capture(record.cleanup_argv)
 
 
 def _wait_for_memory_to_settle() -> None:

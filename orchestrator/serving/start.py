@@ -12,7 +12,7 @@ from orchestrator.engines.sizing import Allowance
 from orchestrator.engines.target import Target
 from orchestrator.errors import BadInput, Failure
 from orchestrator.fit.sized import Sized
-from orchestrator.host import ports
+from orchestrator.host import containers, ports
 from orchestrator.host.box import Box
 from orchestrator.host.disk import drop_page_cache
 from orchestrator.progress import SILENT, Progress
@@ -55,6 +55,7 @@ def served(
     if borrowed := _already_serving(target, state, options, progress):
         yield borrowed
         return
+    _clear_leftovers(target, state)
     _servers_to_replace(target, state, options)
     sized = prepare(target, state, progress, force=options.force)
     with Owner(state, options.shared) as owner:
@@ -62,7 +63,6 @@ def served(
         with locked("load", "loading a model", progress):
             server = _already_serving(target, state, options, progress)  # it may have come up while we waited
             if server is None:
-                _clear_leftovers(state)
                 with replacing(_servers_to_replace(target, state, options), timeouts, progress):
                     try:
                         server = _load(sized, owner, folder, options.force, timeouts, progress)
@@ -109,11 +109,13 @@ def _servers_to_replace(target: Target, state: StateFolder, options: StartOption
     return ours
 
 
-def _clear_leftovers(state: StateFolder) -> None:
-    """The workers of a server whose supervisor was killed may still hold memory."""
+def _clear_leftovers(target: Target, state: StateFolder) -> None:
+    """The workers of a server whose supervisor was killed may still hold memory, and its container the port too."""
     for server in all_servers(state):
         if server.ending and server.ending.reason == "supervisor_died":
             server.stop()
+    if target.installation and target.installation.image:
+        containers.remove_abandoned(target.installation.image.runtime)
 
 
 def _load(
@@ -128,9 +130,9 @@ def _load(
     box = beside_servers(target.read_box())  # read again: a download takes long enough for memory to go
     if len(box.cards) > 1:  # the engine divides the layers by what each card has free
         sized = size_for_launch(target, box, force)
-    command = target.command(target.weights, Allowance(sized.sizing, box.smallest_device_mib))
+    command = target.command(target.weights, Allowance.on(box, sized.sizing))
     launch = _planned_launch(sized, command, box, force)
-    for warning in [*command.invocation.warnings, *exposure_warnings(target), *_warnings_before(launch)]:
+    for warning in [*command.warnings, *exposure_warnings(target), *_warnings_before(launch)]:
         progress.warn(f"{model.name}: {warning}")
     progress.note(f"{model.name}: {launch.fit.verdict}, {launch.fit.summary} (by {launch.fit.method})")
     job = Job(
@@ -141,7 +143,7 @@ def _load(
         floor_mib=model.memory_floor_mib,
         address=(knobs.host, knobs.port),
         remote_ranks=[(rank.node, rank.argv) for rank in command.remote_ranks],
-        cleanup_argv=command.cleanup_argv,
+        runtime=command.runtime,
     )
     template = model.folder / knobs.template_file if knobs.template_file else None
     return load(launch, job, template, owner, timeouts, progress)

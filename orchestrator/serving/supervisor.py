@@ -16,14 +16,14 @@ from pathlib import Path
 
 import msgspec
 
-from orchestrator.errors import Failure
 from orchestrator.host import ports, processes, shared_memory, tools
+from orchestrator.host.containers import Container
 from orchestrator.host.memory import host_pool
-from orchestrator.host.parenting import adopt_descendants
+from orchestrator.host.parenting import adopt_descendants, dying_with_us
 from orchestrator.host.processes import ProcessId
 from orchestrator.runs.folders import EntryFolder
 from orchestrator.runs.records import write_record
-from orchestrator.serving.job import DETACH, READY, Ending, Job, ProcessRecord
+from orchestrator.serving.job import DETACH, KEEPER, READY, Ending, Job, ProcessRecord
 from orchestrator.serving.log_files import keep_bounded
 from orchestrator.units import format_mib
 
@@ -32,14 +32,17 @@ _KNOCK_S = 2
 _CENSUS_LOADING_S, _CENSUS_READY_S = 1, 30  # a census walks /proc, and the tree changes only while it loads
 _GRACE_S = 5  # vLLM loses a SIGTERM that arrives while it loads
 _REMOTE_EXIT_S = 15
+_KILLED_INSIDE = 128 + 9
 
 
 class Supervisor:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.folder = EntryFolder(Path(job.folder))
-        self.record = ProcessRecord(cleanup_argv=job.cleanup_argv)
+        self.record = ProcessRecord(container=Container.new(job.runtime) if job.runtime else None)
+        self.keeper: subprocess.Popen[bytes] | None = None
         self.ranks: list[subprocess.Popen[bytes]] = []
+        self.children: list[ProcessId] = []
         self.endings: queue.SimpleQueue[Ending] = queue.SimpleQueue()  # safe to put to from a signal handler
         self.ready = False
         self.next_census = 0.0
@@ -59,8 +62,17 @@ class Supervisor:
         self._stop(ending)
 
     def _start(self) -> None:
-        bind_to_us = adopt_descendants()
-        for rank, argv in enumerate([self.job.argv, *(argv for _, argv in self.job.remote_ranks)]):
+        container, own_argv = self.record.container, self.job.argv
+        if container:
+            # We adopt nothing here: podman leaves helpers behind that other containers share.
+            keeper_argv = tools.python_module(KEEPER, container.runtime)
+            self.keeper = subprocess.Popen(keeper_argv, stdin=subprocess.PIPE, **processes.detached())
+            own_argv = container.claim(own_argv)
+            self._save()
+        else:
+            adopt_descendants()
+        bind_to_us = dying_with_us(gently=container is not None)  # a client passes SIGTERM on
+        for rank, argv in enumerate([own_argv, *(argv for _, argv in self.job.remote_ranks)]):
             with self.folder.rank_log(rank).open("ab") as log:
                 process = subprocess.Popen(
                     argv,
@@ -74,11 +86,22 @@ class Supervisor:
                     **processes.detached(),
                 )
             self.ranks.append(process)
+            self.children += filter(None, [processes.identify(process.pid)])
         self.record.engine = processes.identify(self.ranks[0].pid)
         # Only now: forking with a preexec_fn is not safe once there are threads.
         threading.Thread(target=self._follow_owner, daemon=True).start()
         for rank in range(len(self.ranks)):
             threading.Thread(target=self._follow_rank, args=[rank], daemon=True).start()
+        if container:
+            threading.Thread(target=self._look_inside, args=[container], daemon=True).start()
+
+    def _look_inside(self, container: Container) -> None:
+        """In a thread, since a runtime can be slow to answer and the guard must not wait for it."""
+        is_running = False
+        while not is_running and self.ranks[0].returncode is None:
+            time.sleep(_POLL_S)
+            is_running, self.record.first_inside = container.first_process()
+        self.next_census = 0.0
 
     def _follow_owner(self) -> None:
         for line in sys.stdin.buffer:
@@ -97,8 +120,11 @@ class Supervisor:
             if code == tools.SSH_FAILED:
                 return Ending("rank_died", f"the link to {node} (rank {rank}) dropped", code, rank)
             return Ending("rank_died", f"rank {rank} on {node} died", code, rank)
-        if code == -9 and processes.oom_kill_count() != self.oom_kills_before:
+        killed = _KILLED_INSIDE if self.job.runtime else -9
+        if code == killed and processes.oom_kill_count() != self.oom_kills_before:
             return Ending("oom_killed", "the kernel killed it for lack of memory", code)
+        if code < 0 and self.job.runtime:
+            return Ending("exited", f"its {self.job.runtime} client was killed by signal {-code}", code)
         if code < 0:
             return Ending("exited", f"it was killed by signal {-code}", code)
         return Ending("exited", f"it exited with code {code}", code)  # even 0, which is how vLLM leaves after a crash
@@ -133,7 +159,12 @@ class Supervisor:
         return None
 
     def _members(self) -> list[ProcessId]:
-        return processes.family([*processes.descendants(self.me), *self.record.members])
+        if self.record.container is None:
+            return processes.family([*processes.descendants(self.me), *self.record.members])
+        # What a client starts belongs to its runtime.
+        inside = [member for member in self.record.members if member not in self.children]
+        inside = processes.family(filter(None, [self.record.first_inside, *inside]))
+        return inside + [child for child in self.children if child.alive]
 
     def _take_census(self) -> None:
         members = sorted(self._members(), key=lambda member: member.pid)
@@ -153,7 +184,8 @@ class Supervisor:
         for remote in self.ranks[1:]:
             with suppress(OSError):
                 remote.stdin and remote.stdin.close()
-        clean_up(self.job.cleanup_argv)
+        if self.record.container:
+            self._remove(self.record.container)
         grace_s = _GRACE_S if ending.was_wanted else 0
         processes.end_all(lambda: [member for member in self._members() if member.pid not in links], grace_s)
         processes.wait_until(lambda: not self._members(), _REMOTE_EXIT_S)
@@ -162,15 +194,17 @@ class Supervisor:
         self.record.ending = ending
         self._save()
 
+    def _remove(self, container: Container) -> None:
+        container.remove()
+        if self.record.engine:
+            processes.end(self.record.engine, _GRACE_S)
+        # Again, since its client may have been creating it. If that fails, the keeper tries once we have gone.
+        if container.remove() and self.keeper:
+            self.keeper.kill()
+
     def _save(self) -> None:
         with suppress(OSError):  # a full disk must not stop the guard
             write_record(self.folder.process, self.record)
-
-
-def clean_up(argv: list[str]) -> None:
-    if argv:
-        with suppress(Failure):
-            tools.capture(argv)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from orchestrator.engines.kinds import KINDS
 from orchestrator.engines.logs import Phase, last_line
 from orchestrator.errors import Failure
 from orchestrator.host import ports, processes
+from orchestrator.host.containers import Container
 from orchestrator.host.memory import host_pool
 from orchestrator.progress import Progress
 from orchestrator.serving.health import first_result_problem, is_healthy
@@ -52,14 +53,26 @@ def wait_until_ready(server: Server, launch: Launch, key: str | None, timeouts: 
 
 def _require_our_port(server: Server) -> None:
     """Fail if another process also listens there. Some builds share a port in silence."""
-    ours: set[int | None] = {member.pid for member in server.members()}
-    if server.process.cleanup_argv:  # a container's processes are not ours to see; the gate checks the model's name
-        return
-    holders = ports.listeners(server.host, server.port)
-    if not holders or holders - ours:
+    holders, container = ports.listeners(server.host, server.port), server.process.container
+    if container:
+        is_ours = _holds_the_port(container, server, holders)
+    else:
+        is_ours = bool(holders) and holders <= {member.pid for member in server.members()}
+    if not is_ours:
         server.require_alive(patience_s=0 if holders else 1)
         message = f"{server.name} cannot serve: another process also listens on port {server.port}."
         raise Failure("port_taken", message, "Stop it, or give the model another port.", log=server.folder.server_log)
+
+
+def _holds_the_port(container: Container, server: Server, holders: set[int | None]) -> bool:
+    is_running, first = container.first_process()
+    if first is None:
+        return is_running  # in a virtual machine, where we see nothing; the gate checks the model's name
+    if None not in holders:
+        return bool(holders) and holders <= {member.pid for member in processes.family([first])}
+    # Docker's containers are root's, so only they can say which sockets they hold.
+    listening, inside = ports.listening_sockets(server.host, server.port), container.sockets()
+    return listening <= inside if inside else len(listening) == 1
 
 
 class _Load:
@@ -89,7 +102,8 @@ class _Load:
             return
         activity = processes.activity(self._server.members())
         loaded: float = max(activity.resident_bytes, activity.read_bytes)
-        if self._server.process.cleanup_argv:  # a container's processes are not ours, so go by the host's memory
+        record = self._server.process
+        if record.container and not record.first_inside:  # we cannot see its processes, so go by the host's memory
             loaded = max(loaded, (self._available_mib - host_pool().available_mib) * MIB)
         busy = activity.cpu_s - self._cpu_s > _BUSY_SHARE * (now - self._observed)
         if abs(loaded - self._bytes) > _MOVED_BYTES:

@@ -12,6 +12,8 @@ _QUANT = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d\w*|[MN][XV]FP4\w*|BF16|F1
 _NO_MODEL = re.compile(r"mmproj|(?:^|[-_./])imatrix(?:_\w+)?\.gguf$", re.IGNORECASE)
 _DRAFTER = re.compile(r"(?:^|[-_./])(mtp|eagle3|dflash|dspark)(?=[-_./])", re.IGNORECASE)
 _SIDE_FILES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
+# The modules of a sentence-transformers model, such as 1_Pooling, and further chat templates.
+_FOLDER_OF_THE_MODEL = re.compile(r"(?:(?:[a-z]+_)?\d+_[A-Za-z]\w*|additional_chat_templates)/")
 
 
 def shard_names(name: str) -> list[str]:
@@ -86,4 +88,17 @@ def choose_safetensors(where: str, files: list[WeightFile]) -> tuple[WeightFile,
     if not tensors or not any(file.name == "config.json" for file in top):
         message = f"{where} holds no model that this engine can load."
         raise BadInput("no_weights", message, "It needs config.json with .safetensors files, or a GGUF for llama.cpp.")
-    return (*tensors, *(file for file in top if file.name.endswith(_SIDE_FILES)))
+    return (*tensors, *(file for file in top if file.name.endswith(_SIDE_FILES)), *_in_folders(files))
+
+
+def _in_folders(files: list[WeightFile]) -> list[WeightFile]:
+    """Without its pooling and its dense layers, an embedding model gives vectors that are plausible and wrong."""
+    inner = [file for file in files if _FOLDER_OF_THE_MODEL.match(file.name)]
+    names = {file.name for file in inner}
+
+    def is_needed(name: str) -> bool:
+        folder, _, base = name.rpartition("/")
+        is_the_only_copy = base == "pytorch_model.bin" and f"{folder}/model.safetensors" not in names
+        return is_the_only_copy or name.endswith((".safetensors", *_SIDE_FILES))
+
+    return [file for file in inner if is_needed(file.name)]

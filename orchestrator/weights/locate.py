@@ -136,7 +136,8 @@ def from_listing(wanted: Wanted, listed: Listing) -> Weights:
 
 def local_weights(path: Path) -> Weights:
     if path.is_dir():
-        files = [WeightFile(file.name, file.stat().st_size) for file in sorted(path.iterdir()) if file.is_file()]
+        found = [file for file in sorted([*path.glob("*"), *path.glob("*/*")]) if file.is_file()]
+        files = [WeightFile(file.relative_to(path).as_posix(), file.stat().st_size) for file in found]
         return Weights("safetensors", path, choose_safetensors(str(path), files))
     shards = [path.with_name(name) for name in shard_names(path.name)]
     for shard in shards:

@@ -108,13 +108,15 @@ VALUES |= {"reasoning": "off", "reasoning_budget": 7, "reasoning_format": "deeps
 VALUES |= {"reasoning_effort": "low", "nodes": "127.0.0.1,b", "repo": "o/other", "file": "other", "quant": "Q2_K"}
 VALUES |= {"sampling.temp": 0.25, "sampling.top_p": 0.5, "sampling.top_k": 3, "sampling.min_p": 0.125}
 VALUES |= {"speculative.method": "mtp", "speculative.draft": "other.gguf", "speculative.tokens": 9, "n_cpu_moe": 2}
+VALUES |= {"tool_parser": "hermes", "node_env": {"127.0.0.1": {"A": "b"}}}
 
 
 @pytest.mark.parametrize(("kind", "key"), [(kind, key) for kind, engine in KINDS.items() for key in engine.keys])
 def test_every_key_that_an_engine_lists_changes_its_launch(project, kind, key):
     project.engine("e", kind=kind)
-    parser = {"reasoning_parser": "other"} if kind == "vllm" and key == "reasoning_budget" else {}
-    project.model("m", engine="e", repo="o/r", speculative={"method": "draft", "draft": "d.gguf"}, **parser)
+    needs = {"reasoning_budget": {"reasoning_parser": "other"}, "node_env": {"nodes": ["127.0.0.1", "b"]}}
+    needed = needs.get(key, {}) if kind == "vllm" else {}
+    project.model("m", engine="e", repo="o/r", speculative={"method": "draft", "draft": "d.gguf"}, **needed)
     assert project.target("m", **{key: VALUES[key]}).command() != project.target("m").command()
 
 

@@ -1,8 +1,12 @@
 import json
+import os
 
 import pytest
 
+from orchestrator.engines.pins.store import Installation
+from orchestrator.engines.sizing import Allowance, Sizing
 from orchestrator.errors import BadInput
+from orchestrator.host import ports
 
 QWEN3_8B = {
     "model_type": "qwen3",
@@ -84,15 +88,75 @@ def test_two_nodes_each_hold_half(qwen):
     assert "secret" not in json.dumps(shown)
 
 
-def test_an_image_runs_by_digest_with_the_key_passed_by_name(qwen):
-    image = "vllm/vllm-openai@sha256:" + "a" * 64
-    qwen.engine("v", kind="vllm", image=image)
-    qwen.model("q", api_key_env="MY_KEY")
-    command = qwen.target("q").command()
-    assert command.argv[:2] == ["docker", "run"]
-    assert value(command.argv, image) == "serve"
-    assert "VLLM_API_KEY" in command.argv
-    assert command.cleanup_argv == ["docker", "rm", "--force", value(command.argv, "--name")]
+def test_dotted_json_flags_and_underscores_are_read_as_vllm_reads_them(qwen):
+    dotted = ["--default_chat_template_kwargs.thinking=true", "--default-chat-template-kwargs.a.b_c", "high"]
+    more = ["-sc.num_speculative_tokens", "5", "-cc.custom_ops+", "a,b", "--max_model_len=AUTO"]
+    qwen.model("q", reasoning=None, speculative="ngram", extra_args=dotted + more)
+    shown = qwen.json("show", "q")
+    assert shown["reasoning"] == "on"
+    assert json.loads(value(shown["argv"], "--default-chat-template-kwargs"))["a"] == {"b_c": "high"}
+    assert json.loads(value(shown["argv"], "--compilation-config")) == {"custom_ops": ["a", "b"]}
+    speculation = json.loads(value(shown["argv"], "--speculative-config"))
+    assert (speculation["method"], speculation["num_speculative_tokens"]) == ("ngram", 5)
+    assert "--max-model-len" not in shown["argv"]
+    assert qwen.json("show", "q-nothink")["reasoning"] == "off"
+    assert "--speculative-config" not in qwen.json("show", "q", "--set", "speculative=off")["argv"]
+
+
+def test_a_tool_parser_turns_tool_calls_on(qwen):
+    argv = qwen.json("show", "q", "--set", "tool_parser=hermes")["argv"]
+    assert value(argv, "--tool-call-parser") == "hermes"
+    assert "--enable-auto-tool-choice" in argv
+    assert "--enable-auto-tool-choice" not in qwen.json("show", "q")["argv"]
+
+
+def test_its_own_tools_are_on_path_and_its_compilers_are_held_to_the_spare_memory(qwen):
+    target, installation = qwen.target("q"), Installation("pip", qwen.path / "bin")
+
+    def env_with(spare_gib):
+        allowance = Allowance(Sizing(method="formula"), 1000, spare_gib * 1024)
+        return target.engine.invocation(None, installation, allowance).ranks[0].env
+
+    assert env_with(3)["PATH"].split(os.pathsep)[0] == str(qwen.path / "bin")
+    assert [env_with(gib)["MAX_JOBS"] for gib in (3, 20, 100)] == ["1", "2", "4"]
+
+
+def test_doctor_names_the_compiler_and_the_headers_that_kernels_need(qwen):
+    (qwen.path / "bin").mkdir()
+    for name in ("vllm", "python"):
+        (qwen.path / "bin" / name).write_text("#!/bin/sh\necho 0.33.0\n")
+        (qwen.path / "bin" / name).chmod(0o755)
+    qwen.engine("v", kind="vllm", bin_dir="bin", version="0.33.0")
+    qwen.env["PATH"] = str(qwen.path)
+    assert "missing gcc, ninja, Python.h" in qwen.run("doctor", code=(0, 1)).stdout
+
+
+def test_a_head_whose_name_is_loopback_gives_its_address_on_the_link_and_each_node_has_its_variables(qwen, monkeypatch):
+    """A name lookup and a route are scripted, since this machine has no second one to reach."""
+    monkeypatch.setattr(ports, "address_of", {"spark-a": "127.0.1.1"}.get)
+    monkeypatch.setattr(ports, "address_towards", {"192.0.2.2": "192.0.2.1"}.get)
+    monkeypatch.setattr(ports, "interface_with", {"192.0.2.1": "enp1"}.get)
+    own = {"spark-a": {"NCCL_IB_HCA": "first"}, "me@192.0.2.2": {"NCCL_IB_HCA": "second", "NCCL_IB_GID_INDEX": 3}}
+    qwen.model("q", nodes=list(own), node_env=own, env={"NCCL_IB_HCA": "any", "NCCL_DEBUG": "WARN"})
+    head, other = qwen.target("q").command().invocation.ranks
+    assert value(head.arguments, "--master-addr") == value(other.arguments, "--master-addr") == "192.0.2.1"
+    assert (
+        head.env.items() >= {"VLLM_HOST_IP": "192.0.2.1", "GLOO_SOCKET_IFNAME": "enp1", "NCCL_IB_HCA": "first"}.items()
+    )
+    assert other.env.items() >= {"NCCL_IB_HCA": "second", "NCCL_IB_GID_INDEX": "3", "NCCL_DEBUG": "WARN"}.items()
+    assert not other.env.keys() & {"VLLM_HOST_IP", "GLOO_SOCKET_IFNAME"}
+    qwen.model("q", node_env={"spark-c": {"A": "b"}})
+    assert "not among its nodes" in qwen.error("show", "q", code=2)["message"]
+
+
+def test_an_embedding_model_is_pulled_with_its_modules_and_no_other_runtimes_copies(qwen, hub):
+    wanted = ["config.json", "model.safetensors", "modules.json", "1_Pooling/config.json", "2_Dense/model.safetensors"]
+    wanted += ["3_Dense/pytorch_model.bin"]
+    (qwen.path / "small").write_text("{}")
+    others = ["2_Dense/pytorch_model.bin", "onnx/config.json", "original/model.safetensors"]
+    hub.publish("org/embed", dict.fromkeys(wanted + others, qwen.path / "small"))
+    qwen.model("e", engine="v", repo="org/embed", kind="embedding")
+    assert qwen.json("show", "e")["download_bytes"] == 2 * len(wanted)
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,14 @@ def test_without_root_only_the_model_files_are_evicted(tmp_path):
     assert (tmp_path / "switch").read_text() == "3"
 
 
+@pytest.mark.parametrize(("flags", "dies"), [(0x2000, True), (0x2800, False), (0x3000, False), (0, False)])
+def test_on_windows_no_server_is_said_to_survive_signing_out(monkeypatch, flags, dies):
+    """The job's limits are scripted: OpenSSH's are the second."""
+    monkeypatch.setattr(system.platform, "system", lambda: "Windows")
+    monkeypatch.setattr(system, "limits_of_our_job", lambda: system.Limits(flags))
+    assert ("when the terminal closes" if dies else "when you sign out") in system.logout_risk()
+
+
 def test_the_ways_that_logging_out_kills_a_server(tmp_path, monkeypatch):
     monkeypatch.setenv("LOGNAME", "me")
     write(tmp_path, {"proc/self/cgroup": "0::/user.slice/user-1000.slice/session-4.scope"})

@@ -67,7 +67,7 @@ def test_files_as_people_save_them_give_the_clean_result(load, variant):
         ('[models."a.1"]\nfile = "x"\n[models.a.1]\nfile = "y"', "duplicate", 3, "rename"),
         ('[engines.spark]\nbin_dir = "b"\n[models.a]\nfile = "x"\nengine = "sprak"', "unknown_engine", 5, "spark?"),
         ('[engines.e]\ngit = "u"\ncommit = "master"', "bad_engine", 3, "hash"),
-        ('[engines.e]\nkind = "vllm"\nimage = "vllm:latest"', "bad_engine", 3, "DIGEST"),
+        ('[engines.e]\nkind = "vllm"\nimage = "vllm latest"', "bad_engine", 3, "DIGEST"),
         ('[engines.e]\ngit = "u"\nconda = "c"', "bad_engine", 1, "one of"),
         ('[models."../a"]\nfile = "x"', "bad_name", 1, "letters"),
         ("[models.a]\nport = 1", "no_weights", 1, "repo"),

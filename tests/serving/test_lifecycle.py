@@ -117,6 +117,16 @@ def test_another_host_without_a_key_gets_a_loud_warning(real):
     assert any("OPEN TO THE NETWORK" in note for note in real.json("show", "tiny")["notes"])
 
 
+def test_the_unit_carries_what_the_engine_and_the_hub_read_and_no_secret(project):
+    project.model("m", file="m.gguf")
+    carried = {"HF_HUB_CACHE": "/hub", "CUDA_VISIBLE_DEVICES": "1", "LD_LIBRARY_PATH": "/lib", "HSA_ENABLE_SDMA": "0"}
+    project.env |= carried | {"HF_TOKEN": "s3cret", "https_proxy": "http://me:s3cret@127.0.0.1:1", "EDITOR": "vi"}
+    unit = project.run("unit", "m").stdout
+    assert {f'Environment="{name}={value}"' for name, value in carried.items()} <= set(unit.splitlines())
+    assert "s3cret" not in unit
+    assert "EDITOR" not in unit
+
+
 def test_the_unit_is_valid_and_its_command_serves_until_terminated(real):
     folder = real.path / 'my "models" 100%'
     folder.mkdir()

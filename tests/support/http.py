@@ -13,7 +13,7 @@ class Request(BaseHTTPRequestHandler):
         with suppress(BrokenPipeError, ConnectionResetError):
             self.server.owner.handle(self)
 
-    do_POST = do_HEAD = do_GET
+    do_POST = do_DELETE = do_HEAD = do_GET
 
     def body(self):
         return json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")

@@ -1,5 +1,6 @@
 """GGUF files that are all header: the tensors are a sparse hole."""
 
+import json
 import math
 import random
 
@@ -95,3 +96,11 @@ def filled(path, seed):
 
 def huge_model(folder, vocabulary=0):
     return dense_model(folder, "huge-UD-Q2_K_XL", layers=104, width=8192, shards=3, vocabulary=vocabulary)
+
+
+def safetensors_model(folder, config, size_bytes=2**30):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    with (folder / "model.safetensors").open("wb") as weights:
+        weights.truncate(size_bytes)
+    return folder

@@ -30,7 +30,7 @@ from orchestrator.runs.folders import EntryFolder
 from orchestrator.runs.records import fingerprint
 
 _LOG_LINES = 15
-_NO_BUILD_COULD = ("disk_full", "tool_missing")
+_NO_BUILD_COULD = ("disk_full", "tool_missing", "runtime_failed")
 
 
 def bisect(project: Project, run: OpenRun, progress: Progress) -> BisectResult:

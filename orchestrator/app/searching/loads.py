@@ -35,7 +35,7 @@ _NOT_ITS_FAULT = (
     *("stopped", "owner_gone", "supervisor_died", "port_taken", "bind_failed", "disk_full", "os_error"),
     *("hub_unreachable", "gated_repo", "checksum_mismatch", "node_unreachable", "api_key_missing", "bad_setting"),
     *("bad_repo", "not_on_hub", "no_repo", "missing_file", "missing_quant", "ambiguous_quant"),
-    *("tool_missing", "no_logprobs", "too_noisy", "bad_baseline", "bad_record", "newer_format"),
+    *("tool_missing", "runtime_failed", "no_logprobs", "too_noisy", "bad_baseline", "bad_record", "newer_format"),
 )
 _NO_ROOM = ("does_not_fit", "fit_unknown", "out_of_memory", "oom_killed", "memory_guard", "not_enough_kv_memory")
 

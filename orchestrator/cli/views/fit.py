@@ -112,7 +112,7 @@ def show_fit(question: Question, found: Answer, applying: bool) -> None:
 def _advice(fit: Fit, advice: Advice, can_apply: bool) -> list[str]:
     lines = [f"Not counted: {unknown}." for unknown in fit.unknowns]
     lines += [f"Note: {note}." for note in fit.notes]
-    if fit.verdict == "no" and fit.headroom_mib >= 0:
+    if fit.shortfall or (fit.verdict == "no" and fit.headroom_mib >= 0):
         lines.append(f"It {fit.summary}.")
     if fit.verdict == "tight":
         lines.append("It will launch, without room for all that grows later and the reserve.")

@@ -8,8 +8,6 @@ from msgspec import Struct
 
 from orchestrator import settings
 
-_ENGINE_VARIABLES = ("GGML_", "CUDA_", "HIP_", "VLLM_", "NCCL_", "OMP_")
-
 
 class Rank(Struct, frozen=True):
     """One process of a server. Only a server that spans several machines has more than one."""
@@ -22,14 +20,23 @@ class Rank(Struct, frozen=True):
 class Invocation(Struct, frozen=True, kw_only=True):
     """An engine's program and its arguments, with no word on where it runs."""
 
-    program: str
+    server: str
+    tool: str | None = None  # another of its programs, to be run in the server's place
     ranks: list[Rank]  # this machine's first, then one for each other node
-    reads: list[Path] = []  # what a container would have to mount
+    folder: Path | None = None  # where relative paths start
+    # What a container must be given.
+    reads: list[Path] = []
+    named_files: list[Path] = []  # which the user may have named by a relative path
+    caches: tuple[str, ...] = ()  # where it keeps compiled code, under the home folder
     tuning: dict[str, str] = {}  # see `Flags.tuning`
     unset: tuple[str, ...] = ()  # inherited variables that would change the run behind the registry's back
     key_variables: dict[str, str] = {}  # the engine's variable, and ours that holds its value
     request_fields: dict[str, Any] = {}
     warnings: list[str] = []
+
+    @property
+    def program(self) -> str:
+        return self.tool or self.server
 
 
 class RemoteRank(Struct, frozen=True):
@@ -44,23 +51,16 @@ class Command(Struct, frozen=True, kw_only=True):
 
     invocation: Invocation
     argv: list[str]
+    env: dict[str, str]  # what we set for `argv`
+    engine_env: dict[str, str]  # the variables that bear on the run, as the engine gets them
     remote_ranks: list[RemoteRank] = []
-    cleanup_argv: list[str] = []  # for a server that is not our descendant, as in a container
-
-    @property
-    def env(self) -> dict[str, str]:
-        """The variables that we set."""
-        return self.invocation.ranks[0].env
+    runtime: str | None = None  # if `argv` runs a container
+    warnings: list[str] = []
 
     def environment(self) -> dict[str, str]:
+        inherited = {name: value for name, value in os.environ.items() if name not in self.invocation.unset}
         keys = {name: settings.api_key(ours) or "" for name, ours in self.invocation.key_variables.items()}
-        return self._inherited() | self.env | keys
+        return inherited | self.env | keys
 
     def recorded_environment(self) -> dict[str, str]:
-        """The variables that bear on the run, with secrets hidden."""
-        recorded = {name: value for name, value in self._inherited().items() if name.startswith(_ENGINE_VARIABLES)}
-        recorded |= self.env
-        return recorded | dict.fromkeys(filter(settings.is_secret, recorded), "[hidden]")
-
-    def _inherited(self) -> dict[str, str]:
-        return {name: value for name, value in os.environ.items() if name not in self.invocation.unset}
+        return self.engine_env | dict.fromkeys(filter(settings.is_secret, self.engine_env), "[hidden]")

@@ -54,7 +54,11 @@ KEYS = {  # see `Engine.keys`
     "speculative.draft": "-md",
     "speculative.tokens": "--spec-draft-n-max|--draft(-max|-n)?|--spec-ngram.*-size-m",
 }
-INSTEAD_OF = {"nodes": "Use rpc.", "reasoning_parser": "Use reasoning_format."}
+INSTEAD_OF = {
+    "nodes": "Use rpc.",
+    "reasoning_parser": "Use reasoning_format.",
+    "tool_parser": "llama.cpp chooses one by the chat template.",
+}
 FLAG_GROUPS = {"speculative": r"spec|draft|^-md$", "reasoning": r"reasoning(?:-budget)?$|template-kwargs"}
 FLAG_WORDS = {
     "-c": "a context of {} tokens",

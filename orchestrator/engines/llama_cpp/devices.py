@@ -1,14 +1,15 @@
 """llama.cpp's devices, and its names for the places that hold a buffer: CUDA0, CPU_Mapped, Vulkan_Host, RPC0."""
 
+import os
 import re
 from collections.abc import Sequence
 from string import digits
 
 from orchestrator.engines.flags import Flags
+from orchestrator.engines.launchers.placement import answer_of
 from orchestrator.engines.llama_cpp.argv import gpu_layers_of
-from orchestrator.engines.llama_cpp.install import binary, build_of, environment_of, holds_text
+from orchestrator.engines.llama_cpp.install import asking, build_of, holds_text
 from orchestrator.engines.pins.store import Installation
-from orchestrator.host import tools
 from orchestrator.host.box import has_gpu
 from orchestrator.host.memory import HOST, Gpu, Pool
 from orchestrator.registry.schema import Model
@@ -42,8 +43,8 @@ def listed(model: Model, installation: Installation | None) -> list[Gpu] | None:
         return [] if _is_cpu_build(model, None) else None
     if not build_of(installation).takes("--list-devices"):
         return None
-    env = environment_of(model)
-    output = tools.capture([binary(installation), "--list-devices"], env, cwd=model.folder)
+    env = os.environ | model.env
+    output = answer_of(asking("--list-devices", model=model), installation)
     if "Available devices" not in output.text:
         return None
     return [
@@ -94,6 +95,8 @@ def expects_gpu(model: Model, flags: Flags, installation: Installation) -> bool:
 def _is_cpu_build(model: Model, installation: Installation | None) -> bool:
     if installation is None:
         return bool(re.search(r"[ =]cpu", str(model.engine_spec.conda)))
+    if installation.image:  # its files are not ours to read
+        return False
     if any(installation.bin_dir.parent.glob("conda-meta/llama.cpp-*-cpu*")):  # it ships a Vulkan back end all the same
         return True
     return not any(holds_text(installation, f"ggml_backend_{name}_reg".encode()) for name in _GPU_BACK_ENDS)

@@ -9,10 +9,13 @@ from msgspec.structs import replace
 
 from orchestrator import settings
 from orchestrator.engines.flags import Flags
+from orchestrator.engines.launchers.command import Invocation
+from orchestrator.engines.launchers.placement import answer_of
 from orchestrator.engines.llama_cpp import devices, log
 from orchestrator.engines.llama_cpp.formula import Layout
 from orchestrator.engines.llama_cpp.implied import without_implied
-from orchestrator.engines.llama_cpp.install import FIT_TOOL, binary, build_of, environment_of
+from orchestrator.engines.llama_cpp.install import FIT_TOOL, asking, binary, build_of
+from orchestrator.engines.llama_cpp.named_files import all_named
 from orchestrator.engines.logs import UNNAMED, LogFacts, clean
 from orchestrator.engines.pins.store import Installation
 from orchestrator.engines.sizing import Places, Sizing, shares, spread, summed
@@ -32,6 +35,8 @@ _DEVICE_TOTALS = re.compile(r"^(\S+) (\d+) (\d+) \d+[ \r]*$", re.MULTILINE)
 
 
 def has_dry_run(installation: Installation) -> bool:
+    if installation.image:
+        return build_of(installation, FIT_TOOL).takes("-m")
     return binary(installation, FIT_TOOL).is_file()
 
 
@@ -44,14 +49,21 @@ def size_by_dry_run(
     words += ["-c", str(layout.ctx_size), "-v"]
     if tool.takes("-fitp"):
         words += ["-fitp", "on"]
-    with _stand_in(weights) as path:
-        if path is None:
+    with _stand_in(weights) as paths:
+        if not paths:
             return None
-        argv = [str(binary(installation, FIT_TOOL)), "-m", str(path), *words]
+        # Flags that variables imply are among its words, and would count twice.
+        plain = replace(model, env=without_implied(model.env))
+        named = all_named(model, flags)
+
+        def dry_run(slots: int) -> Invocation:
+            call = asking("-m", str(paths[0]), *words, "-np", str(slots), model=plain, tool=FIT_TOOL)
+            return replace(call, reads=paths, named_files=named)
+
         # The tool cannot share one cache between slots as the server does. One slot gets the attention
         # buffers right and all slots the state, so the larger of each is never too low.
         slot_counts = [1, layout.slots] if layout.shared else [layout.slots]
-        runs = [_run([*argv, "-np", str(slots)], model, estimate) for slots in slot_counts]
+        runs = [_run(dry_run(slots), installation, estimate) for slots in slot_counts]
     largest: Places = {}
     for run in runs:
         for name, parts in run.items():
@@ -73,28 +85,28 @@ def arranged_like(places: Places, estimate: Sizing) -> Places:
 
 
 @contextmanager
-def _stand_in(weights: Weights) -> Iterator[Path | None]:
+def _stand_in(weights: Weights) -> Iterator[list[Path]]:
     if not weights.missing:
-        yield weights.path
+        yield weights.paths
         return
     import tempfile
 
     settings.cache_dir().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="stand-in-", dir=settings.cache_dir()) as name:
         if not supports_sparse_files(Path(name)):
-            yield None
+            yield []
             return
         paths = [Path(name, Path(file.name).name) for file in weights.files]
         for path, file, header in zip(paths, weights.files, shard_headers(weights), strict=True):
             with path.open("wb") as stand_in:
                 stand_in.write(header.raw)
                 stand_in.truncate(file.size_bytes)
-        yield paths[0]
+        yield paths
 
 
-def _run(argv: list[str], model: Model, estimate: Sizing) -> Places:
+def _run(call: Invocation, installation: Installation, estimate: Sizing) -> Places:
     for _ in range(_ATTEMPTS):
-        output = _whole_output(argv, model)
+        output = _whole_output(call, installation)
         facts = log.read_dry_run(output.stderr)
         if facts.compute_mib is not None:
             return _places(facts, output.stdout, estimate)
@@ -104,10 +116,10 @@ def _run(argv: list[str], model: Model, estimate: Sizing) -> Places:
     raise Failure("dry_run_failed", "its dry run gave no sizes", hint, said=facts.said or clean(output.last_line))
 
 
-def _whole_output(argv: list[str], model: Model) -> tools.Output:
+def _whole_output(call: Invocation, installation: Installation) -> tools.Output:
     """The tool exits without waiting for the thread that writes its log, so on a busy box the log may be cut short."""
     for _ in range(_ATTEMPTS_AT_THE_LOG):
-        output = tools.capture(argv, without_implied(environment_of(model)), timeout_s=300, cwd=model.folder)
+        output = answer_of(call, installation, timeout_s=300)
         if output.exit_code or _AFTER_THE_SIZES in output.stderr:
             break
     return output

@@ -6,12 +6,13 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from orchestrator.engines.base import NO_CARDS, Engine
-from orchestrator.engines.flags import Flags, paths_read, user_flags, wanted_draft, wanted_weights
+from orchestrator.engines.flags import Flags, paths_of, user_flags, wanted_draft, wanted_weights
 from orchestrator.engines.knobs import Knobs
 from orchestrator.engines.launchers.command import Invocation, Rank
 from orchestrator.engines.llama_cpp import argv, devices, implied, install, log, named_files, preflight, sizing, tuning
 from orchestrator.engines.llama_cpp.placement import require_named_devices
 from orchestrator.engines.logs import ON_THE_CPU, LogFacts
+from orchestrator.engines.pins import git
 from orchestrator.engines.pins.store import Installation
 from orchestrator.engines.sizing import Allowance, Sizing
 from orchestrator.engines.tuning import Tunable
@@ -26,11 +27,12 @@ from orchestrator.weights.store import fetch_missing
 
 _OTHER_MODEL_SOURCES: tuple[str, ...] = ("-hf", "-hfr", "--hf-repo", "-mu", "--model-url", "-mmu", "--mmproj-url")
 _OTHER_MODEL_SOURCES += ("-hfd", "-hfrd", "--hf-repo-draft", "--spec-draft-hf")
+_CACHES = (".cache/mesa_shader_cache", ".nv")
 
 
 class LlamaCpp(Engine):
     title = "llama.cpp"
-    sources = ("conda", "git", "archive")
+    sources = ("conda", "git", "archive", "image")
     keys = argv.KEYS
     instead_of = argv.INSTEAD_OF
     flag_groups = argv.FLAG_GROUPS
@@ -101,8 +103,9 @@ class LlamaCpp(Engine):
         return Bundle(main, find_part("-md", wanted_draft(model)), find_part("--mmproj", projector))
 
     def _installed_if_configured(self) -> Installation | None:
-        """Finding it can take a process, and here it matters only whether it reads a config.ini that is there."""
-        return self.installed() if implied.config_files(self.model, None) else None
+        """Finding it can take a process, and here it matters only for a config.ini or an image's own variables."""
+        may_imply_flags = self.model.engine_spec.image or implied.config_files(self.model, None)
+        return self.installed() if may_imply_flags else None
 
     def pull(self, bundle: Bundle, progress: Progress) -> Bundle:
         def pull_one(weights: Weights) -> Weights:
@@ -139,9 +142,12 @@ class LlamaCpp(Engine):
             tuning |= {f"config.ini {key}": f"config.ini: {key} = {value}" for key, value in public.items()}
         key_variables = {self.key_variable: model.api_key_env} if model.api_key_env else {}
         return Invocation(
-            program=install.SERVER,
+            server=install.SERVER,
             ranks=[Rank(flags.words, install.own_variables(model), tuple(key_variables))],
-            reads=paths_read(model, bundle, flags.get("--chat-template-file")),
+            folder=model.folder,
+            reads=paths_of(*bundle.parts) if bundle else [],
+            named_files=self.named_files(),
+            caches=_CACHES,
             tuning=tuning,
             unset=strays,
             key_variables=key_variables,
@@ -149,13 +155,17 @@ class LlamaCpp(Engine):
         )
 
     def check_flags(self, installation: Installation) -> None:
-        preflight.check_flags(self.model, self._flags(None, installation), installation)
+        preflight.check_flags(self.model, self._flags(None, installation), self.named_files(), installation)
 
     def check_peers(self, bundle: Bundle, installation: Installation, sizing: Sizing) -> None:
         preflight.check_rpc_workers(self.model, self._flags())
 
     def speculation_methods(self, installation: Installation) -> list[str] | None:
         return argv.supported_methods(install.build_of(installation))
+
+    def tools_needed(self, installation: Installation | None) -> dict[str, bool]:
+        spec = self.model.engine_spec
+        return git.tools_needed(spec.cmake_args) if spec.git and spec.commit and not installation else {}
 
     def named_files(self) -> list[Path]:
         return named_files.all_named(self.model, self._flags().after(*implied.variable_words(self.model)))

@@ -1,4 +1,4 @@
-"""Flags that llama-server takes without their being on its command line: from the entry's `env`, and config.ini."""
+"""Flags that llama-server takes without their being on its command line: from variables, and from config.ini."""
 
 import os
 import re
@@ -8,6 +8,7 @@ from pathlib import Path
 
 from orchestrator.engines.llama_cpp.argv import canonical, switch
 from orchestrator.engines.llama_cpp.install import holds_text
+from orchestrator.engines.pins.container_args import variables_in
 from orchestrator.engines.pins.store import Installation
 from orchestrator.registry.schema import Model
 
@@ -26,11 +27,15 @@ _IRREGULAR = {"batch": "b", "ubatch": "ub", "n-parallel": "np", "spec-draft-hf-r
 def implied_words(model: Model, installation: Installation | None) -> list[str]:
     """Weakest first: the files, and then the variables."""
     settings = [setting for path in config_files(model, installation) for setting in read_config(path).items()]
+    if installation and installation.image:
+        baked_in = dict(text.split("=", 1) for text in installation.image.variables if "=" in text)
+        settings += [(name, value) for name, value in baked_in.items() if name.startswith(_VARIABLE)]
     return [word for key, value in settings for word in _words(key, value)] + variable_words(model)
 
 
 def variable_words(model: Model) -> list[str]:
-    return [word for name, value in model.env.items() if name.startswith(_VARIABLE) for word in _words(name, value)]
+    variables = model.env | variables_in(model.engine_spec.container_args)
+    return [word for name, value in variables.items() if name.startswith(_VARIABLE) for word in _words(name, value)]
 
 
 def without_implied(env: Mapping[str, str]) -> dict[str, str]:
@@ -54,6 +59,9 @@ def _words(key: str, value: str) -> list[str]:
 
 def config_files(model: Model, installation: Installation | None) -> list[Path]:
     """The files that this build reads in silence. Nothing turns that off, so they are counted and recorded."""
+    is_in_a_container = installation.image if installation else model.engine_spec.container_image
+    if is_in_a_container:
+        return []
     env = os.environ | model.env
     if sys.platform == "win32":
         folders = [env.get("PROGRAMDATA"), env.get("APPDATA")]

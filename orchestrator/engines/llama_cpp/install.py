@@ -9,11 +9,12 @@ from functools import cache
 from pathlib import Path
 
 from orchestrator import settings
+from orchestrator.engines.launchers.command import Invocation, Rank
+from orchestrator.engines.launchers.placement import answer_of
 from orchestrator.engines.llama_cpp.build import Build
-from orchestrator.engines.pins import archive, conda, git, store
+from orchestrator.engines.pins import archive, conda, git, image, store
 from orchestrator.engines.pins.store import Installation
 from orchestrator.errors import BadInput, Failure
-from orchestrator.host import tools
 from orchestrator.host.tools import executable
 from orchestrator.progress import Progress
 from orchestrator.registry.schema import EngineSpec, Model
@@ -26,16 +27,6 @@ def stray_variables() -> tuple[str, ...]:
     return tuple(sorted(name for name in os.environ if name.startswith("LLAMA_") and name != "LLAMA_CACHE"))
 
 
-def clean_environment() -> dict[str, str]:
-    strays = stray_variables()
-    return {name: value for name, value in os.environ.items() if name not in strays}
-
-
-def environment_of(model: Model) -> dict[str, str]:
-    """What the server will run with, for the tools that must see the same devices."""
-    return clean_environment() | own_variables(model)
-
-
 def own_variables(model: Model) -> dict[str, str]:
     return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} | model.env  # so that CUDA0 is the card that NVML lists first
 
@@ -44,11 +35,18 @@ def binary(installation: Installation, name: str = SERVER) -> Path:
     return executable(installation.bin_dir, name)
 
 
+def asking(*arguments: str, model: Model | None = None, tool: str | None = None) -> Invocation:
+    """A call of one of its programs. With a model it has that server's variables, and so sees the same devices."""
+    rank = Rank(list(arguments), own_variables(model) if model else {})
+    folder = model.folder if model else None
+    return Invocation(server=SERVER, tool=tool, ranks=[rank], folder=folder, unset=stray_variables())
+
+
 @cache
 def build_of(installation: Installation | None, name: str = SERVER) -> Build:
     if installation is None:
         return Build()
-    return Build(tools.capture([binary(installation, name), "--help"], clean_environment()).text)
+    return Build(answer_of(asking("--help", tool=name), installation).text)
 
 
 def holds_text(installation: Installation, text: bytes) -> bool:
@@ -71,6 +69,8 @@ def installed(spec: EngineSpec) -> Installation | None:
         return _users_own(spec, folder, must_match=False)
     if spec.bin_dir:
         return _users_own(spec, spec.bin_dir, must_match=True) if spec.bin_dir.exists() else None
+    if spec.image:
+        return image.installed(spec)
     if recipe := recipe_of(spec):
         return store.installed(spec, recipe)
     on_path = shutil.which(SERVER)
@@ -82,6 +82,8 @@ def installed(spec: EngineSpec) -> Installation | None:
 def install(spec: EngineSpec, progress: Progress) -> Installation:
     if spec.bin_dir:
         raise _no_server_in(spec.bin_dir)
+    if spec.image:
+        return image.install(spec, progress)
     if recipe := recipe_of(spec):
         return store.install(spec, recipe, progress)
     if spec.git:
@@ -104,19 +106,23 @@ def _no_server_in(folder: Path) -> BadInput:
     return BadInput("no_engine", f"There is no {SERVER} in {folder}.", "Name the folder that holds it (build/bin).")
 
 
-def does_not_run(server: Path, said: str) -> Failure:
+def does_not_run(installation: Installation, said: str) -> Failure:
+    if installation.image:
+        hint = f"The image must have {SERVER} as its entrypoint, on PATH or in /app, and be built for this machine."
+        return Failure("engine_broken", f"{SERVER} does not run in the {installation.pin}.", hint, said=said)
     library = re.search(r"shared libraries: ([^\s:]+)", said)
     hint = f"Install the package that has {library[1]}." if library else "Rebuild it for this machine."
-    return Failure("engine_broken", f"{server} does not run.", hint, said=said)
+    return Failure("engine_broken", f"{binary(installation)} does not run.", hint, said=said)
 
 
 def _users_own(spec: EngineSpec, folder: Path, must_match: bool) -> Installation:
     server = executable(folder, SERVER)
     if not server.is_file():
         raise _no_server_in(folder)
-    output = tools.capture([server, "--version"], clean_environment())
+    unchecked = Installation("unpinned", folder)
+    output = answer_of(asking("--version"), unchecked)
     if output.exit_code:
-        raise does_not_run(server, output.last_line)
+        raise does_not_run(unchecked, output.last_line)
     line = re.search(r"^version: (.*)", output.text, re.MULTILINE)
     version = line[1].strip() if line else "unknown"
     commits = re.findall(r"\b[0-9a-f]{7,40}\b", version)

@@ -42,7 +42,8 @@ def unsized_files(model: Model, flags: Flags, sized: list[Path]) -> dict[str, fl
 def all_named(model: Model, flags: Flags) -> list[Path]:
     """Every file that it reads, apart from the weights."""
     read = flags.without("-m", "-md", "--mmproj", "--alias", "--log-file").items
-    return [path for flag in read for text in flag.value.split(",") if (path := _file(model, text))]
+    texts = [text for flag in read for text in dict.fromkeys([flag.value, *flag.value.split(",")])]
+    return [path for text in texts if (path := _file(model, text))]
 
 
 def _file(model: Model, text: str) -> Path | None:

@@ -2,14 +2,17 @@
 
 import re
 import socket
+from pathlib import Path
+
+from msgspec.structs import replace
 
 from orchestrator.engines.flags import Flags
+from orchestrator.engines.launchers.placement import answer_of
 from orchestrator.engines.llama_cpp.build import Build
-from orchestrator.engines.llama_cpp.install import binary, build_of, does_not_run, environment_of
+from orchestrator.engines.llama_cpp.install import asking, build_of, does_not_run
 from orchestrator.engines.logs import clean
 from orchestrator.engines.pins.store import Installation
 from orchestrator.errors import BadInput, Failure
-from orchestrator.host import tools
 from orchestrator.registry.schema import Model
 
 _REPLACEMENTS = {
@@ -27,15 +30,15 @@ _REPLACEMENTS = {
 }
 
 
-def check_flags(model: Model, flags: Flags, installation: Installation) -> None:
-    server, env = binary(installation), environment_of(model)
-    output = tools.capture([server, *flags.words, "--version"], env, cwd=model.folder)
+def check_flags(model: Model, flags: Flags, named_files: list[Path], installation: Installation) -> None:
+    check = asking(*flags.words, "--version", model=model)
+    output = answer_of(replace(check, named_files=named_files), installation)
     if output.exit_code == 0:
         return
     lines = [clean(line) for line in output.text.splitlines()]
     said = next((line for line in lines if line.startswith("error")), output.last_line)
-    if not said.startswith("error") and tools.capture([server, "--version"], env, cwd=model.folder).exit_code:
-        raise does_not_run(server, said)
+    if not said.startswith("error") and answer_of(asking("--version", model=model), installation).exit_code:
+        raise does_not_run(installation, said)
     check_rpc_workers(model, flags)  # some builds connect to them as they parse
     problem, hint = _explain(said, model, flags, build_of(installation))
     message = f'{model.name} cannot start: engine "{model.engine_spec.name}" {problem}.'

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,6 +21,11 @@ _OPTIONS = (
     *("-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=OFF", "-DLLAMA_CURL=OFF"),
     *("-DLLAMA_BUILD_UI=OFF", "-DLLAMA_USE_PREBUILT_UI=OFF"),  # the web UI is a download that no commit pins
 )
+
+
+def tools_needed(cmake_args: Sequence[str]) -> dict[str, bool]:
+    needed = ["git", "cmake", "c++", *["nvcc"] * ("-DGGML_CUDA=ON" in cmake_args)]
+    return {tool: shutil.which(tool, path=build_path()) is not None for tool in needed}
 
 
 def build_path() -> str:

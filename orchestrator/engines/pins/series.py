@@ -11,6 +11,7 @@ from orchestrator.engines.pins.git import WorkTree
 from orchestrator.engines.pins.store import Installation, for_this_platform, lock_name
 from orchestrator.errors import BadInput
 from orchestrator.progress import Progress
+from orchestrator.registry.coerce import IMAGE
 from orchestrator.registry.schema import EngineSpec
 from orchestrator.runs.locks import locked
 
@@ -111,13 +112,13 @@ def _spec_for(base: EngineSpec, word: str) -> EngineSpec:
     bare = EngineSpec(name=word, where=base.where, kind=base.kind)
     if re.match(r"https?://", word):
         return replace(bare, name=word.partition("?")[0].rpartition("/")[2], archive=word)
-    if base.image and re.fullmatch(r"\w\S*@sha256:[0-9a-f]{64}", word):
-        return replace(base, name=word, image=word, bin_dir=None, version=None)
+    if base.image and IMAGE.fullmatch(word):
+        return replace(base.with_image(word), name=word)
     if base.git and re.fullmatch(r"[0-9a-f]{7,64}", word):
         return _at_commit(base, word)
     if base.conda and re.fullmatch(r"b?\d[\w.]*", word):
         return replace(bare, conda=conda.at_version(for_this_platform(base, base.conda), _without_b(word)))
     if base.pip and re.fullmatch(r"\d[\w.+!-]*", word):
         return replace(bare, pip=f"{base.pip.partition('==')[0]}=={word}")
-    hint = "Give an engine's name, an archive's address, or a version, commit or image digest like the entry's own."
+    hint = "Give an engine's name, an archive's address, or a version, commit or image like the entry's own."
     raise BadInput("bad_range", f"{word} names no build.", hint)

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from orchestrator import settings
 from orchestrator.errors import BadInput, Failure
 from orchestrator.host import tools
+from orchestrator.host.images import Image
 from orchestrator.progress import Progress
 from orchestrator.registry.schema import EngineSpec
 from orchestrator.runs.locks import locked
@@ -33,6 +34,8 @@ class Installation(Struct, frozen=True):
     bin_dir: Path
     pinned: bool = True
     sealed: bool = False  # ours, and checked against its manifest; a user's own build can change under its pin
+    image: Image | None = None  # if its programs are in one, and not in `bin_dir`
+    warning: str | None = None
 
     def files(self) -> list[Path]:
         """Its programs and libraries."""

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from contextlib import suppress
 from typing import Any
 
 from orchestrator.engines.flags import Flags, pairs, require_nothink_is_off, thinking_in, user_flags, without_thinking
@@ -14,6 +15,7 @@ from orchestrator.units import MIB
 from orchestrator.weights.files import Bundle
 
 KWARGS = "--default-chat-template-kwargs"
+KV_BYTES, UTILISATION = "--kv-cache-memory-bytes", "--gpu-memory-utilization"
 METHODS = {"draft": "draft_model", "mtp": "mtp", "dspark": "dspark", "eagle3": "eagle3", "ngram": "ngram"}
 DEFAULT_SLOTS = 4  # vLLM's own 256 would plan a cache that no box holds
 
@@ -26,12 +28,13 @@ KEYS = {  # see `Engine.keys`
     "n_parallel": "--max-num-seqs",
     "chat_template_file": "--chat-template",
     "reasoning_effort": f"{KWARGS} reasoning_effort",
+    "tool_parser": "--tool-call-parser|--enable-auto-tool-choice",
     "speculative.method": "--speculative-config",
     "speculative.draft": "--speculative-config model",
     "speculative.tokens": "--speculative-config num_speculative_tokens",
     **dict.fromkeys(("cache_type_k", "cache_type_v"), "--kv-cache-dtype"),
     **dict.fromkeys(("reasoning_format", "reasoning_parser"), "--reasoning-parser"),
-    **dict.fromkeys(("threads", "reasoning", "reasoning_budget", "nodes"), ""),
+    **dict.fromkeys(("threads", "reasoning", "reasoning_budget", "nodes", "node_env"), ""),
     **{f"sampling.{key}": f"--override-generation-config {field}" for key, field in _SAMPLING.items()},
 }
 FLAG_GROUPS = {"speculative": "spec|draft", "reasoning": "reasoning$|template-kwargs"}
@@ -46,6 +49,8 @@ FLAG_WORDS = {
     "--enforce-eager": "no compiled graphs",
     "--chat-template": "the chat template {}",
     "--reasoning-parser": "the reasoning parser {}",
+    "--tool-call-parser": "the tool parser {}",
+    "--enable-auto-tool-choice": "",
     "--speculative-config": "speculation as {}",
     "--enable-prompt-tokens-details": "",
     "--enable-tokenizer-info-endpoint": "",
@@ -54,7 +59,12 @@ FLAG_WORDS = {
 _CANONICAL = {
     "-tp": "--tensor-parallel-size",
     "-pp": "--pipeline-parallel-size",
+    "-dp": "--data-parallel-size",
+    "-dcp": "--decode-context-parallel-size",
     "-sc": "--speculative-config",
+    "-cc": "--compilation-config",
+    "-ac": "--attention-config",
+    "-q": "--quantization",
     "--kv-cache-memory": "--kv-cache-memory-bytes",
     "--device-memory-utilization": "--gpu-memory-utilization",
     "--no-enable-prefix-caching": "--enable-prefix-caching",
@@ -73,18 +83,34 @@ _KV_TYPES = {"f16": "auto", "bf16": "auto"}  # an explicit 16-bit type must be t
 
 
 def canonical(flag: str) -> str:
+    """What follows a dot is a JSON key, and keeps its underscores."""
+    flag, dot, keys = flag.partition(".")
     flag = flag.replace("_", "-")
-    return _CANONICAL.get(flag, flag)
+    return _CANONICAL.get(flag, flag) + dot + keys
 
 
 def human_number(text: str) -> int:
     """A number as vLLM reads it: 1k is 1,000, 1K is 1,024, and `auto` is -1."""
     match = re.fullmatch(r"([\d.]+)([kmgKMG])", text)
     if not match:
-        return -1 if text == "auto" else int(text)
+        return -1 if text.lower() == "auto" else int(text)
     number, suffix = match.groups()
     base = 1024 if suffix.isupper() else 1000
     return int(float(number) * base ** {"k": 1, "m": 2, "g": 3}[suffix.lower()])
+
+
+def fits_its_own_context(flags: Flags) -> bool:
+    return flags.number("--max-model-len", human_number) == -1
+
+
+def utilisation_of(flags: Flags) -> float | None:
+    text = flags.get(UTILISATION)
+    if text is None:
+        return None
+    with suppress(ValueError):
+        if 0 < float(text) <= 1:
+            return float(text)
+    raise flags.error(f"{UTILISATION} needs a share between 0 and 1, not {text!r}.")
 
 
 def serve_flags(model: Model, bundle: Bundle | None = None) -> Flags:
@@ -99,16 +125,18 @@ def serve_flags(model: Model, bundle: Bundle | None = None) -> Flags:
         "--kv-cache-dtype": _kv_type(model),
         "--chat-template": model.chat_template_file,
         "--reasoning-parser": _parser(model),
+        "--tool-call-parser": model.tool_parser,
         "--override-generation-config": json.dumps(sampling) if sampling else None,
         "--speculative-config": _speculation(model, bundle),
     }
     if model.kind in VECTOR_KINDS:
         values["--runner"] = "pooling"
-    if model.nodes and "--pipeline-parallel-size" not in extra:
+    if model.nodes and "--pipeline-parallel-size" not in extra and "--data-parallel-size" not in extra:
         values["--tensor-parallel-size"] = len(model.nodes)
     words = [*pairs(values), "--enable-prompt-tokens-details", "--enable-tokenizer-info-endpoint"]
-    flags = Flags(words, canonical, model.label).then(*extra.words)
-    flags = flags.with_json(KWARGS, _template_kwargs(model, extra.json(KWARGS)))
+    words += ["--enable-auto-tool-choice"] * bool(model.tool_parser)
+    flags = Flags(words, canonical, model.label).then(*extra.words).folded()
+    flags = flags.with_json(KWARGS, _template_kwargs(model, flags.json(KWARGS)))
     knobs = knobs_of(model, flags)
     require_nothink_is_off(model, knobs.reasoning)
     if knobs.reasoning_budget is not None and "--reasoning-parser" not in flags:
@@ -132,6 +160,8 @@ def _template_kwargs(model: Model, users: dict[str, Any]) -> dict[str, Any]:
 
 def with_memory(flags: Flags, allowance: Allowance | None) -> Flags:
     """Add the KV bytes and the utilisation. vLLM checks the second against free memory even given the first."""
+    if UTILISATION in flags:  # the bytes would overrule it
+        return flags
     kv_bytes: object = "<from the fit>"
     utilisation = kv_bytes
     if allowance:
@@ -140,7 +170,7 @@ def with_memory(flags: Flags, allowance: Allowance | None) -> Flags:
         kv_bytes = math.ceil(((sizing.kv_mib or 0) + (sizing.state_mib or 0)) * MIB / cards) or None
         percent = math.ceil(100 * sizing.need_mib / cards / allowance.pool_total_mib)
         utilisation = f"{min(percent, 97) / 100:.2f}"
-    planned = {"--kv-cache-memory-bytes": kv_bytes, "--gpu-memory-utilization": utilisation}
+    planned = {KV_BYTES: kv_bytes, UTILISATION: utilisation}
     return flags.then(*pairs({name: value for name, value in planned.items() if name not in flags}))
 
 

@@ -1,26 +1,29 @@
 """vLLM, as the rest of the package sees an engine."""
 
+import os
+import re
+from pathlib import Path
+
 from msgspec.structs import replace
 
 from orchestrator.engines.base import NO_CARDS, Engine
-from orchestrator.engines.flags import paths_read, require_speculation_method, wanted_draft, wanted_weights
+from orchestrator.engines.flags import paths_of, require_speculation_method, wanted_draft, wanted_weights
 from orchestrator.engines.knobs import Knobs
-from orchestrator.engines.launchers.command import Invocation, Rank
+from orchestrator.engines.launchers.command import Invocation
 from orchestrator.engines.pins.store import Installation
 from orchestrator.engines.sizing import Allowance, Sizing
 from orchestrator.engines.tuning import SPEED, Tunable, cache_of, speculation
 from orchestrator.engines.vllm import argv, install, log, nodes, sizing
+from orchestrator.engines.vllm.ranks import ranks_of
 from orchestrator.errors import BadInput
-from orchestrator.host.box import Box
+from orchestrator.host.box import Box, this_box
 from orchestrator.progress import Progress
-from orchestrator.settings import is_secret
 from orchestrator.weights.files import Bundle, Weights
 from orchestrator.weights.locate import AskHub, Wanted, locate
 from orchestrator.weights.store import fetch_missing
 
-_QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-# Without these vLLM probes a public address to learn its own, and opens its inner sockets on that.
-_ONE_BOX = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_LOOPBACK_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+_CACHES = (".cache/vllm", ".cache/flashinfer", ".triton", ".nv")
+_NAME_NO_FILE = ("--served-model-name", "--download-dir", "--allowed-local-media-path")
 _BATCHES = (8192, 2048)
 
 
@@ -42,6 +45,7 @@ class Vllm(Engine):
     recognises_log = staticmethod(log.recognises)
 
     def resolve_knobs(self) -> Knobs:
+        nodes.require_listed(self.model)
         return argv.knobs_of(self.model, argv.serve_flags(self.model))
 
     def installed(self) -> Installation | None:
@@ -66,7 +70,8 @@ class Vllm(Engine):
         return Bundle(*(fetch_missing(part, progress) for part in bundle.parts))
 
     def size(self, bundle: Bundle, installation: Installation | None, box: Box = NO_CARDS) -> Sizing:
-        return sizing.size(self.model, bundle, argv.serve_flags(self.model, bundle))
+        box = this_box() if box is NO_CARDS else box  # its defaults, and a share of a device, depend on one
+        return sizing.size(self.model, bundle, argv.serve_flags(self.model, bundle), box)
 
     def invocation(
         self, bundle: Bundle | None, installation: Installation | None, allowance: Allowance | None
@@ -81,34 +86,21 @@ class Vllm(Engine):
                 arguments += ["--master-addr", nodes.head_address(model)]
         key_variables = {self.key_variable: model.api_key_env} if model.api_key_env else {}
         budget, warnings = knobs.reasoning_budget, []
-        if "--gpu-memory-utilization" in flags:
-            warnings.append("extra_args sets the memory utilisation, so vLLM's start-up check is not the fit's")
         if key_variables and knobs.host != "127.0.0.1":
             warnings.append("vLLM's key guards only /v1: /invocations and /metrics stay open")
         return Invocation(
-            program="vllm",
-            ranks=self._ranks(arguments, tuple(key_variables)),
-            reads=paths_read(model, bundle, knobs.template_file),
+            server=install.SERVER,
+            ranks=ranks_of(model, arguments, tuple(key_variables), installation, allowance),
+            folder=model.folder,
+            reads=paths_of(*bundle.parts) if bundle else [],
+            named_files=self.named_files(),
+            caches=_CACHES,
             tuning=flags.tuning("--served-model-name"),
             unset=(self.key_variable,),
             key_variables=key_variables,
             request_fields={} if budget is None else {"thinking_token_budget": budget},
             warnings=warnings,
         )
-
-    def _ranks(self, arguments: list[str], key_names: tuple[str, ...]) -> list[Rank]:
-        model, env = self.model, dict(_QUIET)
-        if (model.threads or 0) > 0:
-            env["OMP_NUM_THREADS"] = str(model.threads)
-        if not model.nodes:
-            return [Rank(arguments, env | _ONE_BOX | model.env, key_names)]
-        head_env = env | {"VLLM_HOST_IP": nodes.head_address(model)} | model.env
-        ranks = [Rank([*arguments, "--node-rank", "0"], head_env, key_names)]
-        # Another node's variables travel on a command line, so secrets stay behind. It loads local files only.
-        other_env = {name: value for name, value in (env | model.env).items() if not is_secret(name)}
-        for index in range(1, len(model.nodes)):
-            ranks.append(Rank([*arguments, "--node-rank", str(index), "--headless"], other_env, ("VLLM_HOST_IP",)))
-        return ranks
 
     def check_flags(self, installation: Installation) -> None:
         """vLLM parses its flags before it loads anything, so only the speculation method is checked ahead."""
@@ -130,6 +122,21 @@ class Vllm(Engine):
     def check_peers(self, bundle: Bundle, installation: Installation, sizing: Sizing) -> None:
         if self.model.nodes:
             nodes.check(self.model, bundle, installation, sizing)
+
+    def tools_needed(self, installation: Installation | None) -> dict[str, bool]:
+        return install.tools_needed(installation)
+
+    def named_files(self) -> list[Path]:
+        """A chat template, a parser's plug-in, an adapter's folder."""
+        words = (word for flag in argv.serve_flags(self.model).without(*_NAME_NO_FILE).items for word in flag.words)
+        texts = (word.rpartition("=")[2] for word in words)
+        paths = (self.model.folder / text for text in texts if re.search(r"\w[./]|[./]\w", text))
+        return [path for path in paths if os.path.exists(path)]  # noqa: PTH110 - Path's raises on a long name
+
+    def promised_context(self, knobs: Knobs, sizing: Sizing) -> int | None:
+        if argv.fits_its_own_context(argv.serve_flags(self.model)):
+            return None
+        return super().promised_context(knobs, sizing)
 
     def speculation_methods(self, installation: Installation) -> list[str] | None:
         source = install.speculative_source(installation)

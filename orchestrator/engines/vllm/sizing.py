@@ -1,132 +1,141 @@
 """What vLLM needs on each node, from config.json and the sizes of the safetensors files.
 
-vLLM has no dry run. The KV figure is nonetheless what it allocates, because we pass that figure to it.
+vLLM has no dry run. The KV figure is nonetheless what it allocates, because we pass that figure to it. Where the user
+gives it a share of the device instead, that share is the need, and the pool is what the rest leaves of it.
 """
 
-from typing import Any
+import math
 
 from msgspec.structs import replace
 
 from orchestrator.engines.flags import Flags
 from orchestrator.engines.sizing import Sizing, span_of
-from orchestrator.engines.vllm.argv import human_number
+from orchestrator.engines.vllm import checkpoint
+from orchestrator.engines.vllm.argv import KV_BYTES, UTILISATION, fits_its_own_context, human_number, utilisation_of
+from orchestrator.engines.vllm.demand import Demand, demand_of, value_bytes
+from orchestrator.engines.vllm.layers import Config
 from orchestrator.errors import BadInput
+from orchestrator.host.box import Box
 from orchestrator.registry.schema import Model
-from orchestrator.units import MIB, round_up
-from orchestrator.weights.files import Bundle, Weights
-from orchestrator.weights.read import read_json
+from orchestrator.units import MIB, format_mib
+from orchestrator.weights.files import Bundle
 
-# Allowances, not measurements: Python, torch and the device context; then CUDA graphs (0.7 to 1.7 GiB in public logs).
-_RUNTIME_MIB, _GRAPHS_MIB = 3072, 2048
+# Allowances, not measurements: Python, torch and the device context; CUDA graphs (0.7 to 1.7 GiB in public logs);
+# and an image or audio encoder's own pass.
+_RUNTIME_MIB, _GRAPHS_MIB, _ENCODER_MIB = 3072, 2048, 2048
 _DEFAULT_BATCH_TOKENS = 8192
-_BLOCK_TOKENS, _HYBRID_BLOCK_TOKENS = 128, 8448  # at least the largest block seen for each kind of model
-_OLD_NAMES = {
-    "num_hidden_layers": "n_layer",
-    "num_attention_heads": "n_head",
-    "hidden_size": "n_embd",
-    "max_position_embeddings": "n_positions",
-}
+_LEFT_FREE_SHARE = 1 / 16  # of a device that `--max-model-len auto` fills, beyond the entry's floor
+_LEAST_CTX = 1024
 
 
-def size(model: Model, bundle: Bundle, flags: Flags) -> Sizing:
-    config = _text_config(bundle.main)
+def size(model: Model, bundle: Bundle, flags: Flags, box: Box) -> Sizing:
+    config = checkpoint.text_config(bundle.main, flags.json("--hf-overrides"))
+    draft = checkpoint.text_config(bundle.draft, {}) if bundle.draft else None
+    cards = max(_ranks(flags, "tensor", "pipeline", "data") // max(len(model.nodes), 1), 1)
+    card = _beside_the_pool(model, bundle, config, flags)
+    demand = demand_of(config, draft, flags, box) if card.ctx_size else None
+    pool_mib = _pool_mib(card, demand, flags, box)
+    if pool_mib is None:
+        card = replace(card, unknowns=(f"the KV cache (give {KV_BYTES} or {UTILISATION} in extra_args)",))
+    else:
+        card = _with_pool(card, pool_mib, demand, flags)
+    card = replace(card, shortfall=card.shortfall or _refusal_at_start(flags, box))
+    return card.placed({f"GPU{index}": card.parts for index in range(cards)})
+
+
+def _ranks(flags: Flags, *kinds: str) -> int:
+    return math.prod(flags.number(f"--{kind}-parallel-size") or 1 for kind in kinds)
+
+
+def _beside_the_pool(model: Model, bundle: Bundle, config: Config, flags: Flags) -> Sizing:
+    """For one card."""
     native = config.get("max_position_embeddings")
-    asked = flags.number("--max-model-len", human_number) or 0
-    ctx_size = asked if asked > 0 else native
-    slots = flags.number("--max-num-seqs") or 1
-    may_exceed = config.get("rope_scaling") or "--hf-overrides" in flags or "VLLM_ALLOW_LONG_MAX_MODEL_LEN" in model.env
-    if native and asked > native and not may_exceed:
-        message = f"{model.label} asks for a context of {asked:,}, and the model has {native:,}."
-        raise BadInput("context_above_model_limit", message, f"Set ctx_size to {native} or less.")
-
-    nodes = max(len(model.nodes), 1)
-    tensor_ranks = flags.number("--tensor-parallel-size") or 1
-    ranks = tensor_ranks * (flags.number("--pipeline-parallel-size") or 1)
-    cards = max(ranks // nodes, 1)
-    kv_bytes, state_bytes = _cache_bytes(config, flags, ctx_size, tensor_ranks)
-    if kv_bytes is not None:
-        if bundle.draft:  # its layers live in the same pool
-            kv_bytes += _cache_bytes(_text_config(bundle.draft), flags, ctx_size, tensor_ranks)[0] or 0
-        kv_bytes, state_bytes = (part * slots * tensor_ranks / ranks for part in (kv_bytes, state_bytes))
-    if given := flags.number("--kv-cache-memory-bytes", human_number):
-        kv_bytes, state_bytes = given, 0
-
-    weights_bytes = _weights_bytes(bundle.main, flags)
-    activations = 4 * config.get("intermediate_size", 0) + 16 * config.get("hidden_size", 0)
     batch_tokens = flags.number("--max-num-batched-tokens", human_number) or _DEFAULT_BATCH_TOKENS
-    activations *= batch_tokens * 2
-    runtime_mib = _RUNTIME_MIB + activations / MIB
+    activations = 4 * _width(config, "intermediate_size") + 16 * _width(config, "hidden_size")
+    runtime_mib = _RUNTIME_MIB + activations * batch_tokens * 2 / MIB
     if "--enforce-eager" not in flags:
         runtime_mib += _GRAPHS_MIB
+    has_an_encoder = checkpoint.has_an_encoder(config) and "--language-model-only" not in flags
     has_experts = any("expert" in key and value for key, value in config.items())
-    sizing = Sizing(
+    weights_bytes = checkpoint.weights_bytes(bundle.main, value_bytes(flags))
+    return Sizing(
         method="formula",
-        weights_mib=weights_bytes / nodes / MIB,
-        state_mib=state_bytes * cards / MIB,
-        compute_mib=runtime_mib * cards,
-        draft_mib=_weights_bytes(bundle.draft, flags) / MIB if bundle.draft else 0,
+        weights_mib=weights_bytes / _ranks(flags, "tensor", "pipeline") / MIB,
+        state_mib=0,
+        compute_mib=runtime_mib,
+        projector_mib=_ENCODER_MIB if has_an_encoder else 0,
+        draft_mib=checkpoint.weights_bytes(bundle.draft, value_bytes(flags)) / MIB if bundle.draft else 0,
         floor_mib=model.memory_floor_mib,
-        ctx_size=ctx_size,
+        ctx_size=_context(model, config, flags),
         native_ctx=native,
         active_bytes=None if has_experts else round(weights_bytes),
         span_tokens=span_of(batch_tokens, config.get("sliding_window"), native),
+        has_one_pool=True,
     )
-    if kv_bytes is None:
-        sizing = replace(sizing, unknowns=("the KV cache (give --kv-cache-memory-bytes in extra_args)",))
-    else:
-        sizing = replace(sizing, kv_mib=kv_bytes * cards / MIB)
-    each_card = {part: mib / cards for part, mib in sizing.parts.items()}
-    return sizing.placed({f"GPU{index}": each_card for index in range(cards)})
 
 
-def _text_config(weights: Weights) -> dict[str, Any]:
-    whole = read_json(weights, "config.json")
-    config = whole | (whole.get("text_config") or {})
-    return {new: config[old] for new, old in _OLD_NAMES.items() if old in config} | config
+def _width(config: Config, key: str) -> int:
+    """Some models give one for each layer."""
+    width = config.get(key) or 0
+    return int(max(width) if isinstance(width, list) else width)
 
 
-def _value_bytes(flags: Flags) -> int:
-    return 4 if flags.get("--dtype") in ("float32", "float") else 2
+def _context(model: Model, config: Config, flags: Flags) -> int | None:
+    native, asked = config.get("max_position_embeddings"), flags.number("--max-model-len", human_number) or 0
+    is_scaled = config.get("rope_scaling") or (config.get("rope_parameters") or {}).get("factor")
+    may_exceed = is_scaled or "--hf-overrides" in flags or "VLLM_ALLOW_LONG_MAX_MODEL_LEN" in model.env
+    if native and asked > native and not may_exceed:
+        message = f"{model.label} asks for a context of {asked:,}, and the model has {native:,}."
+        raise BadInput("context_above_model_limit", message, f"Set ctx_size to {native} or less.")
+    return asked if asked > 0 else native
 
 
-def _weights_bytes(weights: Weights, flags: Flags) -> float:
-    index = read_json(weights, "model.safetensors.index.json")
-    used = set((index.get("weight_map") or {}).values())
-    sizes = {file.name: file.size_bytes for file in weights.files if file.name.endswith(".safetensors")}
-    for name in sorted(used - sizes.keys()):
-        raise BadInput("missing_shard", f"{weights.label} lacks the shard {name}.", "Use a revision that has it.")
-    config = _text_config(weights)
-    stored_as = config.get("dtype") or config.get("torch_dtype")
-    stored_bytes = sum(sizes[name] for name in used or sizes)
-    if stored_as in ("bfloat16", "float16"):  # --dtype may widen them
-        return stored_bytes * _value_bytes(flags) // 2
-    return stored_bytes
+def _pool_mib(card: Sizing, demand: Demand | None, flags: Flags, box: Box) -> float | None:
+    if given := flags.number(KV_BYTES, human_number):
+        return given / MIB
+    if utilisation := utilisation_of(flags):
+        return max(utilisation * box.smallest_device_mib - card.need_mib, 0)
+    if not (demand and card.ctx_size):
+        return None
+    planned_mib = demand.planned_bytes(card.ctx_size, flags.number("--max-num-seqs") or 1) / MIB
+    if not fits_its_own_context(flags):
+        return planned_mib
+    room_mib = _available_mib(box) - card.need_mib - card.floor_mib - _LEFT_FREE_SHARE * box.smallest_device_mib
+    return min(planned_mib, max(room_mib, demand.planned_bytes(_LEAST_CTX, 1) / MIB))
 
 
-def _cache_bytes(config: dict[str, Any], flags: Flags, ctx_size: int | None, ranks: int) -> tuple[float | None, float]:
-    """KV and recurrent state for one sequence on one tensor rank. Sliding layers count as full, which errs high."""
-    if not ctx_size or any("mamba" in key or "compress_ratios" in key for key in config):
-        return None, 0
-    try:
-        layers = config["num_hidden_layers"]
-        if kinds := config.get("layer_types"):
-            linear = kinds.count("linear_attention")
-        else:
-            linear = layers - layers // config.get("full_attention_interval", 1)
-        if rank := config.get("kv_lora_rank"):
-            values = rank + config["qk_rope_head_dim"]
-        else:
-            heads = config["num_attention_heads"]
-            head_size = config.get("head_dim") or config["hidden_size"] // heads
-            values = 2 * max((config.get("num_key_value_heads") or heads) // ranks, 1) * head_size
-        state = 0
-        if linear:
-            width = config["linear_num_value_heads"] * config["linear_value_head_dim"]
-            state = linear * width * (config["linear_key_head_dim"] + 3 * config["linear_conv_kernel_dim"]) * 4
-    except (KeyError, TypeError, ZeroDivisionError):
-        return None, 0
-    kv_type = flags.get("--kv-cache-dtype") or "auto"
-    value_bytes = 1 if kv_type.startswith(("fp8", "int8", "nvfp4")) else _value_bytes(flags)
-    block = _HYBRID_BLOCK_TOKENS if linear else _BLOCK_TOKENS
-    tokens = round_up(ctx_size, block) + block  # vLLM keeps one block for itself
-    return (layers - linear) * values * value_bytes * tokens, 2 * state / ranks  # a live state and a cached one
+def _with_pool(card: Sizing, pool_mib: float, demand: Demand | None, flags: Flags) -> Sizing:
+    given = next((flag for flag in (KV_BYTES, UTILISATION) if flag in flags), None)
+    under = f"at {given} {flags.get(given)}" if given else "on this box"
+    card = replace(card, kv_mib=pool_mib)
+    if not pool_mib:
+        return replace(card, shortfall=f"has no room for a KV pool {under}")
+    if not (demand and card.ctx_size):
+        return replace(card, notes=("how many requests its KV pool holds is not known for this kind of model",))
+    ctx_size = card.ctx_size
+    if fits_its_own_context(flags):
+        ctx_size = max(demand.longest_in(pool_mib * MIB, ctx_size), min(_LEAST_CTX, ctx_size))
+    request = demand.of_a_request(ctx_size)
+    requests = round(pool_mib * MIB / request.total_bytes, 2)
+    state_mib = pool_mib * request.state_bytes / request.total_bytes
+    card = replace(card, kv_mib=pool_mib - state_mib, state_mib=state_mib, ctx_size=ctx_size, pool_requests=requests)
+    needed_mib = demand.to_start_bytes(ctx_size) / MIB
+    pool = f"a KV pool of {format_mib(pool_mib)}"
+    if needed_mib > pool_mib and given != KV_BYTES:  # the formula errs high, so the user's own figure has its chance
+        shortfall = f"has {pool} {under}, and a request of {ctx_size:,} tokens needs {format_mib(needed_mib)}"
+        return replace(card, shortfall=shortfall)
+    if given or fits_its_own_context(flags):
+        return replace(card, notes=(f"{under} {pool} holds about {requests:.1f} requests of {ctx_size:,} tokens",))
+    return card
+
+
+def _refusal_at_start(flags: Flags, box: Box) -> str | None:
+    """vLLM holds free memory to the utilisation even when it is told the size of its pool."""
+    wanted_mib = (utilisation_of(flags) or 0) * box.smallest_device_mib
+    if KV_BYTES in flags and wanted_mib > _available_mib(box):
+        return f"starts only with {format_mib(wanted_mib)} free, at {UTILISATION} {flags.get(UTILISATION)}"
+    return None
+
+
+def _available_mib(box: Box) -> float:
+    return min(pool.available_mib for pool in box.cards or [box.main_pool])

@@ -1,0 +1,119 @@
+"""Our own containers. Each is labelled with its user and with the process that owns it, and is removed by its id."""
+
+import os
+import re
+import secrets
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+from orchestrator.errors import Failure
+from orchestrator.host import processes, tools
+from orchestrator.host.processes import ProcessId
+
+RUNTIME_FAILED = 125  # the exit code of `run` when the fault is the runtime's, and not the program's
+_PREFIX = "orchestrator-"
+_USER, _OWNER = "llm-orchestrator.user", "llm-orchestrator.owner"
+_NAME_AND_OWNER = '{{.Name}} {{index .Config.Labels "' + _OWNER + '"}}'
+_REMOVAL_S = 120  # freeing 100 GB can take a while
+
+
+class Container(Struct, frozen=True):
+    """It is named before it exists, so that it can be found whenever its client dies."""
+
+    runtime: str
+    name: str
+
+    @classmethod
+    def new(cls, runtime: str) -> "Container":
+        return cls(runtime, _PREFIX + secrets.token_hex(6))
+
+    def claim(self, run_argv: list[str]) -> list[str]:
+        """The same `run` command, making a container that belongs to this process."""
+        me = processes.this_process()
+        labels = ["--label", f"{_USER}={_this_user()}", "--label", f"{_OWNER}={me.pid}/{me.started}"]
+        return [*run_argv[:2], "--name", self.name, *labels, *run_argv[2:]]
+
+    def first_process(self) -> tuple[bool, ProcessId | None]:
+        """Whether it runs, and its first process. That is None where containers run in a virtual machine."""
+        with suppress(Failure, ValueError):
+            container_id, pid = _field(self.runtime, self.name, "{{.Id}} {{.State.Pid}}").split()
+            if int(pid):
+                return True, processes.identify(int(pid)) if _is_inside(int(pid), container_id) else None
+        return False, None
+
+    def sockets(self) -> set[int] | None:
+        """The inodes of its sockets, for when its processes are another user's. None if the image cannot say."""
+        with suppress(Failure):
+            listing = ask_runtime(self.runtime, "exec", self.name, "sh", "-c", "ls -l /proc/[0-9]*/fd; true")
+            return {int(inode) for inode in re.findall(r"socket:\[(\d+)\]", listing)} or None
+        return None
+
+    def remove(self) -> bool:
+        """Returns once it is gone, or False if it cannot be removed."""
+        return _remove(self.runtime, self.name)
+
+
+def remove_abandoned(runtime: str) -> None:
+    """Remove this user's containers whose owners have died."""
+    with suppress(Failure):
+        for container_id in _ids(runtime, _PREFIX):
+            with suppress(Failure, ValueError):  # it has just gone
+                name, owner = _field(runtime, container_id, _NAME_AND_OWNER).split()
+                pid, _, started = owner.partition("/")
+                is_ours = re.fullmatch(rf"/?{_PREFIX}[0-9a-f]{{12}}", name)
+                if is_ours and not ProcessId(int(pid), started).alive:
+                    _remove(runtime, name.lstrip("/"))
+
+
+def ask_runtime(runtime: str, *arguments: str) -> str:
+    output = tools.capture([runtime, *arguments])
+    if output.exit_code:
+        raise runtime_failure(runtime, output.last_line)
+    return output.stdout
+
+
+def runtime_failure(runtime: str, said: str | None, log: Path | None = None) -> Failure:
+    hint = f"Check that `{runtime} ps` works for your user, and the engine's container_args and mounts."
+    return Failure("runtime_failed", f"{runtime} failed.", hint, said=said, log=log)
+
+
+def _remove(runtime: str, name: str) -> bool:
+    def is_gone() -> bool:
+        found = _ids(runtime, name)
+        if found:
+            tools.capture([runtime, "kill", *found])  # podman's `rm --force` would first wait ten seconds
+            tools.capture([runtime, "rm", "--force", "--volumes", *found], timeout_s=_REMOVAL_S)
+        return not found
+
+    with suppress(Failure):
+        return processes.wait_until(is_gone, _REMOVAL_S, interval_s=0.1)
+    return False
+
+
+def _ids(runtime: str, name: str) -> list[str]:
+    """A label alone is not enough: an image that is committed from one of ours hands its labels on."""
+    filters = "--filter", f"label={_USER}={_this_user()}", "--filter", f"name={name}"
+    return ask_runtime(runtime, "ps", "--all", "--quiet", "--no-trunc", *filters).split()
+
+
+def _field(runtime: str, container: str, template: str) -> str:
+    return ask_runtime(runtime, "container", "inspect", "--format", template, container)
+
+
+def _this_user() -> str:
+    """Others may share the daemon, from places where the same pid is another process."""
+    with suppress(OSError):
+        me = Path("/proc/self")
+        return f"{me.stat().st_uid}@{socket.gethostname()}/{(me / 'ns/pid').stat().st_ino}"
+    return f"{Path.home().name}@{socket.gethostname()}"
+
+
+def _is_inside(pid: int, container_id: str) -> bool:
+    for name in ("cgroup", "mountinfo"):
+        with suppress(OSError):
+            if os.fsencode(container_id) in Path(f"/proc/{pid}/{name}").read_bytes():
+                return True
+    return False
