@@ -193,8 +193,10 @@ def test_two_nodes_answer_and_are_gone_when_a_rank_is_killed(two_nodes, twelve_h
 @pytest.mark.containers
 def test_two_nodes_answer_in_containers_and_are_gone_when_the_link_drops(podman, two_nodes, twelve_heads):
     (two_nodes.path / "login").write_text("".join(f"export {name}={path}\n" for name, path in podman.env.items()))
-    # vLLM takes two nodes with one address for one machine, and has them share memory.
-    two_nodes.engine("vllm", **podman.vllm("localhost/vllm", BIN_DIR), container_args=["--ipc=host"])
+    two_nodes.engine("vllm", **podman.vllm("localhost/vllm", BIN_DIR))
+    # vLLM takes two nodes with one address for one machine, and would have them share memory.
+    second = two_nodes.tables["models"]["v"]["nodes"][1]
+    two_nodes.model("v", node_env={second: {"VLLM_HOST_IP": "127.0.0.2"}})
     serve_on_two_nodes(two_nodes, twelve_heads)
     assert len(podman.containers()) == 3  # with the bystander
     for login in psutil.Process(two_nodes.sshd_pid).children(recursive=True):
