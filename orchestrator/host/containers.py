@@ -18,6 +18,7 @@ _PREFIX = "orchestrator-"
 _USER, _OWNER = "llm-orchestrator.user", "llm-orchestrator.owner"
 _NAME_AND_OWNER = '{{.Name}} {{index .Config.Labels "' + _OWNER + '"}}'
 _REMOVAL_S = 120  # freeing 100 GB can take a while
+_MONITOR_GRACE_S = 3
 
 
 class Container(Struct, frozen=True):
@@ -89,8 +90,16 @@ def _remove(runtime: str, name: str) -> bool:
         return not found
 
     with suppress(Failure):
-        return processes.wait_until(is_gone, _REMOVAL_S, interval_s=0.1)
+        return processes.wait_until(is_gone, _REMOVAL_S, interval_s=0.1) and _end_monitor(name)
     return False
+
+
+def _end_monitor(name: str) -> bool:
+    """A podman client that dies while it creates a container leaves conmon waiting on one that podman has forgotten."""
+    monitors = list(processes.running_with("-n", name))
+    if processes.wait_until(lambda: not processes.family(monitors), _MONITOR_GRACE_S):
+        return True
+    return processes.end_all(lambda: processes.family(monitors), grace_s=0)
 
 
 def _ids(runtime: str, name: str) -> list[str]:

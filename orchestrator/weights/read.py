@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Generator
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -41,6 +41,21 @@ def read_json(weights: Weights, name: str) -> dict[str, Any]:
         raise BadInput("bad_config", f"{name} of {weights.label} is not a JSON object.", "Download it again.")
     _remember(weights, file, data)
     return found
+
+
+def require_whole_safetensors(path: Path) -> None:
+    """Refuse a file on this disk that is shorter than its header says, or that is git-lfs's stand-in for one."""
+    stated_bytes = 0
+    with suppress(OSError, ValueError, AttributeError, LookupError, TypeError), path.open("rb") as file:
+        start = file.read(8)
+        header_bytes = int.from_bytes(start, "little")
+        if start == b"version ":
+            stated_bytes = header_bytes
+        elif header_bytes <= MAX_HEADER_BYTES:
+            tensors = json.loads(file.read(header_bytes)).values()
+            stated_bytes = 8 + header_bytes + max(one["data_offsets"][1] for one in tensors if "data_offsets" in one)
+    if stated_bytes and stated_bytes > path.stat().st_size:
+        raise BadInput("missing_shard", f"{path} is not whole.", "Download it again; in a clone, run `git lfs pull`.")
 
 
 def _modified_ns(weights: Weights, file: WeightFile) -> int:

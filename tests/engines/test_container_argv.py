@@ -176,3 +176,17 @@ def test_privilege_is_the_entrys_to_ask_for(entry):
     argv = entry.json("show", "m")["argv"]
     assert {"--privileged", "--ipc=host", f"{Path.home()}:{Path.home()}:ro"} <= set(argv)
     assert "--shm-size" not in argv
+
+
+@pytest.mark.parametrize("argument", ["-eHF_TOKEN=abc", "--rm=false"])
+def test_a_refused_flag_is_refused_in_another_spelling(project, argument):
+    project.engine("box", image="llama", container_args=[argument])
+    project.model("m", engine="box", file="m.gguf")
+    assert project.error("show", "m", code=2)["cause"] == "bad_engine"
+
+
+def test_a_file_of_variables_counts_in_the_fit(project):
+    (project.path / "variables").write_text("# the context\nLLAMA_ARG_CTX_SIZE=50000\n")
+    project.engine("box", image="llama", container_args=["--env-file", "variables"])
+    project.model("m", engine="box", file="m.gguf")
+    assert project.target("m").knobs.ctx_size == 50000

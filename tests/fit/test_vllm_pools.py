@@ -142,3 +142,36 @@ def test_a_layout_that_is_not_known_is_unknown_unless_it_is_given_its_share(proj
     found = fit_of(project, MINIMAX_M2 | more, "--gpu-memory-utilization 0.5")
     assert found["verdict"] == "fits"
     assert found["pool_requests"] is None
+
+
+@pytest.mark.parametrize(
+    ("flags", "verdict", "reason"),
+    [
+        ("--kv-cache-memory-bytes 1G", "no", "a request of 262,144 tokens needs"),
+        ("-tp 2", "no", "split over 2 GPUs, and this box has 1"),
+        ("--tensor-parallel 5", "no", "24 attention heads"),
+        ("--gpu-memory-util 0.99", "no", ""),
+        ("--num-gpu-blocks-override 100000", "unknown", "--num-gpu-blocks-override"),
+        ("--config flags.yaml", "unknown", "--config"),
+        ("--enable-lora", "unknown", "adapters"),
+    ],
+)
+def test_what_would_not_start_or_is_not_sized_never_fits(project, flags, verdict, reason):
+    found = fit_of(project, QWEN_27B, flags, n_parallel=1)
+    assert found["verdict"] == verdict
+    assert reason in f"{found['shortfall']} {found['unknowns']}"
+
+
+def test_it_is_placed_on_the_planned_card_that_it_chooses(project):
+    fit_of(project, QWEN_27B, "", ctx_size=8192, env={"CUDA_VISIBLE_DEVICES": "1"})
+    assert project.json("fit", "m", "--gpu", "80GiB", "--gpu", "4GiB", code=1)["pools"][0]["name"] == "GPU1"
+    assert project.json("fit", "m", "--gpu", "4GiB", "--gpu", "80GiB")["verdict"] == "fits"
+
+
+@pytest.mark.parametrize("cut", ["by a download", "by git-lfs"])
+def test_weights_that_are_not_whole_get_no_verdict(project, cut):
+    fit_of(project, QWEN_27B, "", ctx_size=8192)
+    header = json.dumps({"__metadata__": {}, "w": {"data_offsets": [0, 4096]}}).encode()
+    short = len(header).to_bytes(8, "little") + header + bytes(4095)
+    (project.path / "m/model.safetensors").write_bytes(short if cut == "by a download" else b"version 1\noid sha256:0")
+    assert project.error("fit", "m", "--box", "gb10", code=2)["cause"] == "missing_shard"

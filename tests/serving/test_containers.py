@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -217,3 +218,19 @@ def test_a_trial_and_a_bisection_take_images(boxed, tiny, podman):
     planned = boxed.json("trial", "tiny-nothink", "--vary", "image=localhost/llama:2,localhost/llama:3", "--dry-run")
     assert [load["set"] for load in planned["loads"] if load["set"]] == [{"image": "localhost/llama:2"}]
     assert list(planned["not_loaded"]) == ["image=localhost/llama:3"]
+
+
+def test_a_client_that_dies_while_it_creates_its_container_leaves_no_process(project, podman):
+    slow = project.path / "slow-runc"
+    pause = 'case " $* " in *" create "*) : >"$0.created"; sleep 1;; esac'
+    slow.write_text(f'#!/bin/sh\n{shutil.which("runc")} "$@" || exit\n{pause}\n')
+    slow.chmod(0o755)
+    settings = Path(podman.env["CONTAINERS_CONF"])
+    settings.write_text(f'{settings.read_text()}[engine.runtimes]\nrunc = ["{slow}"]\n')
+    container = Container.new("podman")
+    argv = ["podman", "run", "--rm", "--network=none", "localhost/bystander:1", "sleep", "9"]
+    with subprocess.Popen(container.claim(argv), cwd=project.path) as client:
+        assert wait_until(Path(f"{slow}.created").exists, 30)
+        client.kill()
+    assert container.remove()
+    assert wait_until(lambda: not project.processes(), 10), project.processes()

@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Sequence
 from string import digits
 
+from orchestrator.engines.chosen_cards import CHOOSES_DEVICES, variables_that_choose
 from orchestrator.engines.flags import Flags
 from orchestrator.engines.launchers.placement import answer_of
 from orchestrator.engines.llama_cpp.argv import gpu_layers_of
@@ -16,11 +16,6 @@ from orchestrator.registry.schema import Model
 
 ALL_CARDS = "Meta()"  # under -sm tensor the cards are one device
 _LISTED = re.compile(r"^ +(\w+): (.*) \((\d+) MiB, (\d+) MiB free\)\s*$", re.MULTILINE)
-_CHOOSES_DEVICES = {
-    "CUDA": ("CUDA_VISIBLE_DEVICES",),
-    "ROCm": ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
-    "Vulkan": ("GGML_VK_VISIBLE_DEVICES",),
-}
 _CHOOSES_VULKAN = ("GGML_VK_VISIBLE_DEVICES", "VK_ICD_FILENAMES", "VK_DRIVER_FILES")
 _GPU_BACK_ENDS = ("cuda", "vk", "metal", "sycl", "opencl")  # HIP and MUSA builds have CUDA's names
 
@@ -58,25 +53,11 @@ def _unfiltered_name(name: str, env: dict[str, str]) -> str:
     """What a device is called when no variable chooses among them: under "1", Vulkan0 is Vulkan1."""
     back_end = name.rstrip(digits)
     index = name.removeprefix(back_end)
-    for variable in _CHOOSES_DEVICES.get(back_end, ()):
+    for variable in CHOOSES_DEVICES.get(back_end, ()):
         chosen = re.findall(r"[\w-]+", env.get(variable, ""))
         if index.isdecimal() and int(index) < len(chosen) == len(set(chosen)):
             index = chosen[int(index)]
     return back_end + index
-
-
-def chosen_cards(model: Model, cards: Sequence[Pool]) -> list[Pool]:
-    """The planned cards that the entry's variables choose by number. One that names none is about another machine."""
-    by_index = {str(index): card for index, card in enumerate(cards)}
-    for variable in _variables_that_choose(model):
-        words = dict.fromkeys(word.strip() for word in model.env[variable].split(","))
-        if chosen := [by_index[word] for word in words if word in by_index]:
-            return chosen
-    return list(cards)
-
-
-def _variables_that_choose(model: Model) -> list[str]:
-    return [name for names in _CHOOSES_DEVICES.values() for name in names if name in model.env]
 
 
 def expects_gpu(model: Model, flags: Flags, installation: Installation) -> bool:
@@ -84,7 +65,7 @@ def expects_gpu(model: Model, flags: Flags, installation: Installation) -> bool:
         return False
     if gpu_layers_of(flags):
         return True
-    variables = _variables_that_choose(model)
+    variables = variables_that_choose(model)
     if variables and all(model.env[name].strip() in ("", "-1") for name in variables):
         return False
     if any(name in model.env for name in _CHOOSES_VULKAN):  # which some CPU builds can use too

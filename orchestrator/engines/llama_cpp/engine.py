@@ -6,6 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from orchestrator.engines.base import NO_CARDS, Engine
+from orchestrator.engines.chosen_cards import as_it_sees
 from orchestrator.engines.flags import Flags, paths_of, user_flags, wanted_draft, wanted_weights
 from orchestrator.engines.knobs import Knobs
 from orchestrator.engines.launchers.command import Invocation, Rank
@@ -120,7 +121,7 @@ class LlamaCpp(Engine):
     def size(self, bundle: Bundle, installation: Installation | None, box: Box = NO_CARDS) -> Sizing:
         flags = self._flags_in_force(bundle, installation)
         if box.planned and box.cards:
-            box = replace(box, cards=tuple(devices.chosen_cards(self.model, box.cards)))
+            box = as_it_sees(self.model, box)
             require_named_devices(flags, box.cards)
         return sizing.Sizer(self.model, flags, box, installation).size(bundle)
 

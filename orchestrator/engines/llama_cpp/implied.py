@@ -8,7 +8,7 @@ from pathlib import Path
 
 from orchestrator.engines.llama_cpp.argv import canonical, switch
 from orchestrator.engines.llama_cpp.install import holds_text
-from orchestrator.engines.pins.container_args import variables_in
+from orchestrator.engines.pins.container_args import variables_in, variables_in_files
 from orchestrator.engines.pins.store import Installation
 from orchestrator.registry.schema import Model
 
@@ -34,7 +34,8 @@ def implied_words(model: Model, installation: Installation | None) -> list[str]:
 
 
 def variable_words(model: Model) -> list[str]:
-    variables = model.env | variables_in(model.engine_spec.container_args)
+    arguments = model.engine_spec.container_args
+    variables = variables_in_files(arguments, model.folder) | model.env | variables_in(arguments)
     return [word for name, value in variables.items() if name.startswith(_VARIABLE) for word in _words(name, value)]
 
 

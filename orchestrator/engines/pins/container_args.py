@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 from orchestrator.engines.flags import Flags
 from orchestrator.errors import BadInput
@@ -18,12 +19,20 @@ _REFUSED = {
 
 
 def flags_in(arguments: Sequence[str]) -> Flags:
-    return Flags(arguments, lambda flag: _SPELLINGS.get(flag, flag), "container_args")
+    words = [part for word in arguments for part in re.split(r"(?<=^-[evwu])(?=[^=])", word)]  # -eNAME=VALUE
+    return Flags(words, lambda flag: _SPELLINGS.get(flag, flag), "container_args")
 
 
 def variables_in(arguments: Sequence[str]) -> dict[str, str]:
     assignments = (flag.value.partition("=") for flag in flags_in(arguments).items if flag.name == "--env")
     return {name: value for name, equals, value in assignments if equals}
+
+
+def variables_in_files(arguments: Sequence[str], folder: Path) -> dict[str, str]:
+    """Those of --env-file. The runtime itself reports a file that is missing."""
+    paths = (folder / flag.value for flag in flags_in(arguments).items if flag.name == "--env-file")
+    texts = (path.read_text(errors="replace") for path in paths if path.is_file())
+    return dict(found for text in texts for found in re.findall(r"^\s*(\w+)=(.*)$", text, re.MULTILINE))
 
 
 def require_usable(spec: EngineSpec) -> None:
@@ -36,6 +45,8 @@ def require_usable(spec: EngineSpec) -> None:
         for pattern, reason in _REFUSED.items():
             if re.fullmatch(pattern, flag.name):
                 raise error(f"cannot have {flag.name}", f"Remove it: {reason}.")
+        if flag.name == "--rm" and flag.value not in ("", "true"):
+            raise error("would keep its containers", "Remove --rm: each container goes when its program ends.")
         if flag.name == "--network" and flag.value != "host":
             raise error(f"asks for the network {flag.value}", "Remove it: the server listens on the host's own port.")
     for name in filter(is_secret, variables_in(spec.container_args)):

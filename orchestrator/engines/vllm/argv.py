@@ -65,10 +65,14 @@ _CANONICAL = {
     "-cc": "--compilation-config",
     "-ac": "--attention-config",
     "-q": "--quantization",
-    "--kv-cache-memory": "--kv-cache-memory-bytes",
     "--device-memory-utilization": "--gpu-memory-utilization",
     "--no-enable-prefix-caching": "--enable-prefix-caching",
 }
+# vLLM takes the start of any flag for the whole. These are the ones that the fit reads.
+_ABBREVIATED = (
+    *(KV_BYTES, UTILISATION, "--kv-cache-dtype", "--max-model-len", "--max-num-seqs", "--max-num-batched-tokens"),
+    *("--tensor-parallel-size", "--pipeline-parallel-size"),
+)
 INSTEAD_OF = {
     "quant": "Name a repository that is already quantised for vLLM.",
     "mmproj": "vLLM loads the projector from the model's own files.",
@@ -86,6 +90,9 @@ def canonical(flag: str) -> str:
     """What follows a dot is a JSON key, and keeps its underscores."""
     flag, dot, keys = flag.partition(".")
     flag = flag.replace("_", "-")
+    meant = [whole for whole in _ABBREVIATED if whole.startswith(flag)]
+    if len(meant) == 1 and "-" in flag[2:]:
+        return meant[0] + dot + keys
     return _CANONICAL.get(flag, flag) + dot + keys
 
 

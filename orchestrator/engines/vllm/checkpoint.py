@@ -5,7 +5,7 @@ from typing import Any
 from orchestrator.engines.vllm.layers import Config
 from orchestrator.errors import BadInput
 from orchestrator.weights.files import Weights
-from orchestrator.weights.read import read_json
+from orchestrator.weights.read import read_json, require_whole_safetensors
 
 _NESTED = ("thinker_config", "text_config", "llm_config", "language_config")
 _OLD_NAMES = {
@@ -38,6 +38,8 @@ def weights_bytes(weights: Weights, value_bytes: int) -> float:
     sizes = {file.name: file.size_bytes for file in weights.files if file.name.endswith(".safetensors")}
     for name in sorted(used - sizes.keys()):
         raise BadInput("missing_shard", f"{weights.label} lacks the shard {name}.", "Use a revision that has it.")
+    for name in sizes:
+        require_whole_safetensors(weights.folder / name)
     config = text_config(weights, {})
     stored_bytes = sum(size for name, size in sizes.items() if name in used or not used or "/" in name)
     is_16_bit = (config.get("dtype") or config.get("torch_dtype")) in ("bfloat16", "float16")

@@ -7,6 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from orchestrator.engines.base import NO_CARDS, Engine
+from orchestrator.engines.chosen_cards import as_it_sees
 from orchestrator.engines.flags import paths_of, require_speculation_method, wanted_draft, wanted_weights
 from orchestrator.engines.knobs import Knobs
 from orchestrator.engines.launchers.command import Invocation
@@ -71,7 +72,7 @@ class Vllm(Engine):
 
     def size(self, bundle: Bundle, installation: Installation | None, box: Box = NO_CARDS) -> Sizing:
         box = this_box() if box is NO_CARDS else box  # its defaults, and a share of a device, depend on one
-        return sizing.size(self.model, bundle, argv.serve_flags(self.model, bundle), box)
+        return sizing.size(self.model, bundle, argv.serve_flags(self.model, bundle), as_it_sees(self.model, box))
 
     def invocation(
         self, bundle: Bundle | None, installation: Installation | None, allowance: Allowance | None

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from orchestrator.engines.flags import Flags
 from orchestrator.engines.sizing import Sizing, span_of
-from orchestrator.engines.vllm import checkpoint
+from orchestrator.engines.vllm import checkpoint, limits
 from orchestrator.engines.vllm.argv import KV_BYTES, UTILISATION, fits_its_own_context, human_number, utilisation_of
 from orchestrator.engines.vllm.demand import Demand, demand_of, value_bytes
 from orchestrator.engines.vllm.layers import Config
@@ -26,6 +26,7 @@ _RUNTIME_MIB, _GRAPHS_MIB, _ENCODER_MIB = 3072, 2048, 2048
 _DEFAULT_BATCH_TOKENS = 8192
 _LEFT_FREE_SHARE = 1 / 16  # of a device that `--max-model-len auto` fills, beyond the entry's floor
 _LEAST_CTX = 1024
+_MOST_EXCESS = 1.1  # the formula errs high, so a pool that the user gives in bytes has its chance
 
 
 def size(model: Model, bundle: Bundle, flags: Flags, box: Box) -> Sizing:
@@ -39,8 +40,14 @@ def size(model: Model, bundle: Bundle, flags: Flags, box: Box) -> Sizing:
         card = replace(card, unknowns=(f"the KV cache (give {KV_BYTES} or {UTILISATION} in extra_args)",))
     else:
         card = _with_pool(card, pool_mib, demand, flags)
-    card = replace(card, shortfall=card.shortfall or _refusal_at_start(flags, box))
-    return card.placed({f"GPU{index}": card.parts for index in range(cards)})
+    card = replace(
+        card,
+        shortfall=limits.impossible_split(config, flags, cards, box) or card.shortfall or _refusal_at_start(flags, box),
+        unknowns=(*card.unknowns, *limits.unknowns(model, flags)),
+        notes=(*card.notes, *limits.notes(flags)),
+    )
+    names = [pool.name for pool in box.cards[:cards]] + [f"GPU{index}" for index in range(len(box.cards), cards)]
+    return card.placed(dict.fromkeys(names, card.parts))
 
 
 def _ranks(flags: Flags, *kinds: str) -> int:
@@ -121,7 +128,7 @@ def _with_pool(card: Sizing, pool_mib: float, demand: Demand | None, flags: Flag
     card = replace(card, kv_mib=pool_mib - state_mib, state_mib=state_mib, ctx_size=ctx_size, pool_requests=requests)
     needed_mib = demand.to_start_bytes(ctx_size) / MIB
     pool = f"a KV pool of {format_mib(pool_mib)}"
-    if needed_mib > pool_mib and given != KV_BYTES:  # the formula errs high, so the user's own figure has its chance
+    if needed_mib > pool_mib * (_MOST_EXCESS if given == KV_BYTES else 1):
         shortfall = f"has {pool} {under}, and a request of {ctx_size:,} tokens needs {format_mib(needed_mib)}"
         return replace(card, shortfall=shortfall)
     if given or fits_its_own_context(flags):
