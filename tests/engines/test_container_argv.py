@@ -3,14 +3,17 @@
 import json
 import shutil
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import parse_qs, urlparse
 
 import pytest
 
 from orchestrator.engines.launchers import container
+from orchestrator.engines.launchers.container import run_to_its_end
 from orchestrator.engines.launchers.container_devices import device_flags
 from orchestrator.engines.pins.container_args import flags_in
+from orchestrator.errors import Failure
 from orchestrator.host import containers
 from tests.support.http import Loopback
 from tests.support.models import safetensors_model
@@ -190,3 +193,15 @@ def test_a_file_of_variables_counts_in_the_fit(project):
     project.engine("box", image="llama", container_args=["--env-file", "variables"])
     project.model("m", engine="box", file="m.gguf")
     assert project.target("m").knobs.ctx_size == 50000
+
+
+@pytest.mark.parametrize("ending", ["exit 1", "kill -9 $$"])
+def test_a_dry_run_whose_client_is_interrupted_leaves_no_container(tmp_path, ending):
+    """The runtime is scripted: a real one does this only within a few milliseconds of its start."""
+    runtime, made = tmp_path / "podman", tmp_path / "made"
+    cases = f"run) echo id >{made}; {ending};; ps) cat {made};; rm) : >{made};;"
+    runtime.write_text(f"#!/bin/sh\ncase $1 in {cases} esac\n")
+    runtime.chmod(0o755)
+    with suppress(Failure):
+        run_to_its_end([str(runtime), "run", "image"])
+    assert made.read_text() == ""

@@ -49,7 +49,7 @@ def run_to_its_end(argv: list[str], env: dict[str, str] | None = None, timeout_s
     except BaseException:
         container.remove()
         raise
-    if output.exit_code < 0:  # the client was killed
+    if output.exit_code:  # a client that is interrupted while it creates the container says 1, and leaves it
         container.remove()
     if output.exit_code == containers.RUNTIME_FAILED or output.exit_code < 0:
         said = next((line for line in output.stderr.splitlines() if "rror" in line), output.last_line)
