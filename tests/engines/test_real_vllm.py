@@ -218,5 +218,6 @@ def test_two_nodes_that_are_healthy_but_cannot_generate_have_failed(two_nodes):
 @pytest.mark.vllm
 def test_a_node_that_cannot_be_reached_is_named_before_anything_starts(two_nodes):
     two_nodes.model("v", ssh_args=["-F", "/dev/null", "-p", free_port()])
+    two_nodes.model("v", extra_args=[*two_nodes.entry("v").extra_args, "-pp", "2"])  # its nine heads do not divide
     assert two_nodes.error("serve", "v-nothink", code=3)["cause"] == "node_unreachable"
     assert not list(two_nodes.state.rglob("server.log"))
