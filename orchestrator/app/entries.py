@@ -1,25 +1,42 @@
-"""init and add: write a registry, and put a model in it."""
+"""init, add and remove: write a registry, and put a model in it or take one out."""
 
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
 
 from orchestrator import settings
 from orchestrator.app.cards import update_cards
 from orchestrator.app.project import Project
-from orchestrator.errors import BadInput
+from orchestrator.configs import words
+from orchestrator.configs.drafts import Drafts
+from orchestrator.configs.original import Original
+from orchestrator.engines.flags import wanted_weights
+from orchestrator.engines.target import Target
+from orchestrator.errors import BadInput, Refused
 from orchestrator.host.amd import is_halo
-from orchestrator.registry.edit import add_model, write_starter
+from orchestrator.registry.edit import write_starter
 from orchestrator.registry.load import NAME
-from orchestrator.registry.schema import NOTHINK
+from orchestrator.registry.schema import AUTO, NEW_CONTEXT, NOTHINK, VECTOR_KINDS, Registry
+from orchestrator.registry.tables import add_tables, free_ports, remove_tables, with_twin
+from orchestrator.serving.discovery import running_servers
+from orchestrator.weights.found import Found, found_models
+from orchestrator.weights.locate import Wanted, find_local
+from orchestrator.weights.naming import hub_keys, model_at
 
-_DEFAULT_CTX = 32768
+FoundModels = list[tuple[Found, list[str]]]  # each with the entries that name its file
 
 
 class Added(Struct, frozen=True):
     added: list[str]
     port: int
     card: Path
+    notes: list[str] = []
+
+
+class Removed(Struct, frozen=True):
+    removed: list[str]
+    toml: str
 
 
 def init(path: Path | None, halo: bool) -> Path:
@@ -28,21 +45,86 @@ def init(path: Path | None, halo: bool) -> Path:
     return path
 
 
-def add(project: Project, name: str, *, twin: bool, **keys: str | int | None) -> Added:
-    """`keys` are registry keys, of which `repo` may be a hub URL or end in :QUANT."""
-    if not (keys["repo"] or keys["file"]):
-        raise BadInput("usage", "A model needs weights.", "Give --repo, --file or both.")
+def add(project: Project, name: str, *, twin: bool, **given: Any) -> Added:
+    """`given` are registry keys, of which `repo` may be a hub URL or end in :QUANT."""
+    _require_name(name)
+    registry, keys = project.registry, {key: value for key, value in given.items() if value}
+    keys |= _weights(registry, keys.get("repo"), keys.get("quant"), keys.get("file"))
+    if keys.get("mmproj") or keys["kind"] == "multimodal":
+        keys |= {"kind": "multimodal", "mmproj": _projector(keys.get("mmproj"))}
+    writes_text = keys["kind"] not in VECTOR_KINDS
+    if writes_text:
+        keys.setdefault("ctx_size", NEW_CONTEXT)
+    if keys["kind"] == "chat":
+        del keys["kind"]
+    keys.setdefault("port", next(free_ports(registry)))
+    models = with_twin(name, keys | {"reasoning": "on"}) if twin and writes_text else {name: keys}
+
+    def check(edited: Registry) -> None:
+        target = Target(edited.model(name))
+        if "repo" not in keys:
+            target.engine.locate()
+
+    project.registry = add_tables(registry, models, check=check)
+    return _added(project, list(models))
+
+
+def add_command(project: Project, name: str, command: list[str], engine: str | None) -> Added:
+    """The entry has the command's flags, and no others of a new model's."""
+    _require_name(name)
+    argv = words.of_a_shell(command[0]) if len(command) == 1 else command  # pasted in quotes
+    drafts = Drafts(project.registry, Path.cwd(), engine)
+    draft = drafts.add(Original(name=name, words=argv))
+    if "repo" not in draft.models[name]:
+        model_at(Path(draft.models[name]["file"]))
+    project.registry = drafts.write(save=True)
+    return _added(project, [name], draft.notes)
+
+
+def found(project: Project) -> FoundModels:
+    paths = {name: find_local(wanted_weights(model)) for name, model in project.registry.models.items()}
+    files = {name: path.resolve() for name, path in paths.items() if path}
+    return [(one, [name for name in files if files[name] == one.path.resolve()]) for one in found_models()]
+
+
+def remove(project: Project, names: list[str]) -> Removed:
+    """A -nothink twin goes with its model."""
+    registry = project.registry
+    going = list(dict.fromkeys(one for name in names for one in (name, name + NOTHINK) if one in registry.models))
+    for name in (name for name in names if name not in going):
+        message = f"{name} has no entry: it is {registry.model(name).card_name} with thinking off."
+        raise BadInput("unknown_model", message, "There is nothing to remove.")
+    for server in running_servers():
+        if project.owns(server.home) and {server.name, server.name.removesuffix(NOTHINK)} & {*going}:
+            raise Refused("still_serving", f"{server.name} is being served.", f"Run `orchestrator stop {server.name}`.")
+    project.registry, text = remove_tables(registry, going)
+    return Removed(going, text)
+
+
+def _require_name(name: str) -> None:
     if not NAME.fullmatch(name) or name.endswith(NOTHINK):
         hint = "Use letters, digits and . _ + -; the twin is added for you."
         raise BadInput("bad_name", f"{name!r} cannot be a name.", hint)
-    repo, _, quant = str(keys["repo"] or "").removeprefix("https://huggingface.co/").partition(":")
-    keys |= {"repo": repo, "quant": keys["quant"] or quant}
-    if not repo and Path(str(keys["file"])).exists():
-        keys["file"] = str(Path(str(keys["file"])).absolute())
-    is_chat = keys["kind"] == "chat"
-    if is_chat:
-        keys |= {"kind": None, "ctx_size": keys["ctx_size"] or _DEFAULT_CTX}
-    before = project.registry
-    project.registry = add_model(before, name, {key: value for key, value in keys.items() if value}, twin and is_chat)
-    added = [new for new in project.registry.models if new not in before.models]
-    return Added(added, project.registry.model(name).port, update_cards(project, [name])[0].path)
+
+
+def _weights(registry: Registry, repo: str | None, quant: str | None, file: str | None) -> dict[str, str]:
+    if repo:
+        keys = hub_keys(repo)
+        if file and not file.lower().endswith(".gguf"):
+            raise BadInput("bad_gguf", f"{file} is not the name of a GGUF file.", "For a quant, use --quant.")
+        return keys | {key: value for key, value in (("quant", quant), ("file", file)) if value}
+    if not file:
+        raise BadInput("usage", "A model needs weights.", "Give --repo, --file, or its command after --.")
+    here, kept = (find_local(Wanted(folder, file=file)) for folder in (Path.cwd(), registry.path.parent))
+    path = model_at(here or kept or Path(file))
+    is_found_as_typed = path == kept and not Path(file).exists()
+    return {"file": file if is_found_as_typed else str(path)}
+
+
+def _projector(mmproj: str | None) -> str:
+    return str(Path(mmproj).absolute()) if mmproj and Path(mmproj).is_file() else mmproj or AUTO
+
+
+def _added(project: Project, names: list[str], notes: list[str] | None = None) -> Added:
+    card = update_cards(project, names[:1])[0].path
+    return Added(names, project.target(names[0]).knobs.port, card, notes or [])

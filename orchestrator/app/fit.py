@@ -21,6 +21,8 @@ from orchestrator.progress import Progress
 from orchestrator.serving.neighbours import beside_servers, box_for, in_the_way
 from orchestrator.serving.prepare import prepare
 
+NO_ENTRY = "not in the registry"  # in place of a line of it
+
 
 class Question(Struct, frozen=True, kw_only=True):
     """The targets and what-ifs are served together. `ctx_size`, `quants` and the advice are about the first target."""
@@ -39,6 +41,7 @@ class Answer(Struct, frozen=True):
     advice: Advice = Advice()
     quants: list[Option] = []
     applied_ctx: int | None = None
+    recommended: str | None = None  # a quant, for a repository that was named without one
 
 
 class Pulled(Struct, frozen=True):
@@ -98,6 +101,8 @@ def apply_fit(project: Project, question: Question) -> Answer:
     from orchestrator.registry.edit import set_values
 
     (target,) = question.targets
+    if target.model.where == NO_ENTRY:
+        raise BadInput("usage", f"{target.name} has no entry to write to.", "Run `orchestrator add` first.")
     if target.overrides:
         message = "--apply would write a context that was judged with other settings than the entry has."
         raise BadInput("usage", message, "Write what you --set to the registry first, or drop --apply.")

@@ -42,6 +42,10 @@ def serve(project: Project, target: Target, options: StartOptions, progress: Pro
     with served(target, project.state, folder, replace(options, shared=True), progress) as server:
         if options.detach and (risk := system.logout_risk()):
             progress.warn(risk)
+        if target.model.system_prompt:
+            progress.warn(
+                f"the system_prompt of {target.name} goes with our own requests only: other clients must send it"
+            )
         yield server
 
 

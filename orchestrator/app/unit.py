@@ -1,23 +1,13 @@
 """unit: a systemd system unit for a foreground, guarded server. Unlike a login session, it survives logging out."""
 
 import getpass
-import os
-import re
 
-from orchestrator import settings
+from orchestrator.app.environment import environment_for
 from orchestrator.app.project import Project
 from orchestrator.engines.pins.image import runtime_of
 from orchestrator.host.tools import python_module
 from orchestrator.registry.overrides import parse_overrides
 from orchestrator.serving.job import KEEPER
-
-# The variables that we, an engine, a GPU driver, the hub's client or a container runtime would read.
-_CARRIED_OVER = re.compile(
-    r"(?:LOCAL_LLM|HF|HUGGINGFACE|CUDA|NVIDIA|HIP|ROCR|ROCM|HSA|AMD|RADV|VK|GGML|VLLM|NCCL|GLOO|OMP|MKL|PYTORCH|TORCH"
-    r"|TRITON|FLASHINFER|DOCKER|CONTAINERS?)_\w+|XDG_(?:CACHE|CONFIG|DATA)_HOME|PATH|LD_LIBRARY_PATH|LLAMA_CACHE"
-    r"|MAX_JOBS|SSL_CERT_(?:FILE|DIR)|(?i:(?:https?|no)_proxy)"
-)
-_HOLDS_A_PASSWORD = re.compile(r"[^/@:]*:[^/@]*@")
 
 
 def quote(word: str) -> str:
@@ -31,12 +21,6 @@ def unit_text(project: Project, name: str, assignments: list[str]) -> str:
     """`assignments` are KEY=VALUE, for the unit to pass to --set."""
     model = project.target(name, parse_overrides(assignments)).model
     serve = python_module("orchestrator", "serve", name, "--foreground", *(f"--set={one}" for one in assignments))
-    environment = _carried_over() | {
-        "LOCAL_LLM_MODELS_TOML": str(project.path),
-        "LOCAL_LLM_STATE_DIR": str(project.state.path),
-        "LOCAL_LLM_CACHE_DIR": str(settings.cache_dir()),
-        "LOCAL_LLM_MODELS_DIR": str(settings.models_dir()),
-    }
     runtime = runtime_of(model.engine_spec) if model.engine_spec.container_image else None
     key_file = f"/etc/orchestrator/{model.name}.env"
     key_lines = [f"# Put {model.api_key_env}=... in this file, with mode 600.", f"EnvironmentFile={key_file}"]
@@ -53,7 +37,7 @@ def unit_text(project: Project, name: str, assignments: list[str]) -> str:
         "",
         "[Service]",
         f"User={getpass.getuser()}",
-        *(f"Environment={quote(f'{key}={value}')}" for key, value in environment.items()),
+        *(f"Environment={quote(f'{key}={value}')}" for key, value in environment_for(project).items()),
         *(key_lines if model.api_key_env else []),
         f"ExecStart={_command_line(serve)}",
         *(_container_lines(runtime) if runtime else []),
@@ -68,16 +52,6 @@ def unit_text(project: Project, name: str, assignments: list[str]) -> str:
         "WantedBy=multi-user.target",
     ]
     return "\n".join(lines) + "\n"
-
-
-def _carried_over() -> dict[str, str]:
-    """Anyone can read a unit, so it holds no secret."""
-    named = {name: value for name, value in os.environ.items() if _CARRIED_OVER.fullmatch(name)}
-    return {
-        name: value
-        for name, value in sorted(named.items())
-        if not (settings.is_secret(name) or _HOLDS_A_PASSWORD.search(value))
-    }
 
 
 def _command_line(argv: list[str]) -> str:

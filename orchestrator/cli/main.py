@@ -8,32 +8,56 @@ import typer
 from typer.core import TyperGroup
 
 from orchestrator.cli import endings
-from orchestrator.cli.verbs import baseline, cards, filings, fit, measure, records, registry, searches, servers, smoke
+from orchestrator.cli.code_pages import fall_back_to_ascii
+from orchestrator.cli.verbs import (
+    baseline,
+    cards,
+    entries,
+    filings,
+    fit,
+    measure,
+    moving,
+    records,
+    registry,
+    searches,
+    servers,
+    smoke,
+)
 from orchestrator.errors import BadInput
 
 _GROUPS: dict[str, dict[str, Callable[..., int]]] = {
-    "The whole job": {"smoke": smoke.smoke, "card": cards.card},
-    "Models": {"init": registry.init, "add": registry.add, "list": registry.list_models, "show": registry.show},
-    "Before a load": {"doctor": fit.doctor, "fit": fit.fit, "pull": fit.pull},
-    "Serving": {
+    "Try a new model": {"doctor": fit.doctor, "fit": fit.fit, "pull": fit.pull, "smoke": smoke.smoke},
+    "Move in, and keep the registry": {
+        "init": entries.init,
+        "add": entries.add,
+        "import": moving.import_file,
+        "remove": entries.remove,
+        "list": registry.list_models,
+        "show": registry.show,
+    },
+    "Serve, or hand over to a router": {
         "serve": servers.serve,
         "status": servers.status,
         "stop": servers.stop,
         "log": servers.log,
         "unit": servers.unit,
+        "export": moving.export,
     },
-    "Measuring": {
+    "Check and measure a server": {
         "gate": measure.gate,
-        "baseline": baseline.baseline,
         "eval": measure.evaluate,
         "bench": measure.bench,
-        "compare": measure.compare,
         "probe": measure.probe,
         "run": measure.run,
         "filings": filings.filings,
     },
-    "Changing a set-up": {"trial": searches.trial, "bisect": searches.bisect},
-    "Afterwards": {"runs": records.runs, "prune": records.prune},
+    "Upgrade and tune": {
+        "baseline": baseline.baseline,
+        "trial": searches.trial,
+        "bisect": searches.bisect,
+        "compare": measure.compare,
+    },
+    "Keep the records": {"card": cards.card, "runs": records.runs, "prune": records.prune},
 }
 _VERBS = {name: verb for verbs in _GROUPS.values() for name, verb in verbs.items()}
 
@@ -105,6 +129,8 @@ def _dispatch(arguments: list[str]) -> int:
 
 def main(leading_arguments: Sequence[str] = ()) -> NoReturn:
     sys.stdout, sys.stderr = endings.forgiving(sys.stdout), endings.forgiving(sys.stderr)
+    for stream in (sys.stdout, sys.stderr):
+        fall_back_to_ascii(stream)
     endings.exit_with(run([*leading_arguments, *sys.argv[1:]]))
 
 

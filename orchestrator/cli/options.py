@@ -13,13 +13,14 @@ from orchestrator.units import parse_count, parse_size
 
 if TYPE_CHECKING:
     from orchestrator.app.project import Project
+    from orchestrator.host.box import Box
 
 T = TypeVar("T")
 
 _NAME_HELP = "As `orchestrator list` shows it, or that with -nothink."
 
 
-def _complete_name(incomplete: str) -> list[str]:
+def complete_name(incomplete: str) -> list[str]:
     from orchestrator.app.project import Project
 
     with suppress(OrchestratorError):
@@ -35,13 +36,18 @@ def _count(name: str, help_text: str, least: int = 1) -> Any:
     return typer.Option(name, help=help_text, metavar="N", min=least, show_default=False)
 
 
-Name = Annotated[str, typer.Argument(metavar="NAME", help=_NAME_HELP, autocompletion=_complete_name)]
-OptionalName = Annotated[str | None, typer.Argument(metavar="[NAME]", help=_NAME_HELP, autocompletion=_complete_name)]
-Names = Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", help=_NAME_HELP, autocompletion=_complete_name)]
+Name = Annotated[str, typer.Argument(metavar="NAME", help=_NAME_HELP, autocompletion=complete_name)]
+OptionalName = Annotated[str | None, typer.Argument(metavar="[NAME]", help=_NAME_HELP, autocompletion=complete_name)]
+Names = Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", help=_NAME_HELP, autocompletion=complete_name)]
 
 Json = Annotated[bool, _flag("--json", "Print one JSON object.")]
 RegistryPath = Annotated[Path | None, _flag("--registry", "The registry, in place of the nearest models.toml.", "FILE")]
 Set = Annotated[list[str] | None, _flag("--set", "Override a registry key for this command; repeatable.", "KEY=VALUE")]
+
+BoxName = Annotated[str | None, _flag("--box", "Plan for gb10, halo, rtx5090 or [boxes.NAME].", "NAME")]
+Memory = Annotated[str | None, _flag("--memory", "Plan for this much available memory.", "SIZE")]
+Gpus = Annotated[list[str] | None, _flag("--gpu", "Plan for this card; repeat for more.", "SIZE")]
+HostMemory = Annotated[str | None, _flag("--host-memory", "And for this much beside it.", "SIZE")]
 
 Force = Annotated[bool, _flag("--force", "Go on though the fit or the gate says no. This can freeze the box.")]
 IgnoreGate = Annotated[bool, _flag("--ignore-gate", "Go on though the gate says no; the fit still applies.")]
@@ -94,6 +100,20 @@ def open_project(registry: Path | None) -> "Project":
     project = find_project(registry)
     project.registry  # noqa: B018 - read now, so that every verb reports a mistake in it
     return project.remember()
+
+
+def planned_box(
+    project: "Project", name: str | None, memory: str | None, gpus: list[str] | None, host_memory: str | None
+) -> "Box | None":
+    from orchestrator.app import fit
+
+    return fit.planned_box(
+        project,
+        name,
+        memory_bytes=optional_size("--memory", memory),
+        gpu_bytes=[parsed("--gpu", size, parse_size) for size in gpus or []],
+        host_bytes=optional_size("--host-memory", host_memory),
+    )
 
 
 def overrides_from(assignments: list[str] | None) -> dict[str, Any]:

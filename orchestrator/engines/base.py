@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from msgspec.structs import replace
 
+from orchestrator.engines.command_line import CommandLine, unusable
 from orchestrator.engines.flags import Flags, user_flags
 from orchestrator.engines.knobs import Knobs
 from orchestrator.engines.launchers.command import Invocation
@@ -25,7 +26,7 @@ from orchestrator.weights.locate import AskHub
 
 NO_CARDS = Box("one pool", None)
 # Keys that mean the same for every engine, or that we act on ourselves.
-_COMMON_KEYS = (
+COMMON_KEYS = (
     *("engine", "image", "kind", "repo", "revision", "file", "primary", "api_key_env", "system_prompt", "ssh_args"),
     *("env", "extra_args", "health_timeout_s", "stall_timeout_s", "memory_floor_mib", "drop_page_cache", "gate"),
 )
@@ -33,6 +34,9 @@ _COMMON_KEYS = (
 
 class Engine(ABC):
     title: ClassVar[str]
+    server: ClassVar[str] = ""  # its program
+    starts: ClassVar[str] = r"(?!)"  # a pattern for the words with which people start it, with no folder
+    in_image_names: ClassVar[str] = r"(?!)"  # a pattern for the images whose entrypoint it is likely to be
     sources: ClassVar[tuple[str, ...]]  # the keys under [engines] that can pin it
     # Every other model key that it handles, with a pattern for the flags that set the same thing. "FLAG FIELD" is one
     # field of a flag that takes JSON. An entry that sets a key which is not here is refused.
@@ -48,7 +52,7 @@ class Engine(ABC):
     def __init__(self, model: Model, winning_keys: tuple[str, ...] = ()) -> None:
         """Refuses keys that this engine lacks. Flags in `extra_args` that contradict `winning_keys` are dropped."""
         for key in model.keys_in_use():
-            if key not in self.keys and key.partition(".")[0] not in _COMMON_KEYS:
+            if key not in self.keys and key.partition(".")[0] not in COMMON_KEYS:
                 message = f"{model.label}: {self.title} has no {key}, and no equivalent."
                 hint = f"Remove it, from [defaults] too if it is set there. {self.instead_of.get(key, '')}"
                 raise BadInput("no_equivalent", message, hint.strip())
@@ -62,6 +66,11 @@ class Engine(ABC):
     @abstractmethod
     def canonical(flag: str) -> str:
         """One name for every spelling of a flag."""
+
+    @staticmethod
+    def adopt(line: CommandLine) -> None:
+        """Move into typed keys what they can say of a command line of its server."""
+        raise unusable("its command lines cannot be read")
 
     @staticmethod
     @abstractmethod

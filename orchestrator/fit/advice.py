@@ -32,6 +32,7 @@ class Option(Struct, frozen=True):
     headroom_mib: float
     weights_mib: float
     kv_mib: float | None
+    file: str | None = None  # a quant's
 
 
 class Advice(Struct, frozen=True, kw_only=True):
@@ -90,7 +91,7 @@ def other_quants(what_if: WhatIf) -> list[Option]:
         except BadInput:
             continue  # an upload that lacks a shard
         more_mib = (weights.size_bytes - target.weights.main.size_bytes) / MIB
-        options.append(_option(quant_of(name), what_if.with_more_weights(more_mib)))
+        options.append(replace(_option(quant_of(name), what_if.with_more_weights(more_mib)), file=name))
     return sorted(options, key=lambda option: option.weights_mib)
 
 

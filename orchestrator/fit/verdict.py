@@ -137,7 +137,7 @@ def _judge_pool(pool: Pool, parts: dict[str, float], sizings: Sequence[Sizing], 
     if pool.name == HOST:
         floor = max(floor, box.floor_mib)
         growth = sum(sizing.growth_mib for sizing in sizings)
-    reserve = max(floor, min(RESERVE_MIB, pool.total_mib * _RESERVE_SHARE))
+    reserve = max(floor, least_reserve_mib(pool))
     verdict: Verdict = "fits"
     if headroom < floor or any(sizing.shortfall for sizing in sizings):
         verdict = "no"
@@ -157,6 +157,10 @@ def _judge_pool(pool: Pool, parts: dict[str, float], sizings: Sequence[Sizing], 
         floor_mib=floor,
         parts={part: round(mib, 2) for part, mib in parts.items()},
     )
+
+
+def least_reserve_mib(pool: Pool) -> float:
+    return min(RESERVE_MIB, pool.total_mib * _RESERVE_SHARE)
 
 
 def _notes(box: Box, places: Places, pools: list[PoolFit]) -> Iterator[str]:

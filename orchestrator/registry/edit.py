@@ -2,21 +2,18 @@
 
 import re
 from collections.abc import Callable
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 import tomlkit
 
 from orchestrator.errors import BadInput
-from orchestrator.host.ports import is_taken
 from orchestrator.registry.load import resolve
 from orchestrator.registry.schema import NOTHINK, Registry
 from orchestrator.registry.source import MAX_REGISTRY_BYTES, Source, packaged_registry
 from orchestrator.runs.locks import locked
 from orchestrator.textfile import read_text_file, write_atomically
 
-_FIRST_PORT = 8080
 _COMMENTED = re.compile(r"""((?:"(?:\\.|[^"\\])*"|'[^']*'|[^#"'])*)#(.*)""")
 
 
@@ -46,7 +43,7 @@ def set_values(
         _lay_over(table, values)
         return tomlkit.dumps(document)
 
-    return _edit(registry, change, check, save)
+    return edit(registry, change, check, save)
 
 
 def _lay_over(table: Any, values: dict[str, Any]) -> None:
@@ -82,36 +79,24 @@ def _with_comments_of(old: Any, values: list[str]) -> Any:
     return new
 
 
-def add_model(registry: Registry, name: str, values: dict[str, Any], twin: bool) -> Registry:
-    entries = {name: values | {"port": values.get("port") or _free_port(registry)}}
-    if twin:
-        entries[name]["reasoning"] = "on"
-        entries[name + NOTHINK] = {"extends": name, "reasoning": "off"}
-    for taken in entries.keys() & registry.models.keys():
-        raise BadInput("duplicate", f"{taken} is already at {registry.models[taken].where}.", "Choose another name.")
-    tables = "".join(f"\n[models.{tomlkit.string(n).as_string()}]\n{tomlkit.dumps(v)}" for n, v in entries.items())
-    return _edit(registry, lambda text: text.removesuffix("\n") + "\n" + tables)
-
-
-def _free_port(registry: Registry) -> int:
-    used = {model.port for model in registry.models.values()}
-    return next(port for port in count(_FIRST_PORT) if port not in used and not is_taken("127.0.0.1", port))
-
-
-def _edit(
+def edit(
     registry: Registry,
     change: Callable[[str], str],
     check: Callable[[Registry], None] = lambda _: None,
     save: bool = True,
 ) -> Registry:
-    if registry.packaged:
+    if registry.packaged and save:
         raise BadInput("no_registry", "There is no registry here to change.", "Run `orchestrator init` first.")
     with locked("registry", "editing a registry"):
         file = read_text_file(registry.path, "registry", MAX_REGISTRY_BYTES)
         text = change(file.unix_text)
         edited = resolve(Source(registry.path, text), registry.vocabulary)
         check(edited)
-        file.require_writable()
+        if file.storable(text) != text or len(text.encode()) > MAX_REGISTRY_BYTES:
+            message = f"{registry.path} cannot hold this: it would be too large, or its encoding lacks a character."
+            raise BadInput("bad_value", message, "Save it as UTF-8, or use another registry.")
+        if not registry.packaged:
+            file.require_writable()
         if save:
             file.save(text.replace("\n", file.newline))
     return edited

@@ -30,6 +30,7 @@ _REPLACES = {"repo": "revision", "quant": "file", "file": "quant", "engine": "im
 
 class _Entry(ModelSettings, frozen=True):
     extends: str | None = None
+    unset: tuple[str, ...] = ()
 
 
 def resolve(source: Source, vocabulary: Vocabulary, packaged: bool = False) -> Registry:
@@ -49,7 +50,11 @@ def resolve(source: Source, vocabulary: Vocabulary, packaged: bool = False) -> R
     for name in entries:
         for link in reversed(_lineage(source, name, entries, merged)):
             own = dict(entries[link][1])
-            merged[link] = inherit(merged[own.pop("extends", None)], own)
+            parent, unset = merged[own.pop("extends", None)], own.pop("unset", ())
+            for key in set(unset) - fields_of(ModelSettings).keys():
+                hint = did_you_mean(key, fields_of(ModelSettings))
+                raise source.error((*entries[link][0], "unset"), "unknown_key", f"unknown key {key}.", hint)
+            merged[link] = inherit({key: value for key, value in parent.items() if key not in unset}, own)
     models = {}
     for name, (keys, _) in entries.items():
         engine = merged[name].get("engine")
@@ -64,7 +69,7 @@ def resolve(source: Source, vocabulary: Vocabulary, packaged: bool = False) -> R
     for name, (keys, raw) in _named_tables(source, "boxes", document, BoxSettings).items():
         boxes[name] = BoxSettings(**check.table(keys, raw, BoxSettings))
         _check_box(source, keys, boxes[name])
-    return Registry(source.path, vocabulary, models, engines, packaged, boxes)
+    return Registry(source.path, vocabulary, models, engines, packaged, boxes, defaults)
 
 
 def _named_tables(source: Source, section: str, document: dict[str, Any], table: type) -> dict[str, tuple[Keys, Any]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
@@ -10,6 +10,8 @@ from msgspec.structs import replace
 from orchestrator.errors import BadInput, did_you_mean
 
 NOTHINK = "-nothink"
+AUTO = "auto"
+NEW_CONTEXT = 32768  # of a model that is added with none
 CONTAINER_KEYS = ("runtime", "container_args", "mounts")
 
 Switch = Literal["on", "off", "auto"]
@@ -103,7 +105,7 @@ class ModelSettings(Table, frozen=True):
     api_key_env: str | None = None
 
     ctx_size: Count | None = None
-    n_parallel: Positive | None = None
+    n_parallel: Positive | Literal["auto"] | None = None
     n_gpu_layers: CountOrUnlimited | Literal["all", "auto"] | None = None
     n_cpu_moe: Count | None = None
     flash_attn: Switch | None = None
@@ -183,6 +185,10 @@ class Model(ModelSettings, frozen=True, kw_only=True):
         return _changed_keys(self, ModelSettings())
 
     @property
+    def slots(self) -> int | None:
+        return None if self.n_parallel == "auto" else self.n_parallel
+
+    @property
     def has_weights(self) -> bool:
         return bool(self.repo or self.file)
 
@@ -217,6 +223,7 @@ class Registry(Struct, frozen=True):
     engines: dict[str, EngineSpec]
     packaged: bool = False  # ours, and so not to be edited
     boxes: dict[str, BoxSettings] = {}
+    defaults: dict[str, Any] = {}
 
     def model(self, name: str) -> Model:
         if name in self.models:

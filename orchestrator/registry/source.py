@@ -31,6 +31,7 @@ class Source:
     def __init__(self, path: Path, text: str | None = None) -> None:
         self.path = path
         self.text = text or read_text_file(path, "registry", MAX_REGISTRY_BYTES).unix_text
+        self.headers: dict[int, Keys] = {}  # by line
         self._lines: dict[Keys, int] = {}
         self._index_lines()
 
@@ -83,7 +84,7 @@ class Source:
                 continue
             keys = tuple(key.strip("\"'") for key in re.findall(_KEY, match[1]))
             if header:
-                table = keys
+                table = self.headers[number] = keys
             else:
                 keys = table + keys
             if keys in defined:

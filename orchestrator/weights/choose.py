@@ -7,6 +7,8 @@ from pathlib import PurePosixPath
 from orchestrator.errors import BadInput, did_you_mean
 from orchestrator.weights.files import WeightFile
 
+LATEST = "latest"  # llama.cpp's tag for the quant that -hf takes when it is given none
+_USUAL_QUANTS = ("Q4_K_M", "Q8_0")
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.(?:gguf|safetensors)$)", re.IGNORECASE)
 _QUANT = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d\w*|[MN][XV]FP4\w*|BF16|F16|F32)(?![A-Z0-9])")
 _NO_MODEL = re.compile(r"mmproj|(?:^|[-_./])imatrix(?:_\w+)?\.gguf$", re.IGNORECASE)
@@ -26,6 +28,18 @@ def shard_names(name: str) -> list[str]:
 def quant_of(name: str) -> str:
     stem = _SHARD.sub("", name).upper().removesuffix(".GGUF")
     return str((_QUANT.findall(stem) or [PurePosixPath(stem).name])[-1])
+
+
+def bits_of(name: str) -> int:
+    """Of a weight, roughly, by the name of its quant. 0 if that does not say."""
+    number = re.search(r"\d+", "".join(_QUANT.findall(quant_of(name))))
+    return int(number[0]) if number else 0
+
+
+def projector_among(names: list[str], model: str) -> str | None:
+    """The one whose precision is nearest to the model's, as llama.cpp chooses."""
+    projectors = sorted(name for name in names if "mmproj" in name.lower() and name.lower().endswith(".gguf"))
+    return min(projectors, key=lambda name: abs(bits_of(name) - bits_of(model)), default=None)
 
 
 def gguf_models(files: list[WeightFile], *, drafting: bool = False) -> list[str]:
@@ -61,6 +75,9 @@ def choose_gguf(
         matches = [name] if name in by_name else in_any_folder
         if not matches:
             raise BadInput("missing_file", f"{repo} has no file {name}.", did_you_mean(name, candidates))
+    elif quant == LATEST:
+        usual = ([n for n in candidates if quant_of(n) == wanted] for wanted in _USUAL_QUANTS)
+        matches = next(filter(None, usual), candidates)[:1]
     elif quant:
         word = re.compile(rf"(?:^|[-._/]){re.escape(quant)}(?:$|[-./])", re.IGNORECASE)
         matches = [n for n in candidates if quant_of(n) == quant.upper()] or [n for n in candidates if word.search(n)]

@@ -14,7 +14,7 @@ from orchestrator.errors import BadInput, Failure
 from orchestrator.registry.coerce import local_path
 from orchestrator.runs.records import fingerprint
 from orchestrator.weights import listings, other_caches, store
-from orchestrator.weights.choose import choose_gguf, choose_safetensors, gguf_models, shard_names
+from orchestrator.weights.choose import choose_gguf, choose_safetensors, gguf_models, projector_among, shard_names
 from orchestrator.weights.files import Format, WeightFile, Weights
 from orchestrator.weights.listings import Listing
 
@@ -81,6 +81,14 @@ def locate(wanted: Wanted, ask_hub: AskHub = AskHub.IF_NEEDED) -> Weights:
         for weights in (*_in_other_caches(wanted, revision), *_choices(wanted, reversed(known))):
             return weights
         raise
+
+
+def projector_of(model: Weights) -> str | None:
+    """The `file` of the projector in a model's repository, or else in its folder."""
+    if listed := model.repo and listings.recorded(model.repo, model.revision):
+        return projector_among([file.name for file in listed.files], model.files[0].name)
+    name = projector_among([path.name for path in model.folder.glob("*")], model.files[0].name)
+    return name and str(model.folder / name)
 
 
 def newest_listing(wanted: Wanted) -> Listing:

@@ -19,14 +19,18 @@ def _user_cache() -> Path:
     return _setting("XDG_CACHE_HOME") or Path.home() / ".cache"
 
 
-def _repository_folders(repo: str) -> list[Path]:
+def hub_caches() -> list[Path]:
     """In the hub's layout, which llama.cpp has also used since March 2026."""
     home = _setting("HF_HOME") or _user_cache() / "huggingface"
     roots = _setting("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE") or home / "hub", _setting("LLAMA_CACHE")
-    return [root / f"models--{repo.replace('/', '--')}" for root in roots if root]
+    return [root for root in roots if root]
 
 
-def _llama_cache() -> Path:
+def _repository_folders(repo: str) -> list[Path]:
+    return [root / f"models--{repo.replace('/', '--')}" for root in hub_caches()]
+
+
+def llama_cache() -> Path:
     platforms = {"win32": _setting("LOCALAPPDATA"), "darwin": Path.home() / "Library" / "Caches"}
     return _setting("LLAMA_CACHE") or (platforms.get(sys.platform) or _user_cache()) / "llama.cpp"
 
@@ -37,7 +41,7 @@ def flat_name(name: str) -> str:
 
 def flat_files(repo: str) -> list[Path]:
     """What older llama.cpp builds fetched for -hf, as OWNER_REPO_PATH. These name no commit."""
-    folder, prefix = _llama_cache(), f"{flat_name(repo)}_"
+    folder, prefix = llama_cache(), f"{flat_name(repo)}_"
     # The names cannot tell org/m from org/m_v2, but the manifests beside them can.
     repos = ["_".join(path.name.split("=")[1:3]) + "_" for path in folder.glob("manifest=*=*=*.json")]
     longer_names = tuple(other for other in repos if other.startswith(prefix) and other != prefix)
@@ -56,7 +60,7 @@ def possible_copies(repo: str, file: WeightFile) -> list[Path]:
         paths.append(folder / "blobs" / str(file.sha256))
         # Where links cannot be made, a snapshot holds the file itself.
         paths += [path for each in folder.glob("snapshots/*") if not (path := each / file.name).is_symlink()]
-    return [*paths, _llama_cache() / flat_name(f"{repo}/{file.name}")]
+    return [*paths, llama_cache() / flat_name(f"{repo}/{file.name}")]
 
 
 def snapshots(repo: str, revision: str | None) -> list[Listing]:

@@ -90,3 +90,12 @@ def test_the_shell_completes_verbs_and_model_names(project):
 
     assert complete("orchestrator sm") == ["smoke"]
     assert complete("orchestrator serve gpt") == ["gpt-oss-120b", "gpt-oss-20b"]
+
+
+@pytest.mark.parametrize("code_page", ["cp1252", "cp437", "ascii"])
+def test_a_legacy_code_page_gets_a_bar_and_no_question_marks(project, code_page):
+    project.env["PYTHONIOENCODING"] = code_page
+    sizes = ["--box", "gb10", "--weights-size", "60GB", "--kv-size", "9GiB", "--compute-size", "9GiB"]
+    printed = project.start("fit", *sizes, text=False).communicate()[0].decode(code_page)
+    assert "?" not in printed
+    assert len(set(printed.splitlines()[2])) == 6  # four parts, what is free, and the limit

@@ -1,7 +1,8 @@
 import pytest
 
 from orchestrator.errors import BadInput
-from orchestrator.registry.edit import add_model, set_values
+from orchestrator.registry.edit import set_values
+from orchestrator.registry.tables import add_tables, with_twin
 from tests.support.project import load_registry
 
 TEXT = '# café\r\n[models.qwen3.5]\r\nfile = "x"\r\nctx_size = 4096  # small\r\nport = 8080\r\n'
@@ -15,13 +16,13 @@ def test_an_edit_keeps_comments_encoding_and_line_ends(tmp_path, encoding):
     assert path.read_bytes() == TEXT.replace("4096", "8192").encode(encoding)
 
 
-def test_add_appends_a_pair_on_a_free_port(tmp_path):
+def test_add_appends_a_pair_with_the_files_own_line_ends(tmp_path):
     path = tmp_path / "models.toml"
     path.write_bytes(TEXT.encode())
-    registry = add_model(load_registry(path), "new.1", {"repo": "o/r"}, twin=True)
+    registry = add_tables(load_registry(path), with_twin("new.1", {"repo": "o/r", "port": 9000}))
     assert path.read_bytes().startswith(TEXT.encode())
     assert b"\n" not in path.read_bytes().replace(b"\r\n", b"")
-    assert registry.model("new.1-nothink").port == registry.model("new.1").port != 8080
+    assert registry.model("new.1-nothink").port == registry.model("new.1").port == 9000
 
 
 @pytest.mark.parametrize(("name", "values"), [("qwen3.5", {"file": "y"}), ("other", {"file": "y", "engine": "none"})])
@@ -29,7 +30,7 @@ def test_an_edit_that_would_not_load_changes_nothing(tmp_path, name, values):
     path = tmp_path / "models.toml"
     path.write_bytes(TEXT.encode())
     with pytest.raises(BadInput):
-        add_model(load_registry(path), name, values, twin=False)
+        add_tables(load_registry(path), {name: values})
     assert path.read_bytes() == TEXT.encode()
 
 

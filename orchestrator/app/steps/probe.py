@@ -8,7 +8,7 @@ from orchestrator.engines.target import Target
 from orchestrator.measure.probe import speculation
 from orchestrator.measure.probe.arm import Arm, measure_arm
 from orchestrator.measure.probe.decoding import probe_decoding
-from orchestrator.measure.probe.dimensions import GROUPS, NEED_A_CONTROL, NOT_SELECTED, ProbeResult, no_claim, scorecard
+from orchestrator.measure.probe.dimensions import GROUPS, NEED_A_CONTROL, ProbeResult, no_claim, scorecard
 from orchestrator.registry.schema import VECTOR_KINDS, Speculative
 from orchestrator.reports.cards.material import Contribution
 
@@ -63,11 +63,10 @@ def _arm(session: Session, *, paired: bool, control_of: Arm | None = None) -> Ar
 
 def _describe(probe: ProbeResult) -> Contribution:
     measured = sum(found.status == "measured" for found in probe.dimensions)
-    selected = [found for found in probe.dimensions if found.detail != NOT_SELECTED]
     summary = f"{measured} decoding dimensions measured"
-    if problems := [found.name for found in selected if found.problem]:
+    if problems := [found.name for found in probe.selected if found.problem]:
         summary += f", with a PROBLEM in {', '.join(problems)}"
-    return Contribution(summary, dimensions=selected)
+    return Contribution(summary, dimensions=probe.selected)
 
 
 STEP = Step(

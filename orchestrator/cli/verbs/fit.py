@@ -8,7 +8,6 @@ from orchestrator.cli import options as o
 from orchestrator.cli.output import respond, say, table, verdict, with_fix
 from orchestrator.cli.progress import reporting
 from orchestrator.errors import BadInput
-from orchestrator.units import parse_size
 
 
 def doctor(registry: o.RegistryPath = None, as_json: o.Json = False) -> int:
@@ -22,13 +21,18 @@ def doctor(registry: o.RegistryPath = None, as_json: o.Json = False) -> int:
 
 
 def fit(
-    names: o.Names = None,
-    box: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Plan for gb10, halo, rtx5090 or [boxes.NAME].")
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[MODEL]...",
+            help="An entry, OWNER/REPO[:QUANT], a hub URL, a GGUF or a folder.",
+            autocompletion=o.complete_name,
+        ),
     ] = None,
-    memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Plan for this much available memory.")] = None,
-    gpu: Annotated[list[str] | None, typer.Option(metavar="SIZE", help="Plan for this card; repeat for more.")] = None,
-    host_memory: Annotated[str | None, typer.Option(metavar="SIZE", help="And for this much beside it.")] = None,
+    box: o.BoxName = None,
+    memory: o.Memory = None,
+    gpu: o.Gpus = None,
+    host_memory: o.HostMemory = None,
     ctx: Annotated[str | None, typer.Option("--ctx", metavar="N", help="Try another context, such as 256K.")] = None,
     apply: Annotated[
         bool, typer.Option("--apply", help="Write --ctx, or the largest that fits, to the registry.")
@@ -47,6 +51,7 @@ def fit(
     """Will it fit? Reads headers only. Several names are served together.
 
     \b
+      orchestrator fit unsloth/Qwen3-8B-GGUF
       orchestrator fit deepseek-v4-flash --quants
       orchestrator fit qwen3-8b gpt-oss-120b --box gb10
       orchestrator fit gpt-oss-120b --gpu 24GiB --host-memory 96GiB
@@ -54,6 +59,7 @@ def fit(
         --kv-size 3GiB --compute-size 3GiB
     """
     from orchestrator.app import fit as fitting
+    from orchestrator.app import unregistered
     from orchestrator.cli.views.fit import fit_json, show_fit
     from orchestrator.fit.sized import what_if
 
@@ -67,22 +73,19 @@ def fit(
     if weights_size:
         caches = o.total_size("--kv-size", kv_size), o.total_size("--compute-size", compute_size)
         what_ifs.append(what_if(o.total_size("--weights-size", weights_size) or 0, *caches))
-    planned = fitting.planned_box(
-        project,
-        box,
-        memory_bytes=o.optional_size("--memory", memory),
-        gpu_bytes=[o.parsed("--gpu", size, parse_size) for size in gpu or []],
-        host_bytes=o.optional_size("--host-memory", host_memory),
-    )
+    planned, overrides = o.planned_box(project, box, memory, gpu, host_memory), o.overrides_from(assignments)
     question = fitting.Question(
-        targets=[project.target(name, o.overrides_from(assignments)) for name in names or []],
+        targets=[unregistered.target_for(project, name, overrides) for name in names or []],
         what_ifs=what_ifs,
         box=planned,
         method=method,
         ctx_size=o.optional_count("--ctx", ctx),
         quants=quants,
     )
-    found = fitting.apply_fit(project, question) if apply else fitting.fit(project, question)
+    if apply:
+        found = fitting.apply_fit(project, question)
+    else:
+        question, found = unregistered.fit_or_recommend(project, question)
     exit_code = int(not found.fit.passed)
     return respond(as_json, fit_json(question, found), lambda: show_fit(question, found, apply), exit_code)
 

@@ -1,12 +1,14 @@
 """A fit: the verdict, a bar for each pool, the parts, and advice."""
 
+import shlex
 from collections.abc import Iterable
 
-from orchestrator.app.fit import Answer, Question
+from orchestrator.app.fit import NO_ENTRY, Answer, Question
 from orchestrator.cli.output import Styled, console, say, show_overrides, table, verdict
 from orchestrator.fit.advice import Advice
 from orchestrator.fit.verdict import Fit, PoolFit
 from orchestrator.host.memory import HOST
+from orchestrator.registry.schema import NEW_CONTEXT, EngineSettings, Model
 from orchestrator.runs.records import to_plain
 from orchestrator.units import format_count, format_mib
 
@@ -79,7 +81,7 @@ def _show_pools(fit: Fit) -> None:
 
 def fit_json(question: Question, found: Answer) -> object:
     more = {"quants": found.quants, "applied_ctx": found.applied_ctx, "set": _overrides(question)}
-    return to_plain(found.fit) | to_plain(found.advice) | more
+    return to_plain(found.fit) | to_plain(found.advice) | more | {"recommended": found.recommended}
 
 
 def _overrides(question: Question) -> dict[str, object]:
@@ -93,7 +95,8 @@ def show_fit(question: Question, found: Answer, applying: bool) -> None:
     show_overrides(_overrides(question))
     _show_pools(fit)
     say()
-    for line in _advice(fit, found.advice, can_apply=not _overrides(question)):
+    new = next((target for target in question.targets[:1] if target.model.where == NO_ENTRY), None)
+    for line in _advice(fit, found.advice, can_apply=not (new or _overrides(question))):
         say(line)
     for heading, options in (("KV type", found.advice.kv_types), ("Quant", found.quants)):
         if options:
@@ -103,10 +106,28 @@ def show_fit(question: Question, found: Answer, applying: bool) -> None:
                 for o in options
             ]
             table((heading, "Weights", "KV", "Headroom", "Verdict"), sizes)
+    if new:
+        _show_next(new.model, question, found)
     if found.applied_ctx:
         say(f"\nWrote ctx_size = {found.applied_ctx} ({question.targets[0].model.where}).")
     elif applying:
         say("\nNothing was written: it does not fit.")
+
+
+def _show_next(model: Model, question: Question, found: Answer) -> None:
+    ctx_size = question.ctx_size or model.ctx_size
+    context = f"a context of {format_count(ctx_size)}" if ctx_size else "its own context"
+    say(f"\nSized for the engine {model.engine_spec.name}, with {context}; --ctx and --set change that.")
+    if found.recommended:
+        why = "the largest that fits, up to 8 bits" if found.fit.verdict == "fits" else "though it is tight"
+        say("Recommended: ", (found.recommended, "bold"), f", {why}.")
+    if found.fit.passed:
+        keys = {"--repo": model.repo, "--quant": model.quant, "--file": model.file}
+        keys["--ctx"] = str(ctx_size) if ctx_size and ctx_size != NEW_CONTEXT else None
+        if model.engine_spec.kind != EngineSettings().kind:
+            keys["--engine"] = model.engine
+        options = [word for flag, value in keys.items() if value for word in (flag, value)]
+        say(f"Next: orchestrator add NAME {shlex.join(options)}")
 
 
 def _advice(fit: Fit, advice: Advice, can_apply: bool) -> list[str]:

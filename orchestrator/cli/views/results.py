@@ -154,7 +154,7 @@ def _show_bench(name: str, bench: BenchResult, folder: EntryFolder) -> None:
 def _show_probe(_: str, probe: ProbeResult, __: EntryFolder) -> None:
     rows: list[list[Styled]] = [
         [d.name, ("problem", "bold red") if d.problem else verdict(d.status), str(d.samples or NOTHING), d.detail]
-        for d in probe.dimensions
+        for d in probe.selected
     ]
     table(("Dimension", "Status", "n", "Finding"), rows)
 

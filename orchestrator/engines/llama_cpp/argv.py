@@ -11,7 +11,7 @@ from orchestrator.engines.flags import (
 )
 from orchestrator.engines.knobs import Knobs, budget_in_force
 from orchestrator.engines.llama_cpp.build import Build
-from orchestrator.registry.schema import NOTHINK, Model, Switch
+from orchestrator.registry.schema import AUTO, NOTHINK, Model, Switch
 from orchestrator.weights.files import Bundle
 
 ALL_LAYERS = 999
@@ -25,7 +25,7 @@ SPECULATION_TYPES = {
 }
 
 # Keys whose value goes to one flag as it is.
-_PLAIN_FLAGS = {
+PLAIN_FLAGS = {
     "ctx_size": "-c",
     "n_parallel": "-np",
     "n_gpu_layers": "-ngl",
@@ -38,10 +38,10 @@ _PLAIN_FLAGS = {
     "threads": "--threads",
     "cache_ram_mib": "--cache-ram",
 }
-_SAMPLING_FLAGS = {"temp": "--temp", "top_p": "--top-p", "top_k": "--top-k", "min_p": "--min-p"}
+SAMPLING_FLAGS = {"temp": "--temp", "top_p": "--top-p", "top_k": "--top-k", "min_p": "--min-p"}
 KEYS = {  # see `Engine.keys`
-    **_PLAIN_FLAGS,
-    **{f"sampling.{key}": flag for key, flag in _SAMPLING_FLAGS.items()},
+    **PLAIN_FLAGS,
+    **{f"sampling.{key}": flag for key, flag in SAMPLING_FLAGS.items()},
     **dict.fromkeys(("repo", "file", "quant"), "-m"),
     **{key: f"--{key}" for key in ("mmproj", "host", "port", "rpc")},
     "mmap": "--load-mode",
@@ -89,6 +89,13 @@ _SPELLINGS = {
     "-m": "--model",
     "-md": "--model-draft --spec-draft-model",
     "--mmproj": "-mm",
+    "--mmproj-auto": "--no-mmproj --no-mmproj-auto",
+    "--hf-repo": "-hf -hfr",
+    "--hf-file": "-hff",
+    "--hf-token": "-hft",
+    "--model-url": "-mu",
+    "--mmproj-url": "-mmu",
+    "--hf-repo-draft": "-hfd -hfrd --spec-draft-hf",
     "--alias": "-a",
     "-c": "--ctx-size",
     "-np": "--parallel",
@@ -154,7 +161,7 @@ def server_flags(model: Model, bundle: Bundle | None, build: Build) -> Flags:
     extra = _extra_flags(model)
     words = [*_files(model, bundle), *_plain(model, build), *_speculation(model, bundle, build), "--jinja"]
     words += {"embedding": ["--embeddings"], "rerank": ["--reranking"]}.get(model.kind, [])
-    words += pairs({flag: getattr(model.sampling, key) for key, flag in _SAMPLING_FLAGS.items()})
+    words += pairs({flag: getattr(model.sampling, key) for key, flag in SAMPLING_FLAGS.items()})
     thinking, kwargs = _thinking(model, extra, build)
     words += thinking
     if build.takes("--fit"):  # left on, it shrinks the context or the offload in silence, behind the fit's back
@@ -179,9 +186,10 @@ def _extra_flags(model: Model) -> Flags:
 
 def _files(model: Model, bundle: Bundle | None) -> list[object]:
     placeholder = f"<{':'.join(filter(None, [model.repo, model.file or model.quant]))}>"
+    named_projector = None if model.mmproj == AUTO else model.mmproj
     values = {
         "-m": bundle.main.path if bundle and bundle.main.format == "gguf" else placeholder,
-        "--mmproj": bundle.projector.path if bundle and bundle.projector else model.mmproj,
+        "--mmproj": bundle.projector.path if bundle and bundle.projector else named_projector,
         "--alias": model.name,
         "--host": model.host,
         "--port": model.port,
@@ -191,7 +199,8 @@ def _files(model: Model, bundle: Bundle | None) -> list[object]:
 
 
 def _plain(model: Model, build: Build) -> list[object]:
-    values = {flag: getattr(model, key) for key, flag in _PLAIN_FLAGS.items()}
+    values = {flag: getattr(model, key) for key, flag in PLAIN_FLAGS.items()}
+    values["-np"] = model.slots
     if values["-ngl"] in ("all", -1):
         values["-ngl"] = ALL_LAYERS
     for flag in ("-ctk", "-ctv"):

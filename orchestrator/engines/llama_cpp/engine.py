@@ -10,7 +10,18 @@ from orchestrator.engines.chosen_cards import as_it_sees
 from orchestrator.engines.flags import Flags, paths_of, user_flags, wanted_draft, wanted_weights
 from orchestrator.engines.knobs import Knobs
 from orchestrator.engines.launchers.command import Invocation, Rank
-from orchestrator.engines.llama_cpp import argv, devices, implied, install, log, named_files, preflight, sizing, tuning
+from orchestrator.engines.llama_cpp import (
+    adopt,
+    argv,
+    devices,
+    implied,
+    install,
+    log,
+    named_files,
+    preflight,
+    sizing,
+    tuning,
+)
 from orchestrator.engines.llama_cpp.placement import require_named_devices
 from orchestrator.engines.logs import ON_THE_CPU, LogFacts
 from orchestrator.engines.pins import git
@@ -21,18 +32,21 @@ from orchestrator.errors import BadInput
 from orchestrator.host.box import Box
 from orchestrator.host.memory import HOST, Gpu
 from orchestrator.progress import Progress
+from orchestrator.registry.schema import AUTO
 from orchestrator.weights.convert import convert, converted
 from orchestrator.weights.files import Bundle, Weights
-from orchestrator.weights.locate import AskHub, Wanted, locate
+from orchestrator.weights.locate import AskHub, Wanted, locate, projector_of
 from orchestrator.weights.store import fetch_missing
 
-_OTHER_MODEL_SOURCES: tuple[str, ...] = ("-hf", "-hfr", "--hf-repo", "-mu", "--model-url", "-mmu", "--mmproj-url")
-_OTHER_MODEL_SOURCES += ("-hfd", "-hfrd", "--hf-repo-draft", "--spec-draft-hf")
+_OTHER_MODEL_SOURCES = ("--hf-repo", "--model-url", "--mmproj-url", "--hf-repo-draft")
 _CACHES = (".cache/mesa_shader_cache", ".nv")
 
 
 class LlamaCpp(Engine):
     title = "llama.cpp"
+    server = install.SERVER
+    starts = r"llama-server[\w.-]*|llama serve"
+    in_image_names = r"llama[._-]?(?:cpp|server)"
     sources = ("conda", "git", "archive", "image")
     keys = argv.KEYS
     instead_of = argv.INSTEAD_OF
@@ -43,6 +57,7 @@ class LlamaCpp(Engine):
     no_sizes_hint = "Builds since May 2026 print sizes only with -lv 4."
 
     canonical = staticmethod(argv.canonical)
+    adopt = staticmethod(adopt.adopt)
     read_log = staticmethod(log.read)
     recipe = staticmethod(install.recipe_of)
 
@@ -85,8 +100,6 @@ class LlamaCpp(Engine):
         given = extra.after(*implied.implied_words(model, self._installed_if_configured()))
         for flag in filter(given.__contains__, _OTHER_MODEL_SOURCES):
             raise extra.error(f"{flag} would load weights that were never sized.", "Use repo, quant or speculative.")
-        if model.kind == "multimodal" and not (model.mmproj or "--mmproj" in given):
-            raise BadInput("no_weights", f"{model.label} has no projector.", "Set mmproj to its file.")
 
         def find(wanted: Wanted) -> Weights:
             weights = locate(wanted, ask_hub)
@@ -99,8 +112,11 @@ class LlamaCpp(Engine):
                 return find(Wanted(model.folder, file=given.get(flag)))
             return find(declared) if declared else None
 
-        projector = replace(wanted_weights(model), file=model.mmproj, quant=None) if model.mmproj else None
         main = find_part("-m", None) or find(wanted_weights(model))
+        mmproj = projector_of(main) if model.mmproj == AUTO else model.mmproj
+        projector = replace(wanted_weights(model), file=mmproj, quant=None) if mmproj else None
+        if model.kind == "multimodal" and not (projector or "--mmproj" in given):
+            raise BadInput("no_weights", f"{model.label} has no projector.", "Set mmproj to its file.")
         return Bundle(main, find_part("-md", wanted_draft(model)), find_part("--mmproj", projector))
 
     def _installed_if_configured(self) -> Installation | None:
@@ -175,7 +191,7 @@ class LlamaCpp(Engine):
         promised = super().promised_context(knobs, sizing)
         if knobs.ctx_size and knobs.ctx_size == self.model.ctx_size:
             # Slots that only extra_args asks for divide a context that the entry promised whole.
-            return max(promised or 0, knobs.ctx_size // (self.model.n_parallel or 1))
+            return max(promised or 0, knobs.ctx_size // (self.model.slots or 1))
         return promised
 
     def expects_gpu(self, installation: Installation) -> bool:

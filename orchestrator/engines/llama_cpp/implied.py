@@ -6,8 +6,9 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from orchestrator.engines.llama_cpp.argv import canonical, switch
+from orchestrator.engines.llama_cpp.argv import canonical
 from orchestrator.engines.llama_cpp.install import holds_text
+from orchestrator.engines.llama_cpp.settings import words_of
 from orchestrator.engines.pins.container_args import variables_in, variables_in_files
 from orchestrator.engines.pins.store import Installation
 from orchestrator.registry.schema import Model
@@ -21,7 +22,6 @@ _WITH_VALUE = {
     *("--lora", "--lora-scaled", "--control-vector", "--control-vector-scaled"),
 }
 _SWITCHES = {"-cmoe", "-cmoed", "--swa-full", "-kvu", "-nkvo", "--no-mmproj-offload"}
-_IRREGULAR = {"batch": "b", "ubatch": "ub", "n-parallel": "np", "spec-draft-hf-repo": "hf-repo-draft"}
 
 
 def implied_words(model: Model, installation: Installation | None) -> list[str]:
@@ -45,17 +45,9 @@ def without_implied(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def _words(key: str, value: str) -> list[str]:
-    name = key.removeprefix(_VARIABLE).lower().replace("_", "-")
-    name = _IRREGULAR.get(name, name)
-    for flag in (f"--{name}", f"-{name}"):
-        if canonical(flag) in _WITH_VALUE and value:
-            return [flag, value]
-        if canonical(flag) in _SWITCHES:
-            opposite = f"--no-{name}"
-            if switch(value.lower()) == "on":
-                return [flag]
-            return [opposite] if canonical(opposite) in _SWITCHES else []
-    return []
+    words = words_of(key, value)
+    flag = canonical(words[0]) if words else None
+    return words if flag in _SWITCHES or (flag in _WITH_VALUE and value) else []
 
 
 def config_files(model: Model, installation: Installation | None) -> list[Path]:

@@ -128,7 +128,7 @@ def serve_flags(model: Model, bundle: Bundle | None = None) -> Flags:
         "--served-model-name": model.name,
         **{flag: getattr(model, key) for key, flag in _PLAIN_FLAGS.items()},
         "--max-model-len": model.ctx_size or None,
-        "--max-num-seqs": model.n_parallel or DEFAULT_SLOTS,
+        "--max-num-seqs": model.slots if model.n_parallel else DEFAULT_SLOTS,
         "--kv-cache-dtype": _kv_type(model),
         "--chat-template": model.chat_template_file,
         "--reasoning-parser": _parser(model),

@@ -14,7 +14,7 @@ from orchestrator.engines.launchers.command import Invocation
 from orchestrator.engines.pins.store import Installation
 from orchestrator.engines.sizing import Allowance, Sizing
 from orchestrator.engines.tuning import SPEED, Tunable, cache_of, speculation
-from orchestrator.engines.vllm import argv, install, log, nodes, sizing
+from orchestrator.engines.vllm import adopt, argv, install, log, nodes, sizing
 from orchestrator.engines.vllm.ranks import ranks_of
 from orchestrator.errors import BadInput
 from orchestrator.host.box import Box, this_box
@@ -30,6 +30,9 @@ _BATCHES = (8192, 2048)
 
 class Vllm(Engine):
     title = "vLLM"
+    server = install.SERVER
+    in_image_names = "vllm"
+    starts = r"vllm serve|python[\d.]* -m vllm\.entrypoints\.openai\.api_server"
     sources = ("pip", "image")
     keys = argv.KEYS
     instead_of = argv.INSTEAD_OF
@@ -41,6 +44,7 @@ class Vllm(Engine):
     takes_allowance = True
 
     canonical = staticmethod(argv.canonical)
+    adopt = staticmethod(adopt.adopt)
     read_log = staticmethod(log.read)
     recipe = staticmethod(install.recipe_of)
     recognises_log = staticmethod(log.recognises)

@@ -19,6 +19,8 @@ def unknowns(model: Model, flags: Flags) -> Iterator[str]:
     yield from (what for flag, what in _UNSIZED.items() if flag in flags)
     if "--enable-lora" in flags and UTILISATION not in flags:  # a share of the device holds them too
         yield "the adapters of --enable-lora"
+    if "model" in flags.json("--speculative-config") and not model.speculative.draft:
+        yield "the drafter that --speculative-config names (give it as speculative.draft)"
     if "VLLM_CPU_KVCACHE_SPACE" in model.env:
         yield "the pool that VLLM_CPU_KVCACHE_SPACE makes"
 

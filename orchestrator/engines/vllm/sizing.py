@@ -11,7 +11,14 @@ from msgspec.structs import replace
 from orchestrator.engines.flags import Flags
 from orchestrator.engines.sizing import Sizing, span_of
 from orchestrator.engines.vllm import checkpoint, limits
-from orchestrator.engines.vllm.argv import KV_BYTES, UTILISATION, fits_its_own_context, human_number, utilisation_of
+from orchestrator.engines.vllm.argv import (
+    DEFAULT_SLOTS,
+    KV_BYTES,
+    UTILISATION,
+    fits_its_own_context,
+    human_number,
+    utilisation_of,
+)
 from orchestrator.engines.vllm.demand import Demand, demand_of, value_bytes
 from orchestrator.engines.vllm.layers import Config
 from orchestrator.errors import BadInput
@@ -104,7 +111,7 @@ def _pool_mib(card: Sizing, demand: Demand | None, flags: Flags, box: Box) -> fl
         return max(utilisation * box.smallest_device_mib - card.need_mib, 0)
     if not (demand and card.ctx_size):
         return None
-    planned_mib = demand.planned_bytes(card.ctx_size, flags.number("--max-num-seqs") or 1) / MIB
+    planned_mib = demand.planned_bytes(card.ctx_size, flags.number("--max-num-seqs") or DEFAULT_SLOTS) / MIB
     if not fits_its_own_context(flags):
         return planned_mib
     room_mib = _available_mib(box) - card.need_mib - card.floor_mib - _LEFT_FREE_SHARE * box.smallest_device_mib

@@ -41,6 +41,10 @@ class ProbeResult(Struct, frozen=True):
     model: str
     dimensions: list[Dimension]
 
+    @property
+    def selected(self) -> list[Dimension]:
+        return [found for found in self.dimensions if found.detail != NOT_SELECTED]
+
 
 def measured(name: str, detail: str, samples: int, problem: bool = False, **figures: Any) -> Dimension:
     return Dimension(name, "measured", detail, samples, problem, figures)

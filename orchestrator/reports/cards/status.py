@@ -30,6 +30,7 @@ class Standing(Struct, frozen=True, kw_only=True):
     configuration: str | None  # None on a card of the first release
     findings: str
     is_outdated: bool = False
+    is_current: bool = False  # with neither, it is not known what was gated
 
     @property
     def passed(self) -> bool:
@@ -43,7 +44,7 @@ class Standing(Struct, frozen=True, kw_only=True):
         """Another registry's entry of the same name says nothing about this one."""
         if not (current and self.configuration and current.split(":")[0] == self.configuration.split(":")[0]):
             return self
-        return replace(self, is_outdated=current != self.configuration)
+        return replace(self, is_outdated=current != self.configuration, is_current=current == self.configuration)
 
     def __str__(self) -> str:
         line = f"- {self.name}: {self.verdict}, {self.date} (run {self.citation})"
@@ -59,7 +60,7 @@ def on_the_card(text: str) -> dict[str, Standing]:
     for block in _BLOCK.finditer(text):
         fields = block.groupdict()
         is_outdated = fields.pop("outdated") is not None
-        found[block["name"]] = Standing(**fields, is_outdated=is_outdated)
+        found[block["name"]] = Standing(**fields, is_outdated=is_outdated, is_current=False)
     return found
 
 

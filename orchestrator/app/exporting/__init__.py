@@ -1,0 +1,1 @@
+"""export: the entries that have passed the gate, as a router's configuration."""

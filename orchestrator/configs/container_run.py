@@ -1,0 +1,118 @@
+"""`docker run` and `podman run`, taken apart into an image, the way to run it, and what runs inside."""
+
+import csv
+import os
+import posixpath
+import re
+from pathlib import Path
+
+from orchestrator.engines.command_line import unusable
+from orchestrator.host.ports import is_loopback
+from orchestrator.settings import is_secret
+
+RUNTIMES = ("docker", "podman")
+
+_SPELLINGS = {"-e": "--env", "-v": "--volume", "-p": "--publish", "--net": "--network"}
+_SWITCHES = re.compile(
+    r"-[ditqP]+|--(?:rm|rmi|init|detach|interactive|tty|quiet|replace|privileged|read-only|publish-all|sig-proxy"
+    r"|no-healthcheck|no-hosts|env-host|http-proxy|oom-kill-disable)"
+)
+# The launcher sees to these itself.
+_OURS = re.compile(
+    r"-[ditqP]+|--(?:rm|rmi|init|detach|interactive|tty|quiet|replace|publish-all|sig-proxy|no-healthcheck|name|cidfile"
+    r"|restart|pull|log-.*|health-.*|stop-.*|expose|network-alias|ip6?|link|oom-score-adj)"
+)
+_MOUNT = re.compile(r"(.+?):(/[^:]*)(?::(.*))?", re.DOTALL)
+
+
+class ContainerRun:
+    def __init__(self, runtime: str, arguments: list[str], folder: Path) -> None:
+        """`arguments` follow `run`. `folder` is where a mount's relative path starts."""
+        self.runtime, self._folder = runtime, folder
+        self.arguments: list[str] = []
+        self.mounts: list[str] = []
+        self.env: dict[str, str] = {}
+        self.words: list[str] = []
+        self._sources: dict[str, str] = {}  # by their place inside
+        self._published: dict[str, tuple[str, str]] = {}  # the address and the port outside, by the port inside
+        self._has_host_network = False
+        rest = list(arguments)
+        while rest and rest[0].startswith("-"):
+            self._take(*_next_option(rest))
+        if not rest:
+            raise unusable(f"its {runtime} run names no image")
+        self.image = rest[0]
+        self.words += rest[1:]
+
+    def _take(self, flag: str, value: str | None) -> None:
+        name = _SPELLINGS.get(flag, flag)
+        if _OURS.fullmatch(name):
+            return
+        if value is None:
+            self.arguments.append(flag)
+        elif name == "--env" and ("=" in value or is_secret(value)):
+            variable, _, text = value.partition("=")
+            self.env[variable] = text
+        elif name == "--volume" and _MOUNT.fullmatch(value):
+            self._mount(value)
+        elif name == "--mount" and (bind := _bind(value)):
+            self._mount(bind)
+        elif name == "--publish":
+            *address, outside, inside = ["", *value.removesuffix("/tcp").split(":")]
+            self._published[inside] = ":".join(address[1:]).strip("[]"), outside
+        elif name == "--network":
+            self._has_host_network = value == "host"
+        elif name == "--entrypoint":
+            self.words = [value] if value else []
+        elif name == "--env-file":
+            self.arguments += [flag, str(self._folder / value)]
+        else:
+            self.arguments += [flag, value]
+
+    def _mount(self, text: str) -> None:
+        source, place, mode = _MOUNT.findall(text)[0]
+        if source.startswith((".", "~")):
+            source = os.path.normpath(self._folder / os.path.expanduser(source))  # noqa: PTH111 - raises on ~nobody
+        if re.search(r"[/\\]", source):  # else it is a volume, which only the runtime can open
+            self._sources[posixpath.normpath(place)] = source
+        mount = ":".join(filter(None, (source, place, mode)))
+        if ":" in source:
+            self.arguments += ["--volume", mount]
+        else:
+            self.mounts.append(mount)
+
+    def place_of(self, path: str) -> str | None:
+        """Where this machine has a path of the container's."""
+        path = posixpath.normpath(path)
+        for place in sorted(self._sources, key=len, reverse=True):
+            if path == place or path.startswith(f"{place}/"):
+                return self._sources[place].rstrip("/") + path.removeprefix(place)
+        return None
+
+    def outside(self, port: int | None) -> tuple[bool, str | None]:
+        """Whether other machines could reach a server on this port inside, and on which port it was published."""
+        if self._has_host_network:
+            return True, None
+        only = next(iter(self._published.values())) if port is None and self._published else None
+        address, outside = self._published.get(str(port), only) or ("127.0.0.1", "")
+        return not (address and is_loopback(address)), outside or None
+
+
+def _next_option(rest: list[str]) -> tuple[str, str | None]:
+    word = rest.pop(0)
+    flag, equals, value = word.partition("=")
+    if _SWITCHES.fullmatch(flag):
+        return (flag if _OURS.fullmatch(flag) else word), None
+    if not word.startswith("--") and len(word) > 2:  # -p8080:8080
+        return word[:2], word[2:].removeprefix("=")
+    return flag, value if equals or not rest else rest.pop(0)
+
+
+def _bind(text: str) -> str | None:
+    """A --mount of a folder or a file, as --volume spells it."""
+    fields = dict(part.partition("=")[::2] for part in next(csv.reader([" ".join(text.splitlines())]), []))
+    source = fields.get("source") or fields.get("src")
+    place = fields.get("target") or fields.get("destination") or fields.get("dst")
+    is_read_only = fields.get("readonly", fields.get("ro", "false")) not in ("false", "0")
+    mount = f"{source}:{place}{':ro' * is_read_only}"
+    return mount if fields.get("type") == "bind" and source and _MOUNT.fullmatch(mount) else None

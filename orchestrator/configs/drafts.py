@@ -1,0 +1,172 @@
+"""Originals turned into tables for one registry, so that each entry runs the flags that its original did."""
+
+import os
+import re
+from collections.abc import Container
+from itertools import chain, count
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from orchestrator.configs.container_run import ContainerRun
+from orchestrator.configs.launch import Launch, launch_of
+from orchestrator.configs.original import ANY_PORT, Original, entry_name
+from orchestrator.configs.secrets import require_none_held_back, take_secrets
+from orchestrator.engines.base import COMMON_KEYS
+from orchestrator.engines.command_line import CommandLine, unusable
+from orchestrator.engines.flags import Flags
+from orchestrator.engines.kinds import KINDS
+from orchestrator.engines.pins.container_args import require_usable
+from orchestrator.engines.target import Target
+from orchestrator.errors import BadInput, did_you_mean
+from orchestrator.registry.schema import NOTHINK, EngineSettings, EngineSpec, ModelSettings, Registry
+from orchestrator.registry.tables import Tables, add_tables, free_ports, with_twin
+
+# The keys of [defaults] that change nothing in what a server computes.
+_HARMLESS = set(COMMON_KEYS) - {"image", "kind", "repo", "revision", "file", "env", "extra_args"}
+_NO_TEXT = re.compile(r"[\0\ud800-\udfff]")
+
+
+class Draft(Struct, frozen=True):
+    models: Tables
+    engines: Tables
+    notes: list[str]
+
+
+class Drafts:
+    """Those made so far. `engine` names the engine for all of them, in place of their own programs and images."""
+
+    def __init__(self, registry: Registry, folder: Path, engine: str | None = None) -> None:
+        if engine and engine not in registry.engines:
+            raise BadInput("unknown_engine", f"There is no engine {engine}.", did_you_mean(engine, registry.engines))
+        self._registry, self._folder, self._engine = registry, folder, engine
+        self.models: dict[str, dict[str, Any]] = {}
+        self.engines: dict[str, dict[str, Any]] = {}
+        self._wanting_a_port: list[dict[str, Any]] = []
+
+    def add(self, original: Original) -> Draft:
+        """Raises, and adds nothing, unless the entry would load."""
+        if _NO_TEXT.search("".join([*original.words, *original.env, *original.env.values(), *original.keys.values()])):
+            raise unusable("it holds a character that is no text")
+        launch = launch_of(original, self._folder)
+        line = _adopted(original, launch)
+        engine, new_engines = self._engine_for(launch, line.notes)
+        keys = self._table(line, engine)
+        models = with_twin(original.name, keys) if original.has_twin else {original.name: keys}
+        for name in models.keys() & self.models.keys():
+            raise unusable(f"the file has {name} twice")
+        require_none_held_back([models, new_engines])
+        self._require_loadable(
+            models, {name: table for name, table in (self.engines | new_engines).items() if name == engine}
+        )
+        self.models |= models
+        self.engines |= new_engines
+        if not line.keys.get("port"):
+            self._wanting_a_port.append(keys)
+        return Draft(models, new_engines, line.notes)
+
+    def write(self, *, save: bool) -> Registry:
+        """Ports are chosen last, when those that the originals name are known."""
+        ports = free_ports(self._registry, [keys.get("port", 0) for keys in self.models.values()])
+        for keys in self._wanting_a_port:
+            keys["port"] = next(ports)
+        return add_tables(self._registry, self.models, self.engines, save=save) if self.models else self._registry
+
+    def _table(self, line: CommandLine, engine: str | None) -> dict[str, Any]:
+        defaults = self._registry.defaults
+        keys = line.keys | {"env": line.env, "extra_args": line.flags.words, "port": line.keys.get("port", 1)}
+        if engine != defaults.get("engine"):
+            keys["engine"] = engine
+        keys = {key: keys[key] for key in ModelSettings.__struct_fields__ if keys.get(key) not in (None, {}, [])}
+        would_show = (key for key in defaults if key not in keys or isinstance(keys[key], dict))
+        unset = [key for key in would_show if key not in _HARMLESS]
+        return keys | {"unset": unset} if unset else keys
+
+    def _engine_for(self, launch: Launch, notes: list[str]) -> tuple[str | None, Tables]:
+        if self._engine:
+            if self._registry.engines[self._engine].kind != launch.kind:
+                raise unusable(f"it is for {launch.kind}, which the engine {self._engine} is not")
+            return self._engine, {}
+        if launch.container:
+            return self._named(launch.container.image, _in_a_container(launch.kind, launch.container))
+        if bin_dir := launch.bin_dir():
+            return self._named(f"own-{launch.kind}", {"kind": launch.kind, "bin_dir": str(bin_dir)})
+        name, new = engine_of_kind(self._registry, launch.kind)
+        if launch.program != KINDS[launch.kind].server:
+            notes.append(f"{launch.program} cannot be used here, so it gets the engine {name or 'on PATH'}")
+        return name, new
+
+    def _named(self, after: str, keys: dict[str, Any]) -> tuple[str, Tables]:
+        """An engine that is already there is used again."""
+        known = {name: _as_written(spec) for name, spec in self._registry.engines.items()} | self.engines
+        for name in (name for name, other in known.items() if other == keys):
+            return name, {}
+        name = unused(entry_name(after.partition("@")[0].rpartition("/")[2].removesuffix(":latest")), known)
+        return name, {name: keys}
+
+    def _require_loadable(self, models: Tables, engines: Tables) -> None:
+        def check(registry: Registry) -> None:
+            for model in map(registry.model, models):
+                require_usable(model.engine_spec)
+                Target(model)
+            name = next(iter(models))
+            if name.endswith(NOTHINK) and Target(replace(registry.model(name), name="other")).knobs.reasoning != "off":
+                raise BadInput(
+                    "nothink_thinks", f"Its name ends in {NOTHINK}, and no flag of its own stops its thinking."
+                )
+
+        try:
+            add_tables(self._registry, models, engines, check, save=False)
+        except BadInput as error:  # it points at a line that was never written
+            place = rf"^.*?{re.escape(self._registry.path.name)}:\d+\)?:? "
+            raise BadInput(error.cause, re.sub(place, "", error.message), error.hint) from None
+
+
+def engine_of_kind(registry: Registry, kind: str) -> tuple[str | None, Tables]:
+    """The default engine, another of this kind, or a new one that is found on PATH. Returns the tables to add too."""
+    default = registry.defaults.get("engine")
+    if default is None and kind == EngineSettings().kind:
+        return None, {}
+    for name in sorted(registry.engines, key=lambda name: name != default):
+        if registry.engines[name].kind == kind:
+            return name, {}
+    name = unused(kind, registry.engines)
+    return name, {name: {"kind": kind}}
+
+
+def unused(name: str, taken: Container[str]) -> str:
+    return next(one for one in chain([name], (f"{name}-{number}" for number in count(2))) if one not in taken)
+
+
+def _adopted(original: Original, launch: Launch) -> CommandLine:
+    engine = KINDS[launch.kind]
+    flags = Flags(launch.arguments, engine.canonical, original.name)
+    line = CommandLine(original.name, flags, dict(launch.env), launch.place_of)
+    take_secrets(line, engine.key_variable)
+    engine.adopt(line)
+    if launch.container:
+        is_open, port = launch.container.outside(int(ANY_PORT) if "--port" in line.flags else line.keys.get("port"))
+        if port:
+            line.keys.pop("port", None)
+            line.flags = line.flags.then("--port", port)
+            line.take("port", "--port")
+        if not is_open:
+            line.keys.pop("host", None)
+    line.drop_if("--port", ANY_PORT, f"--port={ANY_PORT}")
+    line.keys |= original.keys
+    if "file" in line.keys and "repo" not in line.keys and not os.path.exists(line.keys["file"]):  # noqa: PTH110
+        line.notes.append(f"{line.keys['file']} is not on this machine")
+    return line
+
+
+def _in_a_container(kind: str, run: ContainerRun) -> dict[str, Any]:
+    keys: dict[str, Any] = {"kind": kind, "image": run.image, "runtime": run.runtime}
+    keys |= {"container_args": run.arguments, "mounts": run.mounts}
+    return {key: value for key, value in keys.items() if value}
+
+
+def _as_written(spec: EngineSpec) -> dict[str, Any]:
+    values = {key: getattr(spec, key) for key in EngineSettings.__struct_fields__}
+    return {key: list(value) if isinstance(value, tuple) else str(value) for key, value in values.items() if value}

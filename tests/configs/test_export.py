@@ -1,0 +1,165 @@
+"""Exports, used as their routers would use them. llama-swap itself is not run: its commands and its filters are."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import jsonschema
+import pytest
+import yaml
+
+from orchestrator.configs.preset import section
+from orchestrator.engines.llama_cpp.settings import flag_of, words_of
+from orchestrator.errors import BadInput
+from orchestrator.host.processes import wait_until
+from tests.support import fake_engine
+from tests.support.flags import meaning
+from tests.support.models import dense_model
+from tests.support.project import free_port, reference
+
+
+@contextmanager
+def started(project, argv, env, port):
+    def is_healthy():
+        assert process.poll() is None, (project.path / "started.log").read_text()
+        try:
+            return httpx.get(f"http://127.0.0.1:{port}/health").is_success
+        except httpx.TransportError:
+            return False
+
+    with (project.path / "started.log").open("w") as log:
+        process = subprocess.Popen(argv, env=os.environ | env, stdout=log, stderr=log, cwd="/")
+    try:
+        assert wait_until(is_healthy, 120)
+        yield f"http://127.0.0.1:{port}/v1"
+    finally:
+        process.terminate()
+        process.wait(60)
+
+
+@pytest.fixture
+def three(project):
+    """Of 25, 25 and 49 GB, on an engine that is scripted."""
+    fake_engine.install(project)
+    del project.tables["models"]["fake"]
+    for port, (name, layers) in enumerate({"a": 26, "b": 26, "c": 52}.items(), start=project.port):
+        (file,) = dense_model(project.path / name, layers=layers, width=8192)
+        project.model(name, engine="fake", file=file, port=port, ctx_size=1024, cache_ram_mib=0)
+    return project
+
+
+def test_only_what_has_passed_as_it_now_is_is_exported(project):
+    fake_engine.install(project)
+    del project.tables["models"]["fake"]
+    project.env["FAULT"] = "instant"
+    (file,) = dense_model(project.path)
+    for name in ("passed", "changed", "failed", "new"):
+        project.model(name, engine="fake", file=file, port=free_port(), ctx_size=4096, gate={"prompt_tokens": 800})
+    project.model("failed", gate={"prompt_tokens": 800, "min_decode_tps": 1e12})
+    for name in ("passed", "changed", "failed"):
+        project.run("gate", name, code=int(name == "failed"))
+    project.run("gate", "new", "--set", "threads=1")
+    project.model("changed", ubatch_size=64)
+    done = project.json("export", "--to", "preset")
+    assert done["exported"] == re.findall(r"^\[(.*)\]", done["text"], re.MULTILINE) == ["passed"]
+    assert [one["reason"].split()[2] for one in done["skipped"]] == ["changed", "not", "no"]
+    for to in ("preset", "llama-swap"):
+        marked = re.findall(r"NOT GATED: (\w+)", project.run("export", "--to", to, "--all").stdout)
+        assert marked == ["changed", "failed", "new"]
+
+
+def test_the_matrix_holds_the_sets_that_fit_and_the_file_is_valid(three):
+    three.model("a", system_prompt='Be "brief".\n# really', api_key_env="MY_KEY", extra_args=["--tags", "${PORT} it's"])
+    three.model("a-nothink", extends="a", reasoning="off")
+    three.model("b-nothink", extends="b", reasoning="off", ctx_size=2048)
+    three.env["HF_TOKEN"] = three.env["MY_KEY"] = "hunter2"
+    for options in ([], ["--no-guard"]):
+        done = three.json("export", "--to", "llama-swap", "--all", "--memory", "60GiB", *options)
+        document = yaml.safe_load(done["text"])
+        matrix = document["routing"]["router"]["settings"]["matrix"]
+        sets = [[matrix["vars"][short] for short in text.split(" & ")] for text in matrix["sets"].values()]
+        assert sets == done["sets"] == [["a", "b"], ["a", "b-nothink"], ["b", "b-nothink"], ["c"]]
+        assert list(document["models"]["a"]["filters"]["setParamsByID"]) == ["a-nothink"]
+        assert document["models"]["a"]["metadata"]["system_prompt"] == 'Be "brief".\n# really'
+        assert "hunter2" not in done["text"]
+        schema = json.loads(reference("configs/llama-swap/config-schema.json").read_text())
+        jsonschema.Draft7Validator(schema).validate(document)
+
+
+def test_a_model_that_does_not_fit_is_in_no_set_and_says_so(three):
+    done = three.json("export", "--to", "llama-swap", "--all", "--memory", "40GiB")
+    assert done["sets"] == [["a"], ["b"]]
+    assert "does not fit" in yaml.safe_load(done["text"])["models"]["c"]["description"]
+
+
+@pytest.mark.parametrize("options", ["llama-swap", "llama-swap --no-guard", "preset"])
+def test_importing_an_export_gives_the_same_flags(three, options):
+    (three.path / "g.gbnf").write_text("root ::= x")
+    extra = ["--no-warmup", "-ot", r"blk\.(1|2)=CPU", "--tags", "a 'b' ${c}", "--grammar-file", "g.gbnf"]
+    three.model("a", extra_args=extra, reasoning_effort="low", sampling={"temp": 0.5}, n_gpu_layers=3, mmap=False)
+    three.model("a-nothink", extends="a", reasoning="off")
+    three.run("export", "a", "--all", "--output", "out", "--to", *options.split())
+    engine = ["--engine", "fake"] * (options == "preset")  # which names no program
+    assert three.json("import", "out", "--prefix", "back-", *engine)["imported"] == ["back-a", "back-a-nothink"]
+    for name in ("a", "a-nothink"):
+        before, after = (three.json("show", each)["argv"] for each in (name, f"back-{name}"))
+        assert meaning(after) == meaning(before) | {"--grammar-file": f"{three.path}/g.gbnf"}
+        assert after[0] == before[0]
+
+
+def test_an_export_replaces_only_an_export(three):
+    (three.path / "theirs.ini").write_text("[mine]")
+    assert three.error("export", "--all", "--to", "preset", "-o", "theirs.ini", code=2)["cause"] == "exists"
+    for _ in range(2):
+        three.run("export", "--all", "--to", "preset", "-o", "ours.ini")
+
+
+@pytest.mark.parametrize(
+    "words", [["--tags", "a;b"], ["--tags", "a\n[b]"], ["--lora", "a", "--lora", "b"], ["-x", "1", "2"]]
+)
+def test_what_a_preset_cannot_say_is_refused(words):
+    with pytest.raises(BadInput, match="preset cannot"):
+        section("m", words, [])
+
+
+def test_every_flag_of_the_real_server_is_spelled_and_typed_as_its_help_says(tiny):
+    text = subprocess.check_output([Path(tiny.bin_dir, "llama-server"), "--help"], text=True, stderr=subprocess.DEVNULL)
+    lines = re.findall(r"^((?:-[\w-]+,\s+)*-[\w-]+)( \S)?", text.replace("-----", ""), re.MULTILINE)
+    assert len(lines) > 150
+    exits = r"-h|--(?:help|usage|version|license|cache-list|completion-bash|list-devices|.*-default|fim-.*)|-cl"
+    for spellings, value in lines:
+        for flag in (flag for flag in re.split(r",\s+", spellings) if not re.fullmatch(exits, flag)):
+            assert flag_of(flag.lstrip("-")) in re.split(r",\s+", spellings)
+            assert words_of(flag.lstrip("-"), "1")[1:] == ["1"] * bool(value), flag
+
+
+@pytest.mark.slow
+def test_the_real_router_serves_a_preset_and_passes_the_gate(real):
+    real.shorten_gate()
+    real.run("smoke", "tiny")
+    real.run("export", "--to", "preset", "--output", "models.ini")
+    start = re.search(r"^;   (.*)", (real.path / "models.ini").read_text(), re.MULTILINE)[1]
+    argv = ["env", *shlex.split(start.replace("THIS_FILE", str(real.path / "models.ini"))), "--port", str(real.port)]
+    gate = [f"--set=gate.{key}={json.dumps(value)}" for key, value in real.tables["models"]["tiny"]["gate"].items()]
+    with started(real, argv, {"LLAMA_CACHE": str(real.path / "empty")}, real.port) as url:
+        for name, reasoning in (("tiny", "on"), ("tiny-nothink", "off")):
+            assert real.json("gate", "--url", url, "--model", name, "--reasoning", reasoning, *gate)["passed"]
+
+
+@pytest.mark.parametrize("guard", ["--guard", "--no-guard"])
+def test_llama_swaps_command_starts_the_real_server_and_its_twin_does_not_think(real, guard):
+    model = yaml.safe_load(real.run("export", "--to", "llama-swap", "--all", guard).stdout)["models"]["tiny"]
+    port = free_port()
+    argv, env = shlex.split(model["cmd"].replace("${PORT}", str(port))), dict(one.split("=", 1) for one in model["env"])
+    request = {"model": model["useModelName"], "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 24}
+    with started(real, argv, env, port) as url:
+        twins = ({}, model["filters"]["setParamsByID"]["tiny-nothink"])
+        replies = [httpx.post(f"{url}/chat/completions", json=request | more, timeout=120).json() for more in twins]
+        assert len(real.json("status")["servers"]) == (guard == "--guard")
+    assert [bool(reply["choices"][0]["message"].get("reasoning_content")) for reply in replies] == [True, False]
+    assert wait_until(lambda: not real.processes(), 20)
