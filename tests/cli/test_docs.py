@@ -34,8 +34,8 @@ def blocks(page, language):
 )
 def test_the_registry_reference_has_every_key_with_its_default(heading, table):
     section = (ROOT / "docs/registry.md").read_text().partition(f"## {heading}")[2].partition("\n## ")[0]
-    documented = dict(re.findall(r"^\| `(\w+)` \| (?:`(.*?)` )?\|", section, re.MULTILINE))
-    documented.pop("extends", None)
+    documented = dict(re.findall(r"^\| `(\w+)` \| (?:`(.*?)`|unset) \|", section, re.MULTILINE))
+    documented = {key: default for key, default in documented.items() if key not in ("extends", "unset")}
     defaults = {field.name: field.default for field in msgspec.structs.fields(table)}
     assert documented == {key: json.dumps(v) if isinstance(v, str | int | float) else "" for key, v in defaults.items()}
 
@@ -61,7 +61,8 @@ def test_every_cause_variable_field_and_dimension_is_documented():
 def test_links_lead_somewhere_and_registries_load(page, tmp_path):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         headings = re.findall(r"^#+ (.*)", (page.parent / (target or page.name)).read_text(), re.MULTILINE)
-        assert anchor in ["", *(heading.lower().replace(" ", "-") for heading in headings)]
+        assert anchor in ["", *(heading.lower().replace(" ", "-").rstrip("?") for heading in headings)]
+    assert not re.findall(r"^.*\| \|.*\n(?!\| ---)", page.read_text(), re.MULTILINE), "an empty cell"
     for example in blocks(page, "toml"):
         (tmp_path / "example.toml").write_text(example)
         registry = load_registry(tmp_path / "example.toml")
@@ -84,6 +85,7 @@ def stand_ins(project, hub):
     hub.publish("unsloth/Qwen3-14B-GGUF", {"m-Q4_K_M.gguf": weights})
     (project.path / "report.htm").write_bytes(annual_report())
     (project.path / "cases.jsonl").write_text(blocks(ROOT / "docs/suites.md", "json")[0])
+    (project.path / "config.yaml").write_text(blocks(ROOT / "docs/moving-in.md", "yaml")[0])
     shutil.copytree(ROOT / "cards", project.path / "cards")
     return project
 

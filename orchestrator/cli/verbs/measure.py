@@ -40,7 +40,7 @@ def gate(
     registry: o.RegistryPath = None,
     as_json: o.Json = False,
 ) -> int:
-    """Check that a healthy server is also right: recall, cache, turns, tools.
+    """Is a healthy server also right? Recall, cache, turns and tools.
 
     \b
       orchestrator gate qwen3-8b-nothink
