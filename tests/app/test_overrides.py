@@ -94,6 +94,10 @@ def test_it_reaches_the_fit_the_unit_and_a_tool(fake):
     assert json.loads(Path(run_dir, "fake/endpoint.json").read_text())["system_prompt"] == "Be brief."
 
 
+def test_serve_says_that_a_system_prompt_reaches_no_other_client(fake):
+    assert "other clients must" in " ".join(fake.run("serve", "fake", *sets("system_prompt=Hi")).stderr.split())
+
+
 def test_a_context_that_was_judged_with_overrides_is_never_written(fake):
     before = fake.registry_path.read_text()
     assert fake.error("fit", "fake", "--apply", *sets("cache_type_k=q4_0"), code=2)["cause"] == "usage"

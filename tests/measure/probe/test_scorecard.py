@@ -203,3 +203,5 @@ def test_a_url_shows_all_thirteen_each_measured_or_with_its_reason(project, scri
     assert [dimension["name"] for dimension in found] == list(DIMENSIONS)
     assert [d["name"] for d in found if d["status"] == "measured"] == ["spec_acceptance", "tool_calls"]
     assert "relaunch" in found[0]["detail"]
+    drawn = project.run("probe", *server.flags, "--only", "tools").stdout
+    assert [name for name in DIMENSIONS if name in drawn] == ["tool_calls"]
