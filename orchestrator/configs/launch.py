@@ -54,7 +54,7 @@ def launch_of(original: Original, folder: Path) -> Launch:
         container = ContainerRun(_name(words[0]), words[words.index("run") + 1 :], folder)
         env = container.env  # the others were the client's
         words = _unwrapped(container.words, env)
-    start = " ".join([*map(_name, words[:1]), *words[1:3]])
+    start = " ".join(re.sub(r"\s", "?", word) for word in [*map(_name, words[:1]), *words[1:3]])
     for kind, engine in KINDS.items():
         if found := re.match(rf"(?:{engine.starts})(?!\S)", start):
             return Launch(kind, words[0], words[len(found[0].split()) :], env, folder, container)

@@ -29,6 +29,7 @@ def split(text: str) -> list[str]:
     is_for_windows = _ON_WINDOWS.search(bounded(text))
     lexer = shlex.shlex(re.sub(r'\\(?!")', r"\\\\", text) if is_for_windows else text, posix=True)
     lexer.whitespace_split, lexer.commenters = True, ""
+    lexer.whitespace += "\N{NO-BREAK SPACE}"  # as a command is pasted from a web page
     if is_for_windows:
         lexer.quotes = '"'
     try:

@@ -161,3 +161,9 @@ def test_fit_of_a_file_or_a_folder_stays_within_its_context(project, file):
     assert kv[0] == kv[1] == 8 * kv[2]
     assert "engine vllm" in project.run("fit", safetensors_model(project.path / "st", QWEN3_8B), "--box", "gb10").stdout
     assert project.error("fit", file, "--apply", code=2)["cause"] == "usage"
+
+
+def test_a_no_break_space_parts_words_and_a_word_that_holds_flags_is_no_program(project, file):
+    project.run("add", "m", "--", "llama-server\xa0-c\xa0512 -hf o/r")
+    assert project.entry("m").ctx_size == 512
+    assert project.error("add", "n", "--", "llama-server -c 512", "-hf", "o/r", code=2)["cause"] == "not_importable"
