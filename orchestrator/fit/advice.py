@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -157,18 +158,26 @@ def _first_that_fits(
     def rank(value: int) -> int:
         return -BEST_FIRST.index(verdict_of(what_if.estimate(**{key: value})))
 
+    exact = cache(lambda value: what_if.exact(**{key: value}))
+
+    def reaches(goal: int, value: int) -> bool:
+        fit = exact(value)
+        return fit is not None and BEST_FIRST.index(verdict_of(fit)) <= goal
+
     for goal in (0, 1):
-        first = bisect_left(candidates, -goal, key=rank)
-        for value in _growing_steps(candidates[first:]):
-            fit = what_if.exact(**{key: value})
-            if fit and BEST_FIRST.index(verdict_of(fit)) <= goal:
-                if fit.passed:
-                    return value, fit.verdict
-                break
+        estimated = bisect_left(candidates, -goal, key=rank)
+        value = _first_confirmed(candidates[estimated:], partial(reaches, goal))
+        if value is not None and (fit := exact(value)) and fit.passed:
+            return value, fit.verdict
     return None
 
 
-def _growing_steps(values: Sequence[int]) -> list[int]:
-    """A few values to try in turn, from the first to the last, for when the estimate was too low."""
-    indexes = {0, 1, 2, *(len(values) * percent // 100 for percent in (2, 6, 15, 40)), len(values) - 1}
-    return [values[index] for index in sorted(indexes) if 0 <= index < len(values)]
+def _first_confirmed(values: Sequence[int], holds: Callable[[int], bool]) -> int | None:
+    """The first value is nearly always right, and each try is a dry run, so the steps start small and grow."""
+    steps = {0, 1, 2, *(len(values) * percent // 100 for percent in (2, 6, 15, 40)), len(values) - 1}
+    untried = 0
+    for step in sorted(step for step in steps if 0 <= step < len(values)):
+        if holds(values[step]):
+            return values[bisect_left(values, True, untried, step, key=holds)]
+        untried = step + 1
+    return None

@@ -66,6 +66,13 @@ def test_what_is_over_a_device_is_no_and_its_advice_holds(real, devices, flags, 
     assert real.json("fit", "tiny", "--apply")["verdict"] == "fits"
 
 
+def test_the_largest_context_is_found_where_the_device_refuses_larger_buffers(real):
+    """Memory would allow the model's whole million, but Mesa's device takes no cache tensor over 128 MiB."""
+    on_devices(real, ONE, ctx_size=2**19, flash_attn="on", file=dense_model(real.path, ctx=2**20)[0])
+    assert real.json("fit", "tiny")["max_ctx"] == 2**19
+    assert real.error("fit", "tiny", "--ctx", 2**19 + 1024, code=3)["cause"] == "dry_run_failed"
+
+
 def test_a_split_by_tensor_puts_the_compute_buffer_and_the_output_on_each_card(real):
     """The figures are those that a real load logs for each card, before it crashes on this device."""
     on_devices(real, TWO, ctx_size=79872, extra_args="-sm tensor")

@@ -29,6 +29,7 @@ from orchestrator.weights.read import shard_headers
 
 _ATTEMPTS = 4  # the tool aborts on a model that it cannot load, and an abort sometimes loses the line that says why
 _ATTEMPTS_AT_THE_LOG = 8
+_NO_DEBUGGER = {"GGML_NO_BACKTRACE": "1"}  # or each abort waits seconds for gdb
 _AFTER_THE_SIZES = "graph nodes"
 _NOT_FOR_SIZING = ("-m", "-md", "-c", "-np", "-lv", "--fit", "--log-file", "--log-disable", "--load-mode", "--mlock")
 _DEVICE_TOTALS = re.compile(r"^(\S+) (\d+) (\d+) \d+[ \r]*$", re.MULTILINE)
@@ -53,7 +54,7 @@ def size_by_dry_run(
         if not paths:
             return None
         # Flags that variables imply are among its words, and would count twice.
-        plain = replace(model, env=without_implied(model.env))
+        plain = replace(model, env=_NO_DEBUGGER | without_implied(model.env))
         named = all_named(model, flags)
 
         def dry_run(slots: int) -> Invocation:
