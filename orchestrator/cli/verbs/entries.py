@@ -38,8 +38,8 @@ def add(
     ctx: Annotated[str | None, typer.Option("--ctx", metavar="N", help="The context; 32K by default.")] = None,
     port: Annotated[int | None, typer.Option(metavar="N", help="The first free one by default.")] = None,
     kind: Annotated[
-        Kind | None, typer.Option("--kind", metavar="KIND", help="chat (the default), multimodal, embedding or rerank.")
-    ] = None,
+        Kind, typer.Option("--kind", metavar="KIND", help="chat, multimodal, embedding or rerank.")
+    ] = "chat",
     twin: Annotated[bool, typer.Option(help="Whether it thinks, and so gets a -nothink twin.")] = True,
     found: Annotated[bool, typer.Option("--found", help="List the GGUFs that other tools have downloaded.")] = False,
     registry: o.RegistryPath = None,
@@ -62,13 +62,13 @@ def add(
     if not name:
         models = entries.found(project)
         return respond(as_json, found_json(models), lambda: show_found(models))
-    if command and any([*keys.values(), ctx, port, kind]):
+    if command and any([*keys.values(), ctx, port, kind != "chat"]):
         raise BadInput("usage", "A command brings its own weights and settings.", "Give only --engine before --.")
     if command:
         done = entries.add_command(project, name, command, engine)
     else:
         served = {"ctx_size": o.optional_count("--ctx", ctx), "n_parallel": 1, "port": port}
-        done = entries.add(project, name, twin=twin, engine=engine, kind=kind or "chat", **keys, **served)
+        done = entries.add(project, name, twin=twin, engine=engine, kind=kind, **keys, **served)
 
     def draw() -> None:
         where = project.registry.model(name).where

@@ -24,7 +24,7 @@ def fit(
     names: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[MODEL]...",
+            metavar="[NAME]...",
             help="An entry, OWNER/REPO[:QUANT], a hub URL, a GGUF or a folder.",
             autocompletion=o.complete_name,
         ),
