@@ -60,8 +60,9 @@ def health_timeout_s() -> float | None:
     return seconds
 
 
-def is_secret(variable: str) -> bool:
-    return re.search("KEY|TOKEN$|SECRET|PASSWORD", variable, re.IGNORECASE) is not None
+def is_secret(variable: str, value: str = "") -> bool:
+    """By its name, or by a value with USER:PASSWORD@ in it, as a proxy's address may have."""
+    return bool(re.search("KEY|TOKEN$|SECRET|PASSWORD", variable, re.IGNORECASE) or re.search(":[^/@:]*@", value))
 
 
 def api_key(variable: str | None) -> str | None:

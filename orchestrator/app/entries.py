@@ -90,7 +90,7 @@ def found(project: Project) -> FoundModels:
 def remove(project: Project, names: list[str]) -> Removed:
     """A -nothink twin goes with its model."""
     registry = project.registry
-    going = list(dict.fromkeys(one for name in names for one in (name, name + NOTHINK) if one in registry.models))
+    going = list(dict.fromkeys(one for name in names for one in _with_its_twin(registry, name)))
     for name in (name for name in names if name not in going):
         message = f"{name} has no entry: it is {registry.model(name).card_name} with thinking off."
         raise BadInput("unknown_model", message, "There is nothing to remove.")
@@ -99,6 +99,13 @@ def remove(project: Project, names: list[str]) -> Removed:
             raise Refused("still_serving", f"{server.name} is being served.", f"Run `orchestrator stop {server.name}`.")
     project.registry, text = remove_tables(registry, going)
     return Removed(going, text)
+
+
+def _with_its_twin(registry: Registry, name: str) -> list[str]:
+    model, namesake = registry.models.get(name), registry.models.get(name + NOTHINK)
+    if model is None:
+        return []
+    return [name, namesake.name] if namesake and namesake.is_twin_of(model) else [name]
 
 
 def _require_name(name: str) -> None:

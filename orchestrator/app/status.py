@@ -72,8 +72,10 @@ class Status(Struct, frozen=True):
 
 
 def status(project: Project, names: list[str], *, check: bool, everywhere: bool = False) -> Status:
-    """With no name, every running server is shown. Only those that `stop` would mean are checked."""
+    """With no name, every running server is shown. Only this project's are checked."""
     servers = all_servers(project.state)
+    if check and names and not (everywhere or project.is_nowhere):
+        servers = [server for server in servers if project.owns(server.home)]  # a namesake must not hide an outage
     meant = chosen(project, servers, names, everywhere)
     shown = meant if names else sorted(servers, key=lambda server: server not in meant)
     running = [server for server in shown if not server.ending]

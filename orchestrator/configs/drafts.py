@@ -26,6 +26,7 @@ from orchestrator.registry.tables import Tables, add_tables, free_ports, with_tw
 
 # The keys of [defaults] that change nothing in what a server computes.
 _HARMLESS = set(COMMON_KEYS) - {"image", "kind", "repo", "revision", "file", "env", "extra_args"}
+_OUT_OF_REACH = ("--api-prefix", "--ssl-cert-file", "--ssl-certfile")
 _NO_TEXT = re.compile(r"[\0\ud800-\udfff]")
 
 
@@ -143,6 +144,7 @@ def unused(name: str, taken: Container[str]) -> str:
 def _adopted(original: Original, launch: Launch) -> CommandLine:
     engine = KINDS[launch.kind]
     flags = Flags(launch.arguments, engine.canonical, original.name)
+    _require_servable(flags)
     line = CommandLine(original.name, flags, dict(launch.env), launch.place_of)
     take_secrets(line, engine.key_variable)
     engine.adopt(line)
@@ -159,6 +161,16 @@ def _adopted(original: Original, launch: Launch) -> CommandLine:
     if "file" in line.keys and "repo" not in line.keys and not os.path.exists(line.keys["file"]):  # noqa: PTH110
         line.notes.append(f"{line.keys['file']} is not on this machine")
     return line
+
+
+def _require_servable(flags: Flags) -> None:
+    for flag in flags.items:
+        if flag.name in _OUT_OF_REACH:
+            hint = "Take that flag out, or check the running server with `gate --url`."
+            raise unusable(f"it has {flag.name}, and we watch a server by plain HTTP at its root", hint)
+        if "#" in flag.words and len(flag.words) > 2:
+            hint = "Put the comment on a line of its own."
+            raise unusable(f"the # after {flag.words[0]} would reach the server as an argument", hint)
 
 
 def _in_a_container(kind: str, run: ContainerRun) -> dict[str, Any]:

@@ -62,7 +62,7 @@ def launch_of(original: Original, folder: Path) -> Launch:
         if container and not original.image and re.search(engine.in_image_names, container.image):
             return Launch(kind, None, words[words[:1] == ["serve"] :], env, folder, container)
     what = container.image if container and start[:1] in ("", "-") else " ".join(words[:2])
-    hint = "Any other server can be checked with `gate --url`."
+    hint = "Leave out any wrapper, such as taskset. Any other server can be checked with `gate --url`."
     raise unusable(f"it runs {quoted(what, 80)}, which is not known to be llama-server or vllm serve", hint)
 
 

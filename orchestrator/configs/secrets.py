@@ -19,7 +19,7 @@ def take_secrets(line: CommandLine, key_variable: str) -> None:
             line.notes.append(f"its API key is not copied: put it in the variable {line.keys['api_key_env']}")
     if line.pop("--hf-token") is not None:
         line.env["HF_TOKEN"] = ""
-    for variable in list(filter(is_secret, line.env)):
+    for variable in [name for name, value in line.env.items() if is_secret(name, value)]:
         del line.env[variable]
         line.notes.append(f"{variable} is not copied: export it if it is needed")
 

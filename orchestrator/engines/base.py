@@ -136,6 +136,12 @@ class Engine(ABC):
         template = self.resolve_knobs().template_file
         return [self.model.folder / template] if template else []
 
+    def from_anywhere(self, words: list[str]) -> list[str]:
+        """Its command line with whole paths: we start a server in the registry's folder, and a router does not."""
+        folder = self.model.folder
+        relative = {word for word in self.model.extra_args if folder / word in self.named_files()}
+        return [str(folder / word) if word in relative else word for word in words]
+
     def promised_context(self, knobs: Knobs, sizing: Sizing) -> int | None:
         """The tokens that each request is owed, which the gate holds the server to."""
         if knobs.ctx_size is None and sizing.native_ctx:

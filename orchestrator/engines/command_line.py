@@ -1,13 +1,12 @@
 """A server's command line that someone else wrote, on its way to becoming a registry entry."""
 
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 
-from orchestrator.engines.flags import Flag, Flags
+from orchestrator.engines.flags import Flags
 from orchestrator.errors import BadInput
 from orchestrator.registry.coerce import fields_of
 from orchestrator.registry.schema import INNER_TABLES, ModelSettings
@@ -52,13 +51,6 @@ class CommandLine:
     def set(self, key: str, value: object) -> None:
         table, _, inner = key.rpartition(".")
         (self.keys.setdefault(table, {}) if table else self.keys)[inner] = value
-
-    def place_files(self) -> None:
-        """Name by their whole paths the files that the remaining flags read, such as adapters."""
-        for flag in self.flags.items:
-            place = self.place_of(flag.value) if len(flag.words) == 2 else None
-            if place and os.path.isfile(place):  # noqa: PTH113 - Path's raises on a long name
-                self.flags.items[self.flags.items.index(flag)] = Flag(flag.name, (flag.words[0], place))
 
     def path(self, text: str) -> str:
         """Of weights, which must be on this machine to be sized."""

@@ -83,6 +83,14 @@ class Flags:
         """These flags with others before them, which count only where these are silent or where flags add up."""
         return self._like([*words, *self.words])
 
+    def with_values(self, value_of: Callable[[str, str], str]) -> "Flags":
+        """With the first value of each flag replaced by `value_of(name, value)`."""
+        words = []
+        for flag in self.items:
+            spelling, *values = flag.words
+            words += [spelling, *(value_of(flag.name, value) for value in values[:1]), *values[1:]]
+        return self._like(words)
+
     def with_json(self, name: str, value: dict[str, Any]) -> "Flags":
         return self.then(name, json.dumps(value)) if value else self.without(name)
 

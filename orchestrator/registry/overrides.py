@@ -76,7 +76,7 @@ def _checked(overrides: Overrides, vocabulary: Vocabulary, folder: Path) -> dict
     for key, value in dotted(overrides).items():
         table, dot, inner_key = key.partition(".")
         node, _, variable = inner_key.rpartition(".")  # a node's name may hold dots, and a variable's does not
-        if table in ("env", "node_env") and is_secret(variable) and value is not None:
+        if table in ("env", "node_env") and value is not None and is_secret(variable, str(value)):
             hint = f"Export {variable} in your shell instead: the engine inherits it."
             raise _error((key,), "bad_value", "it looks like a secret, and overrides are recorded.", hint)
         if table in nested and not (dot and isinstance(nested[table], dict)):

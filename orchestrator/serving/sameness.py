@@ -88,12 +88,13 @@ def differences(launch: Launch, target: Target, loaded_at: float | None = None) 
 
 def _other_settings(launch: Launch, target: Target) -> str:
     model, knobs = target.model, target.knobs
+    recorded = {name: value for name, value in model.env.items() if not is_secret(name, value)}
     pairs = {
         "system_prompt": (launch.endpoint.system_prompt, model.system_prompt),
         "api_key_env": (launch.endpoint.api_key_env, model.api_key_env),
         "host": (launch.knobs.host, knobs.host),
         "port": (launch.knobs.port, knobs.port),
-        **{f"env.{name}": (launch.env.get(name), value) for name, value in model.env.items() if not is_secret(name)},
+        **{f"env.{name}": (launch.env.get(name), value) for name, value in recorded.items()},
     }
     keys = [key for key, (then, now) in pairs.items() if then != now]
     return f"another {listed(keys)}" if keys else "other settings"

@@ -36,8 +36,7 @@ def wait_until_ready(server: Server, launch: Launch, key: str | None, timeouts: 
                 raise server.failure()
             load.observe()
             if load.elapsed_s > timeouts.health_s:
-                hint = "Raise health_timeout_s, or LOCAL_LLM_HEALTH_TIMEOUT_S."
-                raise load.failure("health_timeout", f"was not ready after {format_seconds(timeouts.health_s)}", hint)
+                raise load.too_late(timeouts.health_s)
             if load.idle_s > timeouts.stall_s:
                 hint = "Look in dmesg for a driver or disk fault, or raise stall_timeout_s."
                 raise load.failure("stalled", f"made no progress for {format_seconds(timeouts.stall_s)}", hint)
@@ -125,6 +124,12 @@ class _Load:
             return False
         self._log_bytes, self._phase = log.stat().st_size, self._engine.read_log(log).phase
         return "/health" not in (last_line(log) or "")  # older builds log each of our polls
+
+    def too_late(self, limit_s: float) -> Failure:
+        what, hint = "was not ready", "Raise health_timeout_s, or LOCAL_LLM_HEALTH_TIMEOUT_S."
+        if self._phase is Phase.READY:
+            what, hint = "did not answer /health", "Take out any flag that moves its API, such as --api-prefix, or TLS."
+        return self.failure("health_timeout", f"{what} after {format_seconds(limit_s)}", hint)
 
     def failure(self, cause: str, what: str, hint: str) -> Failure:
         log = self._server.folder.server_log

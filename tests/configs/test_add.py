@@ -100,6 +100,33 @@ def test_remove_undoes_add_and_leaves_weights_and_cards(project, file):
     assert file.exists() and (project.path / "cards/m.1.md").exists()
 
 
+def test_remove_leaves_a_namesake_that_is_no_twin(project, file):
+    project.model("m", file=file)
+    project.model("m-nothink", file="other.gguf", port=9001, reasoning="off")
+    assert project.json("remove", "m")["removed"] == ["m"]
+
+
+def test_paths_mean_the_same_after_an_add_and_after_an_export(project, file):
+    fake_engine.install(project)
+    flags = "--lora {0}{1},{0}{1} --lora-scaled {0}{1}:0.5 --slot-save-path {0}slots --log-file {0}new.log --alias {1}"
+    relative, whole = (flags.format(start, "weights/dense-Q8_0.gguf").split() for start in ("", f"{project.path}/"))
+    project.model("by-hand", file=file, engine="fake", extra_args=relative)
+    project.run("add", "m", "--", "llama-server", "-m", file, *relative)
+    assert list(project.entry("m").extra_args) == whole
+    exported = project.run("export", "by-hand", "--all", "--to=llama-swap", "--no-guard").stdout
+    assert " ".join(whole) in " ".join(exported.split())
+
+
+def test_a_password_in_an_address_is_not_copied_set_or_shown(project, file):
+    proxy = "http://me:hunter2@127.0.0.1:9"
+    added = project.json("add", "m", "--", f"HTTPS_PROXY={proxy}", "llama-server", "-m", file)
+    assert "HTTPS_PROXY is not copied: export it if it is needed" in added["notes"]
+    assert "hunter2" not in project.registry_path.read_text()
+    assert "secret" in project.error("show", "m", "--set", f"env.HTTPS_PROXY={proxy}", code=2)["message"]
+    project.model("by-hand", file=file, env={"HTTPS_PROXY": proxy})
+    assert "hunter2" not in project.run("show", "by-hand").stdout
+
+
 def test_remove_keeps_what_another_entry_extends(project, file):
     project.model("base", file=file)
     project.model("child", extends="base")

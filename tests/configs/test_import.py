@@ -185,6 +185,9 @@ def test_a_recipe_with_no_command_goes_by_its_defaults(project, imported):
         ("models: {m: {cmd: 'llama-server -m a.gguf --tags ${env.MY_TOKEN}'}}", "may be a secret"),
         ("models: {m: {cmd: 'docker run ghcr.io/ggml-org/llama.cpp:server -m /in/a.gguf'}}", "inside the container"),
         ("models: {m: {cmd: 'llama-server -m a.gguf -c many'}}", "whole number"),
+        ("models: {m: {cmd: 'llama-server -m a.gguf --api-prefix /x'}}", "plain HTTP at its root"),
+        ("models: {m: {cmd: 'vllm serve o/m --ssl_certfile c.pem'}}", "plain HTTP at its root"),
+        ("models: {m: {cmd: 'llama-server -m a.gguf -c 600 # small'}}", "# after -c"),
     ],
 )
 def test_what_cannot_be_imported_says_why(imported, text, reason):

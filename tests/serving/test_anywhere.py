@@ -86,6 +86,12 @@ def test_the_registry_is_found_above_and_named_unless_it_is_another_users(projec
         assert below.json("list")["registry"] != str(project.registry_path)
 
 
+def test_another_projects_server_of_that_name_does_not_pass_a_check(project, served, elsewhere):
+    fake_engine.install(elsewhere)
+    assert elsewhere.json("status", "fake", "--check", code=3)["missing"] == ["fake"]
+    elsewhere.run("status", "fake", "--check", "--all")
+
+
 def test_a_check_fails_for_a_server_that_is_suspended_killed_or_not_there(project, served, elsewhere):
     elsewhere.env["LOCAL_LLM_CACHE_DIR"] = str(project.path / "cache")
     project.run("status", "fake", "--check")

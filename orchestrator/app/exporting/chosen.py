@@ -4,7 +4,6 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from orchestrator.app.environment import is_private
 from orchestrator.app.history import standing_of
 from orchestrator.app.project import Project
 from orchestrator.configs.original import Skipped
@@ -14,6 +13,7 @@ from orchestrator.engines.sizing import Allowance
 from orchestrator.engines.target import Target
 from orchestrator.errors import BadInput
 from orchestrator.registry.schema import NOTHINK
+from orchestrator.settings import is_secret
 from orchestrator.textfile import read_text_file, write_atomically
 
 HEADER = "Written by `orchestrator export`."
@@ -98,14 +98,7 @@ def bare_command(target: Target, allowance: Allowance | None = None) -> Command:
 def variables_of(command: Command) -> dict[str, str]:
     """With those of this shell that bear on the run, such as the choice of cards, and with no secret."""
     variables = command.env if command.runtime else command.engine_env
-    return {name: value for name, value in variables.items() if not is_private(name, value)}
-
-
-def arguments_from_anywhere(target: Target, words: list[str]) -> list[str]:
-    """We start a server in the registry's folder, and a router does not."""
-    folder = target.model.folder
-    relative = {word for word in target.model.extra_args if folder / word in target.engine.named_files()}
-    return [str(folder / word) if word in relative else word for word in words]
+    return {name: value for name, value in variables.items() if not is_secret(name, value)}
 
 
 def save(text: str, path: Path) -> None:

@@ -10,7 +10,6 @@ from orchestrator.app.exporting.chosen import (
     HEADER,
     Chosen,
     Export,
-    arguments_from_anywhere,
     bare_command,
     variables_of,
 )
@@ -112,7 +111,7 @@ def _swappable(
 
 def _server(target: Target, view: View | None) -> swap.Start:
     command = bare_command(target, Allowance.on(view[1], view[0].sizing) if view else None)
-    argv = command.argv if command.runtime else arguments_from_anywhere(target, command.argv)
+    argv = command.argv if command.runtime else target.engine.from_anywhere(command.argv)
     return swap.Start(argv, variables_of(command), command.invocation.key_variables)
 
 

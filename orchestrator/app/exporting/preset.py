@@ -6,7 +6,6 @@ from orchestrator.app.exporting.chosen import (
     HEADER,
     Chosen,
     Export,
-    arguments_from_anywhere,
     bare_command,
     variables_of,
 )
@@ -47,7 +46,7 @@ def _arguments(target: Target, first: Target | None) -> list[str]:
         raise unusable("a preset is for a llama-server outside a container", "Use --to llama-swap.")
     if first and _router(first) != _router(target):
         raise unusable(f"its engine or its env is not that of {first.name}", "Name it in an export of its own.")
-    return arguments_from_anywhere(target, bare_command(target).argv[1:])
+    return target.engine.from_anywhere(bare_command(target).argv[1:])
 
 
 def _router(target: Target) -> str:

@@ -67,3 +67,5 @@ def show_export(done: "Export", output: Path | None) -> None:
         say(f"Exported {', '.join(done.exported)}{f' to {output}' if output else ''}.", stderr=True)
     else:
         say("Nothing was exported. `orchestrator smoke NAME` gates a model, and --all takes the rest.", stderr=True)
+        if output and output.exists():
+            say((f"Warning: {output} is left as it was, and may be out of date.", "yellow"), stderr=True)

@@ -63,4 +63,5 @@ class Command(Struct, frozen=True, kw_only=True):
         return inherited | self.env | keys
 
     def recorded_environment(self) -> dict[str, str]:
-        return self.engine_env | dict.fromkeys(filter(settings.is_secret, self.engine_env), "[hidden]")
+        variables = self.engine_env.items()
+        return {name: "[hidden]" if settings.is_secret(name, value) else value for name, value in variables}

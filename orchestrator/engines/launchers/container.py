@@ -30,7 +30,7 @@ def run_argv(image: Image, start: Sequence[str], invocation: Invocation, rank: R
     options += device_flags(image.runtime, given, spans_nodes=len(invocation.ranks) > 1)
     for name, value in variables_of(rank).items():
         # The client inherits only a secret: a PATH or a HOME that is meant for the engine would misdirect it.
-        options += ["--env", name if is_secret(name) else f"{name}={value}"]
+        options += ["--env", name if is_secret(name, value) else f"{name}={value}"]
     options += [word for name in rank.passed_on for word in ("--env", name)]
     return _argv(image, [*options, *mount_flags(image, invocation)], [*start, *rank.arguments])
 

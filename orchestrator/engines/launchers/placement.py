@@ -59,7 +59,7 @@ def _in_containers(invocation: Invocation, image: Image, model: Model | None) ->
     return Command(
         invocation=invocation,
         argv=argvs[0],
-        env={name: value for name, value in variables.items() if is_secret(name)},
+        env={name: value for name, value in variables.items() if is_secret(name, value)},
         engine_env=variables,
         remote_ranks=_remote_ranks(model, invocation, argvs, image.runtime),
         runtime=image.runtime,

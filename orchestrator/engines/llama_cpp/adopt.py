@@ -2,6 +2,7 @@
 
 from orchestrator.engines.command_line import CommandLine, unusable
 from orchestrator.engines.llama_cpp.argv import PLAIN_FLAGS, SAMPLING_FLAGS, SPECULATION_TYPES, switch
+from orchestrator.engines.llama_cpp.named_files import with_whole_paths
 from orchestrator.engines.llama_cpp.settings import words_of
 from orchestrator.registry.schema import AUTO
 from orchestrator.weights.choose import LATEST
@@ -43,7 +44,7 @@ def adopt(line: CommandLine) -> None:
         line.notes.append("it sets no context, and here nothing shrinks the model's own to fit: set ctx_size")
     for flag, ours in {"--jinja": "--jinja", "--fit": "off", "-lv": "4", "--alias": line.name}.items():
         line.drop_if(flag, ours)
-    line.place_files()
+    line.flags = with_whole_paths(line.flags, line.place_of)
 
 
 def _weights(line: CommandLine) -> None:

@@ -187,6 +187,10 @@ class LlamaCpp(Engine):
     def named_files(self) -> list[Path]:
         return named_files.all_named(self.model, self._flags().after(*implied.variable_words(self.model)))
 
+    def from_anywhere(self, words: list[str]) -> list[str]:
+        flags = Flags(words, argv.canonical, self.model.label)
+        return named_files.with_whole_paths(flags, lambda path: str(self.model.folder / path)).words
+
     def promised_context(self, knobs: Knobs, sizing: Sizing) -> int | None:
         promised = super().promised_context(knobs, sizing)
         if knobs.ctx_size and knobs.ctx_size == self.model.ctx_size:

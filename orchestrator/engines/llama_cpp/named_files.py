@@ -1,6 +1,7 @@
 """Files that flags and variables name, beside the weights: adapters, which we can size, and others, which we cannot."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from orchestrator.engines.flags import Flags
@@ -11,6 +12,7 @@ from orchestrator.units import MIB, format_bytes
 
 _ADAPTERS = ("--lora", "--lora-scaled", "--control-vector", "--control-vector-scaled")
 _SIZED_OR_NOT_LOADED = (*_ADAPTERS, "-m", "-md", "--mmproj", "--log-file")
+_FOLDERS_AND_OUTPUTS = ("--slot-save-path", "--path", "--media-path", "--log-file", "--lookup-cache-dynamic", "-lcd")
 _LARGE_BYTES = 256 * MIB
 
 
@@ -44,6 +46,27 @@ def all_named(model: Model, flags: Flags) -> list[Path]:
     read = flags.without("-m", "-md", "--mmproj", "--alias", "--log-file").items
     texts = [text for flag in read for text in dict.fromkeys([flag.value, *flag.value.split(",")])]
     return [path for text in texts if (path := _file(model, text))]
+
+
+def with_whole_paths(flags: Flags, place_of: Callable[[str], str | None]) -> Flags:
+    """Flags that mean the same from any folder. `place_of` gives a path as this machine knows it."""
+
+    def whole(text: str) -> str:
+        place = place_of(text)
+        return place if place and os.path.isfile(place) else text  # noqa: PTH113 - Path's raises on a long name
+
+    def adapter(text: str) -> str:
+        file, colon, scale = text.rpartition(":")
+        return whole(file) + colon + scale if whole(file) != file else whole(text)
+
+    def value_of(name: str, value: str) -> str:
+        if name in _ADAPTERS:
+            return ",".join(map(adapter, value.split(",")))
+        if name in _FOLDERS_AND_OUTPUTS:
+            return value if value.startswith("/") else place_of(value) or value
+        return value if name == "--alias" else whole(value)
+
+    return flags.with_values(value_of)
 
 
 def _file(model: Model, text: str) -> Path | None:

@@ -35,7 +35,8 @@ def ranks_of(
     shared = {name: value for name, value in (common | model.env).items() if name != _ADDRESS}
     for index, node in enumerate(others, 1):
         # Its variables travel on a command line, so secrets stay behind. It loads local files only.
-        env = {name: value for name, value in (shared | model.node_env.get(node, {})).items() if not is_secret(name)}
+        variables = shared | model.node_env.get(node, {})
+        env = {name: value for name, value in variables.items() if not is_secret(name, value)}
         found_there = tuple(name for name in (_ADDRESS, _INTERFACE) if name not in env)
         ranks.append(Rank([*arguments, "--node-rank", str(index), "--headless"], env, found_there))
     return ranks
