@@ -20,6 +20,8 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", nargs="+", choices=KINDS, default=list(KINDS))
     options = parser.parse_args()
+    if options.rounds < len(options.only):
+        parser.error(f"{len(options.only)} kinds need at least as many rounds")
     played = bad_rounds = 0
     for name in options.only:
         kind, chance = KINDS[name], random.Random(f"{name} {options.seed}")

@@ -94,10 +94,10 @@ def test_a_twin_that_is_being_replaced_gives_its_memory_back(project):
 @pytest.mark.slow
 @pytest.mark.alone
 def test_a_few_rounds_of_fault_injection(tiny):
-    argv = [sys.executable, "-m", "scripts.inject_faults", "--rounds", "6", "--seed", "1"]
+    argv = [sys.executable, "-m", "scripts.inject_faults", "--rounds", "7", "--seed", "1"]
     done = subprocess.run(argv, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.splitlines()[-1] == "6 rounds, 0 with a problem", done.stdout + done.stderr
+    assert done.stdout.splitlines()[-1] == "7 rounds, 0 with a problem", done.stdout + done.stderr
 
 
 @pytest.mark.parametrize(("kills_since", "reason"), [(1, "oom_killed"), (0, "exited")])
