@@ -166,13 +166,15 @@ class Supervisor:
         inside = processes.family(filter(None, [self.record.first_inside, *inside]))
         return inside + [child for child in self.children if child.alive]
 
-    def _take_census(self) -> None:
+    def _take_census(self) -> list[ProcessId]:
+        """Records the processes and the shared memory that they have mapped, and returns the processes."""
         members = sorted(self._members(), key=lambda member: member.pid)
         mapped = shared_memory.mapped_by(member.pid for member in members) - self.others_shared_memory
         inodes = sorted(mapped | set(self.record.shared_memory))
         if (members, inodes) != (self.record.members, self.record.shared_memory):
             self.record.members, self.record.shared_memory = members, inodes
             self._save()
+        return members
 
     def _stop(self, ending: Ending) -> None:
         if ending.reason == "memory_guard":  # there is no time to be tidy first
@@ -187,7 +189,8 @@ class Supervisor:
         if self.record.container:
             self._remove(self.record.container)
         grace_s = _GRACE_S if ending.was_wanted else 0
-        processes.end_all(lambda: [member for member in self._members() if member.pid not in links], grace_s)
+        # A census at each look, since an engine that is still loading goes on making shared memory.
+        processes.end_all(lambda: [member for member in self._take_census() if member.pid not in links], grace_s)
         processes.wait_until(lambda: not self._members(), _REMOTE_EXIT_S)
         processes.end_all(self._members, grace_s=0)
         shared_memory.remove_abandoned(set(self.record.shared_memory))

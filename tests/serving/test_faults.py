@@ -81,6 +81,16 @@ def test_a_stubborn_tree_and_its_shared_memory_go_but_a_neighbours_stays(project
         theirs.unlink()
 
 
+def test_shared_memory_that_is_made_while_it_is_being_stopped_goes_too(project):
+    fake_engine.install(project, "shares_late")
+    late = Path(f"/dev/shm/psm_test_{project.port}")
+    project.run("serve", "fake")
+    stopping = project.start("stop")
+    assert wait_until(late.exists, 30)
+    assert stopping.wait(60) == 0
+    assert not late.exists()
+
+
 @pytest.mark.alone
 def test_a_twin_that_is_being_replaced_gives_its_memory_back(project):
     fake_engine.install(project, ctx_size=131072)
@@ -92,7 +102,6 @@ def test_a_twin_that_is_being_replaced_gives_its_memory_back(project):
 
 
 @pytest.mark.slow
-@pytest.mark.alone
 def test_a_few_rounds_of_fault_injection(tiny):
     argv = [sys.executable, "-m", "scripts.inject_faults", "--rounds", "7", "--seed", "1"]
     done = subprocess.run(argv, cwd=ROOT, capture_output=True, text=True)

@@ -82,10 +82,13 @@ def _paced(answer, name):
 
 
 def _serve(fault, flag):
+    sharer = [sys.executable, "-c", _SHARER, f"/dev/shm/psm_test_{flag('--port')}"]
     if fault == "stubborn":  # ignores SIGTERM, and leaves a child in a session of its own, with shared memory
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        subprocess.Popen([sys.executable, "-c", _SHARER, f"/dev/shm/psm_test_{flag('--port')}"], start_new_session=True)
+        subprocess.Popen(sharer, start_new_session=True)
         time.sleep(0.5)
+    if fault == "shares_late":  # as vLLM does when a SIGTERM meets its load
+        signal.signal(signal.SIGTERM, lambda *_: subprocess.Popen(sharer))
     while fault == "slow":
         print("load_tensors: loading model tensors", time.time(), flush=True)
         time.sleep(0.2)
