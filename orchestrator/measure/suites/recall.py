@@ -23,6 +23,7 @@ _HINTS = (
     (" It starts with {}.", 3),
     (" Repeat its line, with {} and the rest.", 3),
 )
+_DIGIT_SEPARATOR = re.compile(r"(?<=\d)[,\u202f ](?=\d)")
 _NEAR = 0.25  # of a text's length
 _CHARACTERS_A_TOKEN = 4
 
@@ -72,7 +73,7 @@ class _Scorer(Struct, frozen=True):
 
 def _holds(reply: Reply, digits: str) -> bool:
     """A code in the reasoning was read too, even if max_tokens then cut the answer off."""
-    return re.search(r"[,\u202f ]?".join(digits), f"{reply.reasoning}\n{reply.content}") is not None
+    return digits in _DIGIT_SEPARATOR.sub("", f"{reply.reasoning}\n{reply.content}")
 
 
 def _digits(chance: random.Random, first: str) -> str:
