@@ -7,6 +7,8 @@ import pytest
 from hypothesis import settings as hypothesis_settings
 
 from orchestrator.host import processes
+from orchestrator.measure.gate import isolation
+from orchestrator.measure.probe import arm
 from tests.support.hub import Hub
 from tests.support.podman import Podman
 from tests.support.project import TEST_CACHE, Project, pull_default_model
@@ -24,6 +26,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "tiny" in item.fixturenames:
             item.add_marker(pytest.mark.engine)
+    # The longest go first, so that no core is idle while the last one ends.
+    items.sort(key=lambda item: item.get_closest_marker("slow") is None)
 
 
 @pytest.fixture(autouse=True)
@@ -82,6 +86,19 @@ def real(project, tiny):
     """A project whose `tiny` and `tiny-nothink` are the default pair."""
     project.use(tiny)
     return project
+
+
+@pytest.fixture
+def short_probe(monkeypatch):
+    """Shorter replies and fewer samples, since a real engine on one core writes some ten tokens a second."""
+    monkeypatch.setattr(arm, "OUTPUT_TOKENS", 32)
+    monkeypatch.setattr(arm, "SAMPLES", 8)
+
+
+@pytest.fixture
+def short_isolation(monkeypatch):
+    """Each length of request four times, in place of twelve."""
+    monkeypatch.setattr(isolation, "_REQUESTS", 20)
 
 
 @pytest.fixture

@@ -47,7 +47,7 @@ def test_a_later_failure_takes_it_back(gated):
 
 
 def test_require_adds_to_the_entrys_and_advisory_overrules_it(project):
-    fake_engine.install(project, gate={"prompt_tokens": 900, "require": ["recall", "chat_template"]})
+    fake_engine.install(project, n_parallel=2, gate={"prompt_tokens": 900, "require": ["recall", "chat_template"]})
     found = project.json(
         "gate", "fake", "--require", "tool_calls", "--require", "isolation", "--advisory", "chat_template"
     )

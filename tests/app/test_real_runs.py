@@ -62,7 +62,7 @@ def test_run_drives_the_openai_package(real):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["ngram", "draft"])
-def test_speculation_is_measured_against_a_control(real, tiny, method):
+def test_speculation_is_measured_against_a_control(real, tiny, short_probe, method):
     speculative = {"method": method, "tokens": 4} | ({"draft": tiny.weights} if method == "draft" else {})
     real.model("tiny", speculative=speculative)
     real.shorten_gate()
@@ -76,7 +76,7 @@ def test_speculation_is_measured_against_a_control(real, tiny, method):
     assert method in found["spec_methods"]["figures"]["methods"]
     if method == "ngram":
         assert "ngram" in found["spec_speedup"]["detail"]
-        assert found["spec_lossless"]["figures"]["tokens"] == 512
+        assert found["spec_lossless"]["figures"]["tokens"] == 8 * 32
         assert set(found["samplers"]["figures"].values()) == {"acts"}
         real.run("card", "tiny")
         assert "| spec_lossless | measured | no loss found" in (real.path / "cards/tiny.md").read_text()
@@ -84,7 +84,7 @@ def test_speculation_is_measured_against_a_control(real, tiny, method):
 
 @pytest.mark.builds
 @pytest.mark.parametrize("build", [6441, 7423])  # 8646 has a trial
-def test_the_nothink_twin_passes_on_every_build(real, build):
+def test_the_nothink_twin_passes_on_every_build(real, short_isolation, build):
     real.env["LOCAL_LLM_CACHE_DIR"] = str(TEST_CACHE)
     real.engine("cpu", conda=f"llama.cpp =={build} cpu*")
     real.shorten_gate()

@@ -141,8 +141,7 @@ def test_every_flag_of_the_real_server_is_spelled_and_typed_as_its_help_says(tin
 @pytest.mark.slow
 def test_the_real_router_serves_a_preset_and_passes_the_gate(real):
     real.shorten_gate()
-    real.run("smoke", "tiny")
-    real.run("export", "--to", "preset", "--output", "models.ini")
+    real.run("export", "--to", "preset", "--all", "--output", "models.ini")
     start = re.search(r"^;   (.*)", (real.path / "models.ini").read_text(), re.MULTILINE)[1]
     argv = ["env", *shlex.split(start.replace("THIS_FILE", str(real.path / "models.ini"))), "--port", str(real.port)]
     gate = [f"--set=gate.{key}={json.dumps(value)}" for key, value in real.tables["models"]["tiny"]["gate"].items()]

@@ -100,9 +100,11 @@ def _serve(fault, flag):
     if fault == "crash" or traits.crashes:
         print("allocating 9000.00 MiB on device 0: cudaMalloc failed: out of memory")
         sys.exit(1)
+    slots = int(flag("-np")) if "-np" in sys.argv else 1  # with more, every gate sends 60 further requests
     if fault == "instant":  # no fault: it is all that its command line says, and takes no time
         print("load_tensors: offloaded 3/3 layers to GPU\nload_tensors: CUDA0 model buffer size = 2.00 MiB", flush=True)
         props = {"default_generation_settings": {"n_ctx": int(flag("-c"))}, "chat_template": "{{ messages }}"}
+        props["total_slots"] = slots
         answer = changing(reasoning="So.") if '"enable_thinking": true' in " ".join(sys.argv) else right_answer
         routes = ScriptedModel(lambda step: traits.noise).routes | {"/props": props}
         del routes["/apply-template"]
@@ -111,7 +113,7 @@ def _serve(fault, flag):
         answers = {"no_token": changing(fault=500), "frozen": changing(fault="hang")}
         answer = _paced(answers.get(fault, right_answer), flag("--alias"))
         cached = {"cached": lambda *_: 0} if fault == "no_cache" else {}
-        ScriptedServer(answer, port=int(flag("--port")), name=flag("--alias"), **cached)
+        ScriptedServer(answer, port=int(flag("--port")), name=flag("--alias"), slots=slots, **cached)
     time.sleep(600)
 
 

@@ -8,11 +8,13 @@ from tests.support.http import Loopback
 
 
 class Proxy(Loopback):
-    """`ask` may change a chat request, and `tell` each event of its reply. `slots` is what /props is made to say."""
+    """`ask` may change a chat request, and `tell` each event of its reply. `slots` is what /props is made to say.
 
-    def __init__(self, upstream, ask=lambda body: body, tell=lambda body, event: None, slots=1):
-        self.upstream, self.ask, self.tell, self.slots = upstream, ask, tell, slots
-        self.in_flight = []
+    `heard` keeps the server's replies by request. Proxies that share it ask the server only what is new to it.
+    """
+
+    def __init__(self, upstream, heard, ask=lambda body: body, tell=lambda body, event: None, slots=1):
+        self.upstream, self.heard, self.ask, self.tell, self.slots = upstream, heard, ask, tell, slots
         super().__init__()
 
     def handle(self, request):
@@ -28,9 +30,10 @@ class Proxy(Loopback):
 
     def _chat(self, request, body):
         asked = self.ask(body)
-        self.in_flight.append(body)
-        response = httpx.post(self.upstream + request.path, json=asked, timeout=300)
-        self.in_flight.remove(body)
+        key = json.dumps(asked)
+        if key not in self.heard:
+            self.heard[key] = httpx.post(self.upstream + request.path, json=asked, timeout=300)
+        response = self.heard[key]
         if not response.is_success:
             request.reply(response.content, response.status_code)
         elif body["stream"]:

@@ -1,11 +1,16 @@
-"""Faults that users have reported, each planted by a proxy in front of one real llama-server."""
+"""Faults that users have reported, each planted by a proxy in front of one real llama-server.
+
+Every gate has the same seed, so the server computes each reply once, and then only those that a fault changes.
+"""
 
 import json
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
 
+from orchestrator.app.steps import gate as gate_step
 from tests.support.filings import annual_report
 from tests.support.project import ROOT, Project, detail, statuses
 from tests.support.proxy import Proxy, said_in
@@ -33,13 +38,18 @@ def served(tiny, tmp_path_factory):
     project.close()
 
 
+@pytest.fixture(scope="module")
+def heard():
+    return {}
+
+
 @pytest.fixture
-def behind(served):
+def behind(served, heard, short_isolation, monkeypatch):
+    monkeypatch.setattr(gate_step, "run_gate", partial(gate_step.run_gate, seed=0))
     proxies = []
 
     def gate(*flags, code=1, **fault):
-        proxies.append(Proxy(f"http://127.0.0.1:{served.port}", **fault))
-        gate.proxy = proxies[-1]
+        proxies.append(Proxy(f"http://127.0.0.1:{served.port}", heard, **fault))
         return served.json("gate", "--url", proxies[-1].url, *SETTINGS, *flags, code=code)
 
     yield gate
@@ -87,12 +97,13 @@ def test_a_prompt_cut_from_the_front(behind):
 
 
 def test_now_and_then_another_requests_answer(behind):
-    overlaps = []
+    overlapping = []
 
     def crossed(body):
-        others = list(behind.proxy.in_flight)
-        overlaps.extend(others)
-        return others[0] if others and len(overlaps) % 6 == 0 else body
+        if not body["messages"][0]["content"].startswith("The access code"):
+            return body
+        overlapping.append(body)
+        return overlapping[-2] if len(overlapping) % 6 == 0 else body
 
     gate = behind(ask=crossed, slots=2)
     assert failing(gate) == ["isolation"]
