@@ -24,7 +24,6 @@ def recorded_verbs(project):
     return sorted(json.loads(path.read_text())["verb"] for path in project.state.glob("runs/*/run.json"))
 
 
-@pytest.mark.alone
 def test_one_real_load_is_fitted_gated_measured_recorded_and_cleaned_up(real):
     real.shorten_gate()
     assert api.fit("tiny", registry=real.registry_path).passed

@@ -11,7 +11,6 @@ from tests.support.models import huge_model
 from tests.support.project import statuses
 
 
-@pytest.mark.alone
 def test_the_real_pair_passes_and_its_card_is_written(real):
     real.shorten_gate()
     done = real.run_apart("smoke", "tiny", "--json")

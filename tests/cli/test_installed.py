@@ -12,7 +12,13 @@ import pytest
 
 from tests.support.project import ROOT, TEST_CACHE
 
-pytestmark = [pytest.mark.slow, pytest.mark.alone]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("the shipped ports")]
+
+
+@pytest.fixture(autouse=True)
+def on_one_core(monkeypatch):
+    """The shipped entries take every core, and their threads would spin against the test beside them."""
+    monkeypatch.setenv("OMP_THREAD_LIMIT", "1")
 
 
 @pytest.fixture

@@ -78,7 +78,6 @@ def test_the_last_unrecovered_error(tmp_path, lines, cause, said):
     assert facts.said == (None if said is None else lines[said])
 
 
-@pytest.mark.alone
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [

@@ -12,8 +12,6 @@ import pytest
 from orchestrator.host.memory import host_pool
 from orchestrator.host.processes import wait_until
 
-pytestmark = pytest.mark.alone
-
 
 def test_serve_status_log_swap_and_stop(real):
     real.env["LLAMA_ARG_N_PREDICT"] = "1"
@@ -85,6 +83,7 @@ def test_an_engine_killed_in_the_gate_is_an_error_not_a_verdict(real, number):
     assert list(real.state.rglob("gate.json")) == []
 
 
+@pytest.mark.alone
 def test_the_guard_stops_a_server_when_a_real_process_eats_the_memory(real):
     real.model("tiny", memory_floor_mib=int(host_pool().available_mib) - 1200)
     served = real.json("serve", "tiny")

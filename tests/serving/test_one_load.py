@@ -82,7 +82,6 @@ def test_a_resume_gates_the_new_process_and_keeps_the_old_log(project):
     assert "its last words" not in (folder / "server.log").read_text()
 
 
-@pytest.mark.alone
 def test_a_template_that_is_broken_in_place_leaves_the_working_server_serving_with_its_key(real):
     template = Path(shutil.copy(settings.DATA_DIR / "chatml-think.jinja", real.path / "mine.jinja"))
     working = template.read_text()

@@ -16,7 +16,6 @@ def loosen(real, **gate):
     real.model("tiny", gate=real.tables["models"]["tiny"]["gate"] | gate)
 
 
-@pytest.mark.alone
 def test_no_cache_prompt_stops_early_with_the_cost(real):
     real.model("tiny", extra_args=["--no-cache-prompt"])
     real.shorten_gate()
@@ -29,7 +28,6 @@ def test_no_cache_prompt_stops_early_with_the_cost(real):
     assert real.processes() == []
 
 
-@pytest.mark.alone
 def test_reasoning_format_none_leaks_think_tags(real):
     real.model("tiny", reasoning_format="none")
     real.shorten_gate()
@@ -37,7 +35,6 @@ def test_reasoning_format_none_leaks_think_tags(real):
     assert statuses(real.json("gate", "tiny", code=1))["think_tags"] == "fail"
 
 
-@pytest.mark.alone
 def test_a_twin_declared_off_whose_template_always_thinks(real):
     template = (
         real.entry("tiny")
@@ -53,7 +50,6 @@ def test_a_twin_declared_off_whose_template_always_thinks(real):
     assert found["reasoning"] == "fail"
 
 
-@pytest.mark.alone
 def test_a_missing_gpu_fails_before_the_first_long_prompt(real):
     real.model("tiny", n_gpu_layers=99)
     gate = real.json("gate", "tiny-nothink", code=1)
@@ -61,7 +57,6 @@ def test_a_missing_gpu_fails_before_the_first_long_prompt(real):
     assert gate["items"] == 0
 
 
-@pytest.mark.alone
 def test_unbounded_thinking_stops_the_gate_at_its_first_item(real):
     real.model("tiny", reasoning_budget=None)
     real.shorten_gate()
@@ -71,7 +66,6 @@ def test_unbounded_thinking_stops_the_gate_at_its_first_item(real):
     assert gate["stopped_early"] == "too many answers were cut off"
 
 
-@pytest.mark.alone
 def test_a_split_context_fails_before_any_document(real):
     real.model("tiny", extra_args=["-np", "2"])
     gate = real.json("gate", "tiny", code=1)
@@ -127,7 +121,6 @@ def test_empty_content_at_the_budget_is_named_as_that(real):
     assert found["dividend_echo"] == "unknown"
 
 
-@pytest.mark.alone
 def test_an_embedding_model_gets_the_short_gate(real, tiny):
     real.model(
         "vectors", engine="cpu", file=tiny.weights, kind="embedding", port=real.port, extra_args=["--pooling", "mean"]
