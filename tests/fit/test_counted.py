@@ -1,5 +1,7 @@
 """All that a server will load or hold is in its fit, however it is named."""
 
+import subprocess
+
 import pytest
 
 from orchestrator import api
@@ -99,11 +101,8 @@ def test_a_drafter_that_cannot_load_alone_is_a_stated_allowance(real, tiny):
     """The dry run is real for the model. For the drafter it is scripted, since b9222 has no such architecture."""
     shape = {"block_count": 3, "embedding_length": 4096, "attention.head_count": 32, "attention.head_count_kv": 8}
     head = write_sparse(real.path / "head.gguf", "dflash", shape, {"blk.0.fc.weight": (2**16, 2**16)})
-    (real.path / "llama-server").symlink_to(f"{tiny.bin_dir}/llama-server")
-    refusal = 'case "$2" in *head.gguf) echo "error: it needs its target" >&2; exit 1;; esac'
-    (real.path / "llama-fit-params").write_text(f'#!/bin/sh\n{refusal}\nexec "{tiny.bin_dir}/llama-fit-params" "$@"\n')
-    (real.path / "llama-fit-params").chmod(0o755)
-    real.engine("cpu", bin_dir=real.path)
+    refusal = "failed to initialize the context: dflash requires ctx_other to be set"
+    with_dry_run(real, tiny, f'case "$2" in *head.gguf) echo "{refusal}" >&2; exit 1;; esac')
     real.model("tiny", speculative={"method": "eagle3", "draft": head})
     fit = real.json("fit", "tiny", "--memory", "16GiB")
     assert fit["method"] == "engine"
@@ -115,12 +114,8 @@ def test_a_drafter_that_cannot_load_alone_is_a_stated_allowance(real, tiny):
 def test_a_dry_run_whose_log_is_cut_short_is_run_again(real, tiny):
     """The real tool, with its log cut as a busy machine cuts it: five times, before the last size."""
     whole = real.json("fit", "tiny")["compute_mib"]
-    (real.path / "llama-server").symlink_to(f"{tiny.bin_dir}/llama-server")
-    tool = f'"{tiny.bin_dir}/llama-fit-params" "$@"'
-    cut = f'echo >>cuts; [ $(wc -l <cuts) -gt 5 ] || {{ {tool} 2>&1 | sed "/compute buffer/,\\$d" >&2; exit; }}'
-    (real.path / "llama-fit-params").write_text(f'#!/bin/sh\nif [ "$1" = -m ]; then {cut}; fi\nexec {tool}\n')
-    (real.path / "llama-fit-params").chmod(0o755)
-    real.engine("cpu", bin_dir=real.path)
+    cut = 'echo >>cuts; [ $(wc -l <cuts) -gt 5 ] || { "$REAL" "$@" 2>&1 | sed "/compute buffer/,\\$d" >&2; exit; }'
+    with_dry_run(real, tiny, f'if [ "$1" = -m ]; then {cut}; fi')
     assert real.json("fit", "tiny")["compute_mib"] == whole
 
 
@@ -145,3 +140,44 @@ def test_the_weights_that_another_registrys_server_maps_are_not_available(projec
     other.model("m", file=dense_model(other.path)[0])
     there = other.json("fit", "m")
     assert there["available_mib"] == pytest.approx(host_pool().available_mib - mapped_mib, abs=256)
+
+
+def with_dry_run(real, tiny, script):
+    """The real server, beside a llama-fit-params that runs `script` first. $REAL is the real tool."""
+    (real.path / "llama-server").symlink_to(f"{tiny.bin_dir}/llama-server")
+    tool = real.path / "llama-fit-params"
+    tool.write_text(f'#!/bin/sh\nREAL="{tiny.bin_dir}/llama-fit-params"\n{script}\nexec "$REAL" "$@"\n')
+    tool.chmod(0o755)
+    real.engine("cpu", bin_dir=real.path)
+
+
+@pytest.mark.parametrize(
+    "said",
+    ["", "  what():  failed to load model", "GGML_ASSERT(n_embd > 0) failed", "error loading model: no target_layers"],
+    ids=["nothing", "only the abort", "an assertion", "a damaged file"],
+)
+def test_a_drafter_whose_dry_run_fails_for_no_harmless_reason_is_refused(real, tiny, said):
+    with_dry_run(real, tiny, f'case "$2" in *dense*) echo "{said}" >&2; exit 134;; esac')
+    real.model("tiny", speculative={"method": "draft", "draft": dense_model(real.path)[0]})
+    assert "refuses its draft model" in real.error("serve", "tiny", code=3)["message"]
+    assert not list(real.state.rglob("server.log"))
+
+
+def test_a_dry_run_whose_log_always_ends_among_the_sizes_gives_none(real, tiny):
+    cut = '"$REAL" "$@" 2>&1 | sed "/compute buffer/q" >&2; exit'
+    with_dry_run(real, tiny, f'if [ "$1" = -m ]; then {cut}; fi')
+    assert real.error("fit", "tiny", code=3)["cause"] == "dry_run_failed"
+
+
+def test_the_reason_for_an_abort_is_read_at_the_first_try_on_a_busy_box(real, tiny):
+    with_dry_run(real, tiny, 'if [ "$1" = -m ]; then echo >>tries; fi')
+    real.model("tiny", file=dense_model(real.path, architecture="nonesuch")[0])
+    busy = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(2)]
+    try:
+        causes = [real.error("fit", "tiny", code=3)["cause"] for _ in range(3)]
+    finally:
+        for process in busy:
+            process.kill()
+            process.wait()
+    assert causes == ["unknown_architecture"] * 3
+    assert (real.path / "tries").read_text() == "\n" * 3

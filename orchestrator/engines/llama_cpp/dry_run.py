@@ -1,6 +1,9 @@
 """Ask the pinned engine what a model needs: llama-fit-params reads a real header with a sparse hole behind it."""
 
+import os
 import re
+import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,17 +23,15 @@ from orchestrator.engines.logs import UNNAMED, LogFacts, clean
 from orchestrator.engines.pins.store import Installation
 from orchestrator.engines.sizing import Places, Sizing, shares, spread, summed
 from orchestrator.errors import Failure
-from orchestrator.host import tools
 from orchestrator.host.disk import supports_sparse_files
 from orchestrator.host.memory import HOST
 from orchestrator.registry.schema import Model
 from orchestrator.weights.files import Weights
 from orchestrator.weights.read import shard_headers
 
-_ATTEMPTS = 4  # the tool aborts on a model that it cannot load, and an abort sometimes loses the line that says why
-_ATTEMPTS_AT_THE_LOG = 8
-_NO_DEBUGGER = {"GGML_NO_BACKTRACE": "1"}  # or each abort waits seconds for gdb
-_AFTER_THE_SIZES = "graph nodes"
+_ATTEMPTS = 16  # beside three busy processes on two cores, one log in six is cut short
+_AFTER_THE_SIZES = re.compile(r"graph:? nodes")
+_LAST_WORDS_OF_ANY_ABORT = re.compile(r"^(?:what\(\): +failed to (?:load model|create)|terminate called)|^$")
 _NOT_FOR_SIZING = ("-m", "-md", "-c", "-np", "-lv", "--fit", "--log-file", "--log-disable", "--load-mode", "--mlock")
 _DEVICE_TOTALS = re.compile(r"^(\S+) (\d+) (\d+) \d+[ \r]*$", re.MULTILINE)
 
@@ -50,16 +51,17 @@ def size_by_dry_run(
     words += ["-c", str(layout.ctx_size), "-v"]
     if tool.takes("-fitp"):
         words += ["-fitp", "on"]
-    with _stand_in(weights) as paths:
+    with _scratch_folder() as scratch:
+        paths = _stand_in(weights, scratch)
         if not paths:
             return None
         # Flags that variables imply are among its words, and would count twice.
-        plain = replace(model, env=_NO_DEBUGGER | without_implied(model.env))
+        plain = replace(model, env=without_implied(model.env) | _waiting_for_its_log(model, installation, scratch))
         named = all_named(model, flags)
 
         def dry_run(slots: int) -> Invocation:
             call = asking("-m", str(paths[0]), *words, "-np", str(slots), model=plain, tool=FIT_TOOL)
-            return replace(call, reads=paths, named_files=named)
+            return replace(call, reads=paths, named_files=named, unset=(*call.unset, "GGML_NO_BACKTRACE"))
 
         # The tool cannot share one cache between slots as the server does. One slot gets the attention
         # buffers right and all slots the state, so the larger of each is never too low.
@@ -86,44 +88,57 @@ def arranged_like(places: Places, estimate: Sizing) -> Places:
 
 
 @contextmanager
-def _stand_in(weights: Weights) -> Iterator[list[Path]]:
-    if not weights.missing:
-        yield weights.paths
-        return
+def _scratch_folder() -> Iterator[Path]:
+    """Yield a temporary folder in the cache, since /tmp may forbid programs or lack room for a sparse file."""
     import tempfile
 
     settings.cache_dir().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="stand-in-", dir=settings.cache_dir()) as name:
-        if not supports_sparse_files(Path(name)):
-            yield []
-            return
-        paths = [Path(name, Path(file.name).name) for file in weights.files]
-        for path, file, header in zip(paths, weights.files, shard_headers(weights), strict=True):
-            with path.open("wb") as stand_in:
-                stand_in.write(header.raw)
-                stand_in.truncate(file.size_bytes)
-        yield paths
+        yield Path(name)
+
+
+def _stand_in(weights: Weights, folder: Path) -> list[Path]:
+    """Return files that the tool can read in place of the weights, or none if this disk has no sparse files."""
+    if not weights.missing:
+        return weights.paths
+    if not supports_sparse_files(folder):
+        return []
+    paths = [folder / Path(file.name).name for file in weights.files]
+    for path, file, header in zip(paths, weights.files, shard_headers(weights), strict=True):
+        with path.open("wb") as stand_in:
+            stand_in.write(header.raw)
+            stand_in.truncate(file.size_bytes)
+    return paths
+
+
+def _waiting_for_its_log(model: Model, installation: Installation, folder: Path) -> dict[str, str]:
+    """Return the variables under which the tool finishes its log before it aborts.
+
+    The tool aborts on a model that it cannot load, and a thread of its own writes the line that says why. On a busy
+    box that line is lost five times in six, unless something holds the abort back. A debugger does, so we give it one.
+    """
+    if installation.image or sys.platform != "linux":
+        return {}
+    debugger = Path(shutil.copy(settings.DATA_DIR / "wait-for-log.sh", folder / "gdb"))
+    debugger.chmod(0o700)
+    search_path = model.env.get("PATH") or os.environ.get("PATH", os.defpath)
+    return {"PATH": os.pathsep.join([str(folder), search_path])}
 
 
 def _run(call: Invocation, installation: Installation, estimate: Sizing) -> Places:
+    """Run the tool until its log is whole. A log that was cut short gives neither sizes nor a reason."""
     for _ in range(_ATTEMPTS):
-        output = _whole_output(call, installation)
+        output = answer_of(call, installation, timeout_s=300)
         facts = log.read_dry_run(output.stderr)
-        if facts.compute_mib is not None:
+        if facts.compute_mib is not None and _AFTER_THE_SIZES.search(output.stderr):
             return _places(facts, output.stdout, estimate)
         if facts.outcome == "fatal" and facts.cause != UNNAMED.name:
             raise Failure(str(facts.cause), str(facts.summary), facts.fix, said=facts.said)
-    hint = "Correct what it names. If the server itself takes these flags, launch with --force."
-    raise Failure("dry_run_failed", "its dry run gave no sizes", hint, said=facts.said or clean(output.last_line))
-
-
-def _whole_output(call: Invocation, installation: Installation) -> tools.Output:
-    """The tool exits without waiting for the thread that writes its log, so on a busy box the log may be cut short."""
-    for _ in range(_ATTEMPTS_AT_THE_LOG):
-        output = answer_of(call, installation, timeout_s=300)
-        if output.exit_code or _AFTER_THE_SIZES in output.stderr:
+        said = facts.said or clean(output.last_line)
+        if output.exit_code and not _LAST_WORDS_OF_ANY_ABORT.search(said):
             break
-    return output
+    hint = "Correct what it names. If the server itself takes these flags, launch with --force."
+    raise Failure("dry_run_failed", "its dry run gave no sizes", hint, said=said)
 
 
 def _places(facts: LogFacts, printed: str, estimate: Sizing) -> Places:

@@ -1,5 +1,6 @@
 """All that one llama-server holds: the model, its drafter, its projector, its adapters, and what grows later."""
 
+import re
 from collections.abc import Iterator
 
 from msgspec import Struct
@@ -29,6 +30,7 @@ _PROJECTOR_COMPUTE_MIB = 512  # an allowance: the dry run does not load projecto
 _DEFAULT_DRAFT_TOKENS = 3
 _DRAFT_HEADS = ("dflash", "eagle3")  # architectures that load only beside their target
 _DRAFT_HEAD_SPARE_MIB = 1024
+_NEEDS_ITS_TARGET = re.compile(r"requires ctx_other|\btarget\b")  # how the engine says so
 # A drafter takes none of these from its target. It has flags of its own, the same with a "d" at the end.
 _DRAFTERS_OWN = ("-ctk", "-ctv", "-ngl", "-ot", "-cmoe", "-ncmoe", "-dev")
 _EXTENDS_CONTEXT = ("--override-kv", "--rope-scale", "--rope-freq-scale")
@@ -36,6 +38,14 @@ _EXTENDS_CONTEXT = ("--override-kv", "--rope-scale", "--rope-freq-scale")
 
 def header_of(weights: Weights) -> Header:
     return whole_header(weights) if weights.format == "gguf" else planned_header(weights)
+
+
+def _is_harmless(error: Failure, role: str) -> bool:
+    """Return True if a dry run failed in a way that says nothing against the real load."""
+    if error.cause == "out_of_memory":  # the dry run really allocates recurrent state, and the formula can judge that
+        return True
+    needs_its_target = error.cause == "dry_run_failed" and _NEEDS_ITS_TARGET.search(error.said or "")
+    return role == "draft model" and bool(needs_its_target)
 
 
 class Sizer(Struct, frozen=True):
@@ -77,9 +87,7 @@ class Sizer(Struct, frozen=True):
         try:
             sizing = size_by_dry_run(weights, flags, layout_of(flags, header), estimate, installation, model)
         except Failure as error:
-            # The dry run really allocates recurrent state, and some drafters load only beside their target.
-            beside_target = role == "draft model" and not error.cause.startswith("unknown_")
-            if error.cause == "out_of_memory" or beside_target:
+            if _is_harmless(error, role):
                 return estimate
             refuses = f'engine "{model.engine_spec.name}" refuses its {role}: {error.message}'
             raise Failure(error.cause, f"{model.name} cannot start: {refuses}.", error.hint, said=error.said) from None
