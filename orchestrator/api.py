@@ -136,7 +136,7 @@ def smoke(
     project = _project(registry)
     request = Request(names=list(names), overrides=overrides or {}, start=StartOptions(force=force, replace=replace))
     plan = smoking.plan_smoke(project, request, full=full, grid=grid, resume=resume)
-    return smoking.smoke(project, plan, progress, resume=resume, junit=None)
+    return smoking.smoke(project, plan, progress, resume=resume)
 
 
 def card(*names: str, registry: RegistryPath = None, write: bool = True) -> list[CardUpdate]:

@@ -10,22 +10,27 @@ import errno
 from collections.abc import Iterable
 from pathlib import Path
 
+from orchestrator.secrets import safe_to_show
+
 _MOST_CHOICES = 12
 
 
 class OrchestratorError(Exception):
-    """An error with its fix in `hint`. `cause` is a stable name for programs, and `said` quotes what failed."""
+    """An error with its fix in `hint`. `cause` is a stable name for programs, and `said` quotes what failed.
+
+    Errors quote their input and are both printed and stored, so secrets are taken out of them here.
+    """
 
     exit_code = 3
 
     def __init__(
         self, cause: str, message: str, hint: str | None = None, *, said: str | None = None, log: Path | None = None
     ) -> None:
-        super().__init__(message)
         self.cause = cause
-        self.message = message
-        self.hint = hint
-        self.said = said
+        self.message = safe_to_show(message)
+        self.hint = hint and safe_to_show(hint)
+        self.said = said and safe_to_show(said)
+        super().__init__(self.message)
         self.log = log
 
     def __str__(self) -> str:

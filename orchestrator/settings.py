@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from pathlib import Path
 
 import platformdirs
@@ -39,6 +38,11 @@ def models_dir() -> Path:
     return _path("LOCAL_LLM_MODELS_DIR") or cache_dir() / "models"
 
 
+def models_records_dir() -> Path:
+    """Return the folder of what we know about the weights, which every cache that shares them must see."""
+    return models_dir() / ".records"
+
+
 def llama_bin_dir() -> Path | None:
     return _path("LOCAL_LLM_LLAMA_BIN_DIR")
 
@@ -58,11 +62,6 @@ def health_timeout_s() -> float | None:
     if not 0 < seconds < math.inf:
         raise BadInput("bad_setting", f"LOCAL_LLM_HEALTH_TIMEOUT_S is {text!r}.", "Give it seconds, such as 1500.")
     return seconds
-
-
-def is_secret(variable: str, value: str = "") -> bool:
-    """By its name, or by a value with USER:PASSWORD@ in it, as a proxy's address may have."""
-    return bool(re.search("KEY|TOKEN$|SECRET|PASSWORD", variable, re.IGNORECASE) or re.search(":[^/@:]*@", value))
 
 
 def api_key(variable: str | None) -> str | None:

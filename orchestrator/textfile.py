@@ -84,12 +84,18 @@ def _likely_encodings(data: bytes, mark: bytes) -> list[str]:
     return ["utf-8", "cp1252"]
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    """Replace a file so that after a crash or a full disk it is either the old one or the new one."""
+def write_atomically(path: Path, data: bytes, *, private: bool = False) -> None:
+    """Replace a file so that after a crash or a full disk it is either the old one or the new one.
+
+    A file keeps its mode and owner. A new one that is `private` can be read by this user alone.
+    """
     path = path.resolve()  # a symbolic link stays one
+    if path.exists() and not path.is_file():
+        raise BadInput("exists", f"{path} is not a plain file, so it is not replaced.", "Move it away.")
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
     try:
+        draft.touch(0o600 if private or path.exists() else 0o666)
         with draft.open("wb") as file:
             file.write(data)
             file.flush()

@@ -7,7 +7,7 @@ from orchestrator.app.project import Project
 from orchestrator.errors import OrchestratorError
 from orchestrator.progress import SILENT, Progress
 from orchestrator.reports.cards.card import CardUpdate, read_card, regenerate
-from orchestrator.reports.cards.index import regenerate_index
+from orchestrator.reports.cards.index import regenerate_index, require_card_name
 from orchestrator.runs.locks import locked
 
 
@@ -19,6 +19,8 @@ def update_cards(
     registry, folder = project.registry, project.cards
     card_names = dict.fromkeys(registry.model(name).card_name for name in names or registry.models)
     paths = [path for name in card_names if (path := folder / f"{name}.md").exists() or names]
+    for path in paths:
+        require_card_name(path.stem)
     with locked("cards", "updating a card"):
         runs = ended_runs(project, progress)
         updates = [regenerate(read_card(path), history_of(project, runs, path.stem)) for path in paths]

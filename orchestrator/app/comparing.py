@@ -6,10 +6,12 @@ from msgspec.structs import replace
 
 from orchestrator.app.past_runs import find_run
 from orchestrator.app.project import Project
+from orchestrator.errors import BadInput
 from orchestrator.measure.bench.grid import PRESETS, Grid
-from orchestrator.measure.bench.rows import BenchRow, fixture_rows
+from orchestrator.measure.bench.rows import LIVE, BenchRow, fixture_rows
+from orchestrator.outputs import Output
 from orchestrator.reports.comparison import sides, verdict
-from orchestrator.runs.records import write_rows
+from orchestrator.runs.records import decode, encode_rows
 
 
 def compare(project: Project, a: Path, b: Path, band: float) -> verdict.Comparison:
@@ -27,5 +29,14 @@ def _found(project: Project, given: Path) -> Path:
 def placeholder_rows(grid: Grid | None, model_id: str, out: Path | None) -> list[BenchRow]:
     rows = fixture_rows(grid or PRESETS["quick"], model_id)
     if out:
-        write_rows(out, rows)
+        Output(out, "file of placeholders", are_placeholders).write(encode_rows(rows))
     return rows
+
+
+def are_placeholders(data: bytes) -> bool:
+    """Return True if these bytes are rows from `bench --dry-run`, just as it wrote them."""
+    try:
+        rows = [decode(line, BenchRow, "a row") for line in data.splitlines()]
+    except BadInput:
+        return False
+    return all(row.measurement != LIVE for row in rows) and encode_rows(rows) == data

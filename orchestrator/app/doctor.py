@@ -116,8 +116,9 @@ def _entries_and_ports(project: Project) -> Iterator[Diagnosis]:
     addresses = set()
     for model in project.registry.models.values():
         try:
-            knobs = project.target(model.name).knobs
-            addresses.add((knobs.host, knobs.port))
+            target = project.target(model.name)
+            addresses.add((target.knobs.host, target.knobs.port))
+            target.require_closed()
         except OrchestratorError as error:
             yield Diagnosis(f"model {model.name}", "fail", error.message, error.hint)
     ours = {server.port for server in running_servers()}

@@ -19,6 +19,8 @@ from orchestrator.registry.edit import write_starter
 from orchestrator.registry.load import NAME
 from orchestrator.registry.schema import AUTO, NEW_CONTEXT, NOTHINK, VECTOR_KINDS, Registry
 from orchestrator.registry.tables import add_tables, free_ports, remove_tables, with_twin
+from orchestrator.reports.cards.index import require_card_name
+from orchestrator.secrets import without_secrets
 from orchestrator.serving.discovery import running_servers
 from orchestrator.weights.found import Found, found_models
 from orchestrator.weights.locate import Wanted, find_local
@@ -65,7 +67,7 @@ def add(project: Project, name: str, *, twin: bool, **given: Any) -> Added:
         if "repo" not in keys:
             target.engine.locate()
 
-    project.registry = add_tables(registry, models, check=check)
+    project.adopt(add_tables(registry, models, check=check))
     return _added(project, list(models))
 
 
@@ -77,7 +79,7 @@ def add_command(project: Project, name: str, command: list[str], engine: str | N
     draft = drafts.add(Original(name=name, words=argv))
     if "repo" not in draft.models[name]:
         model_at(Path(draft.models[name]["file"]))
-    project.registry = drafts.write(save=True)
+    project.adopt(drafts.write(save=True))
     return _added(project, [name], draft.notes)
 
 
@@ -97,8 +99,9 @@ def remove(project: Project, names: list[str]) -> Removed:
     for server in running_servers():
         if project.owns(server.home) and {server.name, server.name.removesuffix(NOTHINK)} & {*going}:
             raise Refused("still_serving", f"{server.name} is being served.", f"Run `orchestrator stop {server.name}`.")
-    project.registry, text = remove_tables(registry, going)
-    return Removed(going, text)
+    edited, text = remove_tables(registry, going)
+    project.adopt(edited)
+    return Removed(going, without_secrets(text))
 
 
 def _with_its_twin(registry: Registry, name: str) -> list[str]:
@@ -109,6 +112,7 @@ def _with_its_twin(registry: Registry, name: str) -> list[str]:
 
 
 def _require_name(name: str) -> None:
+    require_card_name(name)
     if not NAME.fullmatch(name) or name.endswith(NOTHINK):
         hint = "Use letters, digits and . _ + -; the twin is added for you."
         raise BadInput("bad_name", f"{name!r} cannot be a name.", hint)

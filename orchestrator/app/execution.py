@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 from orchestrator.app.plan import Verb
 from orchestrator.app.results import RunResult, read_entries
@@ -15,14 +14,12 @@ from orchestrator.app.steps import steps_of
 from orchestrator.errors import OrchestratorError, from_os_error
 from orchestrator.progress import Progress
 from orchestrator.registry.schema import VECTOR_KINDS
-from orchestrator.reports.junit import junit_xml
 from orchestrator.runs.folders import EntryFolder, StateFolder
 from orchestrator.runs.records import read_record, write_record
 from orchestrator.serving.health import being_measured
 from orchestrator.serving.launch import Launch
 from orchestrator.serving.server import Server
 from orchestrator.serving.start import served
-from orchestrator.textfile import write_atomically
 
 
 @dataclass(frozen=True)
@@ -30,7 +27,6 @@ class Execution:
     state: StateFolder
     run: OpenRun
     progress: Progress
-    junit: Path | None = None
     server: Server | None = None  # one that the caller holds, to be used in place of a launch
     use: Callable[[Session], None] | None = None  # called after the steps, while the server still runs
 
@@ -44,9 +40,6 @@ class Execution:
                 self.run.update(owner=None)  # a program that calls us lives on, and its run must not look active
             raise
         entries = read_entries(self.run.folder, self.run.plan.entry_names)
-        if self.junit:
-            gates = {entry.name: entry.gate or str(entry.outcome.exception) for entry in entries}
-            write_atomically(self.junit, junit_xml(gates))
         return RunResult(self.run.folder.path, self.run.plan, entries)
 
     def _settle(self, subject: Subject) -> bool:

@@ -114,7 +114,7 @@ def apply_fit(project: Project, question: Question) -> Answer:
     if Target(replace(target.model, ctx_size=ctx_size)).knobs.ctx_size != ctx_size:
         message = f"{target.name} sets its context in extra_args, which would win over ctx_size."
         raise BadInput("bad_argument", message, f"Take it out of extra_args ({target.model.where}), then apply again.")
-    project.registry = set_values(project.registry, target.name, {"ctx_size": ctx_size})
+    project.adopt(set_values(project.registry, target.name, {"ctx_size": ctx_size}))
     after = fit(project, replace(question, targets=[project.target(target.name)], ctx_size=None))
     return replace(after, applied_ctx=ctx_size)
 

@@ -12,6 +12,7 @@ from orchestrator.configs.original import Original, Skipped, entry_name
 from orchestrator.errors import BadInput
 from orchestrator.registry.schema import NOTHINK
 from orchestrator.registry.tables import as_toml
+from orchestrator.reports.cards.index import require_card_name
 
 
 class Entry(Struct, frozen=True):
@@ -57,7 +58,7 @@ def import_file(project: Project, path: Path, *, prefix: str, engine: str | None
             entries.append(Entry(name, original.name, twin, draft.notes, original.left_out))
     written = drafts.write(save=not dry_run)
     if not dry_run:
-        project.registry = written
+        project.adopt(written)
     return Imported(
         format=config.format,
         dry_run=dry_run,
@@ -71,6 +72,7 @@ def import_file(project: Project, path: Path, *, prefix: str, engine: str | None
 
 
 def _drafted(drafts: Drafts, original: Original, name: str) -> tuple[str, Draft]:
+    require_card_name(name)
     try:
         return name, drafts.add(replace(original, name=name))
     except BadInput as error:

@@ -1,11 +1,13 @@
 """gate, baseline, eval, bench, probe and run: each is a run on one target, whose error is raised."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
 from orchestrator.app import baselines
+from orchestrator.app.comparing import are_placeholders
 from orchestrator.app.execution import Execution
 from orchestrator.app.plan import Plan, Recording, Remote, Request, Verb
 from orchestrator.app.project import Project
@@ -18,15 +20,14 @@ from orchestrator.endpoint.listing import only_model
 from orchestrator.errors import BadInput, OrchestratorError
 from orchestrator.measure.bench.grid import PRESETS, Grid
 from orchestrator.measure.probe.dimensions import select
+from orchestrator.outputs import Output
 from orchestrator.progress import Progress
-from orchestrator.runs.records import write_rows
+from orchestrator.runs.records import encode_rows
 from orchestrator.serving.server import Server
 
 
-def gate(
-    project: Project, request: Request, progress: Progress, *, junit: Path | None = None, server: Server | None = None
-) -> RunResult:
-    return _run_one(project, request.plan(Verb.GATE, gate=True), progress, junit=junit, server=server)
+def gate(project: Project, request: Request, progress: Progress, *, server: Server | None = None) -> RunResult:
+    return _run_one(project, request.plan(Verb.GATE, gate=True), progress, server=server)
 
 
 def baseline(
@@ -65,11 +66,18 @@ def bench(
         grid = PRESETS["quick"]
     asks_for_a_gate = gate_url or request.regate or "baseline" in request.gate_overrides
     plan = request.plan(Verb.BENCH, gate=asks_for_a_gate or not request.remote, grid=grid)
+    output = Output(out, "benchmark", partial(_can_be_spared, project)) if out else None
     result = _run_one(project, plan, progress, resume=resume, server=server)
     measured = result.entries[0].steps.get("bench")
-    if out and measured:
-        write_rows(out, measured.rows)
+    if output and measured:
+        output.write(encode_rows(measured.rows))
     return result
+
+
+def _can_be_spared(project: Project, rows: bytes) -> bool:
+    """Return True for placeholders, and for measured rows of which one of the project's runs has a copy."""
+    copies = (entry.bench_rows for run in project.state.runs() for entry in run.entries())
+    return are_placeholders(rows) or any(path.is_file() and path.read_bytes() == rows for path in copies)
 
 
 def probe(project: Project, request: Request, progress: Progress, only: list[str]) -> RunResult:

@@ -15,6 +15,7 @@ class LastVerdict(Struct, frozen=True):
     date: str
     run: str
     outdated: bool  # the entry, its weights or its engine has changed since
+    waived: list[str]
 
 
 class Overview(Struct, frozen=True):
@@ -53,4 +54,4 @@ def _last_verdict(project: Project, name: str) -> LastVerdict | None:
     found = history.standing_of(project, name)
     if found is None:
         return None
-    return LastVerdict(found.verdict, found.passed, found.date, found.citation, found.is_outdated)
+    return LastVerdict(found.verdict, found.passed, found.date, found.citation, found.is_outdated, found.waived)

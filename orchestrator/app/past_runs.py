@@ -19,7 +19,7 @@ from orchestrator.serving.launch import Launch
 
 
 class PastEntry(Struct, frozen=True):
-    """`passed` is None if it has not ended."""
+    """`passed` is None if it has not ended, or was measured and not judged."""
 
     name: str
     pin: str | None
@@ -77,7 +77,7 @@ def summary_of(folder: RunFolder) -> PastRun:
         launch, result = read_if_sound(folder.entry(name).launch, Launch), ended.get(name)
         pin, weights = (launch.pin, launch.identity.checkpoint) if launch else (None, None)
         verdict = _verdict(result) if result else {"finished": "its records are gone"}.get(run.state, run.state)
-        models.append(PastEntry(name, pin, weights, result.passed if result else None, verdict))
+        models.append(PastEntry(name, pin, weights, result.verdict if result else None, verdict))
     return PastRun(
         id=folder.id, started=run.started, state=run.state, run_dir=folder.path, models=models, set=run.plan.overrides
     )

@@ -6,7 +6,6 @@ from orchestrator.engines.launchers.command import Command
 from orchestrator.engines.sizing import Allowance
 from orchestrator.engines.target import Target
 from orchestrator.errors import OrchestratorError
-from orchestrator.serving.prepare import exposure_warnings
 from orchestrator.weights.store import bytes_to_download
 
 
@@ -32,5 +31,5 @@ def preview(target: Target) -> Preview:
             allowance = Allowance.on(box, target.engine.size(weights, None, box))
     except OrchestratorError as error:
         notes.append(f"{error.message} {error.hint or ''}".strip())
-    command = target.command(weights, allowance)
-    return Preview(target, command, download_bytes, notes + command.warnings + exposure_warnings(target))
+    command = target.command(weights, allowance).without_secrets()
+    return Preview(target, command, download_bytes, notes + command.warnings)

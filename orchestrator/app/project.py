@@ -9,8 +9,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from orchestrator import settings
+from orchestrator.app.disk.named import named_by
 from orchestrator.engines.kinds import KINDS
 from orchestrator.engines.target import Target
+from orchestrator.errors import OrchestratorError
 from orchestrator.host.amd import is_halo
 from orchestrator.measure.suites import SUITES
 from orchestrator.registry.load import resolve
@@ -68,12 +70,22 @@ class Project:
         return project
 
     def remember(self) -> "Project":
-        seen.remember(self.state)
+        """Record what its registry names, for `prune`, and close a state folder that was made open."""
+        with suppress(OrchestratorError):  # a mistake in the registry is for its reader to report
+            seen.remember(self.state, named_by(self.registry))
+        with suppress(OSError):
+            if (self.state.path / "runs").is_dir():
+                self.state.make_private()
         return self
+
+    def adopt(self, edited: Registry) -> None:
+        """Go on with the registry as an edit has left it."""
+        self.registry = edited
+        self.remember()
 
     @property
     def is_nowhere(self) -> bool:
-        """True outside any project, where commands speak for all of the user's servers."""
+        """True outside any project, where `status` speaks for all of the user's servers."""
         return self.packaged and not settings.has_state_dir()
 
     def owns(self, home: StateFolder) -> bool:

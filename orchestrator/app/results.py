@@ -30,6 +30,15 @@ class EntryResult(Struct, frozen=True):
         return self.outcome.passed
 
     @property
+    def verdict(self) -> bool | None:
+        """Return whether it was shown to be sound, or None if it was only measured. Exit code 0 says less than this."""
+        if not self.passed:
+            return False
+        if self.gate:
+            return self.gate.passed
+        return True if "trial" in self.steps else None
+
+    @property
     def gate(self) -> GateResult | None:
         return self.steps.get("gate")
 

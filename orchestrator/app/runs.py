@@ -15,6 +15,7 @@ from orchestrator.app.plan import Plan
 from orchestrator.app.project import Project, vocabulary
 from orchestrator.app.run_record import Run, read_run
 from orchestrator.app.steps import steps_of
+from orchestrator.endpoint.address import endpoint_at
 from orchestrator.engines.target import Target
 from orchestrator.errors import BadInput, Failure
 from orchestrator.host import processes, tools
@@ -28,6 +29,7 @@ from orchestrator.registry.schema import VECTOR_KINDS, GateSettings
 from orchestrator.runs.folders import RunFolder, StateFolder
 from orchestrator.runs.locks import locked
 from orchestrator.runs.records import fingerprint, read_if_sound, to_plain, write_record
+from orchestrator.secrets import setting_holds_a_secret
 from orchestrator.serving.launch import Launch
 from orchestrator.serving.sameness import other_files_or_pin
 from orchestrator.units import listed
@@ -109,7 +111,12 @@ def open_run(project: Project, plan: Plan, *, resume: bool = False) -> OpenRun:
 
 
 def _require_storable(plan: Plan) -> None:
-    """A program can pass any value, and a record that cannot be read back would block `status` and `card`."""
+    """Refuse a plan that holds a secret, or that could not be read back and would so block `status` and `card`."""
+    if plan.bisect and setting_holds_a_secret([plan.bisect.good, plan.bisect.bad, *plan.bisect.among]):
+        message = "The address of a build holds a secret, and a run's builds are recorded."
+        raise BadInput("usage", message, "Define that build under [engines], and give its name.")
+    if plan.remote:
+        endpoint_at(plan.remote.endpoint.base_url, plan.remote.endpoint.model)  # which refuses a login
     try:
         msgspec.convert(to_plain(plan), Plan)
     except (msgspec.ValidationError, TypeError) as error:

@@ -32,7 +32,7 @@ class Elsewhere(Struct, frozen=True):
 class Stopped(Struct, frozen=True):
     stopped: list[str]  # servers, by name
     runs: list[str]  # detached runs, by id
-    others: list[Elsewhere] = []  # other projects' servers, which a bare `stop` leaves running
+    others: list[Elsewhere] = []  # other projects' servers, which are left running
 
 
 @contextmanager
@@ -50,24 +50,14 @@ def serve(project: Project, target: Target, options: StartOptions, progress: Pro
 
 
 def chosen(project: Project, servers: list[Server], names: list[str], everywhere: bool) -> list[Server]:
-    """The servers that a command is about. A name means this project's server, or else the one other that has it."""
-    own = servers if everywhere else [server for server in servers if project.owns(server.home)]
-    if not names:
-        return servers if project.is_nowhere else own
-    found = []
-    for name in dict.fromkeys(names):
-        others = [server for server in servers if server.name == name and not server.ending]
-        meant = [server for server in own if server.name == name]
-        if not meant and len(others) > 1:
-            message = f"{name} runs in {' and '.join(str(server.project) for server in others)}."
-            raise BadInput("usage", message, "Run this in the project that you mean, or add --all.")
-        found += meant or others or [server for server in servers if server.name == name]
-    return found
+    """Return the servers that a command is about: this project's or everyone's, and of these names if any is given."""
+    reached = [server for server in servers if everywhere or project.owns(server.home)]
+    return [server for server in reached if server.name in names or not names]
 
 
 def stop(project: Project, names: list[str], everywhere: bool = False) -> Stopped:
-    """No name means each of the project's servers and detached runs."""
-    runs = [] if names else _stop_detached_runs(project, everywhere or project.is_nowhere)
+    """Stop the named servers, or with no name all servers and detached runs. Other projects' need `everywhere`."""
+    runs = [] if names else _stop_detached_runs(project, everywhere)
     servers = chosen(project, all_servers(project.state), names, everywhere)
     stopped, stuck = [], []
     for server in servers:
@@ -79,10 +69,21 @@ def stop(project: Project, names: list[str], everywhere: bool = False) -> Stoppe
             stuck.append(error)
     if stuck:
         raise stuck[0]
+    others = [Elsewhere(server.name, server.project) for server in chosen(project, running_servers(), names, True)]
     for name in set(names) - {server.name for server in servers}:
-        project.registry.model(name)  # a misspelt name must not look like success
-    others = [] if names else [Elsewhere(server.name, server.project) for server in running_servers()]
+        _require_known(project, name, others)
     return Stopped(stopped, runs, others)
+
+
+def _require_known(project: Project, name: str, others: list[Elsewhere]) -> None:
+    """Refuse a name that this project does not have, so that a mistake does not look like success."""
+    try:
+        project.registry.model(name)
+    except BadInput as error:
+        for other in others:
+            if other.name == name:
+                error.hint = f"It is served from {other.project}. Stop it there, or add --all."
+        raise
 
 
 def _stop_detached_runs(project: Project, everywhere: bool) -> list[str]:

@@ -30,8 +30,8 @@ def plan_smoke(project: Project, request: Request, *, full: bool, grid: Grid | N
     return replace(request, names=twins).plan(Verb.SMOKE, gate=True, eval=full, grid=grid)
 
 
-def smoke(project: Project, plan: Plan, progress: Progress, *, resume: bool, junit: Path | None) -> RunResult:
-    return _carry_out(project, runs.open_run(project, plan, resume=resume), progress, junit)
+def smoke(project: Project, plan: Plan, progress: Progress, *, resume: bool) -> RunResult:
+    return _carry_out(project, runs.open_run(project, plan, resume=resume), progress)
 
 
 def dry_run(project: Project, plan: Plan, *, resume: bool) -> DryRun:
@@ -46,14 +46,14 @@ def detach(project: Project, plan: Plan, progress: Progress, *, resume: bool, ju
     return runs.detach(project, runs.open_run(project, plan, resume=resume), progress, junit)
 
 
-def carry_on(project: Project, run_dir: Path, progress: Progress, junit: Path | None) -> RunResult:
+def carry_on(project: Project, run_dir: Path, progress: Progress) -> RunResult:
     """What the process that `detach` starts does."""
     project.add_default_pair()
-    return _carry_out(project, runs.handed_over(project, run_dir), progress, junit)
+    return _carry_out(project, runs.handed_over(project, run_dir), progress)
 
 
-def _carry_out(project: Project, run: runs.OpenRun, progress: Progress, junit: Path | None) -> RunResult:
-    result = Execution(project.state, run, progress, junit).carry_out()
+def _carry_out(project: Project, run: runs.OpenRun, progress: Progress) -> RunResult:
+    result = Execution(project.state, run, progress).carry_out()
     if run.plan.overrides:
         return result
     return replace(result, cards=update_after_a_run(project, run.plan.names, progress))

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from orchestrator.app.plan import Verb
 from orchestrator.app.project import Project
+from orchestrator.app.results import read_entries
 from orchestrator.app.run_record import Outcome, Run, RunState, read_run
 from orchestrator.app.servers import chosen
 from orchestrator.app.steps import products
@@ -19,6 +20,7 @@ from orchestrator.runs.records import read_if_sound, read_record
 from orchestrator.serving.discovery import all_servers
 from orchestrator.serving.headroom import headroom_mib
 from orchestrator.serving.health import problem_of
+from orchestrator.serving.launch import Launch
 from orchestrator.serving.sameness import differences
 from orchestrator.serving.server import Server, ServerState
 
@@ -68,15 +70,16 @@ class Status(Struct, frozen=True):
 
     @property
     def is_well(self) -> bool:
-        return not (self.ended or self.missing or any(server.problem for server in self.servers))
+        """Return True if a server was checked, and no problem was found with any."""
+        checked = [server for server in self.servers if server.problem is not UNSET]
+        return bool(checked) and not (self.ended or self.missing or any(server.problem for server in checked))
 
 
 def status(project: Project, names: list[str], *, check: bool, everywhere: bool = False) -> Status:
     """With no name, every running server is shown. Only this project's are checked."""
     servers = all_servers(project.state)
-    if check and names and not (everywhere or project.is_nowhere):
-        servers = [server for server in servers if project.owns(server.home)]  # a namesake must not hide an outage
-    meant = chosen(project, servers, names, everywhere)
+    # A namesake in another project may be shown, but must not hide an outage from a check.
+    meant = chosen(project, servers, names, everywhere or project.is_nowhere or bool(names and not check))
     shown = meant if names else sorted(servers, key=lambda server: server not in meant)
     running = [server for server in shown if not server.ending]
     found = [_status_now(project, server, check and server in meant) for server in running]
@@ -122,8 +125,13 @@ def _status_now(project: Project, server: Server, check: bool) -> ServerStatus:
         own=own,
         headroom_mib=headroom_mib(launch) if launch else None,
         changed=_changes(project, server),
-        problem=problem_of(server) if check else UNSET,
+        problem=(problem_of(server) or _degradation(launch)) if check else UNSET,
     )
+
+
+def _degradation(launch: Launch | None) -> str | None:
+    observed = launch.observed if launch else None
+    return observed.summary if observed and observed.outcome == "degraded" else None
 
 
 def _changes(project: Project, server: Server) -> list[str] | None:
@@ -139,6 +147,16 @@ def _changes(project: Project, server: Server) -> list[str] | None:
         return ["the registry no longer has it"] if getattr(error, "cause", None) == "unknown_model" else None
 
 
+def _passed(folder: RunFolder, run: Run) -> bool | None:
+    """Return None for a run that has not ended, or that measured something and judged nothing."""
+    verdicts = [entry.verdict for entry in read_entries(folder, run.plan.entry_names)]
+    if not run.finished or len(verdicts) < len(run.plan.entry_names):
+        return None
+    if False in verdicts:
+        return False
+    return None if None in verdicts else True
+
+
 def _run_status(folder: RunFolder, run: Run) -> RunStatus:
     outcomes = list(filter(None, (read_record(entry.outcome, Outcome) for entry in folder.entries())))
     wanted = [product for product in products() if product.wanted(run.plan)]
@@ -150,7 +168,7 @@ def _run_status(folder: RunFolder, run: Run) -> RunStatus:
         id=folder.id,
         verb=run.verb,
         state=run.state,
-        passed=all(outcome.passed for outcome in outcomes) if run.finished and len(outcomes) == len(steps) else None,
+        passed=_passed(folder, run),
         done=[outcome.name for outcome in outcomes],
         steps=steps,
         set=run.plan.overrides,

@@ -19,11 +19,15 @@ def quote(word: str) -> str:
 
 def unit_text(project: Project, name: str, assignments: list[str]) -> str:
     """`assignments` are KEY=VALUE, for the unit to pass to --set."""
-    model = project.target(name, parse_overrides(assignments)).model
+    target = project.target(name, parse_overrides(assignments))
+    target.require_closed()
+    model, api_key_env = target.model, target.engine.api_key_env
+    if api_key_env and not model.api_key_env:  # it is this shell's, and the unit must not start without it
+        assignments = [*assignments, f"api_key_env={api_key_env}"]
     serve = python_module("orchestrator", "serve", name, "--foreground", *(f"--set={one}" for one in assignments))
     runtime = runtime_of(model.engine_spec) if model.engine_spec.container_image else None
     key_file = f"/etc/orchestrator/{model.name}.env"
-    key_lines = [f"# Put {model.api_key_env}=... in this file, with mode 600.", f"EnvironmentFile={key_file}"]
+    key_lines = [f"# Set {api_key_env} in this file, with mode 600.", f"EnvironmentFile={key_file}"]
     lines = [
         f"# Save as /etc/systemd/system/{model.name}.service, then: systemctl enable --now {model.name}.service",
         "[Unit]",
@@ -38,7 +42,7 @@ def unit_text(project: Project, name: str, assignments: list[str]) -> str:
         "[Service]",
         f"User={getpass.getuser()}",
         *(f"Environment={quote(f'{key}={value}')}" for key, value in environment_for(project).items()),
-        *(key_lines if model.api_key_env else []),
+        *(key_lines if api_key_env else []),
         f"ExecStart={_command_line(serve)}",
         *(_container_lines(runtime) if runtime else []),
         "KillMode=mixed",

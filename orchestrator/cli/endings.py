@@ -10,6 +10,7 @@ from typing import Any, NoReturn, TextIO
 
 from orchestrator.cli.output import show_error
 from orchestrator.errors import Failure, OrchestratorError, from_os_error
+from orchestrator.secrets import safe_to_show
 
 
 class Interrupted(OrchestratorError):
@@ -52,7 +53,7 @@ def _saved_traceback(raised: BaseException) -> Path | None:
             folder.mkdir(parents=True, exist_ok=True)
             handle, path = tempfile.mkstemp(".txt", "orchestrator-traceback-", folder)
             with os.fdopen(handle, "w", encoding="utf-8", errors="replace") as file:
-                traceback.print_exception(raised, file=file)
+                file.write(safe_to_show("".join(traceback.format_exception(raised))))
             return Path(path)
     return None
 

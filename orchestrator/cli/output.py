@@ -20,6 +20,7 @@ Styled = str | tuple[str, str]  # text, or text and a style
 _STYLES = {
     **dict.fromkeys(("pass", "fits", "ready", "measured", "better", "good"), "green"),
     **dict.fromkeys(("warn", "tight", "unknown", "loading", "running", "degraded", "worse", "no_fit"), "yellow"),
+    "inconclusive": "yellow",
     **dict.fromkeys(("fail", "no", "error", "fatal", "ended", "broken", "bad"), "bold red"),
     **dict.fromkeys(("skipped", "no-claim"), "dim"),
 }

@@ -9,6 +9,7 @@ from typing import Any
 
 from orchestrator.cli.output import Styled, console, say
 from orchestrator.progress import Progress
+from orchestrator.secrets import safe_to_show, without_secrets
 from orchestrator.textfile import printable
 from orchestrator.units import format_seconds
 
@@ -25,14 +26,14 @@ class _Reporter(Progress):
     def working(self, text: str, done: float | None = None, total: float | None = None) -> None:
         if text.split()[:2] != self._text.split()[:2]:
             self._since = time.monotonic()
-        self._text, self._done, self._total = printable(text), done, total
+        self._text, self._done, self._total = printable(without_secrets(text)), done, total
 
     def note(self, text: str) -> None:
         self._text = ""
-        self._say(text)
+        self._say(safe_to_show(text))
 
     def warn(self, text: str) -> None:
-        self._say(("warning: ", "bold yellow"), text)
+        self._say(("warning: ", "bold yellow"), safe_to_show(text))
 
     def _say(self, *parts: Styled) -> None:
         with suppress(OSError, SystemExit):  # a terminal that has gone must not stop a load

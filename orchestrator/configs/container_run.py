@@ -8,7 +8,7 @@ from pathlib import Path
 
 from orchestrator.engines.command_line import unusable
 from orchestrator.host.ports import is_loopback
-from orchestrator.settings import is_secret
+from orchestrator.secrets import is_secret
 
 RUNTIMES = ("docker", "podman")
 
@@ -51,8 +51,8 @@ class ContainerRun:
         if value is None:
             self.arguments.append(flag)
         elif name == "--env" and ("=" in value or is_secret(value)):
-            variable, _, text = value.partition("=")
-            self.env[variable] = text
+            variable, equals, text = value.partition("=")
+            self.env[variable] = text if equals else f"${{env.{variable}}}"
         elif name == "--volume" and _MOUNT.fullmatch(value):
             self._mount(value)
         elif name == "--mount" and (bind := _bind(value)):
@@ -89,13 +89,15 @@ class ContainerRun:
                 return self._sources[place].rstrip("/") + path.removeprefix(place)
         return None
 
-    def outside(self, port: int | None) -> tuple[bool, str | None]:
-        """Whether other machines could reach a server on this port inside, and on which port it was published."""
+    def outside(self, host: str | None, port: int | None) -> tuple[str | None, str | None]:
+        """Return the address and the port at which a server inside was reached. None is loopback, or any port."""
         if self._has_host_network:
-            return True, None
+            return host, None
         only = next(iter(self._published.values())) if port is None and self._published else None
         address, outside = self._published.get(str(port), only) or ("127.0.0.1", "")
-        return not (address and is_loopback(address)), outside or None
+        if not address or (host and is_loopback(host)):  # published on every address, or not reached at all
+            return host, outside or None
+        return None if is_loopback(address) else address, outside or None
 
 
 def _next_option(rest: list[str]) -> tuple[str, str | None]:

@@ -10,10 +10,10 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from orchestrator.configs import access
 from orchestrator.configs.container_run import ContainerRun
 from orchestrator.configs.launch import Launch, launch_of
 from orchestrator.configs.original import ANY_PORT, Original, entry_name
-from orchestrator.configs.secrets import require_none_held_back, take_secrets
 from orchestrator.engines.base import COMMON_KEYS
 from orchestrator.engines.command_line import CommandLine, unusable
 from orchestrator.engines.flags import Flags
@@ -24,8 +24,18 @@ from orchestrator.errors import BadInput, did_you_mean
 from orchestrator.registry.schema import NOTHINK, EngineSettings, EngineSpec, ModelSettings, Registry
 from orchestrator.registry.tables import Tables, add_tables, free_ports, with_twin
 
-# The keys of [defaults] that change nothing in what a server computes.
-_HARMLESS = set(COMMON_KEYS) - {"image", "kind", "repo", "revision", "file", "env", "extra_args"}
+# The keys of [defaults] that change nothing in what a server computes, and open it to no one.
+_HARMLESS = set(COMMON_KEYS) - {
+    "image",
+    "kind",
+    "repo",
+    "revision",
+    "file",
+    "env",
+    "extra_args",
+    "allowed_origins",
+    "allow_keyless",
+}
 _OUT_OF_REACH = ("--api-prefix", "--ssl-cert-file", "--ssl-certfile")
 _NO_TEXT = re.compile(r"[\0\ud800-\udfff]")
 
@@ -58,7 +68,7 @@ class Drafts:
         models = with_twin(original.name, keys) if original.has_twin else {original.name: keys}
         for name in models.keys() & self.models.keys():
             raise unusable(f"the file has {name} twice")
-        require_none_held_back([models, new_engines])
+        access.require_none_held_back([models, new_engines])
         self._require_loadable(
             models, {name: table for name, table in (self.engines | new_engines).items() if name == engine}
         )
@@ -146,16 +156,17 @@ def _adopted(original: Original, launch: Launch) -> CommandLine:
     flags = Flags(launch.arguments, engine.canonical, original.name)
     _require_servable(flags)
     line = CommandLine(original.name, flags, dict(launch.env), launch.place_of)
-    take_secrets(line, engine.key_variable)
+    access.take_key(line, original, launch)
     engine.adopt(line)
+    access.drop_secrets(line, launch)
     if launch.container:
-        is_open, port = launch.container.outside(int(ANY_PORT) if "--port" in line.flags else line.keys.get("port"))
+        port_inside = int(ANY_PORT) if "--port" in line.flags else line.keys.get("port")
+        line.keys["host"], port = launch.container.outside(line.keys.get("host"), port_inside)
         if port:
             line.keys.pop("port", None)
             line.flags = line.flags.then("--port", port)
             line.take("port", "--port")
-        if not is_open:
-            line.keys.pop("host", None)
+    access.close_if_keyless(line)
     line.drop_if("--port", ANY_PORT, f"--port={ANY_PORT}")
     line.keys |= original.keys
     if "file" in line.keys and "repo" not in line.keys and not os.path.exists(line.keys["file"]):  # noqa: PTH110

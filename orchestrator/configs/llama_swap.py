@@ -12,18 +12,19 @@ from orchestrator.registry.schema import NOTHINK
 GUARDED = "orchestrator"  # under `metadata`: what our guard launched when the file was written
 
 _MACRO = re.compile(r"\$\{([\w-]+)\}")
-_OF_THE_FILE = ("apiKeys", "hooks", "routing", "groups", "matrix", "profiles", "selectors", "peers")
+_OF_THE_FILE = ("hooks", "routing", "groups", "matrix", "profiles", "selectors", "peers")
 _OF_A_MODEL = ("aliases", "cmdStop", "cmd_stop", "ttl", "concurrencyLimit")
 _LONGEST_CHAIN = 64
 
 
 def read(document: dict[str, Any]) -> Config:
     macros = field(document, "macros", dict)
-    entries = read_each(field(document, "models", dict), lambda name, model: _model(name, model, macros))
+    api_key = next(map(str, field(document, "apiKeys", list)), None)
+    entries = read_each(field(document, "models", dict), lambda name, model: _model(name, model, macros, api_key))
     return Config("llama-swap", entries, [key for key in _OF_THE_FILE if document.get(key)])
 
 
-def _model(name: str, model: Any, file_macros: dict[str, Any]) -> Original:
+def _model(name: str, model: Any, file_macros: dict[str, Any], api_key: str | None) -> Original:
     if not isinstance(model, dict) or not model.get("cmd"):
         raise unusable("it has no cmd")
     macros = file_macros | field(model, "macros", dict) | {"PORT": ANY_PORT, "MODEL_ID": name}
@@ -36,11 +37,14 @@ def _model(name: str, model: Any, file_macros: dict[str, Any]) -> Original:
     filters["setParamsByID"] = by_id.keys() - {name + NOTHINK} if has_twin else by_id
     left_out = [key for key in _OF_A_MODEL if model.get(key)]
     prompt = metadata.get("system_prompt")
+    if variable := field(launch, "api_key_env", str):
+        api_key = f"${{env.{variable}}}"
     return Original(
         name=name,
         words=words.split(words.joined_lines(_without_comments(cmd))),
         env={variable: value for variable, _, value in assignments},
         keys={"system_prompt": prompt} if isinstance(prompt, str) else {},
+        key=api_key,
         has_twin=has_twin,
         left_out=left_out + [f"filters.{key}" for key, value in filters.items() if value],
     )

@@ -39,6 +39,7 @@ class Swappable(Struct, frozen=True, kw_only=True):
     guard: Start | None
     twin: str | None
     system_prompt: str | None
+    api_key_env: str | None
     remarks: list[str]
 
 
@@ -59,6 +60,8 @@ def table_of(model: Swappable) -> dict[str, Any]:
         metadata[GUARDED] = _launch(
             Start(model.server.argv, {k: v for k, v in model.server.env.items() if _is_plain(k, v)})
         )
+        if model.api_key_env:  # by its name alone, since llama-swap would fill in a macro and show it to clients
+            metadata[GUARDED]["api_key_env"] = model.api_key_env
     return table | {"metadata": metadata} if metadata else table
 
 

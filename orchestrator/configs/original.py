@@ -20,6 +20,7 @@ class Original(Struct, frozen=True, kw_only=True):
     env: dict[str, str] = {}
     image: str | None = None  # in which the words run
     keys: dict[str, Any] = {}  # registry keys that are not on its command line
+    key: str | None = None  # an API key that its router asked of every client
     has_twin: bool = False
     left_out: list[str] = []
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from orchestrator.configs.original import Config, Original, not_a_config, read_each
 from orchestrator.engines.command_line import unusable
 from orchestrator.engines.flags import Flags
-from orchestrator.engines.llama_cpp.argv import canonical
+from orchestrator.engines.llama_cpp.argv import ORIGINS, canonical
 from orchestrator.engines.llama_cpp.engine import LlamaCpp
 from orchestrator.engines.llama_cpp.settings import flag_of, words_of
 from orchestrator.textfile import quoted
@@ -17,7 +17,7 @@ _EVERY_MODEL, _UNNAMED = "*", "default"
 _COMMENT = re.compile("[;#].*")
 _HEADER = re.compile(r"\[([^\]]+)\]")
 _SETTING = re.compile(r"([A-Za-z_][\w.-]*)[ \t]*=(.*)")
-_FOR_THE_ROUTER = ("--host", "--port", "--api-key", "--api-key-file", "--alias", "--load-on-startup", "--stop-timeout")
+_FOR_THE_ROUTER = ("--host", "--port", "--alias", "--load-on-startup", "--stop-timeout")
 
 
 def looks_like_one(text: str) -> bool:
@@ -67,9 +67,15 @@ def _model(name: str, settings: list[tuple[str, str]]) -> Original:
     return Original(name=name, words=[ENGINE.server, *words], left_out=list(dict.fromkeys(left_out)))
 
 
+def router_flags(arguments: Sequence[str]) -> tuple[str, ...]:
+    """Return those of a server's flags that belong on the router's own command line."""
+    origins = Flags(arguments, canonical, "a preset").find(ORIGINS)
+    return origins.words if origins else ()
+
+
 def section(name: str, arguments: Sequence[str], remarks: Sequence[str]) -> str:
     lines = {}
-    for flag in Flags(arguments, canonical, name).without(*_FOR_THE_ROUTER).items:
+    for flag in Flags(arguments, canonical, name).without(*_FOR_THE_ROUTER, ORIGINS).items:
         key = flag.words[0].partition("=")[0].lstrip("-").replace("_", "-")
         is_a_switch = len(flag.words) == 1 and "=" not in flag.words[0]
         if len(flag.words) > 2 or flag.name in lines:

@@ -8,6 +8,7 @@ from orchestrator.configs import words
 from orchestrator.configs.original import Config, Original, read_each
 from orchestrator.configs.yaml_text import field
 from orchestrator.engines.command_line import unusable
+from orchestrator.secrets import words_without_secrets
 
 _KEY = re.compile(r"\{(\w+)\}")
 _KEY_OR_DOUBLED_BRACE = re.compile(r"\{\{|\}\}|\{(\w+)\}")
@@ -66,7 +67,7 @@ def _typed(value: Any) -> Any:
 
 def _described(key: str, value: Any) -> str:
     is_a_few_names = key in ("mods", "build_args") and isinstance(value, list)
-    return f"{key} ({', '.join(map(_text, value))[:200]})" if is_a_few_names else key
+    return f"{key} ({', '.join(words_without_secrets(map(_text, value)))[:200]})" if is_a_few_names else key
 
 
 def _doubles_its_braces(recipe: dict[str, Any]) -> bool:

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Callable
 
 from orchestrator.engines.command_line import unusable
-from orchestrator.settings import is_secret
+from orchestrator.secrets import is_secret
 from orchestrator.textfile import quoted
 
 LONGEST = 65_536
@@ -63,7 +63,9 @@ def with_variables(text: str, pattern: re.Pattern[str] = HELD_BACK) -> str:
 
     def value_of(found: re.Match[str]) -> str:
         name = found[found.lastindex or 0]
-        if is_secret(name) or _BEFORE_A_KEY.search(text[max(found.start() - 40, 0) : found.start()]):
+        if is_secret(name, os.environ.get(name, "")) or _BEFORE_A_KEY.search(
+            text[max(found.start() - 40, 0) : found.start()]
+        ):
             return f"${{env.{name}}}"
         if name not in os.environ:
             raise unusable(f"it uses the variable {name}, which is not set", "Export it, and import again.")

@@ -1,5 +1,6 @@
 """What every engine does for one registry entry."""
 
+import os
 import re
 from abc import ABC, abstractmethod
 from operator import attrgetter
@@ -29,6 +30,7 @@ NO_CARDS = Box("one pool", None)
 COMMON_KEYS = (
     *("engine", "image", "kind", "repo", "revision", "file", "primary", "api_key_env", "system_prompt", "ssh_args"),
     *("env", "extra_args", "health_timeout_s", "stall_timeout_s", "memory_floor_mib", "drop_page_cache", "gate"),
+    *("allow_keyless", "allowed_origins"),
 )
 
 
@@ -47,6 +49,8 @@ class Engine(ABC):
     no_sizes_hint: ClassVar[str] = ""  # for a healthy log that gives no sizes
     work_line: ClassVar[str] = r"(?!)"  # a pattern for a line that it logs only when tokens have been computed
     key_variable: ClassVar[str] = ""  # the variable in which it is given its API key
+    other_key_variables: ClassVar[tuple[str, ...]] = ()  # which would give it one too, and which we do not pass on
+    computing_routes: ClassVar[tuple[str, ...]] = ("/v1/chat/completions",)  # tried without the key, which must fail
     takes_allowance: ClassVar[bool] = False  # whether its command line depends on the fit
 
     def __init__(self, model: Model, winning_keys: tuple[str, ...] = ()) -> None:
@@ -61,6 +65,24 @@ class Engine(ABC):
             if key in winning_keys or key.partition(".")[0] in winning_keys:
                 extra = _give_way(extra, flags, attrgetter(key)(model))
         self.model = model if extra.words == given.words else replace(model, extra_args=tuple(extra.words))
+
+    @property
+    def api_key_env(self) -> str | None:
+        """Return the variable that holds the server's key: the entry's, or the engine's own if this shell sets that."""
+        is_inherited = os.environ.get(self.key_variable) and self.key_variable not in self.model.env
+        return self.model.api_key_env or (self.key_variable if is_inherited else None)
+
+    @property
+    def has_key(self) -> bool:
+        return bool(self.api_key_env or self.model.env.get(self.key_variable))
+
+    @property
+    def key_variables(self) -> dict[str, str]:
+        return {self.key_variable: self.api_key_env} if self.api_key_env else {}
+
+    def flags_open_to_any_page(self, installation: Installation | None) -> list[str]:
+        """Return the flags that reach files or tools, if every web page may read this server."""
+        return []
 
     @staticmethod
     @abstractmethod

@@ -12,9 +12,11 @@ from msgspec.structs import replace
 
 from orchestrator.errors import BadInput
 from orchestrator.registry.schema import NOTHINK, Model, Switch
+from orchestrator.secrets import words_without_secrets
 from orchestrator.weights.files import Weights
 from orchestrator.weights.locate import Wanted, wanted_from
 
+HUB_TOKEN = "--hf-token"
 _THINKING_KEYS = ("enable_thinking", "thinking")
 
 
@@ -112,9 +114,9 @@ class Flags:
         return flags
 
     def tuning(self, *apart_from: str) -> dict[str, str]:
-        """The flags that shape a run, by name, with no path of this machine: for cards and comparisons."""
+        """The flags that shape a run, by name, with no secret and no path of this machine."""
         kept = self.without("--host", "--port", *apart_from).items
-        return {flag.name: " ".join(map(_without_folder, flag.words)) for flag in kept}
+        return {flag.name: " ".join(map(_without_folder, words_without_secrets(flag.words))) for flag in kept}
 
     def error(self, message: str, hint: str = "Correct it in extra_args.") -> BadInput:
         return BadInput("bad_argument", f"{self._where}: {message}", hint)
@@ -145,6 +147,12 @@ def user_flags(model: Model, canonical: Callable[[str], str]) -> Flags:
         hint = 'Put the key in an environment variable and name it: api_key_env = "MY_KEY"'
         raise flags.error("a key in extra_args would show in process lists and records.", hint)
     return flags
+
+
+def hub_token_variable(model: Model, canonical: Callable[[str], str]) -> dict[str, str]:
+    """Return the entry's --hf-token as the variable that means the same, which no process list or log shows."""
+    token = user_flags(model, canonical).get(HUB_TOKEN)
+    return {"HF_TOKEN": token} if token else {}
 
 
 def thinking_in(template_kwargs: dict[str, Any]) -> Switch | None:

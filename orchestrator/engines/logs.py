@@ -9,6 +9,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from orchestrator.secrets import safe_to_show
 from orchestrator.units import MIB
 
 MAX_LINE_BYTES = 8192  # the rest of a longer line is not read
@@ -110,7 +111,7 @@ class LogFacts(Struct, kw_only=True):
         self.cause = cause.name
         self.summary = cause.summary.format(**details)
         self.fix = cause.fix.format(**details)
-        self.said = said and said[:500]
+        self.said = said and safe_to_show(said)[:500]
         self.details = {name: value for name, value in details.items() if value}
 
     def forget_cause(self) -> None:
@@ -153,7 +154,8 @@ def clean(line: str) -> str:
 def last_lines(path: Path, count: int) -> list[str]:
     with path.open("rb") as file:
         file.seek(max(path.stat().st_size - MAX_LINE_BYTES, 0))
-        return [clean(line)[:500] for line in file.read().decode(errors="replace").strip().split("\n")[-count:]]
+        lines = file.read().decode(errors="replace").strip().split("\n")
+    return [safe_to_show(clean(line))[:500] for line in lines[-count:]]
 
 
 def last_line(path: Path) -> str | None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from orchestrator.engines import access
 from orchestrator.engines.kinds import KINDS
 from orchestrator.engines.launchers.command import Command
 from orchestrator.engines.launchers.placement import command_for
@@ -75,7 +76,12 @@ class Target:
     def download(self, progress: Progress) -> None:
         self.weights = self.engine.pull(self.weights, progress)
 
+    def require_closed(self) -> None:
+        access.require_closed(self.engine, self.installation)
+
     def command(self, weights: Bundle | None = None, allowance: Allowance | None = None) -> Command:
+        """Return what starts its server. Every launch, preview and export gets it here, so none can be left open."""
+        self.require_closed()
         invocation = self.engine.invocation(weights, self.installation, allowance)
         command = command_for(invocation, self.model, self.installation)
         return replace(command, warnings=self.engine_warnings + command.warnings)

@@ -82,9 +82,19 @@ class Checker(msgspec.Struct, frozen=True):
             raise self._wrong_type(keys, value, hint) from None
         if key == "image" and not IMAGE.fullmatch(typed):
             raise self.error(keys, "bad_engine", f"{typed!r} is no image.", "Give a tag, an id or NAME@sha256:DIGEST.")
+        if key == "allowed_origins":
+            return tuple(self._origin(keys, text) for text in typed)
         if key == "mounts":
             return tuple(self._mount(keys, text) for text in typed)
         return value | typed if isinstance(typed, dict) else typed  # a variable set to None stays so
+
+    def _origin(self, keys: Keys, text: str) -> str:
+        """Return a page's origin as a browser spells it."""
+        origin = text.strip().removesuffix("/").lower()
+        if not re.fullmatch(r"\*|[a-z][\w+.-]*://[\w.:\[\]-]+", origin):
+            hint = 'Write it like "https://chat.example.com", with no path; "*" is every page.'
+            raise self.error(keys, "bad_value", f"{text!r} is not the origin of a web page.", hint)
+        return origin
 
     def _mount(self, keys: Keys, text: str) -> str:
         """As --volume takes it. A path alone is mounted in its own place, read-only."""

@@ -21,7 +21,10 @@ _ALWAYS_COUNTED = {
     "max_truncated request_timeout_s advisory",
     "EngineSpec": "kind conda git commit cmake_args archive sha256 pip image bin_dir version",
 }
-_NO_BEARING = ("folder", "chat_template_file", "host", "port", "health_timeout_s", "stall_timeout_s", "drop_page_cache")
+_NO_BEARING = (
+    *("folder", "chat_template_file", "health_timeout_s", "stall_timeout_s", "drop_page_cache"),
+    *("host", "port", "allow_keyless", "allowed_origins"),
+)
 
 
 def configuration_of(model: Model, *, with_gate: bool = False) -> str:

@@ -72,6 +72,17 @@ def resolve(source: Source, vocabulary: Vocabulary, packaged: bool = False) -> R
     return Registry(source.path, vocabulary, models, engines, packaged, boxes, defaults)
 
 
+def written_tables(source: Source) -> dict[tuple[str, str], tuple[Keys, dict[str, Any]]]:
+    """Return each table as it is written, by its section and name, with the keys that lead to it."""
+    document = source.parse()
+    tables: dict[tuple[str, str], tuple[Keys, dict[str, Any]]] = {}
+    tables["defaults", ""] = ("defaults",), document.get("defaults", {})
+    for section, table in (("engines", EngineSettings), ("models", _Entry), ("boxes", BoxSettings)):
+        for name, found in _named_tables(source, section, document, table).items():
+            tables[section, name] = found
+    return tables
+
+
 def _named_tables(source: Source, section: str, document: dict[str, Any], table: type) -> dict[str, tuple[Keys, Any]]:
     """A section's tables by name. TOML nests [models.qwen3.5-27b] in "qwen3", so such parts are joined again."""
     found: dict[str, tuple[Keys, Any]] = {}

@@ -13,7 +13,7 @@ from orchestrator.registry.coerce import Checker
 from orchestrator.registry.load import inherit, make_model
 from orchestrator.registry.schema import INNER_TABLES, GateSettings, Model, ModelSettings, Registry, Vocabulary
 from orchestrator.registry.source import Keys
-from orchestrator.settings import is_secret
+from orchestrator.secrets import setting_holds_a_secret
 
 Overrides = dict[str, Any]  # such as {"ctx_size": "8K", "gate.min_accuracy": 0.9}. None takes a key away
 
@@ -76,8 +76,8 @@ def _checked(overrides: Overrides, vocabulary: Vocabulary, folder: Path) -> dict
     for key, value in dotted(overrides).items():
         table, dot, inner_key = key.partition(".")
         node, _, variable = inner_key.rpartition(".")  # a node's name may hold dots, and a variable's does not
-        if table in ("env", "node_env") and value is not None and is_secret(variable, str(value)):
-            hint = f"Export {variable} in your shell instead: the engine inherits it."
+        if setting_holds_a_secret({key: value}):
+            hint = "Export it in your shell, where the engine inherits it, or write it in the registry."
             raise _error((key,), "bad_value", "it looks like a secret, and overrides are recorded.", hint)
         if table in nested and not (dot and isinstance(nested[table], dict)):
             raise _error((key,), "usage", f"{table} is set both whole and in part.", f"Give each as {table}.KEY.")

@@ -61,6 +61,12 @@ class GateSettings(Table, frozen=True):
     baseline: str | None = None  # an entry's name, or a file
     max_kl: Annotated[float, Meta(gt=0, le=10)] | None = None
 
+    @property
+    def checks_with_no_floor(self) -> list[str]:
+        """Return the checks whose floor is 0. Anything passes them, so they count as waived."""
+        floors = {"accuracy": self.min_accuracy, "prompt_cache": self.min_cache_ratio}
+        return [name for name, floor in floors.items() if floor == 0]
+
 
 class EngineSettings(Table, frozen=True):
     kind: str = "llama.cpp"  # one of `Vocabulary.engine_sources`
@@ -103,6 +109,8 @@ class ModelSettings(Table, frozen=True):
     host: str = "127.0.0.1"
     port: Annotated[int, Meta(gt=0, le=65535)] = 8080
     api_key_env: str | None = None
+    allow_keyless: bool = False
+    allowed_origins: tuple[str, ...] = ()
 
     ctx_size: Count | None = None
     n_parallel: Positive | Literal["auto"] | None = None

@@ -18,6 +18,12 @@ _KEY = r"""(?:[\w+-]+|"[^"]*"|'[^']*')"""
 _DOTTED = rf"{_KEY}(?:\s*\.\s*{_KEY})*"
 _HEADER = re.compile(rf"\s*\[\s*({_DOTTED})\s*\]\s*(?:#.*)?$")
 _ASSIGNMENT = re.compile(rf"\s*({_DOTTED})\s*=")
+# An unclosed string runs to the end of its line or of the file, so that a broken file is scanned only once.
+_STRING_OR_COMMENT = re.compile(
+    r'''"""(?:\\.|[^\\"]|"(?!""))*+"{0,5}|"(?:\\.|[^"\\\n])*+"?|'''
+    r"""'''(?:[^']|'(?!''))*+'{0,5}|'[^'\n]*+'?|#.*?$""",
+    re.DOTALL | re.MULTILINE,
+)
 BACKSLASH_HINT = r"In double quotes a backslash starts an escape. Use single quotes: 'C:\models\new.gguf'"
 
 
@@ -27,11 +33,20 @@ def packaged_registry(halo: bool) -> Path:
     return next(path for path in (DATA_DIR / name, DATA_DIR.parents[1] / name) if path.exists())
 
 
+def comments_in(text: str) -> list[re.Match[str]]:
+    return [found for found in _STRING_OR_COMMENT.finditer(text) if found[0].startswith("#")]
+
+
+def _without_long_strings(text: str) -> str:
+    """Return the text with only the line ends of each multi-line string, whose lines could pass for keys."""
+    return _STRING_OR_COMMENT.sub(lambda found: "\n" * found[0].count("\n") or found[0], text)
+
+
 class Source:
     def __init__(self, path: Path, text: str | None = None) -> None:
         self.path = path
-        self.text = text or read_text_file(path, "registry", MAX_REGISTRY_BYTES).unix_text
-        self.headers: dict[int, Keys] = {}  # by line
+        self.text = read_text_file(path, "registry", MAX_REGISTRY_BYTES).unix_text if text is None else text
+        self._duplicate: str | None = None
         self._lines: dict[Keys, int] = {}
         self._index_lines()
 
@@ -49,6 +64,8 @@ class Source:
         try:
             return tomlkit.parse(self.text).unwrap()
         except (TOMLKitError, RecursionError) as error:
+            if self._duplicate:
+                raise BadInput("duplicate", self._duplicate, "Remove or rename one of them.") from None
             line = error.line if isinstance(error, ParseError) else 1
             text = "".join(self.text.split("\n")[line - 1 : line]).strip()[:200]
             hint = f"Correct the line: {text}"
@@ -73,24 +90,19 @@ class Source:
         # tomlkit keeps no positions, and reports a duplicate without saying where the first one was.
         table: Keys = ()
         defined: dict[Keys, int] = {}
-        in_long_string = False
-        for number, line in enumerate(self.text.split("\n"), 1):
-            starts_in_string = in_long_string
-            if in_long_string or not line.lstrip().startswith("#"):
-                in_long_string ^= (line.count('"""') + line.count("'''")) % 2 == 1
+        for number, line in enumerate(_without_long_strings(self.text).split("\n"), 1):
             header = _HEADER.match(line)
             match = header or _ASSIGNMENT.match(line)
-            if starts_in_string or not match:
+            if not match:
                 continue
             keys = tuple(key.strip("\"'") for key in re.findall(_KEY, match[1]))
             if header:
-                table = self.headers[number] = keys
+                table = keys
             else:
                 keys = table + keys
-            if keys in defined:
-                message = f"{self.path}:{number}: {'.'.join(keys)} is already defined on line {defined[keys]}."
-                raise BadInput("duplicate", message, "Remove or rename one of them.")
-            defined[keys] = number
+            if keys in defined and not self._duplicate:
+                self._duplicate = f"{self.path}:{number}: {'.'.join(keys)} is already defined on line {defined[keys]}."
+            defined.setdefault(keys, number)
             for length in range(1, len(keys) + 1):
                 self._lines.setdefault(keys[:length], number)
         self._lines |= defined

@@ -1,21 +1,27 @@
-"""Whole tables added to a registry's text, and taken out of it again. No other line is touched."""
+"""Whole tables added to a registry, and taken out of it again. No other line is touched."""
 
+import re
 from collections.abc import Callable, Collection, Iterator
 from itertools import count
 from typing import Any
 
 import tomlkit
+from tomlkit.container import Container
+from tomlkit.items import Item, Key, Table, Whitespace
 
 from orchestrator.errors import BadInput
 from orchestrator.host.ports import is_taken
-from orchestrator.registry.edit import edit
-from orchestrator.registry.schema import INNER_TABLES, NOTHINK, Registry
+from orchestrator.registry.edit import Change, edit, end_of_keys
+from orchestrator.registry.load import written_tables
+from orchestrator.registry.schema import NOTHINK, Registry
 from orchestrator.registry.source import Keys, Source
+from orchestrator.secrets import setting_holds_a_secret
 
 Tables = dict[str, dict[str, Any]]
 
 _FIRST_PORT = 8080
 _LINE_LENGTH = 100
+_CUT = "\0"  # marks where a table stood. No TOML file can hold it
 _GOES_WITH_ITS_ENTRIES = "# `remove` takes this away with its last entry"
 
 
@@ -38,7 +44,15 @@ def add_tables(
 ) -> Registry:
     for taken in sorted(models.keys() & registry.models.keys()):
         raise BadInput("duplicate", f"{taken} is already at {registry.models[taken].where}.", "Choose another name.")
-    return edit(registry, lambda text: text.removesuffix("\n") + "\n" + as_toml(models, engines or {}), check, save)
+    new = {"models": models, "engines": engines or {}}
+    if setting_holds_a_secret([*models.values(), *new["engines"].values()]):
+        raise BadInput("bad_value", "That would write a secret to the registry.", "Keep it in a variable instead.")
+
+    def change(document: tomlkit.TOMLDocument, source: Source) -> Change:
+        text = document.as_string().removesuffix("\n") + "\n" + as_toml(models, new["engines"])
+        return Change(text, [(section, name) for section, tables in new.items() for name in tables])
+
+    return edit(registry, change, check, save)
 
 
 def as_toml(models: Tables, engines: Tables) -> str:
@@ -73,52 +87,72 @@ def _toml(value: Any) -> str:
 
 
 def remove_tables(registry: Registry, names: list[str]) -> tuple[Registry, str]:
-    """Takes out these entries, and an engine that was added for them alone. Returns the text that went, too."""
+    """Take out these entries, and an engine that was added for them alone. Return the text that went, too.
+
+    Comments above a table and below its last key stay, since they may be about something else.
+    """
     in_use = {model.engine for name, model in registry.models.items() if name not in names}
     in_use.add(registry.defaults.get("engine"))
-    engines = {registry.models[name].engine for name in names} - in_use
+    engines = {registry.models[name].engine or "" for name in names} - in_use
     removed: list[str] = []
 
-    def change(text: str) -> str:
-        source, lines = Source(registry.path, text), text.split("\n")
-        for name, own in _written(source).items():
-            if own.get("extends") in names and name not in names:
+    def change(document: tomlkit.TOMLDocument, source: Source) -> Change:
+        tables, lines = written_tables(source), source.text.split("\n")
+        going = [("models", name) for name in names]
+        for (section, name), (keys, own) in tables.items():
+            if section == "models" and own.get("extends") in names and name not in names:
                 raise BadInput("usage", f"{name} extends {own['extends']}.", f"Remove {name} too, or change it.")
-        going: set[int] = set()
-        for (number, keys), end in zip(source.headers.items(), [*source.headers, len(lines) + 1][1:], strict=True):
-            is_ours = lines[number - 1].endswith(_GOES_WITH_ITS_ENTRIES) and keys[-1] in engines
-            if is_ours or _is_part_of(keys, names):
-                going.update(_span(lines, number - 1, end - 1))
-        removed.extend(lines[index] for index in sorted(going))
-        return "\n".join(line for index, line in enumerate(lines) if index not in going) or "\n"
+            if (
+                section == "engines"
+                and name in engines
+                and lines[source.line(keys) - 1].endswith(_GOES_WITH_ITS_ENTRIES)
+            ):
+                going.append((section, name))
+        removed.extend(_cut_within(document, (), dict(tables[one] for one in going)))
+        text = re.sub(rf"(?:(?<=[\n{_CUT}])\n)?{_CUT}", "", document.as_string())  # with the gap before each table
+        return Change(text, list(going), "".join(removed))
 
     def check(edited: Registry) -> None:
         for name in edited.models.keys() & names:
             raise BadInput("usage", f"{name} has no table of its own.", f"Edit {edited.models[name].where} by hand.")
 
-    return edit(registry, change, check), "\n".join(removed).strip()
+    return edit(registry, change, check), "".join(removed).strip()
 
 
-def _written(source: Source) -> Tables:
-    """Each entry's own keys, as far as they stand under a header."""
-    document, found = source.parse(), {}
-    for keys in (keys for keys in source.headers.values() if keys[0] == "models"):
-        table = document
-        for key in keys:
-            table = table.get(key, {})
-        found[".".join(keys[1:])] = table
-    return found
+def _cut_within(container: Container, place: Keys, going: dict[Keys, dict[str, Any]]) -> Iterator[str]:
+    """Take the `going` tables out of a part of the document, given with their own keys. Yield the text of each."""
+    for index, (key, item) in enumerate(container.body):
+        if key is None:
+            continue
+        keys = (*place, key.key)
+        # Below a table that goes, one that is none of its keys is another entry, as qwen3.5-27b is below qwen3.
+        is_going = keys in going or any(
+            keys[:length] in going and keys[length] in going[keys[:length]] for length in range(len(keys))
+        )
+        if isinstance(item, Table) and not (is_going and key.is_dotted()):
+            if is_going and not item.is_super_table():
+                item, text = _without_header_and_keys(item)
+                container.body[index] = key, item
+                yield text
+            yield from _cut_within(item.value, keys, going)
+        elif is_going:
+            container.body[index] = None, Whitespace("")
+            yield _text_of([(key, item)])
 
 
-def _is_part_of(keys: Keys, names: list[str]) -> bool:
-    inner = next((at for at, key in enumerate(keys) if at > 1 and key in (*INNER_TABLES, "env", "node_env")), None)
-    return keys[0] == "models" and ".".join(keys[1:inner]) in names
+def _without_header_and_keys(table: Table) -> tuple[Table, str]:
+    """Return what is left of a table, which is its last comments and the tables below it, and the text that went."""
+    body, end = table.value.body, end_of_keys(table)
+    left = tomlkit.table(is_super_table=True)
+    left.value.body.append((None, Whitespace(_CUT)))
+    for key, item in body[end:]:
+        # As plain text, since tomlkit would print the header again for a table that holds a comment.
+        left.value.body.append((key, item if key else Whitespace(item.as_string())))
+    header = f"[{table.display_name}]{table.trivia.comment_ws}{table.trivia.comment}"
+    return left, f"\n{header}\n{_text_of(body[:end])}"
 
 
-def _span(lines: list[str], start: int, end: int) -> range:
-    """A table with the comments right above it and the gap before those, less what leads up to the next table."""
-    while not lines[end - 1].strip() or lines[end - 1].lstrip().startswith("#"):
-        end -= 1
-    while start and lines[start - 1].lstrip().startswith("#"):
-        start -= 1
-    return range(start - (start > 0 and not lines[start - 1].strip()), end)
+def _text_of(body: list[tuple[Key | None, Item]]) -> str:
+    container = Container()
+    container.body.extend(body)
+    return container.as_string()

@@ -14,16 +14,15 @@ _GOAL_HEADINGS = {Goal.REQUEST: "Request", Goal.THROUGHPUT: "Throughput"}  # the
 
 def headline(trial: TrialResult) -> str:
     best = trial.best
+    if trial.is_inconclusive:
+        return "Inconclusive: this box was too noisy to tell. Quiet it, or raise --output-tokens, and try again."
     if best is None and any(variant.is_acceptable for variant in trial.variants):
         return "Keep the entry as it is: no change was shown to be better."
     if best is None:
         return "Keep the entry as it is: no variant is at least level with it."
     if best.is_the_control:
         return f"Keep the entry as it is: {best.label} is what it has, and no other variant is level with it."
-    text = f"{best.label} is {best.verdict}: {evidence(trial, best)}."
-    if best.contrast and best.contrast.may_hide_a_loss:
-        text += " That noise may hide a loss, so try again on a quieter box."
-    return text
+    return f"{best.label} is {best.verdict}: {evidence(trial, best)}."
 
 
 def evidence(trial: TrialResult, variant: Variant) -> str:

@@ -1,6 +1,7 @@
 """Where everything is stored. No other module spells these file names."""
 
 import re
+from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 from msgspec import Struct
 
 RUN_ID = r"\d{8}T\d{6}Z-[a-z]+(?:-\d+)?"
+_STATE_NAMES = ("runs", "servers", "cards", "baselines", ".gitignore")
 
 
 def started_at(run_id: str) -> str:
@@ -129,9 +131,22 @@ class StateFolder(Struct, frozen=True):
     path: Path
     registry: Path | None = None  # whose runs these are, if that is known and is not the packaged one
 
+    def make_private(self) -> None:
+        """Create it, closed to other users and ignored by git, since runs hold prompts, replies and command lines."""
+        self.path.mkdir(0o700, parents=True, exist_ok=True)
+        is_all_ours = all(path.name in _STATE_NAMES for path in self.path.iterdir())
+        # LOCAL_LLM_STATE_DIR may name a folder that holds other things, which must stay as they are.
+        for folder in [self.path] if is_all_ours else [self.path / "runs", self.path / "servers"]:
+            folder.mkdir(0o700, exist_ok=True)
+            with suppress(PermissionError):  # another user's
+                folder.chmod(0o700)
+                if not (folder / ".gitignore").exists():
+                    (folder / ".gitignore").write_text("*\n")
+
     def new_run(self, verb: str) -> RunFolder:
+        self.make_private()
         runs = self.path / "runs"
-        runs.mkdir(parents=True, exist_ok=True)
+        runs.mkdir(exist_ok=True)
         name = f"{datetime.now(UTC):%Y%m%dT%H%M%SZ}-{verb}"
         path, attempt = runs / name, 1
         while True:

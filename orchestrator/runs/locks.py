@@ -8,11 +8,12 @@ from orchestrator import settings
 from orchestrator.progress import SILENT, Progress
 
 
-def _path(name: str) -> Path:
-    return settings.cache_dir() / "locks" / f"{name}.lock"
+def _path(name: str | Path) -> Path:
+    """Return a lock's file. A name is a lock in the cache, and a path is one that lies beside what it guards."""
+    return name if isinstance(name, Path) else settings.cache_dir() / "locks" / f"{name}.lock"
 
 
-def is_locked(name: str) -> bool:
+def is_locked(name: str | Path) -> bool:
     from filelock import FileLock, Timeout
 
     if not _path(name).exists():
@@ -25,7 +26,7 @@ def is_locked(name: str) -> bool:
 
 
 @contextmanager
-def locked(name: str, activity: str, progress: Progress = SILENT) -> Iterator[None]:
+def locked(name: str | Path, activity: str, progress: Progress = SILENT) -> Iterator[None]:
     from filelock import FileLock, Timeout
 
     path = _path(name)

@@ -75,8 +75,12 @@ def read_if_sound(path: Path, kind: type[T]) -> T | None:
         return None
 
 
+def encode_rows(rows: list[Any]) -> bytes:
+    return b"".join(encode(row) + b"\n" for row in rows)
+
+
 def write_rows(path: Path, rows: list[Any]) -> None:
-    write_atomically(path, b"".join(encode(row) + b"\n" for row in rows))
+    write_atomically(path, encode_rows(rows))
 
 
 def append_row(path: Path, row: msgspec.Struct) -> None:

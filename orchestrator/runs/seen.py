@@ -1,28 +1,59 @@
-"""The projects that this user has worked in: where their servers' records are, and whose weights must stay."""
+"""The projects that have been worked in: where their servers' records are, and whose weights must stay.
+
+Each is recorded in the cache and beside the weights, since several caches may share one folder of weights.
+"""
 
 from contextlib import suppress
 from pathlib import Path
+
+from msgspec import Struct
 
 from orchestrator import settings
 from orchestrator.runs.folders import StateFolder
 from orchestrator.runs.records import fingerprint, read_if_sound, write_record
 
 
-def _folder() -> Path:
+class Named(Struct, frozen=True):
+    """What a registry names. A path among the weights is relative to their folder."""
+
+    repos: list[str]
+    paths: list[Path]
+
+
+class SeenProject(Struct, frozen=True):
+    """`named` is what its registry named when it was last read, which counts once that registry is gone."""
+
+    path: Path  # of its state folder
+    registry: Path | None = None
+    named: Named | None = None
+
+    @property
+    def state(self) -> StateFolder:
+        return StateFolder(self.path, self.registry)
+
+
+def _cache_folder() -> Path:
     return settings.cache_dir() / "projects"
 
 
-def remember(state: StateFolder) -> None:
-    path = _folder() / f"{fingerprint(state)}.json"
-    if read_if_sound(path, StateFolder) != state:
-        with suppress(OSError):  # no command fails for this
-            write_record(path, state)
+def _folders() -> list[Path]:
+    return [_cache_folder(), settings.models_records_dir() / "projects"]
 
 
-def records() -> dict[Path, StateFolder | None]:
-    """None for one that is damaged."""
-    return {path: read_if_sound(path, StateFolder) for path in sorted(_folder().glob("*.json"))}
+def remember(state: StateFolder, named: Named) -> None:
+    project = SeenProject(state.path, state.registry, named)
+    for folder in _folders():
+        path = folder / f"{fingerprint(state)}.json"
+        if read_if_sound(path, SeenProject) != project:
+            with suppress(OSError):  # no command fails for this
+                write_record(path, project)
+
+
+def records() -> dict[Path, SeenProject | None]:
+    """Return every record by its path, with None for one that is damaged."""
+    return {path: read_if_sound(path, SeenProject) for folder in _folders() for path in sorted(folder.glob("*.json"))}
 
 
 def states() -> list[StateFolder]:
-    return list(filter(None, records().values()))
+    """Return this user's state folders. The records beside the weights may be other users', and are left out."""
+    return [project.state for path, project in records().items() if project and path.parent == _cache_folder()]

@@ -39,16 +39,17 @@ def problem_of(server: Server) -> str | None:
     """Why it is of no use, or None. One that a run is measuring is asked for no token, which would evict its cache."""
     if any(map(processes.is_suspended, [server.supervisor, *server.members()])):
         return "it is suspended, as by SIGSTOP"
-    if server.state is ServerState.LOADING or not server.port:
-        return None
+    if server.state is ServerState.LOADING:
+        return "it is still loading"
     with Client(Endpoint(server.base_url, server.name), retries=0) as client:
         if not is_healthy(client, _HEALTH_S):
             return "it does not answer /health"
-    if not server.can_be_borrowed or is_being_measured(server):
+    if not server.shared or is_being_measured(server):
         return None
-    with suppress(BadInput):  # its key is not in this environment
+    try:
         return _token_problem(server)
-    return None
+    except BadInput as error:  # its key is not in this environment
+        return f"it could not be asked for a token, since {error.message}"
 
 
 @contextmanager
@@ -71,7 +72,10 @@ def is_being_measured(server: Server) -> bool:
 
 
 def _token_problem(server: Server) -> str | None:
-    launch, log = server.launch, server.folder.server_log
+    launch, log = server.known_launch, server.folder.server_log
+    if launch is None:  # its records are gone, so it is taken for a chat model with no key
+        with Client(Endpoint(server.base_url, server.name), PATIENCE_S, retries=0) as client:
+            return first_result_problem(client, "chat")
     logged_bytes = log.stat().st_size if log.exists() else 0
     asked_at = time.monotonic()
     with Client(launch.endpoint, PATIENCE_S, retries=0) as client:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import force_setattr
 
 from orchestrator.endpoint.address import Endpoint
 from orchestrator.engines.kinds import KINDS, read_log
@@ -15,6 +16,7 @@ from orchestrator.fit.verdict import Fit, PoolFit
 from orchestrator.host.box import Box
 from orchestrator.host.memory import HOST, Pool
 from orchestrator.registry.overrides import Overrides
+from orchestrator.secrets import variables_without_secrets, with_bare_urls, without_secrets, words_without_secrets
 from orchestrator.weights.files import Bundle
 from orchestrator.weights.identity import Identity
 
@@ -45,6 +47,14 @@ class Launch(Struct, frozen=True, kw_only=True):
     observed: LogFacts | None = None
     audits: list[Audit] = []
     headroom_mib: float | None = None
+
+    def __post_init__(self) -> None:
+        """Take out secrets, also from a stored record, since baselines, rows, reports and cards are made from this."""
+        force_setattr(self, "pin", with_bare_urls(self.pin))
+        force_setattr(self, "argv", words_without_secrets(self.argv))
+        force_setattr(self, "tuning", {flag: without_secrets(words) for flag, words in self.tuning.items()})
+        force_setattr(self, "env", variables_without_secrets(self.env))
+        force_setattr(self, "remote_ranks", [rank.without_secrets() for rank in self.remote_ranks])
 
     @property
     def parts(self) -> dict[str, str]:
@@ -99,7 +109,7 @@ class Launch(Struct, frozen=True, kw_only=True):
         """Its log, in which a load on the CPU is a fault only if a GPU was expected."""
         facts = read_log(path, self.engine)
         landed_on_cpu = KINDS[self.engine].uses_gpu(facts) is False
-        is_fault = landed_on_cpu and bool(self.expects_gpu or self.knobs.gpu_layers)
+        is_fault = landed_on_cpu and self.expects_gpu
         if is_fault and facts.cause is None:  # builds with RPC print no warning
             facts.set_cause(ON_THE_CPU, None)
         elif facts.cause == ON_THE_CPU.name and not is_fault:

@@ -6,6 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from orchestrator.engines.kinds import KINDS
+from orchestrator.errors import Failure
 from orchestrator.fit.audit import audit
 from orchestrator.host import ports, processes
 from orchestrator.progress import Progress
@@ -30,8 +31,16 @@ def wait_for_port(host: str, port: int, progress: Progress) -> None:
 
 
 def load(
-    launch: Launch, job: Job, template: Path | None, owner: Owner, timeouts: Timeouts, progress: Progress
+    launch: Launch,
+    job: Job,
+    template: Path | None,
+    owner: Owner,
+    timeouts: Timeouts,
+    progress: Progress,
+    *,
+    force: bool,
 ) -> Server:
+    """Start the server and return it when it is ready. One that missed its GPU fails, unless it is forced."""
     folder, name = EntryFolder(Path(job.folder)), launch.name
     folder.set_load_aside()
     write_record(folder.launch, launch)
@@ -45,6 +54,9 @@ def load(
     owner.tell(READY)
 
     observed = launch.read_log(folder.server_log)
+    if observed.outcome == "degraded" and not force:
+        message = f"{name} is stopped: {observed.summary}."
+        raise Failure(str(observed.cause), message, observed.fix, said=observed.said, log=folder.server_log)
     load_s = round(time.monotonic() - started, 2)
     audits = audit(launch.sizing, observed, KINDS[launch.engine].pool_of)
     launch = replace(launch, load_s=load_s, observed=observed, audits=audits)

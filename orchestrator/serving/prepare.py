@@ -7,7 +7,6 @@ from orchestrator.fit.sized import Sized
 from orchestrator.fit.verdict import Fit, judge
 from orchestrator.fit.what_if import WhatIf
 from orchestrator.host.box import Box
-from orchestrator.host.ports import is_loopback
 from orchestrator.progress import Progress
 from orchestrator.runs.folders import StateFolder
 from orchestrator.serving.neighbours import box_for
@@ -64,13 +63,9 @@ def require_fit(sized: Sized, box: Box, force: bool) -> Fit:
     advice = advise(WhatIf(sized, box))
     settings = " or ".join(f"{key} = {value}{advice.proviso(key)}" for key, value in advice.keys.items())
     remedy = f"Set {settings} ({model.where})" if settings else "Use a smaller quant, or free memory"
-    if fit.shortfall:
+    if fit.shortfall and sized.target.knobs.gpu_layers:
+        remedy = f"Check the driver with `orchestrator doctor`, or set n_gpu_layers = 0 ({model.where})"
+    elif fit.shortfall:
         remedy += ", or change that flag"
     message = f"{model.name} does not fit: it {fit.summary}."
     raise Refused("does_not_fit", message, f"{remedy}; see `orchestrator fit {model.name}`.")
-
-
-def exposure_warnings(target: Target) -> list[str]:
-    if is_loopback(target.knobs.host) or target.model.api_key_env:
-        return []
-    return [f"OPEN TO THE NETWORK on {target.knobs.host}:{target.knobs.port}, with no API key. Set api_key_env."]

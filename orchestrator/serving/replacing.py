@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from orchestrator.errors import Failure, OrchestratorError, from_os_error
 from orchestrator.progress import Progress
 from orchestrator.registry.schema import ModelSettings
+from orchestrator.secrets import REMOVED, words_without_secrets
 from orchestrator.serving.job import Job
 from orchestrator.serving.launch import Launch
 from orchestrator.serving.load import load, wait_for_port
@@ -54,20 +55,24 @@ def replacing(servers: list[Server], timeouts: Timeouts, progress: Progress) -> 
 
 
 def _job_of(server: Server) -> Job | None:
-    """Its environment is read from the engine's process, since it may hold a key and is never stored."""
+    """Its environment and the secrets in its flags are read from the engine's process, since they are never stored."""
     launch, record = server.known_launch, server.process
     engine = record.engine and record.engine.find()
     if not (launch and launch.observed and engine):
         return None
     with suppress(psutil.Error, OSError):
         env = engine.environ()
+        argv = _with_secrets_of(engine.cmdline(), launch.argv)
+        lacks_a_secret = any(
+            REMOVED in word for words in (argv, *(rank.argv for rank in launch.remote_ranks)) for word in words
+        )
         knows_ranks = bool(launch.remote_ranks) == server.folder.rank_log(1).exists()
         has_its_variables = record.container or launch.env.keys() <= env.keys()  # a container's are in its argv
-        if env and has_its_variables and knows_ranks and not record.cleanup_argv:
+        if env and has_its_variables and knows_ranks and not (record.cleanup_argv or lacks_a_secret):
             return Job(
                 folder=str(server.path),
                 cwd=engine.cwd(),
-                argv=launch.argv,
+                argv=argv,
                 env=env,
                 floor_mib=_floor_mib(launch),
                 address=(server.host, server.port),
@@ -75,6 +80,13 @@ def _job_of(server: Server) -> Job | None:
                 runtime=record.container.runtime if record.container else None,
             )
     return None
+
+
+def _with_secrets_of(running: list[str], recorded: list[str]) -> list[str]:
+    """Return the recorded command line with its secrets put back. The running one may have more words before them."""
+    pairs = zip(words_without_secrets(running), running, strict=True)
+    secrets = iter([word for shown, word in pairs if shown != word])
+    return [next(secrets, word) if REMOVED in word else word for word in recorded]
 
 
 def _floor_mib(launch: Launch) -> float:
@@ -99,24 +111,24 @@ def _load_again(old: _Stopped, timeouts: Timeouts, progress: Progress) -> None:
     server, job = old.server, old.job
     if job is None:
         raise Failure("bad_record", "it was not ready, or how it was started is not known.")
-    launch = _with_its_own_files(server, Path(job.cwd))
+    launch = server.launch
+    argv = _with_its_own_files(server, job)
     timeouts = Timeouts(max(timeouts.health_s, _SLOWER_LOAD * (launch.load_s or 0), 60), max(timeouts.stall_s, 60))
-    launch = replace(launch, load_s=None, observed=None, audits=[], headroom_mib=None)
-    job = replace(job, folder=str(server.home.new_run("serve").entry(server.name).path), argv=launch.argv)
+    launch = replace(launch, argv=argv, load_s=None, observed=None, audits=[], headroom_mib=None)
+    job = replace(job, folder=str(server.home.new_run("serve").entry(server.name).path), argv=argv)
     wait_for_port(server.host, server.port, progress)
     with Owner(server.home, shared=True) as owner:
-        load(launch, job, server.folder.template, owner, timeouts, progress)
+        load(launch, job, server.folder.template, owner, timeouts, progress, force=True)  # it is as it was
         owner.detach()
 
 
-def _with_its_own_files(server: Server, folder: Path) -> Launch:
-    """Its launch, with our copy in place of a template that has been edited. Other files must be as they were."""
-    launch = server.launch
-    changed, template = changed_files(launch, server.loaded_at), launch.knobs.template_file
+def _with_its_own_files(server: Server, job: Job) -> list[str]:
+    """Return its command line, with our copy in place of a template that has been edited. No other file may differ."""
+    argv, folder = job.argv, Path(job.cwd)
+    changed, template = changed_files(server.launch, server.loaded_at), server.launch.knobs.template_file
     if template and folder / template in changed and server.folder.template.exists():
         changed.remove(folder / template)
-        copy = str(server.folder.template)
-        launch = replace(launch, argv=[copy if word == template else word for word in launch.argv])
+        argv = [str(server.folder.template) if word == template else word for word in argv]
     if changed:
         raise Failure("configuration_changed", f"{changed[0].name} has changed since it was loaded.")
-    return launch
+    return argv

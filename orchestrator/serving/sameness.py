@@ -6,8 +6,8 @@ from pathlib import Path
 
 from orchestrator.engines.target import Target
 from orchestrator.registry.fingerprint import configuration_of
+from orchestrator.secrets import is_secret
 from orchestrator.serving.launch import Launch
-from orchestrator.settings import is_secret
 from orchestrator.units import MIB, listed
 from orchestrator.weights.files import Bundle
 
@@ -81,6 +81,8 @@ def differences(launch: Launch, target: Target, loaded_at: float | None = None) 
                 found.append(f"it runs with {then or f'no {flag}'}, and the entry has {now or 'none'}")
     elif not found:
         found.append("its weights are not on this machine")
+    if target.engine.api_key_env and not launch.endpoint.api_key_env:
+        found.append(f"it has no API key, and would now get the one in {target.engine.api_key_env}")
     if not found and launch.configuration != configuration_of(target.model):
         found.append(f"it was started with {_other_settings(launch, target)}")
     return found

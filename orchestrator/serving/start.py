@@ -26,7 +26,7 @@ from orchestrator.serving.launch import Launch
 from orchestrator.serving.load import load, wait_for_port
 from orchestrator.serving.neighbours import beside_servers, in_the_way
 from orchestrator.serving.owner import Owner
-from orchestrator.serving.prepare import exposure_warnings, prepare, require_fit, size_for_launch
+from orchestrator.serving.prepare import prepare, require_fit, size_for_launch
 from orchestrator.serving.replacing import replacing
 from orchestrator.serving.sameness import differences, stamps_of
 from orchestrator.serving.server import Server
@@ -49,7 +49,8 @@ def served(
 ) -> Iterator[Server]:
     """A ready server. One that already runs with these weights, pin and flags is borrowed, never loaded twice."""
     # Reading these refuses a missing key or a bad setting before any work is done.
-    settings.api_key(target.model.api_key_env)
+    settings.api_key(target.engine.api_key_env)
+    target.require_closed()
     health_s = options.health_timeout_s or settings.health_timeout_s() or target.model.health_timeout_s
     timeouts = Timeouts(health_s, target.model.stall_timeout_s)
     if borrowed := _already_serving(target, state, options, progress):
@@ -57,6 +58,9 @@ def served(
         return
     _clear_leftovers(target, state)
     _servers_to_replace(target, state, options)
+    if target.installation is None:
+        target.install(progress)
+        target.require_closed()  # again, now that its build can be asked
     sized = prepare(target, state, progress, force=options.force)
     with Owner(state, options.shared) as owner:
         # One load at a time for this user: two that each saw the same free memory would freeze the box together.
@@ -102,7 +106,8 @@ def _servers_to_replace(target: Target, state: StateFolder, options: StartOption
         other = ours[0]
         whose = "" if other.home.path == state.path else f", from {other.project}"
         message = f"{model.name} cannot start: {other.name} is {other.state} on port {other.port}{whose}."
-        raise Failure("port_taken", message, f"Add --replace to swap them, or run `orchestrator stop {other.name}`.")
+        stop = f"orchestrator stop {other.name}{' --all' if whose else ''}"
+        raise Failure("port_taken", message, f"Add --replace to swap them, or run `{stop}`.")
     if not any(server.port == port for server in ours) and ports.is_held(host, port):
         message = f"{model.name} cannot start: {ports.describe_holder(host, port)} holds port {port}."
         raise Failure("port_taken", message, f"Stop it, or give the model another port ({model.where}).")
@@ -132,7 +137,7 @@ def _load(
         sized = size_for_launch(target, box, force)
     command = target.command(target.weights, Allowance.on(box, sized.sizing))
     launch = _planned_launch(sized, command, box, force)
-    for warning in [*command.warnings, *exposure_warnings(target), *_warnings_before(launch)]:
+    for warning in [*command.warnings, *_warnings_before(launch)]:
         progress.warn(f"{model.name}: {warning}")
     progress.note(f"{model.name}: {launch.fit.verdict}, {launch.fit.summary} (by {launch.fit.method})")
     job = Job(
@@ -146,7 +151,7 @@ def _load(
         runtime=command.runtime,
     )
     template = model.folder / knobs.template_file if knobs.template_file else None
-    return load(launch, job, template, owner, timeouts, progress)
+    return load(launch, job, template, owner, timeouts, progress, force=force)
 
 
 def _planned_launch(sized: Sized, command: Command, box: Box, force: bool) -> Launch:
@@ -163,12 +168,14 @@ def _planned_launch(sized: Sized, command: Command, box: Box, force: bool) -> La
         pinned=installation.pinned,
         argv=command.argv,
         tuning=invocation.tuning,
-        env=command.recorded_environment(),
+        env=command.engine_env,
         knobs=knobs,
         weights=target.weights,
         identity=identify(target.weights.main),
         box=box,
-        endpoint=Endpoint(base_url, knobs.model_id, model.api_key_env, model.system_prompt, invocation.request_fields),
+        endpoint=Endpoint(
+            base_url, knobs.model_id, target.engine.api_key_env, model.system_prompt, invocation.request_fields
+        ),
         sizing=sized.sizing,
         fit=require_fit(sized, box, force),
         expects_gpu=target.engine.expects_gpu(installation),

@@ -4,6 +4,7 @@ import time
 
 from msgspec import Struct
 
+from orchestrator.endpoint.address import Endpoint
 from orchestrator.endpoint.client import Client
 from orchestrator.engines.kinds import KINDS
 from orchestrator.engines.logs import Phase, last_line
@@ -17,6 +18,7 @@ from orchestrator.serving.launch import Launch
 from orchestrator.serving.server import Server
 from orchestrator.units import MIB, format_bytes, format_seconds
 
+_TURNED_AWAY = (401, 403, 404)
 _POLL_S = 0.04
 _REPORT_S = 0.5
 _BUSY_SHARE = 0.2  # of one core: more than answering our own polls takes
@@ -42,12 +44,24 @@ def wait_until_ready(server: Server, launch: Launch, key: str | None, timeouts: 
                 raise load.failure("stalled", f"made no progress for {format_seconds(timeouts.stall_s)}", hint)
             time.sleep(_POLL_S)
         _require_our_port(server)
+        if key and not ports.is_loopback(server.host):
+            require_key_is_checked(launch)
         progress.working(f"{server.name}: waiting for its first token")
         if problem := first_result_problem(client, launch.kind):
             server.require_alive(patience_s=1)
             message = f"{server.name} answers /health but produces nothing."
             log = server.folder.server_log
             raise Failure("cannot_generate", message, "The log has the reason.", said=problem, log=log)
+
+
+def require_key_is_checked(launch: Launch) -> None:
+    """Fail if the server takes a request that has no key, as a fork or a wrapper that ignores the variable would."""
+    with Client(Endpoint(launch.endpoint.base_url, launch.endpoint.model), retries=0) as stranger:
+        for route in KINDS[launch.engine].computing_routes:
+            response = stranger.ask(route, {})
+            if response is None or response.status_code not in _TURNED_AWAY:
+                message = f"{launch.name} did not turn away a request to {route} that had no key, so it is stopped."
+                raise Failure("key_ignored", message, "Use another build, or keep it on 127.0.0.1.")
 
 
 def _require_our_port(server: Server) -> None:

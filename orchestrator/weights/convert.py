@@ -11,6 +11,7 @@ from orchestrator.host import tools
 from orchestrator.progress import Progress
 from orchestrator.runs.locks import locked
 from orchestrator.runs.records import fingerprint
+from orchestrator.weights import receipts
 from orchestrator.weights.files import WeightFile, Weights
 from orchestrator.weights.gguf_header import Header, Tensor
 from orchestrator.weights.read import read_json
@@ -24,8 +25,8 @@ def conversions_dir() -> Path:
     return settings.models_dir() / "converted"
 
 
-def lock_name(converted_file: Path) -> str:
-    return f"convert-{converted_file.parent.name}"
+def lock_file(converted_file: Path) -> Path:
+    return settings.models_records_dir() / "locks" / f"{converted_file.parent.name}.lock"
 
 
 def _target(source: Weights) -> Path:
@@ -86,7 +87,7 @@ def planned_header(source: Weights) -> Header:
 
 def convert(source: Weights, progress: Progress) -> Weights:
     target = _target(source)
-    with locked(lock_name(target), f"converting {source.label}", progress):
+    with locked(lock_file(target), f"converting {source.label}", progress):
         if not target.exists():
             progress.working(f"converting {source.label} to GGUF")
             # In a process of its own, so that numpy and the tensors are gone before the server needs the memory.
@@ -95,4 +96,5 @@ def convert(source: Weights, progress: Progress) -> Weights:
             if output.exit_code:
                 error = BadInput if output.exit_code == BadInput.exit_code else Failure
                 raise error("not_convertible", f"{source.label} was not converted.", USE_A_GGUF, said=output.last_line)
+            receipts.write(target, source.repo)
     return converted(source) or source

@@ -5,10 +5,12 @@ Neither huggingface_hub nor hf_xet resumes after an interruption, which at 50 GB
 
 import hashlib
 import queue
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 import httpx
@@ -35,6 +37,10 @@ class _RangeIgnored(Exception):
     """The server sends the whole file, whatever is asked for."""
 
 
+class _WrongReply(Exception):
+    """The server sent other bytes than were asked for. All that came in other replies is still good."""
+
+
 def download(
     url: str,
     path: Path,
@@ -55,16 +61,13 @@ def download(
     even_share = (size_bytes or 0) // (CONNECTIONS * _SPANS_A_CONNECTION)
     partial.divide(min(max(even_share, _SMALLEST_SPAN_BYTES), _LARGEST_SPAN_BYTES))
     try:
-        try:
-            digest = _Transfer(url, headers or {}, partial, path.name, progress).run()
-        except _RangeIgnored:
-            partial.join()
-            digest = _Transfer(url, headers or {}, partial, path.name, progress).run()
-        if sha256 and digest != sha256.lower():
-            raise Failure("checksum_mismatch", f"{path.name} came with sha256 {digest}, not {sha256}.", _HINT)
-    except Failure:
+        digest = _Transfer(url, headers or {}, partial, path.name, progress).run()
+    except _RangeIgnored:
+        partial.join()
+        digest = _Transfer(url, headers or {}, partial, path.name, progress).run()
+    if sha256 and digest != sha256.lower():
         partial.discard()
-        raise
+        raise Failure("checksum_mismatch", f"{path.name} came with sha256 {digest}, not {sha256}.", _HINT)
     partial.flush()  # or after a power cut the name could stand for a file with holes
     partial.path.replace(path)
     partial.discard()
@@ -84,6 +87,7 @@ class _Transfer:
         self._started_at, self._bytes_before = time.monotonic(), partial.done_bytes
         self._moved_at: float | None = None
         self._quiet_until = 0.0
+        self._wrong_replies = count(1)
 
     def run(self) -> str:
         saver = self._start(self._save_now_and_then)
@@ -159,6 +163,10 @@ class _Transfer:
         before = span.position
         try:
             self._request(http, span)
+        except _WrongReply:
+            if next(self._wrong_replies) >= _TRIES:
+                message = f"The server keeps sending other parts of {self._name}, or more of it, than were asked for."
+                raise Failure("checksum_mismatch", message, _HINT) from None
         except httpx.HTTPError as error:
             if not is_transient(error):
                 raise
@@ -174,6 +182,9 @@ class _Transfer:
         with http.stream("GET", self._url, headers=headers) as response:
             response.raise_for_status()
             if response.status_code == httpx.codes.PARTIAL_CONTENT:
+                start = re.match(r"bytes (\d+)-", response.headers.get("Content-Range", ""))
+                if start and int(start[1]) != span.position:
+                    raise _WrongReply
                 self._write(response.iter_bytes(), span)
             elif is_whole_file:
                 self._write(after(span.position, response.iter_bytes()), span)
@@ -188,7 +199,7 @@ class _Transfer:
                 if self._finished.is_set():
                     return
                 if span.end is not None and position + len(data) > span.end:
-                    raise Failure("checksum_mismatch", f"The server sent more of {self._name} than it has.", _HINT)
+                    raise _WrongReply
                 with self._writing:  # the kernel takes one writer of a file at a time, and the others spin there
                     position += file.write(data)
                     file.flush()

@@ -19,7 +19,7 @@ from orchestrator.progress import Progress
 from orchestrator.runs.locks import locked
 from orchestrator.runs.records import fingerprint
 from orchestrator.units import GIB, format_bytes
-from orchestrator.weights import listings, other_caches, verified
+from orchestrator.weights import listings, other_caches, receipts, verified
 from orchestrator.weights.files import WeightFile, Weights, has_size
 from orchestrator.weights.partial import PartialFile
 
@@ -42,8 +42,8 @@ def released_partial(path: Path) -> Path:
     return path.with_name(f"{path.name}.partial")
 
 
-def lock_name(repo: str) -> str:
-    return f"weights-{fingerprint(settings.models_dir() / repo)}"
+def lock_file(repo: str) -> Path:
+    return settings.models_records_dir() / "locks" / f"{fingerprint(repo)}.lock"
 
 
 def commit_folders() -> Iterator[tuple[str, Path]]:
@@ -109,7 +109,7 @@ def fetch_missing(weights: Weights, progress: Progress) -> Weights:
         progress.warn(f"{wrong} does not have its sha256, so it is not used")
         return fetch_missing(replace(weights, folder=own_folder), progress)
     if weights.missing:
-        with locked(lock_name(str(weights.repo)), f"downloading {weights.repo}", progress):
+        with locked(lock_file(str(weights.repo)), f"downloading {weights.repo}", progress):
             for file in weights.missing:
                 _adopt(weights, file, progress)
             _require_disk(weights)
@@ -118,6 +118,10 @@ def fetch_missing(weights: Weights, progress: Progress) -> Weights:
 
                 hub.fetch(weights, file, partial_path(weights, file), progress)
                 verified.remember(weights.folder / file.name, file.sha256)
+                receipts.write(weights.folder / file.name, weights.repo)
+    for file, path in zip(weights.files, weights.paths, strict=True):
+        if verified.is_known(path, file.sha256):
+            receipts.write(path, weights.repo)
     listings.hold(weights)
     return weights
 

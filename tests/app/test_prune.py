@@ -8,7 +8,7 @@ import pytest
 
 from orchestrator.engines.pins import conda, store
 from orchestrator.runs.locks import locked
-from orchestrator.weights.store import lock_name as weights_lock
+from orchestrator.weights.store import lock_file as weights_lock
 from tests.support import fake_engine
 from tests.support.models import dense_model, filled
 

@@ -18,9 +18,8 @@ from orchestrator.app.steps import products
 from orchestrator.engines.pins import store as engines
 from orchestrator.runs.folders import EntryFolder, RunFolder
 from orchestrator.runs.locks import is_locked
-from orchestrator.weights import convert, listings, store, verified
+from orchestrator.weights import convert, listings, receipts, store
 from orchestrator.weights.choose import shard_names
-from orchestrator.weights.files import has_size
 
 Kind = Literal["runs", "engines", "weights", "partial"]
 NOT_OURS = "not ours"
@@ -87,30 +86,33 @@ def weights(needed: Needed, days: int) -> Iterator[Item]:
     ours = [*_downloads(needed), *_partial_files(needed, days), *_conversions(needed)]
     yield from ours
     root = settings.models_dir()
-    listed = {file for item in ours for file in item.files} | set(files_in(listings.holds_folder()))
+    listed = {file for item in ours for file in item.files}
+    listed |= {*files_in(listings.holds_folder()), *files_in(settings.models_records_dir())}
     if others := [file for file in files_in(root) if file not in listed]:
         yield Item("weights", f"other files in {root}", root, others, NOT_OURS)
 
 
-def _item(kind: Kind, name: str, folder: Path, files: list[Path], needed: Needed, lock: str) -> Item:
-    kept = next(filter(None, map(needed.reason_for_file, files)), None) or _doubt(needed)
-    return Item(kind, name, folder, files, "it is being written" if is_locked(lock) else kept)
+def _item(kind: Kind, name: str, folder: Path, files: list[Path], needed: Needed, lock: Path) -> Item:
+    reasons = [*map(needed.reason_for_file, files), _doubt(needed)]
+    if kind == "weights":
+        reasons += map(receipts.doubt_about, files)
+    if is_locked(lock):
+        reasons.insert(0, "it is being written")
+    return Item(kind, name, folder, files, next(filter(None, reasons), None))
 
 
 def _downloads(needed: Needed) -> Iterator[Item]:
-    """A file is ours if the hub listed it there with that size, and no one has written to it since."""
-    recorded = listings.everything_recorded()
+    """Yield each model in our folders for commits: a GGUF with its shards, or the files of a safetensors model."""
     for repo, folder in store.commit_folders():
-        listing = recorded.get(folder.name) or listings.recorded(repo, None)  # the first release kept only the newest
         models = defaultdict(list)
-        for file in listing.files if listing else ():
-            path, begun = folder / file.name, store.released_partial(folder / file.name)
-            if has_size(path, file.size_bytes) and not verified.was_replaced(path):
-                models[Path(shard_names(file.name)[0]).name if path.suffix == ".gguf" else "safetensors"].append(path)
-            if begun.is_file():
-                yield _item("partial", f"{repo} {path.name}", folder, [begun], needed, store.lock_name(repo))
+        for path in filter(Path.is_file, files_in(folder)):
+            if path.suffix == ".gguf":
+                models[shard_names(path.relative_to(folder).as_posix())[0]].append(path)
+            elif path.suffix == ".safetensors" or receipts.read(path):
+                models["safetensors"].append(path)
         for name, files in models.items():
-            yield _item("weights", f"{repo}@{folder.name} {name}", folder, files, needed, store.lock_name(repo))
+            label = f"{repo}@{folder.name} {Path(name).name}"
+            yield _item("weights", label, folder, files, needed, store.lock_file(repo))
 
 
 def _partial_files(needed: Needed, days: int) -> Iterator[Item]:
@@ -120,7 +122,7 @@ def _partial_files(needed: Needed, days: int) -> Iterator[Item]:
             if found := re.fullmatch(r"\.?([0-9a-f]{16,64})(?:\.json.*)?", path.name):
                 downloads[found[1]].append(path)
         for digest, files in downloads.items():
-            item = _item("partial", f"{repo} {digest[:12]}", folder, files, needed, store.lock_name(repo))
+            item = _item("partial", f"{repo} {digest[:12]}", folder, files, needed, store.lock_file(repo))
             if not item.kept and repo in needed.repos and _is_recent(files, days):
                 item = replace(item, kept="a pull of a newer commit may go on with it")
             yield item
@@ -128,4 +130,8 @@ def _partial_files(needed: Needed, days: int) -> Iterator[Item]:
 
 def _conversions(needed: Needed) -> Iterator[Item]:
     for path in sorted(convert.conversions_dir().glob(f"{_FINGERPRINT}/*{convert.SUFFIX}")):
-        yield _item("weights", f"{path.name}, converted", path.parent, [path], needed, convert.lock_name(path))
+        item = _item("weights", f"{path.name}, converted", path.parent, [path], needed, convert.lock_file(path))
+        receipt = receipts.read(path)
+        if receipt and receipt.repo and not item.kept:
+            item = replace(item, kept=needed.whole_repos.get(receipt.repo))
+        yield item

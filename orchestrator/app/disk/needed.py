@@ -1,21 +1,20 @@
 """The files that must stay: those that a process uses, and those that a registry names."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from orchestrator import settings
+from orchestrator.app.disk.named import folders_of, paths_written_in, repos_of
 from orchestrator.app.project import Project
 from orchestrator.app.run_record import Run
-from orchestrator.engines.flags import wanted_draft
-from orchestrator.engines.kinds import KINDS
 from orchestrator.engines.target import Target
 from orchestrator.errors import BadInput, OrchestratorError
-from orchestrator.registry.schema import Model
 from orchestrator.runs import seen
 from orchestrator.runs.records import read_if_sound
 from orchestrator.serving.discovery import all_servers
@@ -23,22 +22,27 @@ from orchestrator.weights import store
 from orchestrator.weights.choose import shard_names
 from orchestrator.weights.files import Weights
 
+_HELD_FILES = [key for key in ("open_files", "memory_maps") if hasattr(psutil.Process, key)]  # macOS lists no maps
+_SEEN_OF_A_PROCESS = ["name", "cmdline", "cwd", *_HELD_FILES]
+
 
 class Needed:
     def __init__(self, project: Project) -> None:
         self._reasons: dict[Path, str] = {}
         self.repos: set[str] = set()
+        self.whole_repos: dict[str, str] = {}  # with the reason: which of their files are meant is not known
         self.doubts: list[str] = []  # with any, there is no telling which weights and engines are named
         self.gone: list[Path] = []  # registries that were seen, and are no longer there
         self._add_what_runs(project)
-        states = seen.records()
-        self.doubts += [f"{path} is damaged" for path, state in states.items() if state is None]
-        for state in dict.fromkeys([project.state, *filter(None, states.values())]):
-            if state.registry and not state.registry.exists():
-                self.gone.append(state.registry)
-                continue
+        records = seen.records()
+        self.doubts += [f"{path} is damaged" for path, record in records.items() if record is None]
+        named = {record.state: record.named for record in records.values() if record}
+        for state in dict.fromkeys([project.state, *named]):
             try:
-                self._add_project(Project.of(state))
+                if state.registry and not state.registry.exists():
+                    self._add_gone(state.registry, named.get(state))
+                else:
+                    self._add_project(Project.of(state))
             except (OrchestratorError, OSError) as error:
                 self.doubts.append(f"{state.registry} cannot be read ({str(error).splitlines()[0].rstrip('.')})")
 
@@ -67,21 +71,30 @@ class Needed:
                 self._add([server.path, *(launch.weights.paths if launch else ())], f"{server.name} is being served")
             elif server.has_failed:
                 self._add([server.path], f"`status` shows how {server.name} ended")
-        for process in psutil.process_iter(["pid", "name", "cmdline", "cwd"]):  # a server started by hand counts too
-            seen_now = process.info
-            words = (word.rpartition("=")[2] for word in seen_now["cmdline"] or ())
-            paths = [Path(seen_now["cwd"] or "", word) for word in words if word]
-            self._add(filter(os.path.exists, paths), f"{seen_now['name']} (pid {seen_now['pid']}) uses it")
+        for process in psutil.process_iter(_SEEN_OF_A_PROCESS):  # a server started by hand counts too
+            self._add(_files_of(process.info), f"{process.info['name']} (pid {process.pid}) uses it")
+
+    def _add_gone(self, registry: Path, named: seen.Named | None) -> None:
+        """Keep what it last named, since its project may only have moved, or be on a disk that is not mounted."""
+        self.gone.append(registry)
+        if named is None:
+            self.doubts.append(f"what {registry} named is not known")
+            return
+        reason = f"{registry} named it, and may have moved"
+        self._add((settings.models_dir() / path for path in named.paths), reason)
+        self._add_whole_repos(named.repos, reason)
+
+    def _add_whole_repos(self, repos: Collection[str], reason: str) -> None:
+        self.repos.update(repos)
+        self.whole_repos = dict.fromkeys(repos, reason) | self.whole_repos
+        self._add((settings.models_dir() / repo for repo in repos), reason)
 
     def _add_project(self, project: Project) -> None:
         where = "the packaged registry" if project.packaged else project.path
         for model in project.registry.models.values():
-            self._add(self._paths_of(project.target(model.name)), f"{model.name} in {where} names it")
+            self._add_target(project.target(model.name), f"{model.name} in {where} names it")
         for spec in project.registry.engines.values():
-            with suppress(BadInput):  # it has no pin for this platform
-                recipe = KINDS[spec.kind].recipe(spec)
-                folders = spec.bin_dir, recipe.folder if recipe else None
-                self._add(filter(None, folders), f'engine "{spec.name}" in {where} names it')
+            self._add(folders_of(spec), f'engine "{spec.name}" in {where} names it')
         project.add_default_pair()
         for folder in project.state.runs():
             run = read_if_sound(folder.record, Run)
@@ -91,30 +104,24 @@ class Needed:
                 for name, changes in product(run.names, [{}, *variants]):
                     with suppress(BadInput):  # a variant that its engine refuses
                         target = project.target(name, run.plan.overrides | changes)
-                        self._add(self._paths_of(target), f"run {folder.id} uses it")
+                        self._add_target(target, f"run {folder.id} uses it")
 
-    def _paths_of(self, target: Target) -> Iterator[Path]:
+    def _add_target(self, target: Target, reason: str) -> None:
         model, weights = target.model, target.known_weights()
-        draft = wanted_draft(model)
-        repos = set(filter(None, [model.repo, draft.repo if draft else None]))
-        self.repos |= repos
-        yield from _written_in(model)
-        with suppress(BadInput):
-            if recipe := target.engine.recipe(model.engine_spec):
-                yield recipe.folder
+        self.repos |= repos_of(model)
+        self._add([*paths_written_in(model), *folders_of(model.engine_spec)], reason)
         if weights is None:  # which files it means is not known without the hub
-            yield from (settings.models_dir() / repo for repo in repos)
+            self._add_whole_repos(repos_of(model), reason)
         for part in weights.parts if weights else ():
-            yield from _makings_of(part)
+            self._add(_makings_of(part), reason)
 
 
-def _written_in(model: Model) -> Iterator[Path]:
-    words = [model.file, model.mmproj, model.speculative.draft, *model.extra_args, *model.env.values()]
-    for word in filter(None, words):
-        for text in word.rpartition("=")[2].split(","):
-            for base in (model.folder, settings.models_dir()):
-                yield from filter(os.path.exists, [base / os.path.expanduser(text)])  # noqa: PTH111 - never raises
-    yield from filter(None, [model.chat_template_file, model.engine_spec.bin_dir])
+def _files_of(process: dict[str, Any]) -> set[Path]:
+    """Return the files that a process has on its command line, has open or has mapped."""
+    words = (word.rpartition("=")[2] for word in process["cmdline"] or ())
+    paths = {Path(process["cwd"] or "", word) for word in words if word}
+    paths |= {Path(file.path) for key in _HELD_FILES for file in process[key] or ()}
+    return set(filter(os.path.exists, paths))
 
 
 def _makings_of(weights: Weights) -> Iterator[Path]:

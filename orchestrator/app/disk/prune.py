@@ -1,5 +1,6 @@
 """List the items, and remove those that have no reason to stay."""
 
+import shlex
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +12,10 @@ from orchestrator.app.disk.items import Item, Kind
 from orchestrator.app.disk.needed import Needed
 from orchestrator.app.project import Project
 from orchestrator.engines.pins.store import manifest_in
+from orchestrator.errors import BadInput
+from orchestrator.runs import seen
 from orchestrator.runs.folders import RunFolder
+from orchestrator.weights import receipts
 
 
 class Usage(Struct, frozen=True):
@@ -33,6 +37,17 @@ class Pruned(Struct, frozen=True):
     notes: list[str]
 
 
+def forget(registry: Path) -> None:
+    """Drop the records of a registry that is gone, so that it no longer keeps anything."""
+    registry = registry.expanduser().absolute()
+    records = [path for path, project in seen.records().items() if project and project.registry == registry]
+    if registry.exists() or not records:
+        message = f"{registry} is not a registry that was known and is now gone."
+        raise BadInput("usage", message, "`orchestrator prune` names those.")
+    for path in records:
+        path.unlink()
+
+
 def prune(project: Project, *, remove: bool, days: int) -> Pruned:
     needed = Needed(project)
     found = [*items.weights(needed, days), *items.installed_engines(needed), *items.runs(project, needed, days)]
@@ -42,7 +57,11 @@ def prune(project: Project, *, remove: bool, days: int) -> Pruned:
     for item in spare if remove else ():
         _remove(item)
     notes = [f"{doubt}, so all weights and engines stay." for doubt in needed.doubts]
-    notes += [f"{path} is gone, so it keeps nothing." for path in needed.gone]
+    for path in needed.gone:
+        if needed.doubts or any(str(path) in (item.kept or "") for item in found):
+            notes.append(
+                f"{path} is gone. To let go of what it named: orchestrator prune --forget {shlex.quote(str(path))}"
+            )
     return Pruned(usages, freed_bytes, remove, notes)
 
 
@@ -66,6 +85,8 @@ def _remove(item: Item) -> None:
     first = RunFolder(item.path).record, manifest_in(item.path)
     for file in sorted(item.files, key=lambda file: file not in first):
         file.unlink(missing_ok=True)
+        if item.kind == "weights":
+            receipts.discard(file)
     for folder in sorted([item.path, *item.path.rglob("*")], reverse=True):
         with suppress(OSError):  # it is not empty
             folder.rmdir()

@@ -1,9 +1,8 @@
 """Which entries are exported, and what is said of each."""
 
-from pathlib import Path
-
 from msgspec import Struct
 
+from orchestrator.app.environment import carried_variables
 from orchestrator.app.history import standing_of
 from orchestrator.app.project import Project
 from orchestrator.configs.original import Skipped
@@ -12,11 +11,13 @@ from orchestrator.engines.launchers.command import Command
 from orchestrator.engines.sizing import Allowance
 from orchestrator.engines.target import Target
 from orchestrator.errors import BadInput
+from orchestrator.host.ports import is_loopback
 from orchestrator.registry.schema import NOTHINK
-from orchestrator.settings import is_secret
-from orchestrator.textfile import read_text_file, write_atomically
+from orchestrator.secrets import is_secret, setting_holds_a_secret
+from orchestrator.units import listed
 
 HEADER = "Written by `orchestrator export`."
+_LOOPBACK = "127.0.0.1"
 _PULL = "`orchestrator pull NAME` fetches them."
 
 
@@ -39,9 +40,14 @@ class Export(Struct, kw_only=True):
     exported: list[str] = []
     not_gated: list[str] = []  # those of `exported`
     skipped: list[Skipped] = []
+    missing: list[str] = []  # those of the models not exported that were named, or that the old file holds
     warnings: list[str] = []
     sets: list[list[str]] = []
     text: str = ""
+
+    @property
+    def passed(self) -> bool:
+        return bool(self.exported) and not self.missing
 
     def include(self, one: Chosen) -> None:
         self.exported.append(one.target.name)
@@ -49,10 +55,16 @@ class Export(Struct, kw_only=True):
             self.not_gated.append(one.target.name)
 
 
+def wanted_names(project: Project, names: list[str]) -> list[str]:
+    """Return the names, or those of all entries, each with its twin."""
+    pairs = ((name, name.removesuffix(NOTHINK) + NOTHINK) for name in names or project.registry.models)
+    return list(dict.fromkeys(name for pair in pairs for name in pair))
+
+
 def choose(project: Project, names: list[str], everything: bool, export: Export) -> list[Chosen]:
     """Those that are passed over go into `export`. A twin with no entry of its own is taken if it has been gated."""
     declared, chosen = project.registry.models, []
-    for name in dict.fromkeys(twin for one in names or declared for twin in (one, one.removesuffix(NOTHINK) + NOTHINK)):
+    for name in wanted_names(project, names):
         is_implied = name not in declared and name not in names
         try:
             one = _judged(project, name)
@@ -70,6 +82,9 @@ def choose(project: Project, names: list[str], everything: bool, export: Export)
 
 def _judged(project: Project, name: str) -> Chosen:
     target, found = project.target(name), standing_of(project, name)
+    if not is_loopback(target.knobs.host):  # clients come through the router, which has its own address and keys
+        target = target.varied(host=_LOOPBACK)
+    target.require_closed()
     if found is None:
         return Chosen(target, False, "has no verdict yet")
     if not found.passed:
@@ -77,7 +92,8 @@ def _judged(project: Project, name: str) -> Chosen:
     if not found.is_current:
         doubt = "has changed" if found.is_outdated else "is not known to be unchanged"
         return Chosen(target, False, f"{doubt} since it passed on {found.date}")
-    return Chosen(target, True, f"passed the gate on {found.date}")
+    waiver = f", with {listed(found.waived)} waived" if found.waived else ""
+    return Chosen(target, True, f"passed the gate on {found.date}{waiver}")
 
 
 def bare_command(target: Target, allowance: Allowance | None = None) -> Command:
@@ -86,6 +102,8 @@ def bare_command(target: Target, allowance: Allowance | None = None) -> Command:
     if target.installation is None or weights is None or any(part.missing for part in weights.parts):
         raise unusable("its engine or its weights are not here", _PULL)
     command = target.command(weights, allowance)
+    if setting_holds_a_secret(command.argv):
+        raise unusable("its flags hold a secret, which the file would show", "Use llama-swap with the guard.")
     if command.remote_ranks:
         raise unusable("it spans several machines, which only the guard can start")
     if any(
@@ -96,13 +114,13 @@ def bare_command(target: Target, allowance: Allowance | None = None) -> Command:
 
 
 def variables_of(command: Command) -> dict[str, str]:
-    """With those of this shell that bear on the run, such as the choice of cards, and with no secret."""
-    variables = command.env if command.runtime else command.engine_env
+    """Return the variables that may be written out: the entry's, and this shell's that bear on the run."""
+    inherited = {} if command.runtime else carried_variables()
+    variables = {name: value for name, value in command.engine_env.items() if name in inherited} | command.env
     return {name: value for name, value in variables.items() if not is_secret(name, value)}
 
 
-def save(text: str, path: Path) -> None:
-    if path.exists() and HEADER not in read_text_file(path, "file", 2**26).text[:200] and path.stat().st_size:
-        message = f"{path} is there already, and was not written by `export`."
-        raise BadInput("exists", message, "Name a new file: llama-swap's -config-dir reads several.")
-    write_atomically(path, text.encode())
+def secret_variables_of(target: Target) -> dict[str, str]:
+    """Return each secret variable that the server needs, and the one in the router's environment that must hold it."""
+    own = {name: name for name, value in target.model.env.items() if is_secret(name, value)}
+    return own | target.engine.key_variables

@@ -11,6 +11,7 @@ from orchestrator.app.exporting.chosen import (
     Chosen,
     Export,
     bare_command,
+    secret_variables_of,
     variables_of,
 )
 from orchestrator.app.project import Project
@@ -36,6 +37,7 @@ View = tuple[Sized, Box]
 
 _FREE_TO_DIFFER = ("name", "where", "primary", "gate", "reasoning", "reasoning_beats_args")  # in a twin with no reload
 _MANY_SETS = 1000
+_LISTEN = "Start llama-swap with -listen 127.0.0.1:8080, or give it apiKeys: left alone, it is open to the network."
 
 
 def write_llama_swap(
@@ -60,7 +62,7 @@ def write_llama_swap(
     if tables:
         header, matrix = _routing(views, export, guard)
         slowest_s = max(one.target.model.health_timeout_s for one in chosen)
-        export.text = swap.file_text([HEADER, *header], tables, slowest_s) + matrix
+        export.text = swap.file_text([HEADER, _LISTEN, *header], tables, slowest_s) + matrix
 
 
 def _paired(chosen: list[Chosen]) -> list[tuple[Chosen, Chosen | None]]:
@@ -105,6 +107,7 @@ def _swappable(
         guard=_guard(project, target) if guard else None,
         twin=twin.target.name if twin else None,
         system_prompt=prompt if prompt and swap.can_carry(prompt) else None,
+        api_key_env=secret_variables_of(target).get(target.engine.key_variable),
         remarks=remarks,
     )
 
@@ -112,12 +115,15 @@ def _swappable(
 def _server(target: Target, view: View | None) -> swap.Start:
     command = bare_command(target, Allowance.on(view[1], view[0].sizing) if view else None)
     argv = command.argv if command.runtime else target.engine.from_anywhere(command.argv)
-    return swap.Start(argv, variables_of(command), command.invocation.key_variables)
+    return swap.Start(argv, variables_of(command), secret_variables_of(target))
 
 
 def _guard(project: Project, target: Target) -> swap.Start:
-    argv = python_module("orchestrator", "serve", target.name, "--foreground", f"--set=port={target.knobs.port}")
-    return swap.Start(argv, {name: value for name, value in environment_for(project).items() if name.isupper()})
+    address = f"--set=host={target.knobs.host}", f"--set=port={target.knobs.port}"
+    argv = python_module("orchestrator", "serve", target.name, "--foreground", *address)
+    variables = {name: value for name, value in environment_for(project).items() if name.isupper()}
+    # `serve` refuses to start without a key that the entry names. One from this shell must be insisted on here.
+    return swap.Start(argv, variables, {} if target.model.api_key_env else target.engine.key_variables)
 
 
 def _warnings(target: Target) -> list[str]:
@@ -125,8 +131,8 @@ def _warnings(target: Target) -> list[str]:
     if model.system_prompt:
         where = "it is in the model's metadata" if swap.can_carry(model.system_prompt) else "it cannot be written there"
         warnings.append(f"llama-swap adds no system_prompt to requests, so clients must send it; {where}")
-    if model.api_key_env:
-        warnings.append(f"llama-swap must have {model.api_key_env} in its environment, and clients must send that key")
+    if variable := target.engine.api_key_env:
+        warnings.append(f"llama-swap must have {variable} in its environment, and clients must send that key")
     return warnings
 
 

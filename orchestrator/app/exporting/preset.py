@@ -7,6 +7,7 @@ from orchestrator.app.exporting.chosen import (
     Chosen,
     Export,
     bare_command,
+    secret_variables_of,
     variables_of,
 )
 from orchestrator.configs import preset
@@ -32,8 +33,6 @@ def write_preset(chosen: list[Chosen], export: Export) -> None:
         export.include(one)
         if target.model.system_prompt:
             export.warnings.append(f"{target.name}: a preset cannot carry its system_prompt, so clients must send it")
-        if target.model.api_key_env:
-            export.warnings.append(f"{target.name}: the router checks keys itself, so give it LLAMA_API_KEY")
     if first:
         header = [HEADER, "The router counts models, not memory, and nothing guards it. Start it with:"]
         header.append(f"  {_router(first)} --models-preset THIS_FILE --models-max 1")
@@ -45,11 +44,17 @@ def _arguments(target: Target, first: Target | None) -> list[str]:
     if not isinstance(target.engine, preset.ENGINE) or spec.container_image:
         raise unusable("a preset is for a llama-server outside a container", "Use --to llama-swap.")
     if first and _router(first) != _router(target):
-        raise unusable(f"its engine or its env is not that of {first.name}", "Name it in an export of its own.")
+        raise unusable(
+            f"its engine, env, key or allowed_origins is not that of {first.name}", "Name it in an export of its own."
+        )
     return target.engine.from_anywhere(bare_command(target).argv[1:])
 
 
 def _router(target: Target) -> str:
+    """Return the start of the router's command. The router is what checks keys and origins."""
     command = bare_command(target)
-    variables = (f"{name}={shlex.quote(value)}" for name, value in variables_of(command).items())
-    return printable(" ".join([*variables, shlex.quote(command.argv[0])])).replace("\n", " ")
+    words = [f"{name}={shlex.quote(value)}" for name, value in variables_of(command).items()]
+    # With :? a shell refuses to start it if the variable is not set.
+    words += [f'{name}="${{{holder}:?}}"' for name, holder in secret_variables_of(target).items()]
+    words.append(shlex.join([command.argv[0], *preset.router_flags(command.argv[1:])]))
+    return printable(" ".join(words)).replace("\n", " ")

@@ -26,9 +26,6 @@ def require_writable(project: Project, control: Target, variant: Entrant) -> Non
 def apply(project: Project, contest: Contest, winner: Entrant) -> str | None:
     """Returns why nothing was written, if that is so. The gate is the one that the entry would have."""
     target, loader = cast(Target, winner.target), contest.loader
-    found = winner.against(contest.control, contest.goal)
-    if found and found.may_hide_a_loss:
-        return f"Nothing was written, since {winner.label} may be worse."
     if winner.other_changes and contest.may_cost_any_kl(winner):
         return "Nothing was written: with no gate.max_kl, the cost of other weights could hide a fault in the flags."
     loader.progress.note(f"Load {len(contest.loads) + 1}: {winner.label}, for the full gate")
@@ -37,7 +34,7 @@ def apply(project: Project, contest: Contest, winner: Entrant) -> str | None:
     if gated.problem:
         return f"Nothing was written, since {winner.label} failed the full gate."
     before = project.registry
-    project.registry = _write(project, cast(Target, contest.control.target), winner, save=True)
+    project.adopt(_write(project, cast(Target, contest.control.target), winner, save=True))
     entry = project.target(target.name).model
     loader.run.update(changed_the_entry=True, portable={entry.name: portable_configuration_of(entry)})
     if not loader.run.plan.overrides:

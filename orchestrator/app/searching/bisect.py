@@ -163,7 +163,7 @@ class _Search:
             pin=source.pin if source else None,
             kl=loads[0].kl if loads else None,
             figure=round(typical(figures), 3) if figures else None,
-            command=launch.argv if launch else target.command(target.known_weights()).argv,
+            command=launch.argv if launch else target.command(target.known_weights()).without_secrets().argv,
             folder=loads[0].folder.path if loads else None,
         )
 

@@ -18,7 +18,7 @@ from orchestrator.registry.schema import GateSettings
 
 _ANY_KL = 10.0  # the most that gate.max_kl can be
 _SAME_WEIGHTS_SLACK = 1.5
-_RANKS = {"worse": 0, "level": 1, "better": 2}
+_RANKS = {"worse": 0, "inconclusive": 1, "level": 2, "better": 3}
 
 
 @dataclass
@@ -87,7 +87,7 @@ class Contest:
                     break
         leader = self._leader([one for one in candidates if self._is_confirmed(one)])
         found = leader and leader.against(self.control, self.goal)
-        return leader if found and found.verdict != "worse" else None
+        return leader if found and found.verdict in ("better", "level") else None
 
     def _is_confirmed(self, variant: Entrant) -> bool:
         return len(variant.loads) > 1 or not self.repeats_loads

@@ -18,7 +18,6 @@ from orchestrator.registry.overrides import Overrides, dotted, overridden
 from orchestrator.registry.schema import ModelSettings
 from orchestrator.runs.records import fingerprint
 
-_TOO_NOISY = 0.15
 _NAME_LENGTH = 60
 
 
@@ -117,7 +116,7 @@ def variant_of(entrant: Entrant, control: Entrant, goal: Goal) -> Variant:
         side = side_of(entrant, goal, [])
         return Variant(**asdict(side), verdict="no_fit" if lacks_room else "broken", reason=entrant.problem)
     warnings = []
-    if found.verdict == "level" and found.noise > _TOO_NOISY:
+    if found.verdict == "inconclusive":
         warnings.append(f"this box was too noisy to show a difference under {found.noise:.0%}")
     for other in (Goal.DECODE, Goal.PREFILL, Goal.MEMORY):
         cost = entrant.against(control, other)

@@ -10,11 +10,10 @@ from orchestrator.app.session import Session
 from orchestrator.app.steps.step import Step
 from orchestrator.endpoint.facts import read_facts
 from orchestrator.errors import BadInput
-from orchestrator.measure.fidelity.baseline import MOST_BYTES, write_baseline
+from orchestrator.measure.fidelity.baseline import baseline_output, write_baseline
 from orchestrator.measure.fidelity.recording import record
 from orchestrator.measure.fidelity.script import default_depth, depth_past
 from orchestrator.reports.cards.material import Contribution
-from orchestrator.textfile import read_text_file
 
 _HIGH_FLOOR = 0.01  # above it, the loss of a q4_0 cache or a Q4_K_M quant passes
 
@@ -36,9 +35,7 @@ def require_free(recording: Recording) -> None:
         raise BadInput("usage", f"{path} cannot be a baseline's file.", "Give --out a file name that ends in .json.")
     if path.exists() and not recording.overwrite:
         raise BadInput("baseline_exists", f"{path} exists.", "Add --replace to record it again, or give --out.")
-    text = read_text_file(path, "baseline", MOST_BYTES).text if path.exists() else ""
-    if text.strip() and '"recorded"' not in text:  # a damaged baseline may be replaced, so it is not parsed
-        raise BadInput("usage", f"{path} is not a baseline.", "Delete it yourself, or give another --out.")
+    baseline_output(path)
 
 
 def _run(session: Session) -> BaselineResult:

@@ -48,12 +48,11 @@ def gate(
       orchestrator gate --url http://spark:8080/v1 --model qwen --reasoning off
     """
     from orchestrator.app import measuring
+    from orchestrator.app.junit import junit_report
     from orchestrator.cli.requests import remote_from, request_from, start_from
     from orchestrator.cli.views.results import respond_with
 
     claims = {"kind": kind, "reasoning": reasoning, "reasoning_budget": reasoning_budget}
-    remote = remote_from(name, url, model, api_key_env, **claims)
-    remote = remote and remote.for_measuring(spend=spend, self_hosted=self_hosted)
     flags: dict[str, object] = {
         "corpus": corpus,
         "prompt_tokens": prompt_tokens,
@@ -66,9 +65,12 @@ def gate(
         "keep_going": keep_going,
         "request_timeout_s": timeout,
     }
-    request = request_from([name], remote, assignments, start_from(force, replace), flags)
-    with reporting() as progress:
-        result = measuring.gate(o.open_project(registry), request, progress, junit=junit)
+    with junit_report(junit, name or model or "gate") as report, reporting() as progress:
+        remote = remote_from(name, url, model, api_key_env, **claims)
+        remote = remote and remote.for_measuring(spend=spend, self_hosted=self_hosted)
+        request = request_from([name], remote, assignments, start_from(force, replace), flags)
+        result = measuring.gate(o.open_project(registry), request, progress)
+        report(result)
     return respond_with(result, as_json)
 
 

@@ -49,19 +49,15 @@ def export(
       orchestrator export --to llama-swap --output swap.yaml
       orchestrator export --to preset qwen3-8b > models.ini
     """
-    from orchestrator.app.exporting import chosen, llama_swap, preset
+    from orchestrator.app.exporting import export as exporting
     from orchestrator.cli.views.moving import show_export
 
-    project, done = o.open_project(registry), chosen.Export(format=to)
+    project = o.open_project(registry)
     planned = o.planned_box(project, box, memory, gpu, host_memory)
-    entries = chosen.choose(project, names or [], everything, done)
-    if to == "preset":
-        preset.write_preset(entries, done)
-    else:
-        with reporting() as progress:
-            llama_swap.write_llama_swap(project, entries, done, progress, box=planned, guard=guard)
-    if output and done.text:
-        chosen.save(done.text, output)
+    with reporting() as progress:
+        done = exporting.export(
+            project, to, names or [], progress, everything=everything, path=output, box=planned, guard=guard
+        )
 
     def draw() -> None:
         if not output:
@@ -69,4 +65,4 @@ def export(
             sys.stdout.flush()
         show_export(done, output)
 
-    return respond(as_json, done, draw, int(not done.exported))
+    return respond(as_json, done, draw, int(not done.passed))

@@ -1,5 +1,6 @@
 """runs and prune."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -35,6 +36,9 @@ def runs(
 def prune(
     yes: Annotated[bool, typer.Option("--yes", help="Remove what is listed as spare.")] = False,
     days: Annotated[int, typer.Option("--keep-days", metavar="N", min=0, help="Runs younger than this stay.")] = 30,
+    forget: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="A registry that is gone for good; repeatable.")
+    ] = None,
     registry: o.RegistryPath = None,
     as_json: o.Json = False,
 ) -> int:
@@ -42,5 +46,7 @@ def prune(
     from orchestrator.app.disk import prune as pruning
     from orchestrator.cli.views.records import show_pruned
 
+    for path in forget or []:
+        pruning.forget(path)
     found = pruning.prune(o.find_project(registry), remove=yes, days=days)
     return respond(as_json, found, lambda: show_pruned(found))

@@ -10,6 +10,7 @@ from orchestrator.cli import options as o
 from orchestrator.cli.output import respond, say
 from orchestrator.cli.progress import reporting
 from orchestrator.errors import Failure
+from orchestrator.secrets import safe_to_show
 from orchestrator.textfile import printable
 
 
@@ -52,7 +53,7 @@ def serve(
 
 def status(
     names: o.Names = None,
-    check: Annotated[bool, typer.Option("--check", help="Ask for a token; exit 3 if a server is down.")] = False,
+    check: Annotated[bool, typer.Option("--check", help="Ask for a token; exit 3 unless one comes.")] = False,
     everywhere: Annotated[bool, typer.Option("--all", help="Check other projects' servers too.")] = False,
     registry: o.RegistryPath = None,
     as_json: o.Json = False,
@@ -67,7 +68,9 @@ def status(
     from orchestrator.cli.views.status import show_status
 
     found = statuses.status(o.find_project(registry), names or [], check=check, everywhere=everywhere)
-    return respond(as_json, found, lambda: show_status(found), Failure.exit_code if check and not found.is_well else 0)
+    return respond(
+        as_json, found, lambda: show_status(found, check), Failure.exit_code if check and not found.is_well else 0
+    )
 
 
 def stop(
@@ -106,7 +109,7 @@ def log(
     if follow:
         stream = sys.stderr if as_json else sys.stdout
         for text in servers.follow_log(project, target):
-            print(printable(text.replace("\r\n", "\n")), end="", file=stream, flush=True)
+            print(printable(safe_to_show(text.replace("\r\n", "\n"))), end="", file=stream, flush=True)
     path, facts = servers.explain_log(project, target)
     return respond(as_json, to_plain(facts) | {"log": path}, lambda: show_log(facts, path))
 
@@ -117,7 +120,10 @@ def unit(name: o.Name, assignments: o.Set = None, registry: o.RegistryPath = Non
     \b
       orchestrator unit qwen3-8b | sudo tee /etc/systemd/system/qwen3-8b.service
     """
+    from orchestrator.app.environment import left_behind_warnings
     from orchestrator.app.unit import unit_text
 
     text = unit_text(o.open_project(registry), name, assignments or [])
+    for warning in left_behind_warnings():
+        say(("warning: ", "bold yellow"), warning, stderr=True)
     return respond(as_json, {"unit": text}, lambda: typer.echo(text, nl=False))

@@ -47,20 +47,18 @@ def smoke(
       orchestrator smoke --resume
     """
     from orchestrator.app import smoke as smoking
+    from orchestrator.app.junit import junit_report
     from orchestrator.cli.requests import grid_from, request_from, start_from
     from orchestrator.cli.views import launch, results
     from orchestrator.measure.bench.grid import PRESETS
 
-    project = o.open_project(registry)
     if carry_on:
         sys.stdin.read()
-        with reporting() as progress:
-            result = smoking.carry_on(project, carry_on, progress, junit)
+        with junit_report(junit, "smoke") as report, reporting() as progress:
+            result = smoking.carry_on(o.open_project(registry), carry_on, progress)
+            report(result)
         return results.respond_with_smoke(result, as_json)
 
-    grid = grid_from(preset, lengths, contents, streams, repeats=repeats, output_tokens=output_tokens)
-    if bench and not grid:
-        grid = PRESETS["quick"]
     flags = {
         "corpus": corpus,
         "prompt_tokens": prompt_tokens,
@@ -68,14 +66,20 @@ def smoke(
         "require": require,
         "keep_going": keep_going,
     }
-    start = start_from(force, replace, health_timeout)
-    request = request_from(names or [], None, assignments, start, flags, ignore_gate)
-    plan = smoking.plan_smoke(project, request, full=full, grid=grid, resume=resume)
-    if dry_run:
-        return launch.respond_with_dry_run(smoking.dry_run(project, plan, resume=resume), as_json)
-    with reporting() as progress:
-        if detach:
-            detached = smoking.detach(project, plan, progress, resume=resume, junit=junit)
-            return launch.respond_with_detached(detached, as_json)
-        result = smoking.smoke(project, plan, progress, resume=resume, junit=junit)
+    with junit_report(None if dry_run else junit, "smoke") as report:
+        project = o.open_project(registry)
+        grid = grid_from(preset, lengths, contents, streams, repeats=repeats, output_tokens=output_tokens)
+        if bench and not grid:
+            grid = PRESETS["quick"]
+        start = start_from(force, replace, health_timeout)
+        request = request_from(names or [], None, assignments, start, flags, ignore_gate)
+        plan = smoking.plan_smoke(project, request, full=full, grid=grid, resume=resume)
+        if dry_run:
+            return launch.respond_with_dry_run(smoking.dry_run(project, plan, resume=resume), as_json)
+        with reporting() as progress:
+            if detach:
+                detached = smoking.detach(project, plan, progress, resume=resume, junit=junit)
+                return launch.respond_with_detached(detached, as_json)
+            result = smoking.smoke(project, plan, progress, resume=resume)
+        report(result)
     return results.respond_with_smoke(result, as_json)

@@ -22,7 +22,7 @@ def preview_json(found: Preview) -> dict[str, object]:
     return {
         "name": target.name,
         "argv": command.argv,
-        "env": command.recorded_environment(),
+        "env": command.engine_env,
         "reasoning": target.knobs.reasoning,
         "port": target.knobs.port,
         "engine": target.model.engine_spec.name,
@@ -37,8 +37,7 @@ def preview_json(found: Preview) -> dict[str, object]:
 
 def show_command(found: Preview) -> None:
     """Print the command to stdout and its notes to stderr, so that it can be piped to a shell."""
-    recorded = found.command.recorded_environment()
-    variables = [f"{name}={shlex.quote(recorded[name])}" for name in found.command.env]
+    variables = [f"{name}={shlex.quote(value)}" for name, value in found.command.env.items()]
     say(" ".join([*variables, shlex.join(found.command.argv)]))
     ranks = [f"Another rank starts on {rank.node} over ssh." for rank in found.command.remote_ranks]
     for note in found.notes + ranks:

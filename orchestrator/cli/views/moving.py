@@ -65,7 +65,9 @@ def show_export(done: "Export", output: Path | None) -> None:
         say((f"Marked NOT GATED: {', '.join(done.not_gated)}.", "yellow"), stderr=True)
     if done.exported:
         say(f"Exported {', '.join(done.exported)}{f' to {output}' if output else ''}.", stderr=True)
-    else:
-        say("Nothing was exported. `orchestrator smoke NAME` gates a model, and --all takes the rest.", stderr=True)
-        if output and output.exists():
-            say((f"Warning: {output} is left as it was, and may be out of date.", "yellow"), stderr=True)
+    if done.missing:
+        say((f"Could not export {', '.join(done.missing)}.", "red"), stderr=True)
+    if not done.passed:
+        say("`orchestrator smoke NAME` gates a model, and --all exports those that have not passed.", stderr=True)
+    if output and not done.passed:
+        say(f"{output} is left as it was." if output.exists() else "Nothing was written.", stderr=True)

@@ -1,5 +1,7 @@
 """Servers and runs, as they stand now."""
 
+from msgspec import UNSET
+
 from orchestrator.app.plan import Verb
 from orchestrator.app.status import RunStatus, ServerStatus, Status
 from orchestrator.cli.output import say, show_overrides, table, verdict
@@ -12,7 +14,7 @@ def show_served(server: ServerStatus) -> None:
     say(f"Log: {server.log}\nStop it with: orchestrator stop {server.name}")
 
 
-def show_status(found: Status) -> None:
+def show_status(found: Status, check: bool) -> None:
     rows = []
     for server in found.servers:
         state = verdict("fail" if server.problem else server.state)
@@ -21,6 +23,8 @@ def show_status(found: Status) -> None:
         table(("Model", "State", "URL", "KV", "Headroom"), rows)
     elif not found.missing:
         say("Nothing is being served.")
+    if check and rows and not any(server.problem is not UNSET for server in found.servers):
+        say(("None of these is this project's, so none was checked. --all checks them.", "red"))
     for server in found.servers:
         show_overrides(server.set, f": {server.name}")
         if not server.own:
@@ -28,7 +32,7 @@ def show_status(found: Status) -> None:
         if server.changed:
             say((f"{server.name} is not what its entry now is: {'; '.join(server.changed)}.", "yellow"))
         if server.problem:
-            say((f"{server.name} produces nothing: {server.problem}", "red"))
+            say((f"{server.name} failed the check: {server.problem}", "red"))
     for name in found.missing:
         say((f"{name} is not being served.", "red"))
     for ended in found.ended:

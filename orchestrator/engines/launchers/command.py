@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from orchestrator import settings
+from orchestrator.secrets import variables_without_secrets, words_without_secrets
 
 
 class Rank(Struct, frozen=True):
@@ -15,6 +17,7 @@ class Rank(Struct, frozen=True):
     arguments: list[str]
     env: dict[str, str]
     passed_on: tuple[str, ...] = ()  # variables that get their values only at the launch
+    reads: tuple[Path, ...] = ()  # what its container must be given, beside what every rank reads
 
 
 class Invocation(Struct, frozen=True, kw_only=True):
@@ -45,6 +48,9 @@ class RemoteRank(Struct, frozen=True):
     node: str
     argv: list[str]
 
+    def without_secrets(self) -> "RemoteRank":
+        return RemoteRank(self.node, words_without_secrets(self.argv))
+
 
 class Command(Struct, frozen=True, kw_only=True):
     """What the supervisor runs."""
@@ -62,6 +68,12 @@ class Command(Struct, frozen=True, kw_only=True):
         keys = {name: settings.api_key(ours) or "" for name, ours in self.invocation.key_variables.items()}
         return inherited | self.env | keys
 
-    def recorded_environment(self) -> dict[str, str]:
-        variables = self.engine_env.items()
-        return {name: "[hidden]" if settings.is_secret(name, value) else value for name, value in variables}
+    def without_secrets(self) -> "Command":
+        """Return the command as it may be shown."""
+        return replace(
+            self,
+            argv=words_without_secrets(self.argv),
+            env=variables_without_secrets(self.env),
+            engine_env=variables_without_secrets(self.engine_env),
+            remote_ranks=[rank.without_secrets() for rank in self.remote_ranks],
+        )

@@ -9,7 +9,7 @@ from orchestrator.engines.launchers.container_mounts import mount_flags
 from orchestrator.engines.pins.container_args import flags_in
 from orchestrator.host import containers, tools
 from orchestrator.host.images import Image
-from orchestrator.settings import is_secret
+from orchestrator.secrets import is_secret
 
 # Of the shell's variables a container gets only these, as the fit goes by them. Others hold the host's paths.
 _CHOOSE_DEVICES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GGML_VK_VISIBLE_DEVICES")
@@ -32,7 +32,7 @@ def run_argv(image: Image, start: Sequence[str], invocation: Invocation, rank: R
         # The client inherits only a secret: a PATH or a HOME that is meant for the engine would misdirect it.
         options += ["--env", name if is_secret(name, value) else f"{name}={value}"]
     options += [word for name in rank.passed_on for word in ("--env", name)]
-    return _argv(image, [*options, *mount_flags(image, invocation)], [*start, *rank.arguments])
+    return _argv(image, [*options, *mount_flags(image, invocation, rank)], [*start, *rank.arguments])
 
 
 def bare_argv(image: Image, process: Sequence[str]) -> list[str]:

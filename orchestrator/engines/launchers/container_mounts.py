@@ -3,15 +3,15 @@
 import posixpath
 from pathlib import Path
 
-from orchestrator.engines.launchers.command import Invocation
+from orchestrator.engines.launchers.command import Invocation, Rank
 from orchestrator.engines.pins.container_args import flags_in
 from orchestrator.errors import BadInput
 from orchestrator.host.images import Image
 
 
-def mount_flags(image: Image, invocation: Invocation) -> list[str]:
+def mount_flags(image: Image, invocation: Invocation, rank: Rank) -> list[str]:
     """The user's come last, and replace any of ours in the same place."""
-    sources = {posixpath.normpath(path.as_posix()): path for path in invocation.reads}
+    sources = {posixpath.normpath(path.as_posix()): path for path in (*invocation.reads, *rank.reads)}
     sources |= {_place_of(path, image, invocation): path for path in invocation.named_files}
     ours = {place: _read_only(path, place) for place, path in sources.items()}
     if image.id and image.home:

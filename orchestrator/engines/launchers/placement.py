@@ -11,7 +11,7 @@ from orchestrator.engines.pins.store import Installation
 from orchestrator.host import tools
 from orchestrator.host.images import Image
 from orchestrator.registry.schema import Model
-from orchestrator.settings import is_secret
+from orchestrator.secrets import is_secret
 
 _ENGINE_VARIABLES = ("GGML_", "CUDA_", "HIP_", "VLLM_", "NCCL_", "OMP_")
 

@@ -1,7 +1,14 @@
 """A llama-server command line as registry keys: the reverse of `argv`."""
 
 from orchestrator.engines.command_line import CommandLine, unusable
-from orchestrator.engines.llama_cpp.argv import PLAIN_FLAGS, SAMPLING_FLAGS, SPECULATION_TYPES, switch
+from orchestrator.engines.llama_cpp.argv import (
+    LOCAL_PAGES,
+    ORIGINS,
+    PLAIN_FLAGS,
+    SAMPLING_FLAGS,
+    SPECULATION_TYPES,
+    switch,
+)
 from orchestrator.engines.llama_cpp.named_files import with_whole_paths
 from orchestrator.engines.llama_cpp.settings import words_of
 from orchestrator.registry.schema import AUTO
@@ -42,7 +49,13 @@ def adopt(line: CommandLine) -> None:
     _speculation(line)
     if "ctx_size" not in line.keys and "--fit" not in line.flags and "LLAMA_ARG_CTX_SIZE" not in line.env:
         line.notes.append("it sets no context, and here nothing shrinks the model's own to fit: set ctx_size")
-    for flag, ours in {"--jinja": "--jinja", "--fit": "off", "-lv": "4", "--alias": line.name}.items():
+    for flag, ours in {
+        "--jinja": "--jinja",
+        "--fit": "off",
+        "-lv": "4",
+        "--alias": line.name,
+        ORIGINS: LOCAL_PAGES,
+    }.items():
         line.drop_if(flag, ours)
     line.flags = with_whole_paths(line.flags, line.place_of)
 

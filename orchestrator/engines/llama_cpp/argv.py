@@ -1,6 +1,7 @@
 """A registry entry, spelled as one build of llama-server wants it."""
 
 from orchestrator.engines.flags import (
+    HUB_TOKEN,
     Flags,
     pairs,
     require_nothink_is_off,
@@ -16,6 +17,7 @@ from orchestrator.weights.files import Bundle
 
 ALL_LAYERS = 999
 KWARGS = "--chat-template-kwargs"
+ORIGINS, LOCAL_PAGES = "--cors-origins", "localhost"
 SPECULATION_TYPES = {
     "draft": "draft-simple",
     "mtp": "draft-mtp",
@@ -44,6 +46,7 @@ KEYS = {  # see `Engine.keys`
     **{f"sampling.{key}": flag for key, flag in SAMPLING_FLAGS.items()},
     **dict.fromkeys(("repo", "file", "quant"), "-m"),
     **{key: f"--{key}" for key in ("mmproj", "host", "port", "rpc")},
+    "allowed_origins": ORIGINS,
     "mmap": "--load-mode",
     "reasoning": "",  # see `Model.reasoning_beats_args`
     "reasoning_budget": "--reasoning-budget",
@@ -168,6 +171,8 @@ def server_flags(model: Model, bundle: Bundle | None, build: Build) -> Flags:
         words += ["--fit", "off"]
     if build.takes("--no-log-timestamps"):  # it came with the change that hid the sizes below level 4
         words += ["-lv", 4]
+    if build.takes(ORIGINS) and (model.allowed_origins or "LLAMA_ARG_CORS_ORIGINS" not in model.env):
+        words += [ORIGINS, ",".join(model.allowed_origins) or LOCAL_PAGES]  # left alone, it lets every page in
     final = Flags(words, canonical, model.label).then(*extra.words)
     if kwargs:
         final = final.with_json(KWARGS, kwargs | extra.json(KWARGS))
@@ -176,7 +181,7 @@ def server_flags(model: Model, bundle: Bundle | None, build: Build) -> Flags:
 
 
 def _extra_flags(model: Model) -> Flags:
-    extra = user_flags(model, canonical)
+    extra = user_flags(model, canonical).without(HUB_TOKEN)
     if not model.reasoning_beats_args:
         return extra
     if model.reasoning == "off" or extra.get("--reasoning-budget") == "0":

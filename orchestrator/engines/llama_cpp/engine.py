@@ -1,13 +1,12 @@
 """llama.cpp, as the rest of the package sees an engine."""
 
-import re
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from orchestrator.engines.base import NO_CARDS, Engine
 from orchestrator.engines.chosen_cards import as_it_sees
-from orchestrator.engines.flags import Flags, paths_of, user_flags, wanted_draft, wanted_weights
+from orchestrator.engines.flags import Flags, hub_token_variable, paths_of, user_flags, wanted_draft, wanted_weights
 from orchestrator.engines.knobs import Knobs
 from orchestrator.engines.launchers.command import Invocation, Rank
 from orchestrator.engines.llama_cpp import (
@@ -33,6 +32,7 @@ from orchestrator.host.box import Box
 from orchestrator.host.memory import HOST, Gpu
 from orchestrator.progress import Progress
 from orchestrator.registry.schema import AUTO
+from orchestrator.secrets import is_secret
 from orchestrator.weights.convert import convert, converted
 from orchestrator.weights.files import Bundle, Weights
 from orchestrator.weights.locate import AskHub, Wanted, locate, projector_of
@@ -54,6 +54,8 @@ class LlamaCpp(Engine):
     flag_words = argv.FLAG_WORDS
     work_line = r"\| prompt processing|\| n_decoded =| eval time ="
     key_variable = "LLAMA_API_KEY"
+    other_key_variables = ("LLAMA_ARG_API_KEY_FILE",)
+    computing_routes = ("/v1/chat/completions", "/completion")
     no_sizes_hint = "Builds since May 2026 print sizes only with -lv 4."
 
     canonical = staticmethod(argv.canonical)
@@ -147,29 +149,42 @@ class LlamaCpp(Engine):
         model, flags = self.model, self._flags(bundle, installation)
         strays = install.stray_variables()
         warnings = []
-        if ignored := [name for name in strays if name != model.api_key_env]:
+        if ignored := [name for name in strays if name != self.api_key_env]:
             warnings.append(f"ignoring {', '.join(ignored)}: put such settings in the registry")
         if "--rpc" in flags:
             warnings.append("llama.cpp's RPC protocol has no authentication: use it only on a private link")
-        tuning = flags.tuning("-m", "--alias", "-lv")
+        if model.allowed_origins and argv.ORIGINS not in flags:
+            warnings.append(
+                "this build is too old for allowed_origins: every web page can read it, unless it has a key"
+            )
+        elif len(model.allowed_origins) > 1:
+            warnings.append("llama.cpp 0.7.0 sends several allowed_origins in a form that browsers refuse: name one")
+        tuning = flags.tuning("-m", "--alias", "-lv", argv.ORIGINS)
         for path in implied.config_files(model, installation):
             settings = implied.read_config(path)
             warnings.append(f"the engine also reads {path}, which sets {', '.join(settings) or 'nothing'}")
-            public = {key: value for key, value in settings.items() if not re.search("key|token", key.lower())}
+            public = {key: value for key, value in settings.items() if not is_secret(key, value)}
             tuning |= {f"config.ini {key}": f"config.ini: {key} = {value}" for key, value in public.items()}
-        key_variables = {self.key_variable: model.api_key_env} if model.api_key_env else {}
+        variables = install.own_variables(model) | hub_token_variable(model, argv.canonical)
         return Invocation(
             server=install.SERVER,
-            ranks=[Rank(flags.words, install.own_variables(model), tuple(key_variables))],
+            ranks=[Rank(flags.words, variables, tuple(self.key_variables))],
             folder=model.folder,
             reads=paths_of(*bundle.parts) if bundle else [],
             named_files=self.named_files(),
             caches=_CACHES,
             tuning=tuning,
             unset=strays,
-            key_variables=key_variables,
+            key_variables=self.key_variables,
             warnings=warnings,
         )
+
+    def flags_open_to_any_page(self, installation: Installation | None) -> list[str]:
+        flags = self._flags_in_force(None, installation)
+        origins = flags.get(argv.ORIGINS)
+        if install.build_of(installation).takes(argv.ORIGINS) and "*" not in (origins or "*").split(","):
+            return []
+        return sorted(name for name in implied.REACH_FILES_OR_TOOLS if name in flags)
 
     def check_flags(self, installation: Installation) -> None:
         preflight.check_flags(self.model, self._flags(None, installation), self.named_files(), installation)

@@ -14,14 +14,26 @@ from orchestrator.engines.pins.store import Installation
 from orchestrator.registry.schema import Model
 
 _VARIABLE = "LLAMA_ARG_"
-# The flags that bear on memory or on what the gate expects. The engine reads the others by itself.
+# With these a request can read or write files, run commands, or make the server fetch other addresses.
+_REACH_WITH_VALUE = {
+    "--tools",
+    "--mcp-servers-config",
+    "--mcp-servers-json",
+    "--path",
+    "--media-path",
+    "--slot-save-path",
+}
+_REACH_SWITCHES = {"--agent", "-ag", "--ui-mcp-proxy", "--webui-mcp-proxy"}
+REACH_FILES_OR_TOOLS = _REACH_WITH_VALUE | _REACH_SWITCHES
+# The flags that bear on memory, on access or on what the gate expects. The engine reads the others by itself.
 _WITH_VALUE = {
     *("-c", "-np", "-b", "-ub", "-ctk", "-ctv", "-fa", "--cache-ram", "--ctx-checkpoints", "--rpc", "--spec-type"),
     *("-ngl", "-ncmoe", "-ot", "-dev", "-sm", "-ts", "-mg", "--mmproj", "--mmproj-url", "--hf-repo", "--model-url"),
     *("-md", "-ngld", "-ncmoed", "-otd", "-devd", "-ctkd", "-ctvd", "--spec-draft-n-max", "--hf-repo-draft"),
     *("--lora", "--lora-scaled", "--control-vector", "--control-vector-scaled"),
+    *("--cors-origins", *_REACH_WITH_VALUE),
 }
-_SWITCHES = {"-cmoe", "-cmoed", "--swa-full", "-kvu", "-nkvo", "--no-mmproj-offload"}
+_SWITCHES = {"-cmoe", "-cmoed", "--swa-full", "-kvu", "-nkvo", "--no-mmproj-offload", *_REACH_SWITCHES}
 
 
 def implied_words(model: Model, installation: Installation | None) -> list[str]:

@@ -77,7 +77,13 @@ class Sizer(Struct, frozen=True):
             beside.append(self._mtp_head(header, main))
         main = replace(main, unknowns=unknowns, unsized_mib=sum(unsized.values()), notes=notes)
         main = replace(main, floor_mib=self.model.memory_floor_mib, prompt_cache_mib=self._prompt_cache_mib())
-        return main.placed(main.places, *beside)
+        return replace(main, shortfall=self._missed_gpu(main)).placed(main.places, *beside)
+
+    def _missed_gpu(self, main: Sizing) -> str | None:
+        wants_a_gpu = gpu_layers_of(self.flags) and self.flags.get("-dev") != "none" and "--rpc" not in self.flags
+        if wants_a_gpu and main.method == "engine" and not (main.card_mib or self.box.planned):
+            return "asks for GPU layers, and its engine finds no GPU to put them on"
+        return None
 
     def _one_model(self, weights: Weights, flags: Flags, role: str) -> Sizing:
         header, model, installation = header_of(weights), self.model, self.installation
@@ -159,8 +165,6 @@ class Sizer(Struct, frozen=True):
         return DEFAULT_PROMPT_CACHE_MIB if cap is None or cap < 0 else cap
 
     def _notes(self, header: Header, main: Sizing) -> Iterator[str]:
-        if main.method == "engine" and gpu_layers_of(self.flags) and not (main.card_mib or "--rpc" in self.flags):
-            yield "GPU layers are asked for, and the engine would use no GPU"
         if switch(self.flags.get("--fit")) == "on":
             yield "with --fit on the engine may shrink the load: this is the size before it does"
         layout, native = layout_of(self.flags, header), header.get("context_length")

@@ -9,6 +9,7 @@ from orchestrator.engines.pins.store import Install, Installation, Recipe
 from orchestrator.errors import BadInput, Failure
 from orchestrator.host.tools import executable
 from orchestrator.runs.records import fingerprint
+from orchestrator.secrets import with_bare_urls
 from orchestrator.textfile import write_atomically
 
 
@@ -20,7 +21,9 @@ def recipe(urls: Sequence[str], sha256: Sequence[str] | None) -> Recipe:
         pins = [_fetch(install, url, expected, install.folder / "files")]
         server = next(install.folder.rglob(executable(install.folder, "llama-server").name), None)
         if server is None:
-            raise Failure("install_failed", f"{url} holds no llama-server.", "Choose this platform's archive.")
+            raise Failure(
+                "install_failed", f"{with_bare_urls(url)} holds no llama-server.", "Choose this platform's archive."
+            )
         for index, (url, expected) in enumerate(others):
             unpacked = install.folder / f"files-{index}"
             pins.append(_fetch(install, url, expected, unpacked))
@@ -51,12 +54,12 @@ def _fetch(install: Install, url: str, sha256: str | None, folder: Path) -> str:
     first_seen = settings.cache_dir() / "archive-hashes" / fingerprint(url)
     if not sha256 and first_seen.exists():
         sha256 = first_seen.read_text().strip()
-    archive = install.folder / url.rpartition("/")[2].partition("?")[0]
+    archive = install.folder / with_bare_urls(url).rpartition("/")[2]
     try:
         digest = download(url, archive, install.progress, sha256=sha256)
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        said = str(error).partition("\n")[0]
-        raise Failure("install_failed", f"Cannot download {url}.", "Check the address.", said=said) from None
+        message, said = f"Cannot download {with_bare_urls(url)}", with_bare_urls(str(error).partition("\n")[0])
+        raise Failure("install_failed", f"{message}.", "Check the address.", said=said) from None
     _unpack(archive, folder)
     archive.unlink()
     if not sha256:

@@ -7,7 +7,7 @@ from pathlib import Path
 from orchestrator.engines.flags import Flags
 from orchestrator.errors import BadInput
 from orchestrator.registry.schema import EngineSpec
-from orchestrator.settings import is_secret
+from orchestrator.secrets import is_secret
 
 _SPELLINGS = {"-e": "--env", "-v": "--volume", "--net": "--network", "-w": "--workdir", "-u": "--user"}
 _REFUSED = {
@@ -49,6 +49,7 @@ def require_usable(spec: EngineSpec) -> None:
             raise error("would keep its containers", "Remove --rm: each container goes when its program ends.")
         if flag.name == "--network" and flag.value != "host":
             raise error(f"asks for the network {flag.value}", "Remove it: the server listens on the host's own port.")
-    for name in filter(is_secret, variables_in(spec.container_args)):
-        hint = f'Export it in your shell, and pass only its name: "--env", "{name}".'
-        raise error(f"would put {name} on a command line", hint)
+    for name, value in variables_in(spec.container_args).items():
+        if is_secret(name, value):
+            hint = f'Export it in your shell, and pass only its name: "--env", "{name}".'
+            raise error(f"would put {name} on a command line", hint)

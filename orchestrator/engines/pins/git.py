@@ -14,6 +14,7 @@ from orchestrator.host.tools import executable
 from orchestrator.progress import Progress
 from orchestrator.registry.schema import EngineSpec
 from orchestrator.runs.records import fingerprint
+from orchestrator.secrets import with_bare_urls
 
 _COMPILER_MIB = 2048  # nvcc's appetite for each job
 _BUILD_HINT = "Read the log, and run `orchestrator doctor` to check the build tools. The next try goes on from here."
@@ -82,12 +83,20 @@ def _source(install: Install) -> Path:
     return install.folder / "source"
 
 
-def _environment() -> dict[str, str]:
-    return {**os.environ, "PATH": build_path(), "GIT_TERMINAL_PROMPT": "0"}
+def _environment(install: Install) -> dict[str, str]:
+    """Return git's variables. A login in the address travels in these, so that no process list or clone holds it."""
+    env = {**os.environ, "PATH": build_path(), "GIT_TERMINAL_PROMPT": "0"}
+    url = install.spec.git or ""
+    if url != with_bare_urls(url):
+        index = int(env.get("GIT_CONFIG_COUNT") or 0)
+        env[f"GIT_CONFIG_KEY_{index}"] = f"url.{url}.insteadOf"
+        env[f"GIT_CONFIG_VALUE_{index}"] = with_bare_urls(url)
+        env["GIT_CONFIG_COUNT"] = str(index + 1)
+    return env
 
 
 def _git(install: Install, *arguments: str) -> tools.Output:
-    return tools.capture(["git", "-C", _source(install), *arguments], _environment(), timeout_s=600)
+    return tools.capture(["git", "-C", _source(install), *arguments], _environment(install), timeout_s=600)
 
 
 def _clone(install: Install, url: str) -> None:
@@ -97,9 +106,10 @@ def _clone(install: Install, url: str) -> None:
         return
     finished.unlink(missing_ok=True)
     shutil.rmtree(source, ignore_errors=True)
+    url = with_bare_urls(url)
     # The history is needed too: llama.cpp takes its build number from the count of commits.
     clone: list[str | Path] = ["git", "clone", "--filter=blob:none", "--no-checkout", "--", url, source]
-    install.run(f"cloning {url}", clone, "Check the address and the network.", _environment())
+    install.run(f"cloning {url}", clone, "Check the address and the network.", _environment(install))
     finished.touch()
 
 
@@ -111,12 +121,12 @@ def _resolve(install: Install, name: str) -> str:
         if found.exit_code == 0:
             return found.stdout.strip()
     fetch: list[str | Path] = ["git", "-C", _source(install), "fetch", "--end-of-options", "origin", name]
-    install.run(f"fetching {name}", fetch, "Check the commit.", _environment())
+    install.run(f"fetching {name}", fetch, "Check the commit.", _environment(install))
     return _git(install, "rev-parse", "FETCH_HEAD^{commit}").stdout.strip()
 
 
 def _build(install: Install, url: str, commit: str, cmake_args: tuple[str, ...]) -> Installation:
-    source, work, env = _source(install), install.folder / "build", _environment()
+    source, work, env = _source(install), install.folder / "build", _environment(install)
     head = _resolve(install, commit)
     install.run(
         "checking out", ["git", "-C", source, "checkout", "--force", "--detach", head], "Check the commit.", env
@@ -129,7 +139,7 @@ def _build(install: Install, url: str, commit: str, cmake_args: tuple[str, ...])
         install.progress.warn(f"its RPC worker could not be built ({install.log})")
     server = next(work.rglob(executable(work, "llama-server").name), None)
     if server is None:
-        raise Failure("install_failed", f"The build of {url} made no llama-server.", _BUILD_HINT, log=install.log)
+        raise Failure("install_failed", "The build made no llama-server.", _BUILD_HINT, log=install.log)
     return Installation(f"git {url} {head}", server.parent)
 
 

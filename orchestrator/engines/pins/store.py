@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 
 from orchestrator import settings
 from orchestrator.errors import BadInput, Failure
@@ -20,6 +20,7 @@ from orchestrator.progress import Progress
 from orchestrator.registry.schema import EngineSpec
 from orchestrator.runs.locks import locked
 from orchestrator.runs.records import fingerprint, read_if_sound, read_record, write_record
+from orchestrator.secrets import with_bare_urls, without_secrets, words_without_secrets
 
 _ENGINE_FILE = re.compile(
     r"(?:lib)?(?:llama(?:-server|-fit-params|-common)?(?:-impl)?|ggml[\w-]*|mtmd|vllm)(?:\.[\w.]+)?"
@@ -36,6 +37,9 @@ class Installation(Struct, frozen=True):
     sealed: bool = False  # ours, and checked against its manifest; a user's own build can change under its pin
     image: Image | None = None  # if its programs are in one, and not in `bin_dir`
     warning: str | None = None
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "pin", with_bare_urls(self.pin))  # a pin is published, and its URL may hold a login
 
     def files(self) -> list[Path]:
         """Its programs and libraries."""
@@ -71,11 +75,11 @@ class Install:
         last = first_error = ""
         self.progress.working(label)
         with self.log.open("a", encoding="utf-8", buffering=1) as log:
-            log.write(f"$ {' '.join(map(str, argv))}\n")
+            log.write(f"$ {' '.join(words_without_secrets(map(str, argv)))}\n")
 
             def on_line(line: str) -> None:
                 nonlocal last, first_error
-                log.write(line)
+                log.write(without_secrets(line))
                 last = line.strip() or last
                 if not first_error and re.search(r"(?i)\b(?:error|fatal)\b[: ]", line):
                     first_error = last
@@ -116,7 +120,7 @@ def manifest_in(folder: Path) -> Path:
 def pin_in(folder: Path) -> str | None:
     """None for an install that never finished."""
     manifest = read_if_sound(manifest_in(folder), _Manifest)
-    return manifest.pin if manifest else None
+    return with_bare_urls(manifest.pin) if manifest else None
 
 
 def installed(spec: EngineSpec, recipe: Recipe) -> Installation | None:

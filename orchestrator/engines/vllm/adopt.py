@@ -3,7 +3,8 @@
 import os
 
 from orchestrator.engines.command_line import CommandLine, unusable
-from orchestrator.engines.vllm.argv import DEFAULT_SLOTS, KV_BYTES, METHODS, UTILISATION, human_number
+from orchestrator.engines.vllm.argv import DEFAULT_SLOTS, KV_BYTES, METHODS, ORIGINS, UTILISATION, human_number
+from orchestrator.engines.vllm.ranks import KEY_GUARD
 from orchestrator.registry.schema import AUTO
 from orchestrator.weights.naming import hub_keys
 
@@ -33,6 +34,9 @@ def adopt(line: CommandLine) -> None:
     _slots(line)
     _nodes(line)
     line.drop_if("--served-model-name", line.name)
+    line.drop_if(ORIGINS, "[]")
+    if "api_key_env" in line.keys:
+        line.drop_if("--middleware", KEY_GUARD)
     for flag in ("--enable-prompt-tokens-details", "--enable-tokenizer-info-endpoint"):
         line.drop_if(flag, flag)
 

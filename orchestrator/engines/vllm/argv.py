@@ -6,7 +6,15 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from orchestrator.engines.flags import Flags, pairs, require_nothink_is_off, thinking_in, user_flags, without_thinking
+from orchestrator.engines.flags import (
+    HUB_TOKEN,
+    Flags,
+    pairs,
+    require_nothink_is_off,
+    thinking_in,
+    user_flags,
+    without_thinking,
+)
 from orchestrator.engines.knobs import Knobs, budget_in_force
 from orchestrator.engines.sizing import Allowance
 from orchestrator.errors import BadInput
@@ -15,6 +23,7 @@ from orchestrator.units import MIB
 from orchestrator.weights.files import Bundle
 
 KWARGS = "--default-chat-template-kwargs"
+ORIGINS = "--allowed-origins"
 KV_BYTES, UTILISATION = "--kv-cache-memory-bytes", "--gpu-memory-utilization"
 METHODS = {"draft": "draft_model", "mtp": "mtp", "dspark": "dspark", "eagle3": "eagle3", "ngram": "ngram"}
 DEFAULT_SLOTS = 4  # vLLM's own 256 would plan a cache that no box holds
@@ -24,6 +33,7 @@ _SAMPLING = {"temp": "temperature", "top_p": "top_p", "top_k": "top_k", "min_p":
 _PLAIN_FLAGS = {"host": "--host", "port": "--port", "batch_size": "--max-num-batched-tokens"}
 KEYS = {  # see `Engine.keys`
     **_PLAIN_FLAGS,
+    "allowed_origins": ORIGINS,
     "ctx_size": "--max-model-len",
     "n_parallel": "--max-num-seqs",
     "chat_template_file": "--chat-template",
@@ -65,13 +75,14 @@ _CANONICAL = {
     "-cc": "--compilation-config",
     "-ac": "--attention-config",
     "-q": "--quantization",
+    **dict.fromkeys(("--ho", "--hos"), "--host"),
     "--device-memory-utilization": "--gpu-memory-utilization",
     "--no-enable-prefix-caching": "--enable-prefix-caching",
 }
-# vLLM takes the start of any flag for the whole. These are the ones that the fit reads.
+# vLLM takes the start of any flag for the whole. These are the ones that we read.
 _ABBREVIATED = (
     *(KV_BYTES, UTILISATION, "--kv-cache-dtype", "--max-model-len", "--max-num-seqs", "--max-num-batched-tokens"),
-    *("--tensor-parallel-size", "--pipeline-parallel-size"),
+    *("--tensor-parallel-size", "--pipeline-parallel-size", "--api-key", HUB_TOKEN),
 )
 INSTEAD_OF = {
     "quant": "Name a repository that is already quantised for vLLM.",
@@ -121,12 +132,13 @@ def utilisation_of(flags: Flags) -> float | None:
 
 
 def serve_flags(model: Model, bundle: Bundle | None = None) -> Flags:
-    extra = user_flags(model, canonical)
+    extra = user_flags(model, canonical).without(HUB_TOKEN)
     sampling = {name: getattr(model.sampling, key) for key, name in _SAMPLING.items()}
     sampling = {name: value for name, value in sampling.items() if value is not None}
     values: dict[str, object] = {
         "--served-model-name": model.name,
         **{flag: getattr(model, key) for key, flag in _PLAIN_FLAGS.items()},
+        ORIGINS: json.dumps(model.allowed_origins),  # older releases let every page in
         "--max-model-len": model.ctx_size or None,
         "--max-num-seqs": model.slots if model.n_parallel else DEFAULT_SLOTS,
         "--kv-cache-dtype": _kv_type(model),

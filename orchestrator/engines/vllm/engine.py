@@ -8,14 +8,20 @@ from msgspec.structs import replace
 
 from orchestrator.engines.base import NO_CARDS, Engine
 from orchestrator.engines.chosen_cards import as_it_sees
-from orchestrator.engines.flags import paths_of, require_speculation_method, wanted_draft, wanted_weights
+from orchestrator.engines.flags import (
+    hub_token_variable,
+    paths_of,
+    require_speculation_method,
+    wanted_draft,
+    wanted_weights,
+)
 from orchestrator.engines.knobs import Knobs
 from orchestrator.engines.launchers.command import Invocation
 from orchestrator.engines.pins.store import Installation
 from orchestrator.engines.sizing import Allowance, Sizing
 from orchestrator.engines.tuning import SPEED, Tunable, cache_of, speculation
 from orchestrator.engines.vllm import adopt, argv, install, log, nodes, sizing
-from orchestrator.engines.vllm.ranks import ranks_of
+from orchestrator.engines.vllm.ranks import ranks_of, with_key_guard
 from orchestrator.errors import BadInput
 from orchestrator.host.box import Box, this_box
 from orchestrator.progress import Progress
@@ -24,7 +30,7 @@ from orchestrator.weights.locate import AskHub, Wanted, locate
 from orchestrator.weights.store import fetch_missing
 
 _CACHES = (".cache/vllm", ".cache/flashinfer", ".triton", ".nv")
-_NAME_NO_FILE = ("--served-model-name", "--download-dir", "--allowed-local-media-path")
+_NAME_NO_FILE = ("--served-model-name", "--download-dir", "--allowed-local-media-path", argv.ORIGINS)
 _BATCHES = (8192, 2048)
 
 
@@ -41,6 +47,7 @@ class Vllm(Engine):
     smaller_kv_types = ("fp8",)
     work_line = r"Avg \w+ throughput: (?!0\.0 )"
     key_variable = "VLLM_API_KEY"
+    computing_routes = ("/v1/chat/completions", "/invocations")
     takes_allowance = True
 
     canonical = staticmethod(argv.canonical)
@@ -89,22 +96,22 @@ class Vllm(Engine):
             arguments += ["--nnodes", str(len(model.nodes))]
             if "--master-addr" not in flags:
                 arguments += ["--master-addr", nodes.head_address(model)]
-        key_variables = {self.key_variable: model.api_key_env} if model.api_key_env else {}
-        budget, warnings = knobs.reasoning_budget, []
-        if key_variables and knobs.host != "127.0.0.1":
-            warnings.append("vLLM's key guards only /v1: /invocations and /metrics stay open")
+        ranks = ranks_of(model, arguments, tuple(self.key_variables), installation, allowance)
+        ranks[0] = replace(ranks[0], env=ranks[0].env | hub_token_variable(model, argv.canonical))
+        if self.has_key:
+            ranks[0] = with_key_guard(ranks[0], installation, model)
+        budget = knobs.reasoning_budget
         return Invocation(
             server=install.SERVER,
-            ranks=ranks_of(model, arguments, tuple(key_variables), installation, allowance),
+            ranks=ranks,
             folder=model.folder,
             reads=paths_of(*bundle.parts) if bundle else [],
             named_files=self.named_files(),
             caches=_CACHES,
-            tuning=flags.tuning("--served-model-name"),
+            tuning=flags.tuning("--served-model-name", argv.ORIGINS),
             unset=(self.key_variable,),
-            key_variables=key_variables,
+            key_variables=self.key_variables,
             request_fields={} if budget is None else {"thinking_token_budget": budget},
-            warnings=warnings,
         )
 
     def check_flags(self, installation: Installation) -> None:

@@ -2,14 +2,19 @@
 
 import os
 
+from msgspec.structs import replace
+
 from orchestrator.engines.launchers.command import Rank
 from orchestrator.engines.pins.store import Installation
 from orchestrator.engines.sizing import Allowance
 from orchestrator.engines.vllm.nodes import head_address
 from orchestrator.host import ports
 from orchestrator.registry.schema import Model
-from orchestrator.settings import is_secret
+from orchestrator.secrets import is_secret
+from orchestrator.settings import DATA_DIR
 
+KEY_GUARD_FOLDER = DATA_DIR / "vllm"
+KEY_GUARD = "orchestrator_key_guard.KeyGuard"
 _QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 _ADDRESS, _INTERFACE = "VLLM_HOST_IP", "GLOO_SOCKET_IFNAME"
 # Without these vLLM probes a public address to learn its own, and opens its inner sockets on that.
@@ -40,6 +45,22 @@ def ranks_of(
         found_there = tuple(name for name in (_ADDRESS, _INTERFACE) if name not in env)
         ranks.append(Rank([*arguments, "--node-rank", str(index), "--headless"], env, found_there))
     return ranks
+
+
+def with_key_guard(rank: Rank, installation: Installation | None, model: Model) -> Rank:
+    """Return the rank with our middleware, which makes the key guard the routes that vLLM leaves open."""
+    inherited = dict(os.environ)
+    if model.engine_spec.container_image:
+        baked_in = installation.image.variables if installation and installation.image else ()
+        inherited = dict(text.partition("=")[::2] for text in baked_in)
+    rest = (inherited | rank.env).get("PYTHONPATH")
+    search_path = os.pathsep.join(filter(None, [str(KEY_GUARD_FOLDER), rest]))
+    return replace(
+        rank,
+        arguments=[*rank.arguments, "--middleware", KEY_GUARD],
+        env=rank.env | {"PYTHONPATH": search_path},
+        reads=(KEY_GUARD_FOLDER,),
+    )
 
 
 def _compilers(allowance: Allowance | None) -> int:

@@ -10,8 +10,9 @@ from orchestrator.endpoint.predictions import Prediction
 from orchestrator.errors import BadInput
 from orchestrator.measure.fidelity.prompts import Tokenisation
 from orchestrator.measure.fidelity.script import Script
+from orchestrator.outputs import Output
 from orchestrator.runs.records import current_format, decode, fingerprint, to_plain
-from orchestrator.textfile import read_text_file, write_atomically
+from orchestrator.textfile import read_text_file
 from orchestrator.units import MIB
 
 # A change of ubatch alone gives this much on a CPU, where a server that is asked twice may not differ at all.
@@ -69,8 +70,14 @@ def _is_whole(baseline: Baseline) -> bool:
     return is_in_the_text and positions == sorted(predictions) and all(one.is_sound for one in predictions.values())
 
 
+def baseline_output(path: Path) -> Output:
+    # A damaged baseline may be replaced, so it is not parsed. Its text may have been saved as UTF-16.
+    return Output(path, "baseline", lambda data: b'"recorded":' in data.replace(b"\0", b""))
+
+
 def write_baseline(path: Path, baseline: Baseline) -> None:
-    write_atomically(path, f"{_laid_out({'format': current_format(), **to_plain(baseline)})}\n".encode())
+    text = _laid_out({"format": current_format(), **to_plain(baseline)})
+    baseline_output(path).write(f"{text}\n".encode())
 
 
 def _laid_out(value: Any, indent: str = "") -> str:

@@ -75,6 +75,11 @@ def accuracy(evidence: Evidence) -> Finding:
     clearly_low = any((wilson_interval(good, count) or (0, 1))[1] < floor for _, good, count in scores)
     if right / finished < floor or clearly_low:
         return _low_accuracy(detail, low)
+    for reading in evidence.readings:
+        cut_off = sum(row.truncated for row in reading.rows)
+        if cut_off > len(reading.rows) / 2:
+            detail += f"; {cut_off} of {reading.name}'s {len(reading.rows)} answers were cut off, so it is not judged"
+            return Finding("unknown", detail, "Raise gate.max_tokens, or set a reasoning_budget.")
     if low:
         return Finding("warn", f"{detail}; {low[0].name} is below it, by no more than chance")
     return Finding("pass", detail)

@@ -94,8 +94,7 @@ def as_checks(findings: dict[str, Finding], evidence: Evidence) -> list[Check]:
 
 def _as_check(name: str, found: Finding, evidence: Evidence) -> Check:
     status, detail, settings = found.status, found.detail, evidence.settings
-    is_excused = found.excused_by is not None and evidence.waives(found.excused_by)
-    advisory = name not in settings.require and (name in settings.advisory or is_excused)
+    advisory = name in settings.advisory and name not in settings.require
     if advisory and status in ("fail", "unknown"):
         status = "warn"
     if name in settings.require and status in ("warn", "skipped") and _had_its_turn(name, evidence):

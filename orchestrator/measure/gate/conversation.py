@@ -38,16 +38,10 @@ def multi_turn(asker: Asker) -> Finding:
     doubts = [_first_turn_lost(talk), _cache_lost(talk, asker.evidence)]
     doubts += [_message_lost(asker, role, other_code) for role in ("system", "assistant")]
     if any(doubts):
-        return max(filter(None, doubts), key=lambda doubt: _weight(doubt, asker.evidence))
+        return max(filter(None, doubts), key=lambda doubt: doubt.status == "fail")
     last = talk.later_turns[-1]
     kept = f"{figure(last.cached_tokens, ',')} of {figure(last.prompt_tokens, ',')} tokens cached"
     return Finding("pass", f"turn 3 recalls turn 1, with {kept}; a system message reaches the prompt")
-
-
-def _weight(doubt: Finding, evidence: Evidence) -> tuple[bool, bool]:
-    """A failure that is waived must not hide one that is not."""
-    is_failure = doubt.status == "fail"
-    return is_failure, is_failure and not evidence.waives(doubt.excused_by or _CHECK)
 
 
 def _sum(number: int) -> str:
@@ -110,7 +104,7 @@ def _first_turn_lost(talk: _Talk) -> Finding | None:
     if last.is_cut_off and not last.content:
         return Finding("warn", "max_tokens cut turn 3 off before it gave the code from turn 1")
     detail = f"asked in turn 3 for a code from turn 1, it said {quoted(last.content)}"
-    return Finding("fail", detail, fix, excused_by="accuracy")
+    return Finding("fail", detail, fix)
 
 
 def _cache_lost(talk: _Talk, evidence: Evidence) -> Finding | None:
@@ -126,7 +120,7 @@ def _cache_lost(talk: _Talk, evidence: Evidence) -> Finding | None:
             if evidence.claims.hosted:  # each request may reach another machine
                 return Finding("warn", detail)
             fix = "Every turn of a chat will read it all again. Try a newer version of the server, or another template."
-            return Finding("fail", detail, fix, excused_by="prompt_cache")
+            return Finding("fail", detail, fix)
     return None
 
 

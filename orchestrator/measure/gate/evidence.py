@@ -1,7 +1,5 @@
 """What the gate is told about a server, and what it gathers from it."""
 
-from typing import Literal
-
 from msgspec import Struct
 
 from orchestrator.endpoint.facts import ServerFacts
@@ -39,12 +37,11 @@ class Claims(Struct, frozen=True, kw_only=True):
 
 
 class Finding(Struct, frozen=True):
-    """What one check found. It is advisory where the check that `excused_by` names is."""
+    """What one check found."""
 
     status: Status
     detail: str
     fix: str | None = None
-    excused_by: Literal["accuracy", "prompt_cache"] | None = None
 
 
 class Reading(Struct, kw_only=True):
@@ -134,8 +131,7 @@ class Evidence(Struct, kw_only=True):
     def waives(self, check: str) -> bool:
         """Whether the settings let a server fail this check. A floor of zero does so too."""
         settings = self.settings
-        floors = {"accuracy": settings.min_accuracy, "prompt_cache": settings.min_cache_ratio}
-        return check not in settings.require and (check in settings.advisory or floors.get(check) == 0)
+        return check not in settings.require and check in (*settings.advisory, *settings.checks_with_no_floor)
 
 
 NOT_REACHED = Finding("skipped", "not reached")

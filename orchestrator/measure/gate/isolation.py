@@ -127,9 +127,7 @@ def _misses(asker: Asker, calls: list[_Call], what: str, fix: str) -> Finding:
     right_alone = sum(call.code.is_in(_alone(asker, call)) for call in again)
     if right_alone >= 3 and right_alone >= len(again) - 1:
         detail += f"; {right_alone} of {len(again)} that missed are right when sent alone"
-        # Batching changes rounding, which can tip a weak model's close tokens, but does not empty its replies.
-        is_gross = len(missed) >= len(calls) // 4 or not any(call.reply.ttft_ms for call in again)
-        return Finding("fail", detail, fix, excused_by=None if is_gross else "accuracy")
+        return Finding("fail", detail, fix)
     if len(missed) > len(calls) / 2:
         return Finding("warn", f"{detail}; too few codes came back to be sure")
     return Finding("pass", detail)

@@ -13,7 +13,7 @@ def recall(evidence: Evidence) -> Finding:
     detail = "; ".join(losses + [f"found {proof}"] * bool(recalled))
     if lost > allowed:
         fix = "Suspect RoPE or YaRN flags, a quantised KV cache, or a cut prompt. gate-replies.jsonl has the replies."
-        return Finding("fail", detail, fix, excused_by="accuracy")
+        return Finding("fail", detail, fix)
     if any(len(reading.found_at) < len(DEPTHS) for reading in readings):  # all_answered says why
         return Finding("skipped", "the gate stopped before every code was asked for")
     if lost:

@@ -70,7 +70,7 @@ class GateResult(Speeds, frozen=True, kw_only=True):
     @property
     def proven(self) -> list[str]:
         """What the server was seen to do."""
-        passed = self.passed_checks
+        passed = self.passed_checks - set(self.waived)
         if not self.longest_prompt_tokens:  # it may pass with a lost code, which proves no document
             passed.discard("recall")
         proofs = {
@@ -87,8 +87,9 @@ class GateResult(Speeds, frozen=True, kw_only=True):
 
     @property
     def waived(self) -> list[str]:
-        """The checks that would have failed the gate if they were not advisory."""
-        return [check.name for check in self.checks if check.advisory and check.status == "warn"]
+        """Return the checks that only warned because they are advisory, or that passed a floor of 0."""
+        excused = [check.name for check in self.checks if check.advisory and check.status == "warn"]
+        return excused + [name for name in self.settings.checks_with_no_floor if name in self.passed_checks]
 
     @property
     def untested(self) -> list[str]:

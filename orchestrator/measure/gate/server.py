@@ -4,7 +4,6 @@ from pathlib import PurePath
 
 from orchestrator.endpoint.listing import is_same_model
 from orchestrator.measure.gate.evidence import Evidence, Finding, pass_if
-from orchestrator.measure.gate.result import Status
 from orchestrator.measure.suites.speeds import speeds
 from orchestrator.units import figure, format_mib
 
@@ -47,8 +46,7 @@ def gpu_offload(evidence: Evidence) -> Finding:
     if claims.uses_gpu is False:
         return Finding("fail", "it was meant for a GPU, and the model runs on the CPU", fix)
     if claims.layers_offloaded is None or claims.layers_total is None:
-        status: Status = "unknown" if claims.gpu_layers else "warn"
-        return Finding(status, "the log does not say where the layers are", "Take any -lv out of extra_args.")
+        return Finding("unknown", "the log does not say where the layers are", "Take any -lv out of extra_args.")
     detail = f"{claims.layers_offloaded} of {claims.layers_total} layers are on the GPU"
     return pass_if(claims.layers_offloaded >= min(claims.gpu_layers or 1, claims.layers_total), detail, fix)
 

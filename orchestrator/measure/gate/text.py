@@ -41,20 +41,15 @@ def think_tags(evidence: Evidence) -> Finding:
     for reply in evidence.replies + evidence.replies_about_codes:
         if token := leaked_token(reply.content, evidence):
             detail = f"{quoted(token)} is in the content of a reply: {quoted(reply.content)}"
-            # A weak model copies a think tag from its own earlier turns.
-            is_copied = leaks.has_think_tag(token) and reply not in evidence.replies
-            return Finding("fail", detail, fix_for(Trouble.LEAKED_MARKUP, evidence), "accuracy" if is_copied else None)
+            return Finding("fail", detail, fix_for(Trouble.LEAKED_MARKUP, evidence))
     return Finding("pass", "none in content")
 
 
 def degenerate_text(evidence: Evidence) -> Finding:
     if not evidence.replies:
         return NOTHING_ANSWERED
-    fix = "Try an f16 KV cache, then another quant."
-    for fault in _degeneracies(evidence.replies):
-        return Finding("fail", fault, fix)
-    for fault in _degeneracies(evidence.replies_about_codes):
-        return Finding("fail", fault, fix, excused_by="accuracy")
+    for fault in _degeneracies(evidence.replies + evidence.replies_about_codes):
+        return Finding("fail", fault, "Try an f16 KV cache, then another quant.")
     return Finding("pass", "no long repeats or broken characters")
 
 

@@ -102,7 +102,7 @@ def _missing_call(replies: dict[str, Reply], fix: str) -> Finding | None:
         if one_is_right and (made or not reply.content.strip()):
             return Finding("fail", f"the {way} reply has {quoted(made) if made else 'nothing'}, unlike the other", fix)
         if not made and _CALL_AS_JSON.search(reply.content):  # which a weak model may write by itself
-            return Finding("fail", f"the {way} call came as text: {quoted(reply.content)}", fix, excused_by="accuracy")
+            return Finding("fail", f"the {way} call came as text: {quoted(reply.content)}", fix)
         if not made:
             return Finding("warn", f"the model made no {way} call, and said {quoted(reply.content)}", fix)
     return None
@@ -121,7 +121,7 @@ def _result_turn(asker: Asker, called: Reply, fix: str) -> Finding:
     if fault := _fault(answer) or _leak(answer, asker.evidence):
         return Finding("fail", f"the turn after the result: {fault}", fix)
     if not (answer.content.strip() or answer.tool_calls or answer.is_cut_off):
-        return Finding("fail", "the turn after the result is empty", fix, excused_by="accuracy")
+        return Finding("fail", "the turn after the result is empty", fix)
     if degrees not in answer.content:
         rendered = asker.rendered(messages, tools=_TOOLS)
         if rendered is not None and degrees not in rendered:

@@ -13,7 +13,8 @@ Loads = Sequence[Sequence[float]]  # for each load of one set-up, a figure for e
 
 _LEAST_NOISE = 0.05  # a few loads cannot show that a box is steadier than this
 _LEAST_IN_MEMORY = 0.01
-_LEAST_TRUSTED_GAIN = 0.9
+_MOST_NOISE_FOR_LEVEL = 0.15
+_LEAST_GAIN_FOR_LEVEL = 0.9
 _DEVIATIONS = 2
 
 
@@ -26,15 +27,15 @@ class Contrast(Struct, frozen=True):
     noise: float  # what a difference must exceed
 
     @property
-    def verdict(self) -> Literal["better", "level", "worse"]:
+    def verdict(self) -> Literal["better", "level", "inconclusive", "worse"]:
+        """Two set-ups within the noise are level only if that noise is too small to hide a loss."""
         if self.gain > 1 + self.noise:
             return "better"
-        return "worse" if 1 / self.gain > 1 + self.noise else "level"
-
-    @property
-    def may_hide_a_loss(self) -> bool:
-        """It is level only because the box was noisy."""
-        return self.verdict == "level" and self.gain < _LEAST_TRUSTED_GAIN
+        if 1 / self.gain > 1 + self.noise:
+            return "worse"
+        if self.noise > _MOST_NOISE_FOR_LEVEL or self.gain < _LEAST_GAIN_FOR_LEVEL:
+            return "inconclusive"
+        return "level"
 
 
 def typical(loads: Loads) -> float:

@@ -11,7 +11,7 @@ from orchestrator.measure.configuration import Setup
 from orchestrator.measure.tuning.contrast import Contrast
 from orchestrator.measure.tuning.goals import Goal
 
-Verdict = Literal["better", "level", "worse", "broken", "no_fit"]
+Verdict = Literal["better", "level", "inconclusive", "worse", "broken", "no_fit"]
 
 
 def label_of(changes: dict[str, Any]) -> str:
@@ -51,9 +51,7 @@ class Variant(Side, frozen=True, kw_only=True):
 
     @property
     def is_worth_applying(self) -> bool:
-        if self.reason or self.contrast is None:
-            return False
-        return self.is_acceptable and not self.contrast.may_hide_a_loss
+        return self.is_acceptable and not self.reason
 
 
 class TrialResult(Struct, frozen=True, kw_only=True):
@@ -73,7 +71,14 @@ class TrialResult(Struct, frozen=True, kw_only=True):
 
     @property
     def passed(self) -> bool:
-        return any(variant.is_acceptable for variant in self.variants) and not self.not_applied
+        is_shown = any(variant.is_acceptable for variant in self.variants)
+        return is_shown and not self.is_inconclusive and not self.not_applied
+
+    @property
+    def is_inconclusive(self) -> bool:
+        """Return True if noise hid a variant's verdict, and no other one was shown to be at least level."""
+        measured = [variant.verdict for variant in self.variants if not variant.is_the_control]
+        return "inconclusive" in measured and not {"better", "level"} & set(measured)
 
 
 class BisectStep(Struct, frozen=True, kw_only=True):

@@ -75,7 +75,7 @@ def regenerate(file: TextFile, history: History) -> CardUpdate:
         "results": partial(tables.results, history, changes=changes),
         "decoding": partial(tables.decoding, history),
     }
-    text = regions.rewritten(text, renderers, file.newline)
+    text = changelog.without_our_secrets(regions.rewritten(text, renderers, file.newline))
     new_runs = [run for run in history.runs if run.is_whole and run.citation not in cited]
     entries = [(run.date, _changelog_entry(run, changes)) for run in new_runs]
     return CardUpdate(file, file.storable(changelog.add_entries(text, entries, file.newline)))

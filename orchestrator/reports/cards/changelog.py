@@ -10,12 +10,23 @@ from orchestrator.runs.folders import RUN_ID
 _HEADING = re.compile(r"\s*(?:#{1,6}\s*|\*\*)?(?:\d+\.\s*)?change ?log:?(?:\*\*)?:?[\s#]*$", re.IGNORECASE)
 _BULLET = re.compile(r"(?P<lead>[ \t]{0,3}(?:[-*+•–]|\d+[.)])[ \t]+)(?P<open>\*\*|`)?")
 _ENDS_THE_SECTION = re.compile(r"#|.*<!-- /?orchestrator:")
+_OURS = re.compile(rf"(?:Run |\| ){RUN_ID}(?:\+\d+)?(?:\.| \|)")  # an entry, or a row that was moved out of its table
 _DATED = re.compile(r"(?P<date>\d{4}-\d\d-\d\d)(?P<after>:?(?:\*\*|`)?[ \t]*[-–—:]*[ \t]+)")
 
 
 def cited_runs(text: str) -> set[str]:
     """The run ids that stand anywhere outside our regions, so that an author may reword or move an entry."""
     return set(re.findall(rf"{RUN_ID}(?:\+\d+)?", regions.outside(text)))
+
+
+def without_our_secrets(text: str) -> str:
+    """Return a card's text without the secrets in lines that we wrote outside the regions, which cite a run."""
+    lines = lines_of(text)
+    quoted = quoted_lines(text)
+    for number, line in enumerate(lines):
+        if number not in quoted and _OURS.search(line):
+            lines[number] = regions.card_text_without_secrets(line)
+    return "".join(lines)
 
 
 def add_entries(text: str, entries: list[tuple[str, str]], newline: str) -> str:

@@ -17,6 +17,11 @@ _REGION = "index"
 _SHOWN = ("Entry", "Task", "Box", "Result", "Decode tok/s", "Pin", "Run")
 
 
+def require_card_name(name: str) -> None:
+    if name.lower() == "readme":  # in any case, since some file systems do not tell them apart
+        raise BadInput("bad_name", f"The card of {name} would be the cards' index, README.md.", "Use another name.")
+
+
 def regenerate_index(folder: Path, pending: list[CardUpdate], progress: Progress) -> CardUpdate:
     """The index, as it will be once the `pending` cards are saved. One with no marked region is left alone."""
     texts = {update.path: update.text for update in pending}

@@ -6,8 +6,12 @@ from collections.abc import Callable, Mapping
 from orchestrator.errors import BadInput
 from orchestrator.reports.cards import seal
 from orchestrator.reports.cards.quoting import ends_in_open_fence, without_quotes
+from orchestrator.secrets import without_secrets
 
 _MARKER = re.compile(r"<!-- (/?)orchestrator:(\w+) -->")
+_SHORT_PIN = re.compile(
+    r"((?:\barchive|\bgit|\+) )(?:[^\s/]+@(?=\S*/))?([^\s?]*)(?:\?\S*)?(?= (?:sha256:)?[0-9a-f]{7})"
+)
 _MOVED = "*Written by hand in an earlier version of the section above:*"
 
 
@@ -30,6 +34,11 @@ def _pairs(text: str) -> dict[str, tuple[re.Match[str], re.Match[str]]]:
     return pairs
 
 
+def card_text_without_secrets(text: str) -> str:
+    """Return generated text without secrets. Its rows may come from an older card, whose pins kept their logins."""
+    return without_secrets(_SHORT_PIN.sub(r"\1\2", text))
+
+
 def bodies(text: str) -> dict[str, str]:
     between = {name: text[opening.end() : closing.start()] for name, (opening, closing) in _pairs(text).items()}
     return {name: re.sub(r"\r\n?", "\n", body).strip("\n") for name, body in between.items()}
@@ -48,7 +57,7 @@ def rewritten(text: str, renderers: Mapping[str, Callable[[str], str]], newline:
         if name not in renderers:
             continue
         old = old_bodies[name]
-        body, theirs = seal.resealed(old, renderers[name](old))
+        body, theirs = seal.resealed(old, card_text_without_secrets(renderers[name](old)))
         if body != old:
             new = f"\n\n{body}\n\n{closing[0]}" + (f"\n\n{_MOVED}\n\n{theirs}\n" if theirs else "")
             text = text[: opening.end()] + new.replace("\n", newline) + text[closing.end() :]

@@ -7,7 +7,6 @@ from msgspec import Struct
 
 from orchestrator.reports import markdown
 from orchestrator.reports.cards.material import NOTHING, History
-from orchestrator.reports.privacy import without_secrets
 from orchestrator.runs.folders import started_at
 from orchestrator.serving.launch import Launch
 
@@ -23,7 +22,7 @@ def pin_of(launch: Launch | None) -> str:
 
 
 def flags_of(launch: Launch) -> str:
-    return without_secrets(" ".join(launch.tuning.values()))
+    return " ".join(launch.tuning.values())
 
 
 class _Setup(Struct, frozen=True):

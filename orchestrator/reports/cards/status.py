@@ -37,6 +37,11 @@ class Standing(Struct, frozen=True, kw_only=True):
         return self.verdict.startswith("gate passed") and "FAILED" not in self.verdict
 
     @property
+    def waived(self) -> list[str]:
+        waiver = re.search(r"passed with (.*) waived", self.verdict)
+        return re.split(", | and ", waiver[1]) if waiver else []
+
+    @property
     def time(self) -> str:
         return self.ended or max(started_at(self.citation), self.date)
 

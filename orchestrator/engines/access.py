@@ -1,0 +1,38 @@
+"""Who may reach a server. It is closed to other machines and to web pages, unless its entry opens it."""
+
+import os
+
+from orchestrator.engines.base import Engine
+from orchestrator.engines.flags import user_flags
+from orchestrator.engines.pins.store import Installation
+from orchestrator.errors import BadInput
+from orchestrator.host.ports import is_loopback
+from orchestrator.units import listed
+
+
+def require_closed(engine: Engine, installation: Installation | None) -> None:
+    """Refuse a server that strangers could use. What depends on the build is checked once that is installed."""
+    if engine.has_key:
+        return
+    model = engine.model
+    give_a_key = 'Put a key in a variable and name it, as in api_key_env = "MY_KEY"'
+    for variable in engine.other_key_variables:
+        if os.environ.get(variable):
+            message = f"{model.label}: {variable} is set, but the server would not get it, and would have no key."
+            raise BadInput("keyless", message, f"{give_a_key}; or unset {variable}.")
+    for host in _hosts(engine):
+        if not (is_loopback(host) or model.allow_keyless):
+            message = f"{model.label} would listen on {host} with no API key, so anyone on that network could use it."
+            raise BadInput(
+                "keyless", message, f"{give_a_key}. If that network is to be trusted, set allow_keyless = true."
+            )
+    if flags := engine.flags_open_to_any_page(installation):
+        message = f"{model.label}: any web page could reach files or tools through {listed(flags)}."
+        hint = f"{give_a_key}. A llama.cpp of b10010 or later needs none, unless its origins include *."
+        raise BadInput("keyless", message, hint)
+
+
+def _hosts(engine: Engine) -> list[str]:
+    """Return every host that its flags name, since some builds listen on all of them."""
+    flags = user_flags(engine.model, engine.canonical).items
+    return [engine.resolve_knobs().host, *(flag.value for flag in flags if flag.name == "--host")]
