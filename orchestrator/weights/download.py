@@ -60,11 +60,20 @@ def download(
         partial.path.touch()
     even_share = (size_bytes or 0) // (CONNECTIONS * _SPANS_A_CONNECTION)
     partial.divide(min(max(even_share, _SMALLEST_SPAN_BYTES), _LARGEST_SPAN_BYTES))
+
+    def transfer() -> str:
+        return _Transfer(url, headers or {}, partial, path.name, progress, has_a_hash=bool(sha256)).run()
+
     try:
-        digest = _Transfer(url, headers or {}, partial, path.name, progress).run()
-    except _RangeIgnored:
-        partial.join()
-        digest = _Transfer(url, headers or {}, partial, path.name, progress).run()
+        try:
+            digest = transfer()
+        except _RangeIgnored:
+            partial.join()
+            digest = transfer()
+    except Failure:
+        if not sha256:  # nothing would show whether the bytes so far are right
+            partial.discard()
+        raise
     if sha256 and digest != sha256.lower():
         partial.discard()
         raise Failure("checksum_mismatch", f"{path.name} came with sha256 {digest}, not {sha256}.", _HINT)
@@ -77,7 +86,17 @@ def download(
 class _Transfer:
     """Threads fetch spans into the file, while the caller's thread hashes as much of it as is whole."""
 
-    def __init__(self, url: str, headers: dict[str, str], partial: PartialFile, name: str, progress: Progress) -> None:
+    def __init__(
+        self,
+        url: str,
+        headers: dict[str, str],
+        partial: PartialFile,
+        name: str,
+        progress: Progress,
+        *,
+        has_a_hash: bool,
+    ) -> None:
+        self._has_a_hash = has_a_hash
         self._url, self._headers = url, headers | {"Accept-Encoding": "identity"}
         self._partial, self._name, self._progress = partial, name, progress
         self._waiting = iter([span for span in partial.spans if not span.is_done])
@@ -164,8 +183,8 @@ class _Transfer:
         try:
             self._request(http, span)
         except _WrongReply:
-            if next(self._wrong_replies) >= _TRIES:
-                message = f"The server keeps sending other parts of {self._name}, or more of it, than were asked for."
+            if not self._has_a_hash or next(self._wrong_replies) >= _TRIES:
+                message = f"The server sent other bytes of {self._name}, or more of them, than were asked for."
                 raise Failure("checksum_mismatch", message, _HINT) from None
         except httpx.HTTPError as error:
             if not is_transient(error):

@@ -1,5 +1,7 @@
 """`prune`, and what `runs` and `list` show."""
 
+import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -60,7 +62,58 @@ def test_what_another_registry_names_stays_and_one_that_cannot_be_read_keeps_eve
     assert spare(project) == []
     assert str(elsewhere.registry_path) in project.json("prune")["notes"][0]
     elsewhere.registry_path.unlink()
-    assert spare(project) == ["m-Q4_0.gguf", "m-Q5_0.gguf"]
+    assert spare(project) == ["m-Q4_0.gguf"]
+    assert f"--forget {elsewhere.registry_path}" in project.json("prune")["notes"][0]
+    project.run("prune", "--forget", project.registry_path, code=2)
+    assert spare(project, "--forget", elsewhere.registry_path) == ["m-Q4_0.gguf", "m-Q5_0.gguf"]
+
+
+@pytest.mark.parametrize("change", ["another cache", "a cleared cache", "a moved project"])
+def test_weights_that_an_entry_names_stay_whoever_prunes(project, hub, elsewhere, change):
+    weights = elsewhere.env["LOCAL_LLM_MODELS_DIR"] = project.env["LOCAL_LLM_MODELS_DIR"] = str(
+        project.path / "weights"
+    )
+    for repo in ("org/named", "org/spare"):
+        hub.publish(repo, {f"{repo[4:]}.gguf": filled(dense_model(project.path / repo)[0], seed=repo)})
+    fake_engine.install(project, file=None, repo="org/named")
+    named, spared = pull(project), pull(project, "--set", "repo=org/spare")
+    if change != "another cache":
+        elsewhere.env["LOCAL_LLM_CACHE_DIR"] = str(project.path / "cache")
+    if change == "a cleared cache":
+        shutil.rmtree(project.path / "cache")
+    if change == "a moved project":
+        project.registry_path.rename(project.path / "moved.toml")
+    elsewhere.run("prune", "--yes")
+    assert named.is_relative_to(weights)
+    assert [named.exists(), spared.exists()] == [True, False]
+
+
+def test_a_file_that_is_mapped_edited_or_has_no_receipt_stays(project, quants):
+    mapping = "import mmap, sys; mapped = mmap.mmap(open(input(), 'r+b').fileno(), 0); print(flush=True); input()"
+    with subprocess.Popen([sys.executable, "-c", mapping], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        os.write(holder.stdin.fileno(), f"{quants[1]}\n".encode())
+        holder.stdout.readline()
+        assert spare(project) == ["m-Q4_0.gguf"]
+        holder.kill()
+
+    moved = (project.path / "cache/models").rename(project.path / "moved")
+    project.env["LOCAL_LLM_MODELS_DIR"] = str(moved)
+    filled(next(moved.glob("org/m/*/m-Q5_0.gguf")), seed="my own")
+    assert spare(project) == ["m-Q4_0.gguf"]
+    shutil.rmtree(moved / ".records")
+    assert spare(project) == []
+    assert "no record shows" in project.run("prune").stdout
+
+
+def test_two_caches_that_pull_into_one_folder_take_turns(project, hub):
+    (file,) = dense_model(project.path / "remote", width=512)
+    hub.publish("org/m", {file.name: filled(file, seed=1)})
+    hub.bytes_per_s = 2 * 2**20
+    fake_engine.install(project, file=None, repo="org/m")
+    env = os.environ | project.env | {"LOCAL_LLM_MODELS_DIR": str(project.path / "weights")}
+    pulls = [project.start("pull", "fake", env=env | {"LOCAL_LLM_CACHE_DIR": str(project.path / one)}) for one in "ab"]
+    assert [one.wait() for one in pulls] == [0, 0]
+    assert next(project.path.glob("weights/org/m/*/*.gguf")).read_bytes() == file.read_bytes()
 
 
 def test_an_old_commit_goes_and_frees_nothing_if_the_new_one_has_its_file(project, hub, quants):

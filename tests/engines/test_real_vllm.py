@@ -81,7 +81,8 @@ def test_a_twin_pair_passes_in_a_container_and_is_set_beside_llama_cpp(podman, v
     vllm.shorten_gate()
     vllm.model("v", gate=vllm.tables["models"]["tiny"]["gate"], n_parallel=1)
     vllm.model("v-nothink", n_parallel=4, chat_template_file=ROOT / "tests/support/chatml-tools.jinja")
-    vllm.model("v-nothink", tool_parser="hermes")
+    vllm.model("v-nothink", tool_parser="hermes", api_key_env="MY_KEY")  # so our guard must load in the container
+    vllm.env["MY_KEY"] = "made-up"
     found = vllm.json("smoke", "v", "--bench", *grid)
     assert [model["passed"] for model in found["models"]] == [True, True]
     quiet = statuses(found["models"][0]["gate"])
@@ -132,8 +133,17 @@ def test_with_ngram_its_acceptance_and_fidelity_are_read_and_a_killed_parent_lea
 
 
 @pytest.mark.vllm
-def test_a_frozen_engine_core_is_found_by_a_token_and_a_killed_one_is_a_failure(vllm):
+def test_a_key_guards_every_route_a_frozen_core_is_found_and_a_killed_one_is_a_failure(vllm):
+    vllm.env["VLLM_API_KEY"] = "made-up"
     served = vllm.json("serve", "v-nothink")
+    root, request = served["base_url"].removesuffix("/v1"), {"prompt": "Hello", "max_tokens": 1}
+    for route in ("/v1/completions", "/invocations", "/tokenize"):
+        assert httpx.post(root + route, json=request).status_code == 401
+    headers = {"Authorization": "Bearer made-up", "Origin": "https://example.invalid"}
+    answered = httpx.post(f"{root}/invocations", json=request, headers=headers, timeout=120)
+    assert answered.is_success
+    assert "access-control-allow-origin" not in answered.headers
+
     core = next(process for process in vllm.processes() if "EngineCore" in process.name)
     core.send(signal.SIGSTOP)
     assert httpx.get(served["base_url"].replace("/v1", "/health")).is_success

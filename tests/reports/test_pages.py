@@ -83,6 +83,8 @@ def test_a_trials_and_a_benchmarks_pages_render_on_a_phone_and_on_a_desk(project
         ("https://example.com/b1.zip?sig=abc --hf-token hf_1", "https://example.com/b1.zip --hf-token REMOVED"),
         ("-hft hf_1 '--hf-token=hf_2' /home/ann/media/", "-hft REMOVED '--hf-token=REMOVED' media/"),
         ("--rpc 10.0.0.7:50052 --host 127.0.0.1", "--rpc [address]:50052 --host 127.0.0.1"),
+        ("on [2001:db8::7]:80, fe80::1%eth0. Not ::1", "on [[address]]:80, [address]. Not ::1"),
+        ("at 12:30:45 std::bad_alloc 2001:db8::7: lost", "at 12:30:45 std::bad_alloc [address]: lost"),
         ("/a/b.gguf gave 5 tok/s, 3/4 of Qwen/Qwen3, 81 / 9", "b.gguf gave 5 tok/s, 3/4 of Qwen/Qwen3, 81 / 9"),
         (f"in {Path.home()}", "in ~"),
     ],

@@ -7,8 +7,8 @@ from orchestrator.engines.flags import Flags
 from orchestrator.engines.kinds import KINDS
 
 # What every launch adds or fills in. None changes what is computed.
-_OURS = ("--alias", "--served-model-name", "--host", "--port", "-lv", "--fit", "--jinja")
-_OURS += ("--enable-prompt-tokens-details", "--enable-tokenizer-info-endpoint")
+_OURS = ("--alias", "--served-model-name", "--host", "--port", "-lv", "--fit", "--jinja", "--cors-origins")
+_OURS += ("--enable-prompt-tokens-details", "--enable-tokenizer-info-endpoint", "--allowed-origins")
 
 
 def meaning(words, kind="llama.cpp"):

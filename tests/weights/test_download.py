@@ -80,6 +80,15 @@ def test_a_wrong_or_endless_body_is_refused_and_not_kept(hub, fetch, tmp_path, f
     assert not list(tmp_path.glob("m.bin*"))
 
 
+def test_a_reply_that_is_too_long_costs_none_of_the_download(hub, fetch, tmp_path):
+    hub.faults = ["long"] * 1000
+    with pytest.raises(Failure):
+        fetch()
+    assert PartialFile(tmp_path / "m.bin.partial", len(CONTENT)).done_bytes > MIB
+    hub.faults = ["long"]
+    fetch()
+
+
 @pytest.mark.parametrize(
     "spans",
     [[], [(0, 9, 10)], [(0, 10, 10), (20, 20, 100)], [(0, 60, 100)], [(0, 101, 100)]],
