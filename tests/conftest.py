@@ -17,7 +17,7 @@ from tests.support.scripted import ScriptedServer
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
 
-for name in [name for name in os.environ if name.startswith(("LOCAL_LLM_", "LLAMA_", "OPENAI_"))]:
+for name in [name for name in os.environ if name.startswith(("LOCAL_LLM_", "LLAMA_", "OPENAI_", "VLLM_API_KEY"))]:
     del os.environ[name]
 
 
