@@ -28,7 +28,8 @@ def against_itself(project: Any, trials: int) -> None:
         (variant,) = _trial(project, "--vary", "ubatch_size=512", "--lengths", 256, *_brief(project))["variants"]
         print(variant["verdict"], variant["contrast"] or variant["reason"], flush=True)
         found.append(variant)
-    report("trials in which it is level", sum(one["verdict"] == "level" for one in found), f"of {trials}")
+    for verdict in ("level", "inconclusive"):
+        report(f"trials in which it is {verdict}", sum(one["verdict"] == verdict for one in found), f"of {trials}")
     noises = [one["contrast"]["noise"] for one in found if one["contrast"]]
     report("median noise", 100 * statistics.median(noises), "%")
 

@@ -1,5 +1,6 @@
 """compare, and the placeholder rows of `bench --dry-run`: what needs no server."""
 
+import json
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -11,7 +12,7 @@ from orchestrator.measure.bench.grid import PRESETS, Grid
 from orchestrator.measure.bench.rows import LIVE, BenchRow, fixture_rows
 from orchestrator.outputs import Output
 from orchestrator.reports.comparison import sides, verdict
-from orchestrator.runs.records import decode, encode_rows
+from orchestrator.runs.records import decode, encode, encode_rows
 
 
 def compare(project: Project, a: Path, b: Path, band: float) -> verdict.Comparison:
@@ -34,9 +35,13 @@ def placeholder_rows(grid: Grid | None, model_id: str, out: Path | None) -> list
 
 
 def are_placeholders(data: bytes) -> bool:
-    """Return True if these bytes are rows from `bench --dry-run`, just as it wrote them."""
+    """Return True if these bytes are rows from `bench --dry-run`, with nothing added."""
     try:
-        rows = [decode(line, BenchRow, "a row") for line in data.splitlines()]
+        return all(_is_a_placeholder(line) for line in data.splitlines())
     except BadInput:
         return False
-    return all(row.measurement != LIVE for row in rows) and encode_rows(rows) == data
+
+
+def _is_a_placeholder(line: bytes) -> bool:
+    row = decode(line, BenchRow, "a row")
+    return row.measurement != LIVE and json.loads(encode(row)) == json.loads(line)

@@ -92,6 +92,9 @@ class Project:
         """Whether what was started from there is this project's. Two projects may share a state folder."""
         if home.registry and not self.packaged:
             return home.registry.parent.resolve() == self.path.parent.resolve()
+        if home.registry and not home.registry.exists() and self.is_nowhere:  # it was deleted while its server ran
+            with suppress(FileNotFoundError):
+                return Path.cwd().is_relative_to(home.registry.parent.resolve())
         return home.path == self.state.path
 
     @cached_property

@@ -1,7 +1,8 @@
 """A launch in named parts, such as its box, its pin and each of its flags."""
 
-from orchestrator.secrets import with_bare_urls, without_secrets
 from msgspec import Struct
+
+from orchestrator.secrets import with_bare_urls, without_secrets
 
 Differences = dict[str, tuple[str | None, str | None]]
 

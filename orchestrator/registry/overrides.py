@@ -77,7 +77,7 @@ def _checked(overrides: Overrides, vocabulary: Vocabulary, folder: Path) -> dict
         table, dot, inner_key = key.partition(".")
         node, _, variable = inner_key.rpartition(".")  # a node's name may hold dots, and a variable's does not
         if setting_holds_a_secret({key: value}):
-            hint = "Export it in your shell, where the engine inherits it, or write it in the registry."
+            hint = "Export it in your shell instead: the engine inherits it. For an API key, also set api_key_env."
             raise _error((key,), "bad_value", "it looks like a secret, and overrides are recorded.", hint)
         if table in nested and not (dot and isinstance(nested[table], dict)):
             raise _error((key,), "usage", f"{table} is set both whole and in part.", f"Give each as {table}.KEY.")

@@ -48,4 +48,5 @@ def play(project: Any, fault: str, takes_s: float, chance: random.Random) -> Ite
     yield from ending(command("stop"), 0)
     yield from orphans(project)
     project.registry_path.write_text(registry)
-    yield from ending(project.start("status", "--check"), 0)
+    if ended := project.json("status")["ended"]:
+        yield f"status still lists {ended}"

@@ -74,7 +74,7 @@ def test_a_gate_from_before_the_baseline_is_not_reused_and_parity_says_what_it_r
         (["gate", "fake", "--baseline", "./models.toml"], "bad_baseline"),
         (["gate", "fake", "--baseline", ""], "usage"),
         (["gate", "fake", "--set", "gate.max_kl=0.1"], "no_baseline"),
-        (["baseline", "fake", "--out", "notes.json", "--replace"], "usage"),
+        (["baseline", "fake", "--out", "notes.json", "--replace"], "exists"),
         (["baseline", "other"], "unknown_model"),
         (["baseline", "fake", "--out", "."], "usage"),
         (["baseline", "fake", "--out", "models.toml", "--replace"], "usage"),

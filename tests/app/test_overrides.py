@@ -69,8 +69,8 @@ def test_an_override_gives_what_the_same_edit_of_the_registry_gives(project, ass
         ("engine=fak", "unknown_engine", "Did you mean fake?"),
         ("file=", "no_weights", "repo"),
         ("nodes=a,b", "no_equivalent", "rpc"),
-        ("env.HF_TOKEN=hunter2", "bad_value", "Export HF_TOKEN"),
-        ("extra_args=--api-key hunter2", "bad_argument", "api_key_env"),
+        ("env.HF_TOKEN=hunter2", "bad_value", "Export it"),
+        ("extra_args=--api-key hunter2", "bad_value", "api_key_env"),
     ],
     ids=lambda text: ascii(text[:30]),
 )
@@ -112,7 +112,7 @@ VALUES |= {"reasoning": "off", "reasoning_budget": 7, "reasoning_format": "deeps
 VALUES |= {"reasoning_effort": "low", "nodes": "127.0.0.1,b", "repo": "o/other", "file": "other", "quant": "Q2_K"}
 VALUES |= {"sampling.temp": 0.25, "sampling.top_p": 0.5, "sampling.top_k": 3, "sampling.min_p": 0.125}
 VALUES |= {"speculative.method": "mtp", "speculative.draft": "other.gguf", "speculative.tokens": 9, "n_cpu_moe": 2}
-VALUES |= {"tool_parser": "hermes", "node_env": {"127.0.0.1": {"A": "b"}}}
+VALUES |= {"allowed_origins": "https://a.example", "tool_parser": "hermes", "node_env": {"127.0.0.1": {"A": "b"}}}
 
 
 @pytest.mark.parametrize(("kind", "key"), [(kind, key) for kind, engine in KINDS.items() for key in engine.keys])

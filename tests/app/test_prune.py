@@ -89,7 +89,9 @@ def test_weights_that_an_entry_names_stay_whoever_prunes(project, hub, elsewhere
 
 
 def test_a_file_that_is_mapped_edited_or_has_no_receipt_stays(project, quants):
-    mapping = "import mmap, sys; mapped = mmap.mmap(open(input(), 'r+b').fileno(), 0); print(flush=True); input()"
+    mapping = (
+        "import mmap, sys; f = open(input(), 'r+b'); mapped = mmap.mmap(f.fileno(), 0); print(flush=True); input()"
+    )
     with subprocess.Popen([sys.executable, "-c", mapping], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         os.write(holder.stdin.fileno(), f"{quants[1]}\n".encode())
         holder.stdout.readline()

@@ -40,7 +40,7 @@ def test_a_command_becomes_typed_keys_and_keeps_the_rest(project, file):
         ("vllm serve o/r --max-model-len 32K --port=9001", {"repo": "o/r", "ctx_size": 32768, "port": 9001}),
         (
             "sudo docker run -d -p9002:8000 vllm/vllm-openai:v1 --model o/r --host 0.0.0.0",
-            {"port": 9002, "host": "0.0.0.0"},
+            {"port": 9002, "host": "127.0.0.1"},
         ),
         ("podman run --entrypoint vllm img serve o/r --host 0.0.0.0", {"repo": "o/r", "host": "127.0.0.1"}),
         (
@@ -110,7 +110,7 @@ def test_paths_mean_the_same_after_an_add_and_after_an_export(project, file):
     fake_engine.install(project)
     flags = "--lora {0}{1},{0}{1} --lora-scaled {0}{1}:0.5 --slot-save-path {0}slots --log-file {0}new.log --alias {1}"
     relative, whole = (flags.format(start, "weights/dense-Q8_0.gguf").split() for start in ("", f"{project.path}/"))
-    project.model("by-hand", file=file, engine="fake", extra_args=relative)
+    project.model("by-hand", file=file, engine="fake", extra_args=relative, api_key_env="MY_KEY")
     project.run("add", "m", "--", "llama-server", "-m", file, *relative)
     assert list(project.entry("m").extra_args) == whole
     exported = project.run("export", "by-hand", "--all", "--to=llama-swap", "--no-guard").stdout

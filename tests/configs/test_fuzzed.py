@@ -119,7 +119,7 @@ def test_any_command(project, start, words):
 def test_text_stays_text_on_its_way_through_llama_swap(words):
     argv = ["llama-server", *words, "--port", "0"]
     model = {"name": "m", "model_id": "m", "host": "::", "guard": None, "twin": None, "system_prompt": None}
-    table = swap.table_of(swap.Swappable(server=swap.Start(argv, {}), remarks=words, **model))
+    table = swap.table_of(swap.Swappable(server=swap.Start(argv, {}), remarks=words, api_key_env=None, **model))
     text = swap.file_text([], {"m": table}, 1)
     assert parse_config(text, "").entries[0].words == argv
     assert str(yaml.safe_load(text)).count("${") == 2  # the port, in the command and in the proxy

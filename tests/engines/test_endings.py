@@ -108,7 +108,7 @@ def test_a_missing_library_and_a_dead_worker_are_not_the_registrys_fault(project
 
 
 @pytest.mark.parametrize(
-    ("library", "keys", "warned"),
+    ("library", "keys", "fails"),
     [
         (b"ggml_backend_cuda_reg", {}, True),
         (b"ggml_backend_cpu_reg", {}, False),
@@ -118,9 +118,9 @@ def test_a_missing_library_and_a_dead_worker_are_not_the_registrys_fault(project
         (b"ggml_backend_cuda_reg", {"env": {"CUDA_VISIBLE_DEVICES": "", "MAPPED_MIB": 1}}, False),
     ],
 )
-def test_a_load_on_the_cpu_of_a_gpu_box_is_known_by_its_buffers(project, monkeypatch, library, keys, warned):
+def test_a_load_on_the_cpu_of_a_gpu_box_is_known_by_its_buffers(project, monkeypatch, library, keys, fails):
     """Scripted, as a build with RPC behaves: it prints no warning."""
     nvml.install(monkeypatch, ("A", 30))
     fake_engine.install(project, **{"env": {"MAPPED_MIB": 1}} | keys)
     (project.path / "fake-bin/libggml.so").write_bytes(library)
-    assert ("runs on the CPU" in project.run("serve", "fake").stderr) == warned
+    assert ("runs on the CPU" in project.run("serve", "fake", code=3 if fails else 0).stderr) == fails

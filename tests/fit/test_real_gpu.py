@@ -91,7 +91,8 @@ def test_a_running_server_holds_its_share_of_the_device(real):
 
 def test_a_missing_driver_is_a_warning_at_serve_and_fails_the_gate_before_a_long_prompt(real):
     real.model("tiny", n_gpu_layers=None, env={"VK_ICD_FILENAMES": "/nowhere", "GGML_VK_VISIBLE_DEVICES": ONE})
-    assert "runs on the CPU" in real.run("serve", "tiny-nothink").stderr
+    assert real.error("serve", "tiny-nothink", code=3)["cause"] == "cpu_fallback"
+    assert "runs on the CPU" in real.run("serve", "tiny-nothink", "--force").stderr
     assert real.json("log", "tiny-nothink", code=(0, 1))["cause"] == "cpu_fallback"
     gate = real.json("gate", "tiny-nothink", code=1)
     assert statuses(gate)["gpu_offload"] == "fail"

@@ -17,8 +17,13 @@ def verdicts(gain, between_loads, between_rounds):
 
 
 @pytest.mark.parametrize("noise", [(0.005, 0.005), (0.02, 0.01), (0.05, 0.05), (0.02, 0.1), (0.08, 0.04)])
-def test_one_set_up_is_level_with_itself_nine_times_in_ten_however_noisy_the_box(noise):
-    assert verdicts(1, *noise).count("level") >= 900
+def test_one_set_up_does_not_differ_from_itself_nine_times_in_ten_however_noisy_the_box(noise):
+    assert sum(verdict in ("level", "inconclusive") for verdict in verdicts(1, *noise)) >= 900
+
+
+def test_a_quiet_box_shows_level_and_a_noisy_one_does_not_hide_a_loss_as_level():
+    assert verdicts(1, 0.02, 0.01).count("level") >= 900
+    assert verdicts(0.86, 0.1, 0.1).count("level") < 10
 
 
 @pytest.mark.parametrize(("gain", "noise", "verdict"), [(1.08, 0.005, "better"), (0.65, 0.05, "worse")])

@@ -60,7 +60,7 @@ def test_a_server_that_the_release_started_is_brought_back_and_found_from_anywhe
     assert [(one["name"], one["port"]) for one in elsewhere.json("status")["servers"]] == [("fake", project.port)]
     error = project.error("serve", "fake", "--replace", "--set", "env.FAULT=crash", code=3)
     assert "is serving again" in error["message"]
-    assert elsewhere.json("stop")["stopped"] == ["fake"]
+    assert elsewhere.json("stop", "--all")["stopped"] == ["fake"]
     assert project.processes() == []
 
 

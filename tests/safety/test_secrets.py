@@ -38,7 +38,8 @@ DOCKER = (
 )
 IMPORTS = {
     "swap.yaml": "apiKeys: [planted40]\nmodels:\n  s:\n    env: [API_SECRET=planted41]\n"
-    "    cmd: llama-server -hf o/r --hook ${env.CONTAINER_HOST}\n  t: {cmd: 'curl http://planted42@h'}",
+    "    cmd: llama-server -hf o/r\n  t: {cmd: 'curl http://planted42@h'}\n"
+    "  u: {cmd: 'llama-server -hf o/r --hook ${env.CONTAINER_HOST}'}",
     "preset.ini": "[p]\nhf = o/r\napi-key = planted43\nhf-token = planted44\n",
     "recipe.yaml": "model: o/r\ncommand: vllm serve o/r --api-key planted45 planted46\n"
     "env: {AWS_SECRET_ACCESS_KEY: planted47}\nbuild_args: [--token, planted48]",
@@ -194,7 +195,7 @@ def test_a_state_folder_that_holds_other_things_is_closed_only_where_it_is_ours(
         "--override-kv tokenizer.ggml.add_bos_token=bool:false --max-tokens 4 --api-key-env MY_KEY",
         '{"eos_token": "<x>", "pass_config": {"fuse": true}} --long-prefill-token-threshold 2048',
         "vllm:latest@sha256:abc org/m@0123abc me@node ssh://me@box https://h/x?download=true",
-        "Run: export MY_KEY=YOUR_KEY, or --set KEY=VALUE. Unexpected token: x",
+        "Run: export MY_KEY=YOUR_KEY or --set KEY=VALUE. Unexpected token: x",
     ],
 )
 def test_what_only_looks_like_a_secret_stays(text):

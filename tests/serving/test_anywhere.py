@@ -48,7 +48,7 @@ def test_a_server_is_found_and_stopped_from_a_subfolder_whatever_is_damaged(proj
     assert (found["name"], found["base_url"]) == ("fake", served["base_url"])
     assert below.json("stop")["stopped"] == ["fake"]
     assert project.processes() == []
-    assert below.json("status", "--check")["ended"] == []
+    assert below.json("status")["ended"] == []
 
 
 def test_a_full_disk_does_not_keep_a_server_running(project, served, monkeypatch):
@@ -106,7 +106,7 @@ def test_a_check_fails_for_a_server_that_is_suspended_killed_or_not_there(projec
     assert elsewhere.json("status", "--check", code=3)["ended"][0]["cause"] == "engine_died"
     project.run("status")
     project.run("stop")
-    project.run("status", "--check")
+    assert project.json("status", "--check", code=3)["ended"] == []
     assert project.json("status", "fake", "--check", code=3)["missing"] == ["fake"]
     assert project.error("status", "fak", "--check", code=2)["cause"] == "unknown_model"
 

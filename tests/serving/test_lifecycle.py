@@ -109,11 +109,9 @@ def test_a_key_is_enforced_and_never_recorded(real):
     assert "very-secret" not in real.run("show", "tiny", "--json").stdout + real.run("unit", "tiny").stdout
 
 
-def test_another_host_without_a_key_gets_a_loud_warning(real):
-    real.model("tiny", host="192.0.2.1")  # reserved for documentation: the bind fails, and nothing is sent
+def test_a_host_that_is_not_this_machine_is_refused(real):
+    real.model("tiny", host="192.0.2.1", allow_keyless=True)  # reserved for documentation, so the bind fails
     assert real.error("serve", "tiny", code=2)["cause"] == "bad_value"
-    real.model("tiny", host="0.0.0.0")
-    assert any("OPEN TO THE NETWORK" in note for note in real.json("show", "tiny")["notes"])
 
 
 def test_the_unit_carries_what_the_engine_and_the_hub_read_and_no_secret(project):

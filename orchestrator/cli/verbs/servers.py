@@ -10,7 +10,6 @@ from orchestrator.cli import options as o
 from orchestrator.cli.output import respond, say
 from orchestrator.cli.progress import reporting
 from orchestrator.errors import Failure
-from orchestrator.secrets import safe_to_show
 from orchestrator.textfile import printable
 
 
@@ -109,7 +108,7 @@ def log(
     if follow:
         stream = sys.stderr if as_json else sys.stdout
         for text in servers.follow_log(project, target):
-            print(printable(safe_to_show(text.replace("\r\n", "\n"))), end="", file=stream, flush=True)
+            print(printable(text.replace("\r\n", "\n")), end="", file=stream, flush=True)
     path, facts = servers.explain_log(project, target)
     return respond(as_json, to_plain(facts) | {"log": path}, lambda: show_log(facts, path))
 

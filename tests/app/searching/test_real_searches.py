@@ -23,7 +23,7 @@ def test_an_older_pin_gets_a_verdict_and_a_wrong_rope_base_is_broken(conda):
     baseline = write_short_baseline(conda.path / "short.json")
     found = conda.json("trial", "tiny-nothink", *varied, *short, "--baseline", baseline, code=(0, 1))
     sound, wrong = found["variants"]
-    assert sound["verdict"] in ("better", "level", "worse")
+    assert sound["verdict"] in ("better", "level", "inconclusive", "worse")
     assert "8646" in sound["setup"]["pin"]
     assert sound["kl"] < 0.01
     assert sound["decode_tps"] > 0

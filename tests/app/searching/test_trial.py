@@ -59,14 +59,14 @@ def test_what_cannot_fit_is_not_downloaded_and_then_not_even_the_control_is_load
 
 @pytest.mark.parametrize(
     ("control", "variant", "verdict"),
-    [([5], [9, 5], "level"), ([5], [3, 5], "level"), ([5], [4], "worse")],
+    [([5], [9, 5], "inconclusive"), ([5], [3, 5], "inconclusive"), ([5], [4], "worse")],
     ids=["one lucky load", "one unlucky load", "a real loss"],
 )
 def test_a_difference_must_outlast_drift_and_a_second_load(fake, control, variant, verdict):
     fake_engine.behave(fake, {"--alias": {"decode": control}, "-ub 64": {"decode": variant}})
-    found = trial(fake, "--vary", "ubatch_size=64", "--goal", "decode", code=int(verdict == "worse"))
+    found = trial(fake, "--vary", "ubatch_size=64", "--goal", "decode", code=1)
     assert verdicts(found) == [verdict]
-    assert (found["best"] is None) == (verdict == "worse")
+    assert found["best"] is None
 
 
 def test_a_leader_that_fails_its_second_load_gives_way(fake):
@@ -150,7 +150,7 @@ def test_a_loss_that_only_drift_excuses_is_not_written(fake):
     before = fake.registry_path.read_text()
     fake_engine.behave(fake, {"--alias": {"decode": [7, 5]}, "-ub 64": {"decode": [6, 4]}})
     found = trial(fake, "--vary", "ubatch_size=64", "--goal", "decode", "--apply", code=1)
-    assert verdicts(found) == ["level"]
+    assert verdicts(found) == ["inconclusive"]
     assert fake.registry_path.read_text() == before
 
 

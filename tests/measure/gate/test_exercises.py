@@ -86,14 +86,13 @@ def test_a_weak_model_on_a_sound_server_is_called_that(scripted):
     assert "quant" not in found.fix
 
 
-@pytest.mark.parametrize("waiver", [WEAK, {"min_accuracy": 0}])
-def test_waived_accuracy_waives_what_takes_skill_unless_it_is_required(scripted, waiver):
+def test_a_required_check_is_not_waived(scripted):
     server = scripted(answer=when(lambda body: "What is the access code" in prompt_of(body), content="No idea."))
-    result = gate(server, **waiver)
+    result = gate(server, advisory=("multi_turn", "recall"))
     assert result.passed
     assert result.waived == ["multi_turn", "recall"]
     assert result.proven == ["the prompt cache", "tool calls", "accuracy"]
-    assert gate(server, require=("recall",), **waiver).blockers == ["recall"]
+    assert gate(server, require=("recall",), advisory=("multi_turn", "recall")).blockers == ["recall"]
 
 
 @pytest.mark.parametrize("has_tokenizer", [True, False])

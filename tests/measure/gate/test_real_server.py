@@ -52,7 +52,7 @@ def test_a_twin_declared_off_whose_template_always_thinks(real):
 
 def test_a_missing_gpu_fails_before_the_first_long_prompt(real):
     real.model("tiny", n_gpu_layers=99)
-    gate = real.json("gate", "tiny-nothink", code=1)
+    gate = real.json("gate", "tiny-nothink", "--force", code=1)
     assert statuses(gate)["gpu_offload"] == "fail"
     assert gate["items"] == 0
 
