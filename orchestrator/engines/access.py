@@ -7,6 +7,7 @@ from orchestrator.engines.flags import user_flags
 from orchestrator.engines.pins.store import Installation
 from orchestrator.errors import BadInput
 from orchestrator.host.ports import is_loopback
+from orchestrator.registry.schema import Model
 from orchestrator.units import listed
 
 
@@ -29,6 +30,15 @@ def require_closed(engine: Engine, installation: Installation | None) -> None:
     if flags := engine.flags_open_to_any_page(installation):
         message = f"{model.label}: any web page could reach files or tools through {listed(flags)}."
         hint = f"{give_a_key}. A llama.cpp of b10010 or later needs none, unless its origins include *."
+        raise BadInput("keyless", message, hint)
+
+
+def require_trusted_nodes(model: Model) -> None:
+    """Refuse to span boxes unless their networks are trusted. PyTorch opens a port there that no key can guard."""
+    is_one_box = all(is_loopback(node.rpartition("@")[2]) for node in model.nodes)
+    if len(model.nodes) > 1 and not (is_one_box or model.allow_keyless):
+        message = f"{model.label}: its nodes meet at a port that listens on every interface, and takes no key."
+        hint = "Close port 29501 (or your --master-port) to all but the nodes, then set allow_keyless = true."
         raise BadInput("keyless", message, hint)
 
 

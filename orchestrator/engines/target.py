@@ -77,11 +77,13 @@ class Target:
         self.weights = self.engine.pull(self.weights, progress)
 
     def require_closed(self) -> None:
+        """Refuse to start a server that strangers could reach."""
         access.require_closed(self.engine, self.installation)
+        access.require_trusted_nodes(self.model)
 
     def command(self, weights: Bundle | None = None, allowance: Allowance | None = None) -> Command:
         """Return what starts its server. Every launch, preview and export gets it here, so none can be left open."""
-        self.require_closed()
+        access.require_closed(self.engine, self.installation)
         invocation = self.engine.invocation(weights, self.installation, allowance)
         command = command_for(invocation, self.model, self.installation)
         return replace(command, warnings=self.engine_warnings + command.warnings)

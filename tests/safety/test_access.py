@@ -137,6 +137,14 @@ def test_vllm_gets_its_origins_and_with_a_key_our_guard(project):
     assert shown["env"]["PYTHONPATH"].endswith("/data/vllm:/mine")
 
 
+def test_several_nodes_need_the_entrys_word_whatever_its_key(project):
+    project.engine("vllm", kind="vllm")
+    project.model("v", engine="vllm", repo="o/r", nodes=[ELSEWHERE, "192.0.2.6"], api_key_env="HOME")
+    for verb in ("serve", "unit"):
+        assert "every interface" in project.error(verb, "v", code=2)["message"]
+    project.run("unit", "v", "--set", "allow_keyless=true")
+
+
 @pytest.mark.parametrize(
     ("path", "authorization", "status"),
     [
