@@ -39,7 +39,9 @@ class WhatIf:
             more_mib = (self.base.kv_mib or 0) * (after.ctx_size / before.ctx_size - 1)
             changes.append(spread(more_mib, "kv", shares(self.base.places, "kv")))
         checkpoints_mib = self.base.checkpoints_mib + after.checkpoints_mib - before.checkpoints_mib
-        moved = replace(self.base, checkpoints_mib=checkpoints_mib, shortfall=after.shortfall)
+        # One that only the engine could see, such as a missing GPU, is not the formula's to lift.
+        shortfall = after.shortfall or (None if before.shortfall else self.base.shortfall)
+        moved = replace(self.base, checkpoints_mib=checkpoints_mib, shortfall=shortfall)
         return self.judged(moved.placed(self.base.places, *changes))
 
     def _unspent_compute(self, after: Sizing) -> Places:

@@ -48,17 +48,21 @@ def test_a_waiver_travels_into_the_list_and_the_exports(fake):
 
 def test_gpu_layers_with_no_gpu_do_not_fit_and_a_forced_load_fails_the_check(real):
     real.model("tiny", n_gpu_layers=999, env={"GGML_VK_VISIBLE_DEVICES": ""})
-    assert "no GPU" in real.json("fit", "tiny", code=1)["shortfall"]
+    fit = real.json("fit", "tiny", "--set", "cache_type_k=f16", code=1)
+    assert "no GPU" in fit["shortfall"]
+    assert {option["verdict"] for option in fit["kv_types"]} == {"no"}
     assert "n_gpu_layers = 0" in real.error("serve", "tiny", code=1)["hint"]
     real.run("serve", "tiny", "--force")
     assert "on the CPU" in real.json("status", "--check", code=3)["servers"][0]["problem"]
 
 
 def test_a_load_that_misses_its_gpu_is_stopped(real, tiny):
-    """With no dry run beside the real server, only the load's own log can tell."""
+    """The real server with no dry run beside it. Where no layers are asked for, only its log can tell."""
     (real.path / "llama-server").symlink_to(f"{tiny.bin_dir}/llama-server")
     real.engine("cpu", bin_dir=real.path)
     real.model("tiny", n_gpu_layers=999, env={"GGML_VK_VISIBLE_DEVICES": ""})
+    real.run("fit", "tiny", code=1)
+    real.model("tiny", n_gpu_layers=None)
     assert real.error("serve", "tiny", code=3)["cause"] == "cpu_fallback"
     assert real.processes() == []
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from orchestrator.engines.flags import Flags
 from orchestrator.engines.llama_cpp.argv import gpu_layers_of, is_on, speculation_of, switch
-from orchestrator.engines.llama_cpp.devices import ALL_CARDS
+from orchestrator.engines.llama_cpp.devices import ALL_CARDS, listed
 from orchestrator.engines.llama_cpp.dry_run import arranged_like, has_dry_run, size_by_dry_run
 from orchestrator.engines.llama_cpp.formula import dense_kv_mib, layout_of, size_by_formula
 from orchestrator.engines.llama_cpp.install import build_of
@@ -79,11 +79,19 @@ class Sizer(Struct, frozen=True):
         main = replace(main, floor_mib=self.model.memory_floor_mib, prompt_cache_mib=self._prompt_cache_mib())
         return replace(main, shortfall=self._missed_gpu(main)).placed(main.places, *beside)
 
+    @property
+    def _needs_a_gpu_here(self) -> bool:
+        is_placed_elsewhere = self.flags.get("-dev") == "none" or "--rpc" in self.flags or self.box.planned
+        return bool(gpu_layers_of(self.flags)) and not is_placed_elsewhere
+
     def _missed_gpu(self, main: Sizing) -> str | None:
-        wants_a_gpu = gpu_layers_of(self.flags) and self.flags.get("-dev") != "none" and "--rpc" not in self.flags
-        if wants_a_gpu and main.method == "engine" and not (main.card_mib or self.box.planned):
-            return "asks for GPU layers, and its engine finds no GPU to put them on"
-        return None
+        if not self._needs_a_gpu_here:
+            return None
+        if main.method == "engine":
+            finds_none = not main.card_mib
+        else:
+            finds_none = not self.box.cards and listed(self.model, self.installation) == []
+        return "asks for GPU layers, and its engine finds no GPU to put them on" if finds_none else None
 
     def _one_model(self, weights: Weights, flags: Flags, role: str) -> Sizing:
         header, model, installation = header_of(weights), self.model, self.installation
@@ -165,6 +173,8 @@ class Sizer(Struct, frozen=True):
         return DEFAULT_PROMPT_CACHE_MIB if cap is None or cap < 0 else cap
 
     def _notes(self, header: Header, main: Sizing) -> Iterator[str]:
+        if self._needs_a_gpu_here and self.box.gpu is None and self.installation is None:
+            yield "it asks for GPU layers, and no driver here reports a GPU: a load that finds none will fail"
         if switch(self.flags.get("--fit")) == "on":
             yield "with --fit on the engine may shrink the load: this is the size before it does"
         layout, native = layout_of(self.flags, header), header.get("context_length")
