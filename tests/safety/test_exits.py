@@ -62,7 +62,7 @@ def test_a_load_that_misses_its_gpu_is_stopped(real, tiny):
     real.engine("cpu", bin_dir=real.path)
     real.model("tiny", n_gpu_layers=999, env={"GGML_VK_VISIBLE_DEVICES": ""})
     real.run("fit", "tiny", code=1)
-    real.model("tiny", n_gpu_layers=None)
+    real.model("tiny", n_gpu_layers=None, env={"VK_ICD_FILENAMES": "/nowhere"})
     assert real.error("serve", "tiny", code=3)["cause"] == "cpu_fallback"
     assert real.processes() == []
 
