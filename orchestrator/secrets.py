@@ -11,19 +11,27 @@ from collections.abc import Iterable, Mapping
 REMOVED = "REMOVED"
 
 _SECRET_WORD = re.compile(
-    r"\w*(?:key|(?<!tik)token|secret|password|passwd|passphrase)|keys|secrets|pass|pwd|pat|auth|authorization"
-    r"|credentials?|cookie|sig|signature"
+    r"\w*(?:key|(?<!tik)token|secret|password|passwd|passphrase)|keys|secrets|pass|pwd?|pat|auth|authorization"
+    r"|credentials?|creds|jwt|cookie|sig|signature"
 )
-_NAMES_A_PLACE = ("file", "path", "dir", "sock", "env")  # as the last word, such as in HF_TOKEN_PATH
+# As the last word of a name, such as HF_TOKEN_PATH or RAY_AUTH_MODE.
+_ONLY_ABOUT_A_SECRET = ("file", "path", "dir", "sock", "env", "mode", "type", "dtype")
 _A_MODELS_TOKEN = re.compile(r"(?:bos|eos|eot|pad|unk|sep|mask|stop|start|end|image|per|first|next)[\W_]+token$")
-_SAYS_NOTHING = re.compile(r"(?i:[01]|true|false|on|off|null|none)|YOUR_KEY|\$\{[\w.:?]+\}")
+_SAYS_NOTHING = re.compile(r"(?i:[01]|true|false|yes|no|on|off|null|none)|YOUR_KEY|\$\{[\w.:?]+\}")
 
-_LOGIN = re.compile(r"(?<=://)(?<!ssh://)[^/\s]+(?=@(?!sha256:))|(?<![\w.%-])[\w.%-]++:[^\s/@:]++(?=@(?!sha256:))")
+_LOGIN = re.compile(
+    r"""(?:
+        (?<=://)(?<!ssh://)[^/\s]+  # in a URL
+        | (?<=://)[\w.%-]++:(?!\d+/)[^\s@"',]{1,200}+  # the same, with a slash in its password
+        | (?<![\w.%-])[\w.%-]++:[^\s/@:]++  # user:password, with no scheme
+    )(?=@(?!sha256:))""",
+    re.VERBOSE,
+)
 _BEARER = re.compile(r"""(?i)(\bbearer +|authorization["']?[:=] *["']?(?:basic|token) +)[^\s"']+""")
 _WELL_KNOWN = re.compile(r"(?<![\w/.-])(?:hf_|gh[opsu]_|github_pat_|glpat-|sk-)[\w-]{0,30}[A-Za-z0-9]{20}[\w-]*")
 _NAMED = re.compile(
     r"""(?<![\w.\\-])(?:
-        (?P<flag>--?[A-Za-z][\w.\\-]*+)(?:=|["']?,?\ +(?!["']?-))  # --name=value, --name value, "--name", "value"
+        (?P<flag>--?[A-Za-z][\w.\\-]*+)(?:=|(?:["']?,?\ +|["'],)(?!["']?-))  # --name=x, --name x, "--name","x"
         | (?P<name>[A-Za-z_][\w.\\-]*+)(?:["']?\ *=|["']:)\ *  # name=value, "name": "value"
         | (?P<header>(?i:x-[\w-]++|authorization|cookie|api-key|private-token)):\ *
     )""",
@@ -38,7 +46,7 @@ def is_secret(variable: str, value: str = "") -> bool:
     words = _words_of(variable)
     if holds_a_secret(value):
         return True
-    if variable == "PWD" or not words or words[-1] in _NAMES_A_PLACE or _SAYS_NOTHING.fullmatch(value):
+    if variable == "PWD" or not words or words[-1] in _ONLY_ABOUT_A_SECRET or _SAYS_NOTHING.fullmatch(value):
         return False
     if value.isdecimal():  # such as VLLM_TOKEN_BUDGET=4096
         words = words[-1:]
@@ -117,7 +125,7 @@ def _key_holds_a_secret(key: str, value: object) -> bool:
 
 
 def _words_of(name: str) -> list[str]:
-    return re.findall(r"[a-z0-9]+", name.lower())
+    return re.findall(r"[a-z]+", name.lower())
 
 
 def _is_a_secret_field(name: str, value: str = "") -> bool:

@@ -64,11 +64,16 @@ def health_timeout_s() -> float | None:
     return seconds
 
 
+def is_usable_key(key: str) -> bool:
+    """llama.cpp reads its key as a list, so one of only commas or quotes would leave it with none."""
+    return key.isascii() and key.isprintable() and bool(key.strip(' ,"'))
+
+
 def api_key(variable: str | None) -> str | None:
     """The key held in the named variable. Only the name is ever stored."""
     if variable is None:
         return None
     key = os.environ.get(variable, "").strip()
-    if not key or not (key.isascii() and key.isprintable()):
+    if not is_usable_key(key):
         raise BadInput("api_key_missing", f"{variable} holds no usable API key.", f"Run: export {variable}=YOUR_KEY")
     return key

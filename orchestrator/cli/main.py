@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -116,15 +117,29 @@ def run(arguments: list[str]) -> int:
 
 def _dispatch(arguments: list[str]) -> int:
     verb = arguments[0]
+    app = typer.main.get_command(build_app(verb))
     try:
-        exit_code = typer.main.get_command(build_app(verb)).main(arguments, "orchestrator", standalone_mode=False)
+        exit_code = app.main(arguments, "orchestrator", standalone_mode=False)
     except typer.TyperException as usage:
+        from orchestrator.app.junit import junit_report
+
         command = f"orchestrator {verb}" if verb in _VERBS else "orchestrator"
-        raise BadInput("usage", usage.format_message(), f"See `{command} --help`.") from None
+        with junit_report(_junit_in(app, arguments), verb):
+            raise BadInput("usage", usage.format_message(), f"See `{command} --help`.") from None
     # typer turns Ctrl-C into this code. From `run` it may also be the code of the user's tool.
     if exit_code == endings.Interrupted.exit_code and verb != "run":
         raise KeyboardInterrupt
     return int(exit_code or 0)
+
+
+def _junit_in(app: Any, arguments: list[str]) -> Path | None:
+    """Return the --junit file of a command line that has a mistake in it."""
+    verb, *words = arguments
+    if verb not in _VERBS:
+        return None
+    context = app.commands[verb].make_context(verb, words, resilient_parsing=True, ignore_unknown_options=True)
+    path = context.params.get("junit")
+    return Path(path) if path else None
 
 
 def main(leading_arguments: Sequence[str] = ()) -> NoReturn:

@@ -36,7 +36,8 @@ def drop_secrets(line: CommandLine, launch: Launch) -> None:
     """Take out every other variable and flag that holds a secret, and note each."""
     if line.pop(HUB_TOKEN) is not None:
         line.env["HF_TOKEN"] = ""
-    for variable in [name for name, value in line.env.items() if is_secret(name, HELD_BACK.sub("", value))]:
+    variables = [name for name, value in line.env.items() if is_secret(name, HELD_BACK.sub("", value))]
+    for variable in variables:
         del line.env[variable]
         line.notes.append(f"{variable} is not copied: export it if it is needed")
     line.flags = line.flags.without(*_flags_with_secrets(line.flags, line.notes))
@@ -44,6 +45,8 @@ def drop_secrets(line: CommandLine, launch: Launch) -> None:
         flags = flags_in(launch.container.arguments)
         if names := _flags_with_secrets(flags, line.notes):
             launch.container.arguments = flags.without(*names).words
+        for variable in variables:  # so that the container gets it from the shell
+            launch.container.arguments += ["--env", variable]
 
 
 def close_if_keyless(line: CommandLine) -> None:

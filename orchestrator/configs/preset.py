@@ -68,9 +68,9 @@ def _model(name: str, settings: list[tuple[str, str]]) -> Original:
 
 
 def router_flags(arguments: Sequence[str]) -> tuple[str, ...]:
-    """Return those of a server's flags that belong on the router's own command line."""
+    """Return the router's own flags. With no host, a variable or llama.cpp's config.ini would choose one."""
     origins = Flags(arguments, canonical, "a preset").find(ORIGINS)
-    return origins.words if origins else ()
+    return ("--host", "127.0.0.1", *(origins.words if origins else ()))
 
 
 def section(name: str, arguments: Sequence[str], remarks: Sequence[str]) -> str:

@@ -29,7 +29,7 @@ def require_closed(engine: Engine, installation: Installation | None) -> None:
             )
     if flags := engine.flags_open_to_any_page(installation):
         message = f"{model.label}: any web page could reach files or tools through {listed(flags)}."
-        hint = f"{give_a_key}. A llama.cpp of b10010 or later needs none, unless its origins include *."
+        hint = f"{give_a_key}. It needs none if its origins are limited, which llama.cpp can do from b10010."
         raise BadInput("keyless", message, hint)
 
 

@@ -22,6 +22,7 @@ from orchestrator.host.box import Box
 from orchestrator.host.memory import Gpu
 from orchestrator.progress import Progress
 from orchestrator.registry.schema import EngineSpec, Model
+from orchestrator.settings import is_usable_key
 from orchestrator.weights.files import Bundle
 from orchestrator.weights.locate import AskHub
 
@@ -74,7 +75,7 @@ class Engine(ABC):
 
     @property
     def has_key(self) -> bool:
-        return bool(self.api_key_env or self.model.env.get(self.key_variable))
+        return bool(self.api_key_env) or is_usable_key(self.model.env.get(self.key_variable, ""))
 
     @property
     def key_variables(self) -> dict[str, str]:

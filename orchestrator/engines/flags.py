@@ -145,7 +145,9 @@ def user_flags(model: Model, canonical: Callable[[str], str]) -> Flags:
     flags = Flags(model.extra_args, canonical, model.label)
     if "--api-key" in flags or "--api-key-file" in flags:
         hint = 'Put the key in an environment variable and name it: api_key_env = "MY_KEY"'
-        raise flags.error("a key in extra_args would show in process lists and records.", hint)
+        raise flags.error(
+            "extra_args cannot give the key, which the gate needs too and no process list may show.", hint
+        )
     return flags
 
 

@@ -147,12 +147,12 @@ def edit(
         try:
             changed = change(tomlkit.parse(before.text), before)
         except (TOMLKitError, KeyError) as error:
-            raise _cannot_edit(registry, f"its layout is not understood ({error})") from None
+            raise cannot_edit(registry, f"its layout is not understood ({error})") from None
         text = changed.text
         after = Source(registry.path, text)
         edited = resolve(after, registry.vocabulary)
         if harm := _other_difference(before, after, changed) or _lost_comment(before, changed):
-            raise _cannot_edit(registry, harm)
+            raise cannot_edit(registry, harm)
         check(edited)
         if file.storable(text) != text or len(text.encode()) > MAX_REGISTRY_BYTES:
             message = f"{registry.path} cannot hold this: it would be too large, or its encoding lacks a character."
@@ -164,7 +164,7 @@ def edit(
     return edited
 
 
-def _cannot_edit(registry: Registry, reason: str) -> BadInput:
+def cannot_edit(registry: Registry, reason: str) -> BadInput:
     return BadInput("cannot_edit", f"{registry.path} is left as it is, since {reason}.", "Make the change by hand.")
 
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import tomlkit
 from tomlkit.container import Container
-from tomlkit.items import Item, Key, Table, Whitespace
+from tomlkit.items import InlineTable, Item, Key, Table, Whitespace
 
 from orchestrator.errors import BadInput
 from orchestrator.host.ports import is_taken
-from orchestrator.registry.edit import Change, edit, end_of_keys
+from orchestrator.registry.edit import Change, cannot_edit, edit, end_of_keys
 from orchestrator.registry.load import written_tables
 from orchestrator.registry.schema import NOTHINK, Registry
 from orchestrator.registry.source import Keys, Source
@@ -49,6 +49,9 @@ def add_tables(
         raise BadInput("bad_value", "That would write a secret to the registry.", "Keep it in a variable instead.")
 
     def change(document: tomlkit.TOMLDocument, source: Source) -> Change:
+        for section, tables in new.items():
+            if tables and isinstance(document.get(section), InlineTable):
+                raise cannot_edit(registry, f"its {section} are written as one inline table")
         text = document.as_string().removesuffix("\n") + "\n" + as_toml(models, new["engines"])
         return Change(text, [(section, name) for section, tables in new.items() for name in tables])
 
@@ -102,11 +105,8 @@ def remove_tables(registry: Registry, names: list[str]) -> tuple[Registry, str]:
         for (section, name), (keys, own) in tables.items():
             if section == "models" and own.get("extends") in names and name not in names:
                 raise BadInput("usage", f"{name} extends {own['extends']}.", f"Remove {name} too, or change it.")
-            if (
-                section == "engines"
-                and name in engines
-                and lines[source.line(keys) - 1].endswith(_GOES_WITH_ITS_ENTRIES)
-            ):
+            is_unused_engine = section == "engines" and name in engines
+            if is_unused_engine and lines[source.line(keys) - 1].endswith(_GOES_WITH_ITS_ENTRIES):
                 going.append((section, name))
         removed.extend(_cut_within(document, (), dict(tables[one] for one in going)))
         text = re.sub(rf"(?:(?<=[\n{_CUT}])\n)?{_CUT}", "", document.as_string())  # with the gap before each table

@@ -3,6 +3,7 @@
 Each is recorded in the cache and beside the weights, since several caches may share one folder of weights.
 """
 
+import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,10 +27,22 @@ class SeenProject(Struct, frozen=True):
     path: Path  # of its state folder
     registry: Path | None = None
     named: Named | None = None
+    inode: int | None = None  # of its registry's folder
+
+    @property
+    def is_gone(self) -> bool:
+        """Return True if its registry is no longer there, or if another project has taken its folder's name."""
+        if self.registry is None:
+            return False
+        return not os.path.exists(self.registry) or self.inode not in (None, _inode_of(self.registry))  # noqa: PTH110
 
     @property
     def state(self) -> StateFolder:
         return StateFolder(self.path, self.registry)
+
+
+def _inode_of(registry: Path | None) -> int | None:
+    return registry.parent.stat().st_ino if registry else None
 
 
 def _cache_folder() -> Path:
@@ -41,11 +54,14 @@ def _folders() -> list[Path]:
 
 
 def remember(state: StateFolder, named: Named) -> None:
-    project = SeenProject(state.path, state.registry, named)
     for folder in _folders():
         path = folder / f"{fingerprint(state)}.json"
-        if read_if_sound(path, SeenProject) != project:
-            with suppress(OSError):  # no command fails for this
+        with suppress(OSError):  # no command fails for this
+            earlier = read_if_sound(path, SeenProject)
+            project = SeenProject(state.path, state.registry, named, _inode_of(state.registry))
+            if earlier and earlier.is_gone:
+                write_record(path.with_suffix(f".{earlier.inode}.json"), earlier)
+            if earlier != project:
                 write_record(path, project)
 
 

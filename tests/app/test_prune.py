@@ -68,6 +68,19 @@ def test_what_another_registry_names_stays_and_one_that_cannot_be_read_keeps_eve
     assert spare(project, "--forget", elsewhere.registry_path) == ["m-Q4_0.gguf", "m-Q5_0.gguf"]
 
 
+def test_a_moved_projects_weights_stay_when_a_new_project_takes_its_place(project, quants):
+    folder = project.path / "inner"
+    folder.mkdir()
+    (folder / "models.toml").write_text(f'[models.m]\nfile = "{quants[1]}"\n')
+    project.run("list", "--registry", folder / "models.toml")
+    folder.rename(project.path / "moved")
+    folder.mkdir()
+    project.run("init", "--registry", folder / "models.toml")
+    project.run("list", "--registry", folder / "models.toml")
+    assert spare(project) == ["m-Q4_0.gguf"]
+    assert spare(project, "--forget", folder / "models.toml") == ["m-Q4_0.gguf", "m-Q5_0.gguf"]
+
+
 @pytest.mark.parametrize("change", ["another cache", "a cleared cache", "a moved project"])
 def test_weights_that_an_entry_names_stay_whoever_prunes(project, hub, elsewhere, change):
     weights = elsewhere.env["LOCAL_LLM_MODELS_DIR"] = project.env["LOCAL_LLM_MODELS_DIR"] = str(

@@ -94,7 +94,7 @@ def test_a_llama_swap_file(project, imported):
     assert (boxed.file, boxed.host, boxed.api_key_env) == ("/data/w/a.gguf", "127.0.0.1", "MINE")
     assert (boxed.engine_spec.container_args, boxed.engine_spec.mounts) == (("--gpus", "all"), ("/data/w:/models:ro",))
     assert boxed.port != coder.port
-    assert done["left_out"] == ["apiKeys", "hooks"]
+    assert done["left_out"] == ["hooks"]
     assert done["entries"][0]["left_out"] == ["cmd_stop", "ttl", "filters.strip_params"]
     assert list(reasons(done)) == ["painter", "unset", "chained"]
     assert "NOT_SET_ANYWHERE" in reasons(done)["unset"]
@@ -221,7 +221,7 @@ def test_the_real_recipes_keep_their_flags(project, imported):
         assert project.json("import", path)["imported"] == [path.stem]
         assert meaning(shown(project, path.stem), "vllm") == meaning(shlex.split(command)[3:], "vllm")
         entry = project.entry(path.stem)
-        assert (entry.repo, entry.host, entry.port) == (recipe["model"], "0.0.0.0", 8000)
+        assert (entry.repo, entry.host, entry.port) == (recipe["model"], "127.0.0.1", 8000)
         assert (entry.engine_spec.image, entry.env) == (recipe["container"], recipe.get("env", {}))
 
 

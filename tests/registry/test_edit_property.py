@@ -112,6 +112,11 @@ def test_add_apply_and_remove_lose_no_other_entry_and_no_comment(tmp_path, regis
     assert [one for one in own if one.lstrip("# ") not in printed + path.read_bytes().decode(encoding)] == []
 
 
+def test_nothing_is_added_to_models_that_are_one_inline_table(project):
+    project.registry_path.write_text('models = { a = { repo = "o/r" } }\n')
+    assert "inline table" in project.error("add", "b", "--", "llama-server -hf o/r", code=2)["message"]
+
+
 def test_a_quote_in_a_prompt_does_not_take_the_later_entries_with_it(project):
     later = '# [models.old]\n# file = "old.gguf"\n\n[models.b]\nfile = "b"\n'
     prompt = """system_prompt = 'Docstrings open with \"\"\" on a line.'"""

@@ -40,6 +40,7 @@ def flags_of(project, name):
     "keys",
     [
         {"host": ELSEWHERE},
+        {"host": ELSEWHERE, "env": {"LLAMA_API_KEY": ","}},
         {"extra_args": ["--host", ELSEWHERE]},
         {"extra_args": [f"--host=127.0.0.1,{ELSEWHERE}"]},
         {"extra_args": ["--host", ELSEWHERE, "--host", "127.0.0.1"]},
@@ -126,6 +127,8 @@ def test_vllm_gets_its_origins_and_with_a_key_our_guard(project):
     project.model("v", engine="vllm", repo="o/r", extra_args="--middleware mine.Own", env={"PYTHONPATH": "/mine"})
     assert flags_of(project, "v").get("--allowed-origins") == "[]"
     project.run("show", "v", "--set", f"extra_args=--hos {ELSEWHERE}", code=2)
+    project.run("show", "v", "--set", "extra_args=--allowed-local-media-path /")
+    project.run("show", "v", "--set", "extra_args=--allowed-local-media-path /", "--set", "allowed_origins=*", code=2)
     project.model("v", host=ELSEWHERE, api_key_env="MY_KEY", allowed_origins=["https://a.example"])
     shown = project.json("show", "v")
     flags = Flags(shown["argv"], str, "v")
@@ -228,6 +231,13 @@ def test_a_routers_back_ends_are_on_loopback_and_keep_their_key(fake, guard):
 def test_a_presets_router_does_not_start_without_the_key(fake, keys):
     fake.model("fake", **keys)
     start = re.search(r"^;   (.*)", fake.run("export", "--all", "--to", "preset").stdout, re.MULTILINE)[1]
+    assert " --host 127.0.0.1 " in start
     refused = subprocess.run(["sh", "-c", f"{start} --version"], capture_output=True, text=True)
     assert refused.returncode != 0
     assert "LLAMA_API_KEY" in refused.stderr
+
+
+def test_a_list_of_no_keys_is_no_key(fake):
+    fake.model("fake", api_key_env="MY_KEYS")
+    fake.env["MY_KEYS"] = ","
+    assert fake.error("serve", "fake", code=2)["cause"] == "api_key_missing"

@@ -85,6 +85,9 @@ def test_last_nights_passing_report_does_not_outlive_a_typo(fake, verb):
 
     fake.run(verb, "fake", "--junit", "gate.xml")
     assert errors() == []
+    for typo in ("--requier", "--prompt-tokens"):
+        fake.run(verb, "fake", typo, "recall", "--junit", "gate.xml", code=2)
+        assert typo in errors()[0]
     fake.registry_path.write_text("[models")
     fake.run(verb, "fake", "--junit", "gate.xml", code=2)
     assert "not valid TOML" in errors()[0]

@@ -29,9 +29,13 @@ ENV = {
     "HF_TOKEN_READ": "planted10",
     "TRACE_HEADERS": "Authorization=Bearer planted11",
     "CACHE_URL": "redis://:planted12@127.0.0.1:9",
+    "HF_TOKEN2": "planted13",
+    "DB_PW": "planted14",
+    "UPSTREAM": "http://me:planted15/4@127.0.0.1:9",
 }
 FLAGS = ["--hf-token", "planted20", "--db-password=planted 21 planted22", "--hook", "http://h/x?sig=planted23"]
 FLAGS += ["--header", "X-Api-Key: planted24", "--config", '{"api_key": "planted25"}']
+FLAGS += ["--helpers", '{"a":{"args":["--token","planted27"]}}']
 DOCKER = (
     "docker run -e HF_TOKEN_READ=planted30 -e REDIS_PASS=planted31 -e 'H=Authorization: Bearer planted32' "
     "--label token=planted33 llama.cpp -hf o/r --api-key planted34 -hft planted35 --hook http://a:planted36@h/"
@@ -160,6 +164,12 @@ def test_regenerating_a_card_removes_a_secret_that_we_wrote_there(project, monke
     project.run("card", "--check")
 
 
+def test_a_containers_secret_comes_in_by_its_name(project):
+    project.registry_path.touch()
+    project.run("add", "m", "--", "docker run -e X_PASS=made-up -e Y_TOKEN llama.cpp -hf o/r")
+    assert project.entry("m").engine_spec.container_args == ("--env", "X_PASS", "--env", "Y_TOKEN")
+
+
 def test_a_unit_carries_variables_by_exact_name_and_names_those_that_it_leaves(project):
     fake_engine.install(project)
     project.env |= {"CUDA_VISIBLE_DEVICES": "1", "GGML_UNHEARD_OF": "1", "HF_HOME": "http://token@hub"}
@@ -195,6 +205,7 @@ def test_a_state_folder_that_holds_other_things_is_closed_only_where_it_is_ours(
         "--override-kv tokenizer.ggml.add_bos_token=bool:false --max-tokens 4 --api-key-env MY_KEY",
         '{"eos_token": "<x>", "pass_config": {"fuse": true}} --long-prefill-token-threshold 2048',
         "vllm:latest@sha256:abc org/m@0123abc me@node ssh://me@box https://h/x?download=true",
+        'http://h:80/org/m@main http://[::1]:80/m@main ["--no-auth","--verbose"] RAY_AUTH_MODE=token',
         "Run: export MY_KEY=YOUR_KEY or --set KEY=VALUE. Unexpected token: x",
     ],
 )

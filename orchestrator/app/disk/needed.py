@@ -32,17 +32,17 @@ class Needed:
         self.repos: set[str] = set()
         self.whole_repos: dict[str, str] = {}  # with the reason: which of their files are meant is not known
         self.doubts: list[str] = []  # with any, there is no telling which weights and engines are named
-        self.gone: list[Path] = []  # registries that were seen, and are no longer there
+        self.gone: set[Path] = set()  # registries that were seen, and are no longer there
         self._add_what_runs(project)
         records = seen.records()
         self.doubts += [f"{path} is damaged" for path, record in records.items() if record is None]
-        named = {record.state: record.named for record in records.values() if record}
-        for state in dict.fromkeys([project.state, *named]):
+        known = list(filter(None, records.values()))
+        for record in known:
+            if record.registry and record.is_gone:
+                self._add_gone(record.registry, record.named)
+        for state in dict.fromkeys([project.state, *(record.state for record in known if not record.is_gone)]):
             try:
-                if state.registry and not state.registry.exists():
-                    self._add_gone(state.registry, named.get(state))
-                else:
-                    self._add_project(Project.of(state))
+                self._add_project(Project.of(state))
             except (OrchestratorError, OSError) as error:
                 self.doubts.append(f"{state.registry} cannot be read ({str(error).splitlines()[0].rstrip('.')})")
 
@@ -76,7 +76,7 @@ class Needed:
 
     def _add_gone(self, registry: Path, named: seen.Named | None) -> None:
         """Keep what it last named, since its project may only have moved, or be on a disk that is not mounted."""
-        self.gone.append(registry)
+        self.gone.add(registry)
         if named is None:
             self.doubts.append(f"what {registry} named is not known")
             return

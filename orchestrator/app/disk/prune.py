@@ -40,8 +40,8 @@ class Pruned(Struct, frozen=True):
 def forget(registry: Path) -> None:
     """Drop the records of a registry that is gone, so that it no longer keeps anything."""
     registry = registry.expanduser().absolute()
-    records = [path for path, project in seen.records().items() if project and project.registry == registry]
-    if registry.exists() or not records:
+    records = [path for path, one in seen.records().items() if one and one.registry == registry and one.is_gone]
+    if not records:
         message = f"{registry} is not a registry that was known and is now gone."
         raise BadInput("usage", message, "`orchestrator prune` names those.")
     for path in records:
@@ -57,11 +57,10 @@ def prune(project: Project, *, remove: bool, days: int) -> Pruned:
     for item in spare if remove else ():
         _remove(item)
     notes = [f"{doubt}, so all weights and engines stay." for doubt in needed.doubts]
-    for path in needed.gone:
+    for path in sorted(needed.gone):
         if needed.doubts or any(str(path) in (item.kept or "") for item in found):
-            notes.append(
-                f"{path} is gone. To let go of what it named: orchestrator prune --forget {shlex.quote(str(path))}"
-            )
+            command = f"orchestrator prune --forget {shlex.quote(str(path))}"
+            notes.append(f"A project that had {path} is gone. To let go of what it named: {command}")
     return Pruned(usages, freed_bytes, remove, notes)
 
 

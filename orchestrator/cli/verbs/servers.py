@@ -88,7 +88,7 @@ def stop(
         here = " in this project" if done.others else ""
         say(f"Stopped {everything}." if everything else f"Nothing was running{here}.")
         for other in done.others:
-            say((f"Still running: {other.name}, from {other.project}. `stop --all` stops it.", "yellow"))
+            say((f"Still running: {other.name}, from {other.project}. `stop {other.name} --all` stops it.", "yellow"))
 
     return respond(as_json, done, draw)
 

@@ -24,6 +24,7 @@ from orchestrator.weights.files import Bundle
 
 KWARGS = "--default-chat-template-kwargs"
 ORIGINS = "--allowed-origins"
+REACH_FILES_OR_TOOLS = ("--allowed-local-media-path", "--tool-server")
 KV_BYTES, UTILISATION = "--kv-cache-memory-bytes", "--gpu-memory-utilization"
 METHODS = {"draft": "draft_model", "mtp": "mtp", "dspark": "dspark", "eagle3": "eagle3", "ngram": "ngram"}
 DEFAULT_SLOTS = 4  # vLLM's own 256 would plan a cache that no box holds

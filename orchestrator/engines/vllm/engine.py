@@ -114,6 +114,12 @@ class Vllm(Engine):
             request_fields={} if budget is None else {"thinking_token_budget": budget},
         )
 
+    def flags_open_to_any_page(self, installation: Installation | None) -> list[str]:
+        flags = argv.serve_flags(self.model)
+        if '"*"' not in (flags.get(argv.ORIGINS) or ""):
+            return []
+        return [name for name in argv.REACH_FILES_OR_TOOLS if name in flags]
+
     def check_flags(self, installation: Installation) -> None:
         """vLLM parses its flags before it loads anything, so only the speculation method is checked ahead."""
         supported = self.speculation_methods(installation)
