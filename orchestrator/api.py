@@ -25,6 +25,7 @@ from orchestrator.app import smoke as smoking
 from orchestrator.app.plan import Remote, Request
 from orchestrator.app.project import Project
 from orchestrator.app.results import EntryResult, RunResult
+from orchestrator.causes import Cause
 from orchestrator.endpoint.address import Endpoint
 from orchestrator.engines.target import Target
 from orchestrator.errors import BadInput, Refused
@@ -117,7 +118,7 @@ def bench(
     (entry,) = measuring.bench(project, request, progress, grid, gate_url=True, server=server).entries
     if entry.gate and "bench" not in entry.steps:
         message = f"{entry.name} failed its gate ({', '.join(entry.gate.blockers)}), so it was not measured."
-        raise Refused("gate_failed", message, "Mend that, or give ignore_gate=True.")
+        raise Refused(Cause.GATE_FAILED, message, "Mend that, or give ignore_gate=True.")
     return cast(BenchResult, entry.steps["bench"])
 
 
@@ -156,7 +157,7 @@ def _aim(
         remote = Remote(endpoint=target, claims=Claims(reasoning=reasoning))
         return _project(registry), Request(remote=remote, overrides=_differences(settings, GateSettings())), None
     if not isinstance(target, Served):
-        raise BadInput("usage", f"{target!r} is not a server.", "Give what `serve` yields, or an Endpoint.")
+        raise BadInput(Cause.USAGE, f"{target!r} is not a server.", "Give what `serve` yields, or an Endpoint.")
     overrides = target._target.overrides | _differences(settings, target._target.model.gate)
     return target._project, Request(names=[target._target.name], overrides=overrides), target._server
 

@@ -10,6 +10,7 @@ import errno
 from collections.abc import Iterable
 from pathlib import Path
 
+from orchestrator.causes import Cause
 from orchestrator.secrets import safe_to_show
 
 _MOST_CHOICES = 12
@@ -24,7 +25,7 @@ class OrchestratorError(Exception):
     exit_code = 3
 
     def __init__(
-        self, cause: str, message: str, hint: str | None = None, *, said: str | None = None, log: Path | None = None
+        self, cause: Cause, message: str, hint: str | None = None, *, said: str | None = None, log: Path | None = None
     ) -> None:
         self.cause = cause
         self.message = safe_to_show(message)
@@ -57,8 +58,10 @@ class Failure(OrchestratorError):
 def from_os_error(error: OSError) -> Failure:
     message = ": ".join(str(part) for part in (error.strerror or error, error.filename) if part) + "."
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return Failure("disk_full", message, "Free some space, then run it again; `smoke --resume` keeps what is done.")
-    return Failure("os_error", message, "Check that the path exists and that you may use it.")
+        return Failure(
+            Cause.DISK_FULL, message, "Free some space, then run it again; `smoke --resume` keeps what is done."
+        )
+    return Failure(Cause.OS_ERROR, message, "Check that the path exists and that you may use it.")
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

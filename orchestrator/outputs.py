@@ -11,6 +11,7 @@ import stat
 from collections.abc import Callable
 from pathlib import Path
 
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput
 from orchestrator.textfile import write_atomically
 from orchestrator.units import MIB
@@ -37,19 +38,21 @@ class Output:
         path = self.path
         folder = next(parent for parent in path.resolve().parents if parent.exists())
         if path.exists() and not path.is_file():
-            raise BadInput("exists", f"{path} is not a plain file.", f"Name a file for the {self._kind}.")
+            raise BadInput(Cause.EXISTS, f"{path} is not a plain file.", f"Name a file for the {self._kind}.")
         if not (folder.is_dir() and os.access(folder, os.W_OK)):
-            raise BadInput("read_only", f"{path} cannot be written: {folder} takes no new file.", "Name another place.")
+            raise BadInput(
+                Cause.READ_ONLY, f"{path} cannot be written: {folder} takes no new file.", "Name another place."
+            )
         if not path.exists():
             return b""
         if not path.stat().st_mode & stat.S_IWUSR:
-            raise BadInput("read_only", f"{path} is read-only.", "Make it writable, or name another file.")
+            raise BadInput(Cause.READ_ONLY, f"{path} is read-only.", "Make it writable, or name another file.")
         if path.stat().st_size <= _LARGEST_BYTES:
             data = path.read_bytes()
             if data in (b"", self.old_bytes) or self._is_ours(data):
                 return data
         message = f"{path} is there already, and is not known to be an unedited {self._kind} of ours."
-        raise BadInput("exists", message, "Name another file, or move that one away.")
+        raise BadInput(Cause.EXISTS, message, "Name another file, or move that one away.")
 
 
 def sealed(text: str, kind: str, comment: str) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import platformdirs
 
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput
 
 _APP = "llm-orchestrator"
@@ -60,7 +61,7 @@ def health_timeout_s() -> float | None:
     except ValueError:
         seconds = 0
     if not 0 < seconds < math.inf:
-        raise BadInput("bad_setting", f"LOCAL_LLM_HEALTH_TIMEOUT_S is {text!r}.", "Give it seconds, such as 1500.")
+        raise BadInput(Cause.BAD_SETTING, f"LOCAL_LLM_HEALTH_TIMEOUT_S is {text!r}.", "Give it seconds, such as 1500.")
     return seconds
 
 
@@ -75,5 +76,7 @@ def api_key(variable: str | None) -> str | None:
         return None
     key = os.environ.get(variable, "").strip()
     if not is_usable_key(key):
-        raise BadInput("api_key_missing", f"{variable} holds no usable API key.", f"Run: export {variable}=YOUR_KEY")
+        raise BadInput(
+            Cause.API_KEY_MISSING, f"{variable} holds no usable API key.", f"Run: export {variable}=YOUR_KEY"
+        )
     return key

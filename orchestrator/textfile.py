@@ -10,6 +10,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput, Failure
 from orchestrator.units import format_bytes
 
@@ -41,13 +42,15 @@ class TextFile(Struct, frozen=True):
     def require_writable(self) -> None:
         # By its mode too, since root may write anything, and a replacement needs only the folder's leave.
         if not (self.path.stat().st_mode & stat.S_IWUSR and os.access(self.path, os.W_OK)):
-            raise BadInput("read_only", f"{self.path} is read-only.", "Make it writable, if it is to be updated.")
+            raise BadInput(Cause.READ_ONLY, f"{self.path} is read-only.", "Make it writable, if it is to be updated.")
 
     def save(self, text: str) -> None:
         if self.path.exists():
             self.require_writable()
             if self.path.read_bytes() != self._encoded(self.text):
-                raise Failure("edited_meanwhile", f"{self.path} was edited while this ran.", "Run the command again.")
+                raise Failure(
+                    Cause.EDITED_MEANWHILE, f"{self.path} was edited while this ran.", "Run the command again."
+                )
         write_atomically(self.path, self._encoded(text))
 
     def _encoded(self, text: str) -> bytes:
@@ -62,18 +65,18 @@ def read_text_file(path: Path, what: str, limit_bytes: int) -> TextFile:
         raise unreadable(f"the {what} {path}", error) from None
     if len(data) > limit_bytes:
         message = f"{path} is over the limit of {format_bytes(limit_bytes)} for a {what}."
-        raise BadInput("too_large", message, "Check that it is the right file.")
+        raise BadInput(Cause.TOO_LARGE, message, "Check that it is the right file.")
     mark = next((mark for mark in _MARKS if data.startswith(mark)), b"")
     for encoding in _likely_encodings(data, mark):
         try:
             return TextFile(path, data[len(mark) :].decode(encoding), encoding, mark)
         except UnicodeDecodeError:
             continue
-    raise BadInput("unreadable_file", f"The {what} {path} is not text.", "Save it as UTF-8.")
+    raise BadInput(Cause.UNREADABLE_FILE, f"The {what} {path} is not text.", "Save it as UTF-8.")
 
 
 def unreadable(what: object, error: OSError) -> BadInput:
-    return BadInput("unreadable_file", f"Cannot read {what}: {error.strerror}.", "Check the path.")
+    return BadInput(Cause.UNREADABLE_FILE, f"Cannot read {what}: {error.strerror}.", "Check the path.")
 
 
 def _likely_encodings(data: bytes, mark: bytes) -> list[str]:
@@ -91,7 +94,7 @@ def write_atomically(path: Path, data: bytes, *, private: bool = False) -> None:
     """
     path = path.resolve()  # a symbolic link stays one
     if path.exists() and not path.is_file():
-        raise BadInput("exists", f"{path} is not a plain file, so it is not replaced.", "Move it away.")
+        raise BadInput(Cause.EXISTS, f"{path} is not a plain file, so it is not replaced.", "Move it away.")
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
     try:

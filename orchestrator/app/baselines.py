@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from orchestrator.app.plan import Plan, Recording
 from orchestrator.app.project import Project
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput
 from orchestrator.measure.fidelity.baseline import read_baseline
 from orchestrator.registry.coerce import local_path
@@ -41,7 +42,9 @@ def with_its_baseline(project: Project, plan: Plan, name: str | None, settings: 
         read_baseline(path)
     elif settings.max_kl and not plan.is_a_search:  # which records its own
         message = f"gate.max_kl is set, but {name or 'this server'} has no baseline to be held to."
-        raise BadInput("no_baseline", message, "Name one with gate.baseline, or record one: `orchestrator baseline`.")
+        raise BadInput(
+            Cause.NO_BASELINE, message, "Name one with gate.baseline, or record one: `orchestrator baseline`."
+        )
     return replace(settings, baseline=str(path) if path else None)
 
 
@@ -58,7 +61,9 @@ def _asked_for(project: Project, baseline: str, folder: Path, plan: Plan) -> Pat
     if path is None:
         kept = ", ".join(sorted(file.stem for file in project.baselines.glob("*.json"))) or "none"
         message = f"There is no baseline {baseline} in {project.baselines}, which has {kept}."
-        raise BadInput("no_baseline", message, f"Record it with `orchestrator baseline {baseline}`, or name a file.")
+        raise BadInput(
+            Cause.NO_BASELINE, message, f"Record it with `orchestrator baseline {baseline}`, or name a file."
+        )
     return path
 
 

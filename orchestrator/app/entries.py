@@ -8,6 +8,7 @@ from msgspec import Struct
 from orchestrator import settings
 from orchestrator.app.cards import update_cards
 from orchestrator.app.project import Project
+from orchestrator.causes import Cause
 from orchestrator.configs import words
 from orchestrator.configs.drafts import Drafts
 from orchestrator.configs.original import Original
@@ -95,10 +96,12 @@ def remove(project: Project, names: list[str]) -> Removed:
     going = list(dict.fromkeys(one for name in names for one in _with_its_twin(registry, name)))
     for name in (name for name in names if name not in going):
         message = f"{name} has no entry: it is {registry.model(name).card_name} with thinking off."
-        raise BadInput("unknown_model", message, "There is nothing to remove.")
+        raise BadInput(Cause.UNKNOWN_MODEL, message, "There is nothing to remove.")
     for server in running_servers():
         if project.owns(server.home) and {server.name, server.name.removesuffix(NOTHINK)} & {*going}:
-            raise Refused("still_serving", f"{server.name} is being served.", f"Run `orchestrator stop {server.name}`.")
+            raise Refused(
+                Cause.STILL_SERVING, f"{server.name} is being served.", f"Run `orchestrator stop {server.name}`."
+            )
     edited, text = remove_tables(registry, going)
     project.adopt(edited)
     return Removed(going, without_secrets(text))
@@ -115,17 +118,17 @@ def _require_name(name: str) -> None:
     require_card_name(name)
     if not NAME.fullmatch(name) or name.endswith(NOTHINK):
         hint = "Use letters, digits and . _ + -; the twin is added for you."
-        raise BadInput("bad_name", f"{name!r} cannot be a name.", hint)
+        raise BadInput(Cause.BAD_NAME, f"{name!r} cannot be a name.", hint)
 
 
 def _weights(registry: Registry, repo: str | None, quant: str | None, file: str | None) -> dict[str, str]:
     if repo:
         keys = hub_keys(repo)
         if file and not file.lower().endswith(".gguf"):
-            raise BadInput("bad_gguf", f"{file} is not the name of a GGUF file.", "For a quant, use --quant.")
+            raise BadInput(Cause.BAD_GGUF, f"{file} is not the name of a GGUF file.", "For a quant, use --quant.")
         return keys | {key: value for key, value in (("quant", quant), ("file", file)) if value}
     if not file:
-        raise BadInput("usage", "A model needs weights.", "Give --repo, --file, or its command after --.")
+        raise BadInput(Cause.USAGE, "A model needs weights.", "Give --repo, --file, or its command after --.")
     here, kept = (find_local(Wanted(folder, file=file)) for folder in (Path.cwd(), registry.path.parent))
     path = model_at(here or kept or Path(file))
     is_found_as_typed = path == kept and not Path(file).exists()

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput
 from orchestrator.measure.suites.extraction import corpus
 from orchestrator.measure.suites.extraction.items import Filing
@@ -15,5 +16,5 @@ def filings(action: str, arguments: list[str], progress: Progress) -> dict[str, 
     if action == "list":
         return {name: corpus.stored(name) for name in ("edgar", "imported")}
     if not arguments:
-        raise BadInput("usage", "Which file?", "Give the .htm file of a 10-K.")
+        raise BadInput(Cause.USAGE, "Which file?", "Give the .htm file of a 10-K.")
     return {"imported": corpus.import_files(map(Path, arguments))}

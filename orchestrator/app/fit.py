@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from orchestrator.app.project import Project
+from orchestrator.causes import Cause
 from orchestrator.engines.sizing import Sizing, SizingMethod
 from orchestrator.engines.target import Target
 from orchestrator.errors import BadInput
@@ -54,7 +55,7 @@ class Pulled(Struct, frozen=True):
 def fit(project: Project, question: Question) -> Answer:
     targets = list(question.targets)
     if not targets and not question.what_ifs:
-        raise BadInput("usage", "There is nothing to fit.", "Give the name of a model.")
+        raise BadInput(Cause.USAGE, "There is nothing to fit.", "Give the name of a model.")
     if question.ctx_size:
         targets[0] = targets[0].varied(ctx_size=question.ctx_size)
     if not targets:
@@ -82,7 +83,7 @@ def planned_box(
     """The box that these describe, or None for this machine as it is."""
     by_parts = bool(gpu_bytes) or host_bytes is not None
     if memory_bytes is not None and by_parts:
-        raise BadInput("usage", "--memory is for a box with one pool.", "Use it, or --gpu with --host-memory.")
+        raise BadInput(Cause.USAGE, "--memory is for a box with one pool.", "Use it, or --gpu with --host-memory.")
     if name:
         box = named_box(name, project.registry.boxes)
     elif by_parts:
@@ -102,10 +103,10 @@ def apply_fit(project: Project, question: Question) -> Answer:
 
     (target,) = question.targets
     if target.model.where == NO_ENTRY:
-        raise BadInput("usage", f"{target.name} has no entry to write to.", "Run `orchestrator add` first.")
+        raise BadInput(Cause.USAGE, f"{target.name} has no entry to write to.", "Run `orchestrator add` first.")
     if target.overrides:
         message = "--apply would write a context that was judged with other settings than the entry has."
-        raise BadInput("usage", message, "Write what you --set to the registry first, or drop --apply.")
+        raise BadInput(Cause.USAGE, message, "Write what you --set to the registry first, or drop --apply.")
     question = replace(question, box=question.box or box_for(target, project.state))  # one reading for both answers
     before = fit(project, question)
     ctx_size = question.ctx_size or before.advice.max_ctx
@@ -113,7 +114,9 @@ def apply_fit(project: Project, question: Question) -> Answer:
         return before
     if Target(replace(target.model, ctx_size=ctx_size)).knobs.ctx_size != ctx_size:
         message = f"{target.name} sets its context in extra_args, which would win over ctx_size."
-        raise BadInput("bad_argument", message, f"Take it out of extra_args ({target.model.where}), then apply again.")
+        raise BadInput(
+            Cause.BAD_ARGUMENT, message, f"Take it out of extra_args ({target.model.where}), then apply again."
+        )
     project.adopt(set_values(project.registry, target.name, {"ctx_size": ctx_size}))
     after = fit(project, replace(question, targets=[project.target(target.name)], ctx_size=None))
     return replace(after, applied_ctx=ctx_size)

@@ -10,6 +10,7 @@ from orchestrator.app.project import Project
 from orchestrator.app.results import EntryResult, read_entries
 from orchestrator.app.run_record import Run, read_run
 from orchestrator.app.steps import products
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput, Failure, OrchestratorError
 from orchestrator.progress import SILENT, Progress
 from orchestrator.registry.fingerprint import configuration_of, portable_configuration_of
@@ -69,7 +70,7 @@ def _as_evidence(project: Project, folder: RunFolder, progress: Progress) -> Car
         run = read_run(folder)
         return _for_card(project, folder, run) if run.is_about_its_entries else None
     except BadInput as error:
-        if error.cause == "newer_format":
+        if error.cause == Cause.NEWER_FORMAT:
             raise
         progress.warn(f"{error.message} {error.hint}")
         # It may have been a failure, so an older pass must not stand as the newest verdict.
@@ -81,7 +82,7 @@ def _for_card(project: Project, folder: RunFolder, run: Run) -> CardRun:
     results = read_entries(folder, run.names)
     lost = [result for result in results if run.plan.gate and not (result.gate or result.outcome.error)]
     if run.finished and (lost or len(results) < len(run.names)):
-        raise BadInput("bad_record", f"{folder.path} lacks some of its records.", "Restore them, or move it away.")
+        raise BadInput(Cause.BAD_RECORD, f"{folder.path} lacks some of its records.", "Restore them, or move it away.")
     entries = [
         replace(entry, configuration=_configuration_then(project, run, entry.name))
         for entry in map(entry_of, results)
@@ -105,7 +106,7 @@ def entry_of(result: EntryResult) -> CardEntry:
     error = result.outcome.error
     if error is None:
         return entry
-    if error.cause == "does_not_fit":
+    if error.cause == Cause.DOES_NOT_FIT:
         return replace(entry, remark=_DID_NOT_FIT)
     if error.cause in _STOPPED:
         return replace(entry, remark="stopped before its end")

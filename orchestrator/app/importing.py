@@ -6,6 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from orchestrator.app.project import Project
+from orchestrator.causes import Cause
 from orchestrator.configs.drafts import Draft, Drafts, unused
 from orchestrator.configs.formats import read_config
 from orchestrator.configs.original import Original, Skipped, entry_name
@@ -48,7 +49,7 @@ def import_file(project: Project, path: Path, *, prefix: str, engine: str | None
         try:
             name, draft = _drafted(drafts, original, name)
         except BadInput as error:
-            if error.cause == "duplicate":
+            if error.cause == Cause.DUPLICATE:
                 existing.append(original.name)
                 error.hint = None
             skipped.append(Skipped.by(original.name, error))
@@ -76,7 +77,7 @@ def _drafted(drafts: Drafts, original: Original, name: str) -> tuple[str, Draft]
     try:
         return name, drafts.add(replace(original, name=name))
     except BadInput as error:
-        if error.cause != "nothink_thinks" or not name.endswith(NOTHINK):
+        if error.cause != Cause.NOTHINK_THINKS or not name.endswith(NOTHINK):
             raise
     # Under that name it would get a flag that the original does not have.
     return _drafted(drafts, original, name.removesuffix(NOTHINK) + "-no-think")

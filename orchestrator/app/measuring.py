@@ -15,6 +15,7 @@ from orchestrator.app.results import RunResult
 from orchestrator.app.runs import open_run
 from orchestrator.app.steps.baseline import require_free
 from orchestrator.app.tool import Tool
+from orchestrator.causes import Cause
 from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.listing import only_model
 from orchestrator.errors import BadInput, OrchestratorError
@@ -34,14 +35,14 @@ def baseline(
     project: Project, request: Request, progress: Progress, out: Path | None, depth: int | None, overwrite: bool
 ) -> RunResult:
     if request.remote and not out:
-        raise BadInput("usage", "A server at a URL has no entry to name its baseline after.", "Add --out FILE.")
+        raise BadInput(Cause.USAGE, "A server at a URL has no entry to name its baseline after.", "Add --out FILE.")
     path = out.expanduser().absolute() if out else baselines.file_for(project, request.names[0])
     recording = Recording(str(path), depth, overwrite)
     require_free(recording)
     try:
         return _run_one(project, request.plan(Verb.BASELINE, gate=True, recording=recording), progress)
     except OrchestratorError as error:
-        if error.cause == "port_taken" and "--replace" in (error.hint or ""):  # which here is about the file
+        if error.cause == Cause.PORT_TAKEN and "--replace" in (error.hint or ""):  # which here is about the file
             error.hint = "Stop that server first, with `orchestrator stop`."
         raise
 

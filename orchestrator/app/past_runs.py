@@ -10,6 +10,7 @@ from orchestrator.app.history import entry_of
 from orchestrator.app.project import Project
 from orchestrator.app.results import EntryResult, RunResult, read_entries
 from orchestrator.app.run_record import RunState, read_run
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput
 from orchestrator.registry.overrides import Overrides
 from orchestrator.registry.schema import NOTHINK
@@ -58,7 +59,7 @@ def find_run(project: Project, text: str) -> RunFolder | None:
     folders = [folder for folder in folders if folder.id == text] or folders
     if len(folders) != 1:
         hint = "`orchestrator runs` lists their ids. For what `serve` started, see `log NAME`."
-        raise BadInput("no_run", f"{len(folders)} runs begin with {text}.", hint)
+        raise BadInput(Cause.NO_RUN, f"{len(folders)} runs begin with {text}.", hint)
     return folders[0]
 
 

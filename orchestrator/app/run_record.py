@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from orchestrator.app.plan import Plan, Verb
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput, Failure, OrchestratorError, Refused
 from orchestrator.host.processes import ProcessId
 from orchestrator.runs.folders import RunFolder
@@ -45,12 +46,12 @@ class Run(Struct, frozen=True, kw_only=True):
 def read_run(folder: RunFolder) -> Run:
     run = read_record(folder.record, Run)
     if run is None:
-        raise BadInput("no_run", f"{folder.path} is not a run directory.", "`orchestrator runs` lists them.")
+        raise BadInput(Cause.NO_RUN, f"{folder.path} is not a run directory.", "`orchestrator runs` lists them.")
     return run
 
 
 class ErrorRecord(Struct, frozen=True):
-    cause: str
+    cause: Cause
     message: str
     hint: str | None
     said: str | None

@@ -15,6 +15,7 @@ from orchestrator.app.plan import Plan
 from orchestrator.app.project import Project, vocabulary
 from orchestrator.app.run_record import Run, read_run
 from orchestrator.app.steps import steps_of
+from orchestrator.causes import Cause
 from orchestrator.endpoint.address import endpoint_at
 from orchestrator.engines.target import Target
 from orchestrator.errors import BadInput, Failure
@@ -84,7 +85,7 @@ def subjects_of(project: Project, plan: Plan) -> list[Subject]:
         read_cases(gate.suites)
         verb_needs_text = plan.is_a_search or any(one.needs_text and one.name == plan.verb for one in steps_of(plan))
         if target and target.model.kind in VECTOR_KINDS and verb_needs_text:
-            raise BadInput("wrong_kind", f"{name} generates no text.", f"Use `orchestrator gate {name}`.")
+            raise BadInput(Cause.WRONG_KIND, f"{name} generates no text.", f"Use `orchestrator gate {name}`.")
         subjects.append(Subject(name, target, gate))
     return subjects
 
@@ -114,13 +115,13 @@ def _require_storable(plan: Plan) -> None:
     """Refuse a plan that holds a secret, or that could not be read back and would so block `status` and `card`."""
     if plan.bisect and setting_holds_a_secret([plan.bisect.good, plan.bisect.bad, *plan.bisect.among]):
         message = "The address of a build holds a secret, and a run's builds are recorded."
-        raise BadInput("usage", message, "Define that build under [engines], and give its name.")
+        raise BadInput(Cause.USAGE, message, "Define that build under [engines], and give its name.")
     if plan.remote:
         endpoint_at(plan.remote.endpoint.base_url, plan.remote.endpoint.model)  # which refuses a login
     try:
         msgspec.convert(to_plain(plan), Plan)
     except (msgspec.ValidationError, TypeError) as error:
-        raise BadInput("usage", f"An argument is not valid: {error}.", "Correct the value that is named.") from None
+        raise BadInput(Cause.USAGE, f"An argument is not valid: {error}.", "Correct the value that is named.") from None
 
 
 def latest(state: StateFolder, wanted: Plan) -> RunFolder:
@@ -134,7 +135,7 @@ def latest(state: StateFolder, wanted: Plan) -> RunFolder:
         if plan.verb is wanted.verb and same_remote and wanted.names in ([], plan.names):
             return folder
     message = f"There is no such {wanted.verb} run to resume in {state.path}."
-    raise BadInput("no_run", message, "Run it without --resume.")
+    raise BadInput(Cause.NO_RUN, message, "Run it without --resume.")
 
 
 def planned(project: Project, wanted: Plan, *, resume: bool) -> Plan:
@@ -146,7 +147,7 @@ def require_same_as_before(target: Target, earlier: Launch) -> None:
     """An unpinned engine or a local file can change under a registry that has not."""
     if found := other_files_or_pin(earlier, target):
         message = f"{target.name} cannot be resumed: {'; '.join(found)}."
-        raise BadInput("configuration_changed", message, "Start a new run without --resume.")
+        raise BadInput(Cause.CONFIGURATION_CHANGED, message, "Start a new run without --resume.")
 
 
 def _resume(project: Project, folder: RunFolder, wanted: Plan) -> OpenRun:
@@ -154,7 +155,9 @@ def _resume(project: Project, folder: RunFolder, wanted: Plan) -> OpenRun:
     with locked("runs", "resuming a run"):
         run = read_run(folder)
         if run.is_active:
-            raise BadInput("run_active", f"Run {folder.id} is still going.", "Follow it with `orchestrator status`.")
+            raise BadInput(
+                Cause.RUN_ACTIVE, f"Run {folder.id} is still going.", "Follow it with `orchestrator status`."
+            )
         plan = replace(run.plan, start=wanted.start, apply=run.plan.apply or wanted.apply)
         subjects = subjects_of(project, plan)
         changed = [name for name, current in _fingerprints(subjects).items() if current != run.configuration.get(name)]
@@ -164,7 +167,7 @@ def _resume(project: Project, folder: RunFolder, wanted: Plan) -> OpenRun:
                 changed.append(in_words)
         if changed:
             message = f"Run {folder.id} cannot be resumed: the configuration of {listed(changed)} has changed."
-            raise BadInput("configuration_changed", message, "Change it back, or start a new run without --resume.")
+            raise BadInput(Cause.CONFIGURATION_CHANGED, message, "Change it back, or start a new run without --resume.")
         write_record(folder.record, replace(run, owner=_me(), plan=plan))
     return OpenRun(folder, plan, subjects)
 
@@ -187,7 +190,7 @@ def detach(project: Project, run: OpenRun, progress: Progress, junit: Path | Non
     with child.stdin or log:  # the child waits for this pipe to close, and so never reads a record that is still ours
         started = processes.identify(child.pid)
         if started is None:
-            raise Failure("detach_failed", "The detached run ended at once.", log=run.folder.console_log)
+            raise Failure(Cause.DETACH_FAILED, "The detached run ended at once.", log=run.folder.console_log)
         run.update(owner=astuple(started), finished=None)
     if risk := logout_risk():
         progress.warn(risk)

@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from orchestrator.app.project import Project
+from orchestrator.causes import Cause
 from orchestrator.engines.kinds import read_log
 from orchestrator.engines.logs import LogFacts
 from orchestrator.engines.target import Target
@@ -109,7 +110,9 @@ def _last_server(project: Project, name: str) -> Server:
     for server in (*own, *running):
         if server.name == name:
             return server
-    raise BadInput("no_log", f"{project.registry.model(name).name} has never been launched here.", "Give a log's path.")
+    raise BadInput(
+        Cause.NO_LOG, f"{project.registry.model(name).name} has never been launched here.", "Give a log's path."
+    )
 
 
 def explain_log(project: Project, name_or_path: str) -> tuple[Path, LogFacts]:

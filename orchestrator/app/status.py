@@ -11,6 +11,7 @@ from orchestrator.app.results import read_entries
 from orchestrator.app.run_record import Outcome, Run, RunState, read_run
 from orchestrator.app.servers import chosen
 from orchestrator.app.steps import products
+from orchestrator.causes import Cause
 from orchestrator.engines.logs import last_line
 from orchestrator.errors import BadInput, OrchestratorError
 from orchestrator.fit.audit import Audit
@@ -144,7 +145,7 @@ def _changes(project: Project, server: Server) -> list[str] | None:
         project.add_default_pair()
         return differences(launch, project.target(server.name, launch.overrides), server.loaded_at)
     except (OrchestratorError, OSError) as error:
-        return ["the registry no longer has it"] if getattr(error, "cause", None) == "unknown_model" else None
+        return ["the registry no longer has it"] if getattr(error, "cause", None) == Cause.UNKNOWN_MODEL else None
 
 
 def _passed(folder: RunFolder, run: Run) -> bool | None:

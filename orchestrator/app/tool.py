@@ -7,6 +7,7 @@ import sys
 
 from orchestrator import settings
 from orchestrator.app.session import Session
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput
 from orchestrator.host import processes
 
@@ -16,7 +17,9 @@ _GRACE_S = 5
 class Tool:
     def __init__(self, argv: list[str], *, stdout_to_stderr: bool = False) -> None:
         if not shutil.which(argv[0]):  # found out now, not after the load
-            raise BadInput("tool_missing", f"There is no command {argv[0]}.", "Give a program on PATH, or its path.")
+            raise BadInput(
+                Cause.TOOL_MISSING, f"There is no command {argv[0]}.", "Give a program on PATH, or its path."
+            )
         self._argv = argv
         self._stdout = sys.stderr if stdout_to_stderr else None
         self.exit_code: int | None = None

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
+from orchestrator.causes import Cause
 from orchestrator.cli.output import show_error
 from orchestrator.errors import Failure, OrchestratorError, from_os_error
 from orchestrator.secrets import safe_to_show
@@ -34,12 +35,12 @@ def _as_error(raised: BaseException) -> OrchestratorError:
         case OrchestratorError():
             return raised
         case KeyboardInterrupt():
-            return Interrupted("interrupted", "Interrupted. Whatever this command had started is stopped.")
+            return Interrupted(Cause.INTERRUPTED, "Interrupted. Whatever this command had started is stopped.")
         case OSError():
             return from_os_error(raised)
     message = "orchestrator met a case that it does not handle. This is not a verdict on the model."
     said = f"{type(raised).__name__}: {raised}"[:500]
-    return Failure("internal_error", message, "Report it, with the log.", said=said, log=_saved_traceback(raised))
+    return Failure(Cause.INTERNAL_ERROR, message, "Report it, with the log.", said=said, log=_saved_traceback(raised))
 
 
 def _saved_traceback(raised: BaseException) -> Path | None:

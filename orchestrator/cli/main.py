@@ -8,6 +8,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer.core import TyperGroup
 
+from orchestrator.causes import Cause
 from orchestrator.cli import endings
 from orchestrator.cli.code_pages import fall_back_to_ascii
 from orchestrator.cli.verbs import (
@@ -125,7 +126,7 @@ def _dispatch(arguments: list[str]) -> int:
 
         command = f"orchestrator {verb}" if verb in _VERBS else "orchestrator"
         with junit_report(_junit_in(app, arguments), verb):
-            raise BadInput("usage", usage.format_message(), f"See `{command} --help`.") from None
+            raise BadInput(Cause.USAGE, usage.format_message(), f"See `{command} --help`.") from None
     # typer turns Ctrl-C into this code. From `run` it may also be the code of the user's tool.
     if exit_code == endings.Interrupted.exit_code and verb != "run":
         raise KeyboardInterrupt

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import typer
 
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput, OrchestratorError
 from orchestrator.measure.suites import SUITES
 from orchestrator.units import parse_count, parse_size
@@ -130,7 +131,7 @@ def parsed(flag: str, text: str, parse: Callable[[str], T]) -> T:
     try:
         return parse(text)
     except ValueError as error:
-        raise BadInput("usage", f"{flag}: {error}.") from None
+        raise BadInput(Cause.USAGE, f"{flag}: {error}.") from None
 
 
 def total_size(flag: str, texts: list[str] | None) -> int | None:
@@ -148,5 +149,5 @@ def optional_count(flag: str, text: str | None) -> int | None:
 def positive_count(flag: str, text: str, most: int = 2**24) -> int:
     count = parsed(flag, text, parse_count)
     if not 0 < count <= most:
-        raise BadInput("usage", f"{flag} cannot be {text}.", f"Give a number from 1 to {most:,}.")
+        raise BadInput(Cause.USAGE, f"{flag} cannot be {text}.", f"Give a number from 1 to {most:,}.")
     return count

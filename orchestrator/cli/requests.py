@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from orchestrator.app import baselines
 from orchestrator.app.plan import Remote, Request
+from orchestrator.causes import Cause
 from orchestrator.cli import options as o
 from orchestrator.endpoint.address import endpoint_at
 from orchestrator.errors import BadInput, did_you_mean
@@ -25,9 +26,9 @@ def remote_from(
     if url and not name:
         return Remote(endpoint=endpoint_at(url, model_id or "", api_key_env), claims=Claims(**claims))
     if not name or url or model_id:
-        raise BadInput("usage", "Give either NAME or --url.", "`orchestrator list` shows the names.")
+        raise BadInput(Cause.USAGE, "Give either NAME or --url.", "`orchestrator list` shows the names.")
     if api_key_env or Claims(**claims) != Claims():
-        raise BadInput("usage", "That option describes a server at --url.", f"For {name}, set it in the registry.")
+        raise BadInput(Cause.USAGE, "That option describes a server at --url.", f"For {name}, set it in the registry.")
     return None
 
 
@@ -52,11 +53,11 @@ def request_from(
     if "suites" in given:  # as text that holds wherever the run is resumed from
         given["suites"] = [str(path.expanduser().absolute()) for path in given["suites"]]
     if gate_flags.get("baseline") == "":
-        raise BadInput("usage", "--baseline is empty.", "Give an entry's name or a file, or leave the flag out.")
+        raise BadInput(Cause.USAGE, "--baseline is empty.", "Give an entry's name or a file, or leave the flag out.")
     if "baseline" in given:
         given["baseline"] = baselines.from_here(given["baseline"])
     if "corpus" in given and given["corpus"] not in SUITES:
-        raise BadInput("usage", f"There is no corpus {given['corpus']}.", did_you_mean(given["corpus"], SUITES))
+        raise BadInput(Cause.USAGE, f"There is no corpus {given['corpus']}.", did_you_mean(given["corpus"], SUITES))
     return Request(
         names=list(filter(None, names)),
         remote=remote,
@@ -74,7 +75,7 @@ def grid_from(
     """The benchmark grid that the flags describe, or None if none of them is given."""
     for content in o.words(contents):
         if content not in CONTENTS:
-            raise BadInput("usage", f"There is no content {content}.", did_you_mean(content, CONTENTS))
+            raise BadInput(Cause.USAGE, f"There is no content {content}.", did_you_mean(content, CONTENTS))
     axes = {
         "lengths": tuple(o.positive_count("--lengths", word) for word in o.words(lengths)),
         "contents": tuple(o.words(contents)),

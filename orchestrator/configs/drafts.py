@@ -10,6 +10,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from orchestrator.causes import Cause
 from orchestrator.configs import access
 from orchestrator.configs.container_run import ContainerRun
 from orchestrator.configs.launch import Launch, launch_of
@@ -51,7 +52,9 @@ class Drafts:
 
     def __init__(self, registry: Registry, folder: Path, engine: str | None = None) -> None:
         if engine and engine not in registry.engines:
-            raise BadInput("unknown_engine", f"There is no engine {engine}.", did_you_mean(engine, registry.engines))
+            raise BadInput(
+                Cause.UNKNOWN_ENGINE, f"There is no engine {engine}.", did_you_mean(engine, registry.engines)
+            )
         self._registry, self._folder, self._engine = registry, folder, engine
         self.models: dict[str, dict[str, Any]] = {}
         self.engines: dict[str, dict[str, Any]] = {}
@@ -125,7 +128,7 @@ class Drafts:
             name = next(iter(models))
             if name.endswith(NOTHINK) and Target(replace(registry.model(name), name="other")).knobs.reasoning != "off":
                 raise BadInput(
-                    "nothink_thinks", f"Its name ends in {NOTHINK}, and no flag of its own stops its thinking."
+                    Cause.NOTHINK_THINKS, f"Its name ends in {NOTHINK}, and no flag of its own stops its thinking."
                 )
 
         try:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from orchestrator.causes import Cause
 from orchestrator.configs import llama_swap, preset, recipes
 from orchestrator.configs.original import Config, not_a_config
 from orchestrator.configs.yaml_text import read_yaml
@@ -16,7 +17,7 @@ def read_config(path: Path) -> Config:
     try:
         return parse_config(text, path.stem)
     except BadInput as error:
-        raise BadInput("bad_config", f"{path}: {error.message}", error.hint or "Correct the file.") from None
+        raise BadInput(Cause.BAD_CONFIG, f"{path}: {error.message}", error.hint or "Correct the file.") from None
 
 
 def parse_config(text: str, name: str) -> Config:

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput
 
 ANY_PORT = "0"  # in place of a port that the other tool would choose
@@ -43,7 +44,7 @@ class Config(Struct, frozen=True):
 def read_each(tables: Mapping[str, Any], read: Callable[[str, Any], Original]) -> list[Original | Skipped]:
     """One bad entry costs only itself."""
     if len(tables) > MOST_MODELS:
-        raise BadInput("too_large", f"The file has over {MOST_MODELS} models.", "Split it.")
+        raise BadInput(Cause.TOO_LARGE, f"The file has over {MOST_MODELS} models.", "Split it.")
     entries: list[Original | Skipped] = []
     for name, table in tables.items():
         try:
@@ -58,4 +59,4 @@ def entry_name(text: str) -> str:
 
 
 def not_a_config(problem: str, hint: str = "Correct the file, or check that it is the right one.") -> BadInput:
-    return BadInput("bad_config", f"{problem}.", hint)
+    return BadInput(Cause.BAD_CONFIG, f"{problem}.", hint)

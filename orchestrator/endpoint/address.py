@@ -5,6 +5,7 @@ from urllib.parse import urlsplit
 
 from msgspec import Struct
 
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput
 
 Message = dict[str, Any]
@@ -46,7 +47,9 @@ def endpoint_at(url: str, model: str, api_key_env: str | None = None) -> Endpoin
     except ValueError:
         valid = False
     if not valid:
-        raise BadInput("bad_url", f"{url} is not an HTTP address.", hint)
+        raise BadInput(Cause.BAD_URL, f"{url} is not an HTTP address.", hint)
     if parts.username or parts.password or parts.query:
-        raise BadInput("bad_url", "The URL holds a login or a query, which would be recorded.", "Use --api-key-env.")
+        raise BadInput(
+            Cause.BAD_URL, "The URL holds a login or a query, which would be recorded.", "Use --api-key-env."
+        )
     return Endpoint(parts.geturl() + ("" if parts.path else "/v1"), model, api_key_env)

@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from orchestrator.causes import Cause
 from orchestrator.endpoint.address import Endpoint
 from orchestrator.endpoint.client import Client
 from orchestrator.errors import BadInput, Failure, did_you_mean
@@ -14,7 +15,7 @@ def require_reachable(client: Client) -> None:
     response = client.ask("/v1/models")
     if response is None:
         message = f"Nothing answers at {client.endpoint.base_url}."
-        raise Failure("unreachable", message, "Start the server, or check the address.")
+        raise Failure(Cause.UNREACHABLE, message, "Start the server, or check the address.")
     require_access(client.endpoint, response.status_code)
 
 
@@ -23,9 +24,9 @@ def require_access(endpoint: Endpoint, http_status: int | None) -> None:
         return
     if endpoint.api_key_env:
         message = f"{endpoint.base_url} refuses the key in {endpoint.api_key_env}."
-        raise BadInput("unauthorized", message, "Check the key, and that it may use this model.")
+        raise BadInput(Cause.UNAUTHORIZED, message, "Check the key, and that it may use this model.")
     hint = "Name the variable that holds it: --api-key-env NAME"
-    raise BadInput("unauthorized", f"{endpoint.base_url} wants an API key.", hint)
+    raise BadInput(Cause.UNAUTHORIZED, f"{endpoint.base_url} wants an API key.", hint)
 
 
 def listed_models(client: Client, path: str = "/v1/models", key: str = "data") -> list[dict[str, Any]]:
@@ -39,7 +40,7 @@ def only_model(client: Client) -> str:
     ids = [str(model["id"]) for model in listed_models(client) if model.get("id")]
     if len(ids) != 1:
         message = f"{client.endpoint.base_url} lists {len(ids)} models, so --model must name one."
-        raise BadInput("usage", message, did_you_mean("", ids) if ids else "Add --model ID.")
+        raise BadInput(Cause.USAGE, message, did_you_mean("", ids) if ids else "Add --model ID.")
     return ids[0]
 
 

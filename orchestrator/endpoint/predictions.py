@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
+from orchestrator.causes import Cause
 from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.facts import Software, detokenize, tokenize
 from orchestrator.endpoint.stream import error_text
@@ -82,7 +83,9 @@ class Predictor(ABC):
             self._reread_tokens += max(evaluated_tokens - new_tokens, 0)
         if self._reread_tokens > _MOST_REREAD_TOKENS:
             hint = "Switch its prompt cache on and leave it to itself, or record the baseline with a smaller --depth."
-            raise Failure("no_logprobs", "The server reads the text again for each position, which is too slow.", hint)
+            raise Failure(
+                Cause.NO_LOGPROBS, "The server reads the text again for each position, which is too slow.", hint
+            )
 
 
 def predictor_for(client: Client, software: Software | None) -> Predictor:
@@ -91,7 +94,7 @@ def predictor_for(client: Client, software: Software | None) -> Predictor:
 
 def _no_logprobs(reason: str) -> Failure:
     hint = f"It takes llama.cpp or vLLM, giving its top {TOP} log-probabilities from before sampling."
-    return Failure("no_logprobs", f"The server gives no usable token probabilities: {reason}.", hint)
+    return Failure(Cause.NO_LOGPROBS, f"The server gives no usable token probabilities: {reason}.", hint)
 
 
 def _prediction(logprobs: dict[int, float], token: int) -> Prediction:

@@ -2,6 +2,7 @@
 
 import os
 
+from orchestrator.causes import Cause
 from orchestrator.engines.base import Engine
 from orchestrator.engines.flags import user_flags
 from orchestrator.engines.pins.store import Installation
@@ -20,17 +21,17 @@ def require_closed(engine: Engine, installation: Installation | None) -> None:
     for variable in engine.other_key_variables:
         if os.environ.get(variable):
             message = f"{model.label}: {variable} is set, but the server would not get it, and would have no key."
-            raise BadInput("keyless", message, f"{give_a_key}; or unset {variable}.")
+            raise BadInput(Cause.KEYLESS, message, f"{give_a_key}; or unset {variable}.")
     for host in _hosts(engine):
         if not (is_loopback(host) or model.allow_keyless):
             message = f"{model.label} would listen on {host} with no API key, so anyone on that network could use it."
             raise BadInput(
-                "keyless", message, f"{give_a_key}. If that network is to be trusted, set allow_keyless = true."
+                Cause.KEYLESS, message, f"{give_a_key}. If that network is to be trusted, set allow_keyless = true."
             )
     if flags := engine.flags_open_to_any_page(installation):
         message = f"{model.label}: any web page could reach files or tools through {listed(flags)}."
         hint = f"{give_a_key}. It needs none if its origins are limited, which llama.cpp can do from b10010."
-        raise BadInput("keyless", message, hint)
+        raise BadInput(Cause.KEYLESS, message, hint)
 
 
 def require_trusted_nodes(model: Model) -> None:
@@ -39,7 +40,7 @@ def require_trusted_nodes(model: Model) -> None:
     if len(model.nodes) > 1 and not (is_one_box or model.allow_keyless):
         message = f"{model.label}: its nodes meet at a port that listens on every interface, and takes no key."
         hint = "Close port 29501 (or your --master-port) to all but the nodes, then set allow_keyless = true."
-        raise BadInput("keyless", message, hint)
+        raise BadInput(Cause.KEYLESS, message, hint)
 
 
 def _hosts(engine: Engine) -> list[str]:

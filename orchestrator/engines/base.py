@@ -9,6 +9,7 @@ from typing import ClassVar
 
 from msgspec.structs import replace
 
+from orchestrator.causes import Cause
 from orchestrator.engines.command_line import CommandLine, unusable
 from orchestrator.engines.flags import Flags, user_flags
 from orchestrator.engines.knobs import Knobs
@@ -60,7 +61,7 @@ class Engine(ABC):
             if key not in self.keys and key.partition(".")[0] not in COMMON_KEYS:
                 message = f"{model.label}: {self.title} has no {key}, and no equivalent."
                 hint = f"Remove it, from [defaults] too if it is set there. {self.instead_of.get(key, '')}"
-                raise BadInput("no_equivalent", message, hint.strip())
+                raise BadInput(Cause.NO_EQUIVALENT, message, hint.strip())
         extra = given = user_flags(model, self.canonical).folded()
         for key, flags in self.keys.items():
             if key in winning_keys or key.partition(".")[0] in winning_keys:

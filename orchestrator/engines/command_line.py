@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from orchestrator.causes import Cause
 from orchestrator.engines.flags import Flags
 from orchestrator.errors import BadInput
 from orchestrator.registry.coerce import fields_of
@@ -13,7 +14,7 @@ from orchestrator.registry.schema import INNER_TABLES, ModelSettings
 
 
 def unusable(reason: str, hint: str | None = None) -> BadInput:
-    return BadInput("not_importable", f"{reason[0].upper()}{reason[1:]}.", hint)
+    return BadInput(Cause.NOT_IMPORTABLE, f"{reason[0].upper()}{reason[1:]}.", hint)
 
 
 class CommandLine:

@@ -10,6 +10,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput
 from orchestrator.registry.schema import NOTHINK, Model, Switch
 from orchestrator.secrets import words_without_secrets
@@ -119,7 +120,7 @@ class Flags:
         return {flag.name: " ".join(map(_without_folder, words_without_secrets(flag.words))) for flag in kept}
 
     def error(self, message: str, hint: str = "Correct it in extra_args.") -> BadInput:
-        return BadInput("bad_argument", f"{self._where}: {message}", hint)
+        return BadInput(Cause.BAD_ARGUMENT, f"{self._where}: {message}", hint)
 
 
 def _is_dotted(flag: Flag) -> bool:
@@ -172,14 +173,14 @@ def require_nothink_is_off(model: Model, reasoning: Switch) -> None:
     if model.name.endswith(NOTHINK) and reasoning != "off":
         message = f"{model.label} is named as a thinking-off twin, but its reasoning is {reasoning}."
         hint = 'Set reasoning = "off", and take any thinking switch out of its extra_args.'
-        raise BadInput("nothink_thinks", message, hint)
+        raise BadInput(Cause.NOTHINK_THINKS, message, hint)
 
 
 def require_speculation_method(model: Model, supported: list[str]) -> None:
     method = model.speculative.method
     if method not in ("off", *supported):
         message = f'{model.name} cannot start: engine "{model.engine_spec.name}" has no {method} speculation.'
-        raise BadInput("unsupported_speculation", message, f"Use one of {', '.join(supported)}, or a newer pin.")
+        raise BadInput(Cause.UNSUPPORTED_SPECULATION, message, f"Use one of {', '.join(supported)}, or a newer pin.")
 
 
 def wanted_weights(model: Model) -> Wanted:
@@ -191,7 +192,7 @@ def wanted_draft(model: Model) -> Wanted | None:
     lacks_a_draft = draft is None and method in ("draft", "dspark", "eagle3")
     if lacks_a_draft or (draft and method == "ngram"):
         message = f"{model.label}: speculation by {method} takes {'no' if draft else 'a'} draft model."
-        raise BadInput("bad_speculation", message, "speculative.draft is a file, OWNER/REPO or OWNER/REPO:QUANT.")
+        raise BadInput(Cause.BAD_SPECULATION, message, "speculative.draft is a file, OWNER/REPO or OWNER/REPO:QUANT.")
     if not draft or method == "off":
         return None
     return replace(wanted_from(draft, model.folder), drafts_by=method)

@@ -9,6 +9,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from orchestrator.causes import Cause
 from orchestrator.secrets import safe_to_show
 from orchestrator.units import MIB
 
@@ -35,18 +36,20 @@ class Phase(StrEnum):
     READY = "ready"
 
 
-class Cause(Struct, frozen=True):
+class Diagnosis(Struct, frozen=True):
     """A known way to fail. `summary` and `fix` may use the named groups of its signs' patterns."""
 
-    name: str
+    name: Cause
     summary: str
     fix: str
     fatal: bool = True
 
 
-UNNAMED = Cause("engine_died", "it ended on an error", "Its own words are all that is known; the log may have more.")
-ON_THE_CPU = Cause(
-    "cpu_fallback",
+UNNAMED = Diagnosis(
+    Cause.ENGINE_DIED, "it ended on an error", "Its own words are all that is known; the log may have more."
+)
+ON_THE_CPU = Diagnosis(
+    Cause.CPU_FALLBACK,
     "it runs on the CPU, with nothing on a GPU",
     "Check the driver (`orchestrator doctor`), the build and the flags; or set n_gpu_layers = 0 if that is meant.",
     fatal=False,
@@ -56,7 +59,7 @@ ON_THE_CPU = Cause(
 class Sign(Struct, frozen=True):
     """A line that shows a cause: it holds `keyword`, which the scan looks for, and matches `pattern`."""
 
-    cause: Cause
+    cause: Diagnosis
     keyword: str
     pattern: str = ""
 
@@ -86,7 +89,7 @@ class LogFacts(Struct, kw_only=True):
     layers_total: int | None = None
     max_concurrency: float | None = None
     block_tokens: int | None = None
-    cause: str | None = None
+    cause: Cause | None = None
     summary: str | None = None
     said: str | None = None
     fix: str | None = None
@@ -106,7 +109,7 @@ class LogFacts(Struct, kw_only=True):
                 self.set_cause(sign.cause, line, **match.groupdict(""))
                 return
 
-    def set_cause(self, cause: Cause, said: str | None, **details: str) -> None:
+    def set_cause(self, cause: Diagnosis, said: str | None, **details: str) -> None:
         self.outcome = "fatal" if cause.fatal else "degraded"
         self.cause = cause.name
         self.summary = cause.summary.format(**details)

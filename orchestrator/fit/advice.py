@@ -7,6 +7,7 @@ from functools import cache, partial
 from msgspec import Struct
 from msgspec.structs import replace
 
+from orchestrator.causes import Cause
 from orchestrator.engines.flags import wanted_weights
 from orchestrator.engines.sizing import Sizing
 from orchestrator.errors import BadInput
@@ -83,7 +84,7 @@ def other_quants(what_if: WhatIf) -> list[Option]:
     """Every model in the repository by its file sizes, with this entry's caches."""
     target, wanted = what_if.target, wanted_weights(what_if.target.model)
     if not wanted.repo:
-        raise BadInput("no_repo", f"{target.name} is a local file, so it has no other quants.", "Drop --quants.")
+        raise BadInput(Cause.NO_REPO, f"{target.name} is a local file, so it has no other quants.", "Drop --quants.")
     listed = newest_listing(wanted)
     options = []
     for name in gguf_models(listed.files):

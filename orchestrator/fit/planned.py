@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput, did_you_mean
 from orchestrator.host.box import KNOWN_GPUS, Box
 from orchestrator.host.memory import HOST, Pool
@@ -32,7 +33,7 @@ def named_box(name: str, own: Mapping[str, BoxSettings]) -> Box:
         box = Box(name, None, bandwidth_gb_s=settings.bandwidth_gb_s, planned=True)
         return with_sizes(box, [parse_size(size) for size in settings.gpus], host_bytes)
     if name.lower() not in _KNOWN_BOXES:
-        raise BadInput("unknown_box", f"There is no box called {name}.", did_you_mean(name, [*own, *_KNOWN_BOXES]))
+        raise BadInput(Cause.UNKNOWN_BOX, f"There is no box called {name}.", did_you_mean(name, [*own, *_KNOWN_BOXES]))
     return _KNOWN_BOXES[name.lower()]
 
 

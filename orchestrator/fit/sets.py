@@ -6,6 +6,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from orchestrator.causes import Cause
 from orchestrator.engines.sizing import Sizing
 from orchestrator.errors import BadInput
 from orchestrator.fit.verdict import TIGHT_MIB, least_reserve_mib
@@ -55,7 +56,7 @@ def _candidates(models: Loads, box: Box, tight: bool) -> tuple[Loads, NDArray[np
         loads, chosen = np.vstack([grown[takes_it], loads[may_lack_it]]), np.vstack([joined, chosen[may_lack_it]])
         if len(loads) > _MOST_COMBINATIONS:
             message = f"These {len(models)} models fit together in over a million ways."
-            raise BadInput("too_large", message, "Name those that you want to export.")
+            raise BadInput(Cause.TOO_LARGE, message, "Name those that you want to export.")
     return loads, chosen
 
 

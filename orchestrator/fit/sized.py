@@ -3,6 +3,7 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
+from orchestrator.causes import Cause
 from orchestrator.engines.sizing import DEFAULT_PROMPT_CACHE_MIB, Sizing, SizingMethod
 from orchestrator.engines.target import Target
 from orchestrator.errors import BadInput
@@ -24,7 +25,9 @@ def size_target(target: Target, box: Box, method: SizingMethod | None = None) ->
     sizing = target.engine.size(target.weights, installation, box)
     if method == "engine" and sizing.method != "engine":
         message = f'Engine "{target.model.engine_spec.name}" is not installed, or has no dry run for these weights.'
-        raise BadInput("no_engine", message, f"Run `orchestrator pull --engine-only {target.name}`, or drop --method.")
+        raise BadInput(
+            Cause.NO_ENGINE, message, f"Run `orchestrator pull --engine-only {target.name}`, or drop --method."
+        )
     if installation:
         sizing = replace(sizing, notes=(*sizing.notes, *target.engine_warnings))
     return Sized(target, sizing)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from orchestrator.causes import Cause
 from orchestrator.errors import Failure
 from orchestrator.host import processes, tools
 from orchestrator.host.processes import ProcessId
@@ -78,7 +79,7 @@ def ask_runtime(runtime: str, *arguments: str) -> str:
 
 def runtime_failure(runtime: str, said: str | None, log: Path | None = None) -> Failure:
     hint = f"Check that `{runtime} ps` works for your user, and the engine's container_args and mounts."
-    return Failure("runtime_failed", f"{runtime} failed.", hint, said=said, log=log)
+    return Failure(Cause.RUNTIME_FAILED, f"{runtime} failed.", hint, said=said, log=log)
 
 
 def _remove(runtime: str, name: str) -> bool:

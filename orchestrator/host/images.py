@@ -5,6 +5,7 @@ import re
 import msgspec
 from msgspec import Struct
 
+from orchestrator.causes import Cause
 from orchestrator.errors import Failure
 from orchestrator.host.containers import ask_runtime
 
@@ -60,7 +61,7 @@ def inspected(image: Image) -> Image | None:
         (found,) = msgspec.json.decode(printed, type=list[_Inspected])
     except ValueError as error:
         message = f"{image.runtime} described {image.reference} in a way that cannot be read."
-        raise Failure("runtime_failed", message, "Use docker or podman.", said=str(error)) from None
+        raise Failure(Cause.RUNTIME_FAILED, message, "Use docker or podman.", said=str(error)) from None
     config = found.config or _Config()
     return msgspec.structs.replace(
         image,

@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from orchestrator.causes import Cause
 from orchestrator.errors import Failure
 
 SSH_FAILED = 255  # ssh's exit code when the link failed, and not the remote command
@@ -37,7 +38,7 @@ def capture(
     except OSError as error:
         raise _cannot_run(argv[0], error.strerror) from None
     except subprocess.TimeoutExpired:
-        raise Failure("tool_hung", f"{argv[0]} gave no answer in {timeout_s:.0f} s.", "Run it by hand.") from None
+        raise Failure(Cause.TOOL_HUNG, f"{argv[0]} gave no answer in {timeout_s:.0f} s.", "Run it by hand.") from None
     return Output(done.returncode, done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace"))
 
 
@@ -88,4 +89,4 @@ def python_module(module: str, *arguments: str | Path) -> list[str]:
 
 def _cannot_run(program: str | Path, reason: str | None) -> Failure:
     hint = "Install it; `orchestrator doctor` checks tools."
-    return Failure("tool_missing", f"Cannot run {program}: {reason}.", hint)
+    return Failure(Cause.TOOL_MISSING, f"Cannot run {program}: {reason}.", hint)

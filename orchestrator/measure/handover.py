@@ -3,6 +3,7 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
+from orchestrator.causes import Cause
 from orchestrator.endpoint.address import Endpoint
 from orchestrator.errors import BadInput
 from orchestrator.host.ports import is_private
@@ -115,5 +116,7 @@ def is_hosted(endpoint: Endpoint, *, spend: bool, self_hosted: bool) -> bool:
     hosted = not (self_hosted or is_private(endpoint.host))
     if hosted and not (spend and endpoint.api_key_env):
         hint = "Give both --api-key-env NAME and --spend; or --self-hosted if the server is your own."
-        raise BadInput("hosted_refused", f"{endpoint.host} looks like a hosted API, where this run costs money.", hint)
+        raise BadInput(
+            Cause.HOSTED_REFUSED, f"{endpoint.host} looks like a hosted API, where this run costs money.", hint
+        )
     return hosted

@@ -12,6 +12,7 @@ import msgspec
 from msgspec import inspect as types
 
 from orchestrator import settings
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput, did_you_mean
 from orchestrator.registry.schema import EngineSettings, GateSettings, Table, Vocabulary
 from orchestrator.registry.source import BACKSLASH_HINT, Keys
@@ -41,17 +42,17 @@ class Checker(msgspec.Struct, frozen=True):
 
     vocabulary: Vocabulary
     folder: Path  # where relative paths start
-    error: Callable[[Keys, str, str, str], BadInput]  # given the keys, a cause, a message and a hint
+    error: Callable[[Keys, Cause, str, str], BadInput]  # given the keys, a cause, a message and a hint
     commas_make_lists: bool = False
 
     def table(self, keys: Keys, raw: object, table: type[Table]) -> dict[str, Any]:
         """The keys that `raw` sets, with typed values. Inner tables stay dicts, so that they can be merged."""
         if not isinstance(raw, dict):
-            raise self.error(keys, "wrong_type", f"{keys[-1]} must be a table.", f"Write it as [{'.'.join(keys)}].")
+            raise self.error(keys, Cause.WRONG_TYPE, f"{keys[-1]} must be a table.", f"Write it as [{'.'.join(keys)}].")
         for key in raw:
             if key not in fields_of(table):
                 hint = did_you_mean(key, fields_of(table))
-                raise self.error((*keys, key), "unknown_key", f"unknown key {key}.", hint)
+                raise self.error((*keys, key), Cause.UNKNOWN_KEY, f"unknown key {key}.", hint)
         return {key: self._value((*keys, key), value, table) for key, value in raw.items()}
 
     def _value(self, keys: Keys, value: Any, table: type[Table]) -> Any:
@@ -65,7 +66,7 @@ class Checker(msgspec.Struct, frozen=True):
             return self.table(keys, value, kinds[0].cls)
         if isinstance(value, str) and key not in _FREE_TEXT + _COMMAND_LINES and re.search(r"[\x00-\x1f]", value):
             # A Windows path such as "D:\new\test.gguf" is valid TOML, with a line feed and a tab in it.
-            raise self.error(keys, "bad_value", f"{key} holds a control character.", BACKSLASH_HINT)
+            raise self.error(keys, Cause.BAD_VALUE, f"{key} holds a control character.", BACKSLASH_HINT)
         if (table, key) == (EngineSettings, "kind"):
             return self._one_of(keys, value, self.vocabulary.engine_sources)
         if (table, key) == (GateSettings, "corpus"):
@@ -81,7 +82,9 @@ class Checker(msgspec.Struct, frozen=True):
             hint = did_you_mean(str(value), choices) if choices else f"{reason[0].upper()}{reason[1:]}."
             raise self._wrong_type(keys, value, hint) from None
         if key == "image" and not IMAGE.fullmatch(typed):
-            raise self.error(keys, "bad_engine", f"{typed!r} is no image.", "Give a tag, an id or NAME@sha256:DIGEST.")
+            raise self.error(
+                keys, Cause.BAD_ENGINE, f"{typed!r} is no image.", "Give a tag, an id or NAME@sha256:DIGEST."
+            )
         if key == "allowed_origins":
             return tuple(self._origin(keys, text) for text in typed)
         if key == "mounts":
@@ -93,7 +96,7 @@ class Checker(msgspec.Struct, frozen=True):
         origin = text.strip().removesuffix("/").lower()
         if not re.fullmatch(r"\*|[a-z][\w+.-]*://[\w.:\[\]-]+", origin):
             hint = 'Write it like "https://chat.example.com", with no path; "*" is every page.'
-            raise self.error(keys, "bad_value", f"{text!r} is not the origin of a web page.", hint)
+            raise self.error(keys, Cause.BAD_VALUE, f"{text!r} is not the origin of a web page.", hint)
         return origin
 
     def _mount(self, keys: Keys, text: str) -> str:
@@ -101,7 +104,7 @@ class Checker(msgspec.Struct, frozen=True):
         source, *rest = text.split(":")
         if not source or len(rest) > 2 or (rest and not rest[0].startswith("/")):
             hint = "Write PATH, or PATH:/PLACE with :ro if it is not to be written to."
-            raise self.error(keys, "bad_value", f"{text!r} is no mount.", hint)
+            raise self.error(keys, Cause.BAD_VALUE, f"{text!r} is no mount.", hint)
         is_a_volume = rest and _VOLUME.fullmatch(source) and not (self.folder / source).exists()
         if not is_a_volume:
             source = os.path.normpath(local_path(source, self.folder))
@@ -114,7 +117,7 @@ class Checker(msgspec.Struct, frozen=True):
         return name
 
     def _wrong_type(self, keys: Keys, value: object, hint: str) -> BadInput:
-        return self.error(keys, "wrong_type", f"{keys[-1]} cannot be {repr(value)[:80]}.", hint)
+        return self.error(keys, Cause.WRONG_TYPE, f"{keys[-1]} cannot be {repr(value)[:80]}.", hint)
 
     def _path(self, _: type, text: object) -> Path:
         if not isinstance(text, str | Path):

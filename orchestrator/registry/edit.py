@@ -15,6 +15,7 @@ from tomlkit.container import Container
 from tomlkit.exceptions import TOMLKitError
 from tomlkit.items import Null, Table
 
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput
 from orchestrator.registry.load import resolve, written_tables
 from orchestrator.registry.schema import NOTHINK, Registry
@@ -33,7 +34,7 @@ class Change(Struct, frozen=True):
 
 def write_starter(path: Path, halo: bool) -> None:
     if path.exists():
-        raise BadInput("exists", f"{path} already exists.", "Add to it with `orchestrator add`, or move it away.")
+        raise BadInput(Cause.EXISTS, f"{path} already exists.", "Add to it with `orchestrator add`, or move it away.")
     write_atomically(path, packaged_registry(halo).read_bytes())
 
 
@@ -140,7 +141,7 @@ def edit(
     save: bool = True,
 ) -> Registry:
     if registry.packaged and save:
-        raise BadInput("no_registry", "There is no registry here to change.", "Run `orchestrator init` first.")
+        raise BadInput(Cause.NO_REGISTRY, "There is no registry here to change.", "Run `orchestrator init` first.")
     with locked("registry", "editing a registry"):
         file = read_text_file(registry.path, "registry", MAX_REGISTRY_BYTES)
         before = Source(registry.path, file.unix_text)
@@ -156,7 +157,7 @@ def edit(
         check(edited)
         if file.storable(text) != text or len(text.encode()) > MAX_REGISTRY_BYTES:
             message = f"{registry.path} cannot hold this: it would be too large, or its encoding lacks a character."
-            raise BadInput("bad_value", message, "Save it as UTF-8, or use another registry.")
+            raise BadInput(Cause.BAD_VALUE, message, "Save it as UTF-8, or use another registry.")
         if not registry.packaged:
             file.require_writable()
         if save:
@@ -165,7 +166,7 @@ def edit(
 
 
 def cannot_edit(registry: Registry, reason: str) -> BadInput:
-    return BadInput("cannot_edit", f"{registry.path} is left as it is, since {reason}.", "Make the change by hand.")
+    return BadInput(Cause.CANNOT_EDIT, f"{registry.path} is left as it is, since {reason}.", "Make the change by hand.")
 
 
 def _leaves(keys: Keys, value: Any) -> Iterator[tuple[Keys, Any]]:

@@ -5,6 +5,7 @@ from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
+from orchestrator.causes import Cause
 from orchestrator.errors import did_you_mean
 from orchestrator.registry.coerce import Checker, fields_of
 from orchestrator.registry.schema import (
@@ -37,7 +38,7 @@ def resolve(source: Source, vocabulary: Vocabulary, packaged: bool = False) -> R
     document = source.parse()
     for key in document:
         if key not in _SECTIONS:
-            raise source.error((key,), "unknown_key", f"unknown table {key}.", did_you_mean(key, _SECTIONS))
+            raise source.error((key,), Cause.UNKNOWN_KEY, f"unknown table {key}.", did_you_mean(key, _SECTIONS))
     check = Checker(vocabulary, source.path.parent, source.error)
     defaults = check.table(("defaults",), document.get("defaults", {}), ModelSettings)
     engines = {}
@@ -53,7 +54,7 @@ def resolve(source: Source, vocabulary: Vocabulary, packaged: bool = False) -> R
             parent, unset = merged[own.pop("extends", None)], own.pop("unset", ())
             for key in set(unset) - fields_of(ModelSettings).keys():
                 hint = did_you_mean(key, fields_of(ModelSettings))
-                raise source.error((*entries[link][0], "unset"), "unknown_key", f"unknown key {key}.", hint)
+                raise source.error((*entries[link][0], "unset"), Cause.UNKNOWN_KEY, f"unknown key {key}.", hint)
             merged[link] = inherit({key: value for key, value in parent.items() if key not in unset}, own)
     models = {}
     for name, (keys, _) in entries.items():
@@ -61,10 +62,12 @@ def resolve(source: Source, vocabulary: Vocabulary, packaged: bool = False) -> R
         if engine is not None and engine not in engines:
             set_in = keys if source.line((*keys, "engine")) != source.line(keys) else ("defaults",)
             message = f"{name} uses the engine {engine}, which is not defined."
-            raise source.error((*set_in, "engine"), "unknown_engine", message, did_you_mean(engine, engines))
+            raise source.error((*set_in, "engine"), Cause.UNKNOWN_ENGINE, message, did_you_mean(engine, engines))
         models[name] = make_model(name, source.where(keys), source.path.parent, merged[name], engines)
         if not models[name].has_weights:
-            raise source.error(keys, "no_weights", f"{name} names no weights.", "Give it a repo, a file or an extends.")
+            raise source.error(
+                keys, Cause.NO_WEIGHTS, f"{name} names no weights.", "Give it a repo, a file or an extends."
+            )
     boxes = {}
     for name, (keys, raw) in _named_tables(source, "boxes", document, BoxSettings).items():
         boxes[name] = BoxSettings(**check.table(keys, raw, BoxSettings))
@@ -90,7 +93,9 @@ def _named_tables(source: Source, section: str, document: dict[str, Any], table:
 
     def collect(keys: Keys, raw: object) -> None:
         if not isinstance(raw, dict):
-            raise source.error(keys, "wrong_type", f"{keys[-1]} must be a table.", f"Put it under [{section}.NAME].")
+            raise source.error(
+                keys, Cause.WRONG_TYPE, f"{keys[-1]} must be a table.", f"Put it under [{section}.NAME]."
+            )
         inner = {
             key: value
             for key, value in raw.items()
@@ -101,9 +106,11 @@ def _named_tables(source: Source, section: str, document: dict[str, Any], table:
             name = ".".join(keys[1:])
             if name in found:
                 message = f"{name} is already defined on line {source.line(found[name][0])}."
-                raise source.error(keys, "duplicate", message, "Remove or rename one of them.")
+                raise source.error(keys, Cause.DUPLICATE, message, "Remove or rename one of them.")
             if not NAME.fullmatch(name):
-                raise source.error(keys, "bad_name", f"{name!r} cannot be a name.", "Use letters, digits and . _ + -")
+                raise source.error(
+                    keys, Cause.BAD_NAME, f"{name!r} cannot be a name.", "Use letters, digits and . _ + -"
+                )
             found[name] = (keys, own)
         for key, value in inner.items():
             collect((*keys, key), value)
@@ -126,8 +133,8 @@ def _lineage(source: Source, name: str, entries: dict[str, Any], resolved: Conta
             where = (*entries[chain[-1]][0], "extends")
             if link in chain:
                 message = f"extends goes in a circle: {' -> '.join([*chain, link])}."
-                raise source.error(where, "cycle", message, "Remove one of these extends.")
-            raise source.error(where, "unknown_model", f"there is no model {link}.", did_you_mean(link, entries))
+                raise source.error(where, Cause.CYCLE, message, "Remove one of these extends.")
+            raise source.error(where, Cause.UNKNOWN_MODEL, f"there is no model {link}.", did_you_mean(link, entries))
         chain.append(link)
         link = entries[link][1].get("extends")
     return chain
@@ -165,12 +172,12 @@ def _check_box(source: Source, keys: Keys, box: BoxSettings) -> None:
     if box.host_memory:
         sizes.append(("host_memory", box.host_memory))
     if not sizes:
-        raise source.error(keys, "bad_value", "this box has no memory.", "Give it gpus, host_memory or both.")
+        raise source.error(keys, Cause.BAD_VALUE, "this box has no memory.", "Give it gpus, host_memory or both.")
     for key, size in sizes:
         try:
             parse_size(size)
         except ValueError as error:
-            raise source.error((*keys, key), "bad_value", f"{key} cannot be {size!r}.", f"{error}.") from None
+            raise source.error((*keys, key), Cause.BAD_VALUE, f"{key} cannot be {size!r}.", f"{error}.") from None
 
 
 def _check_pin(source: Source, keys: Keys, spec: EngineSpec, vocabulary: Vocabulary) -> None:
@@ -179,15 +186,15 @@ def _check_pin(source: Source, keys: Keys, spec: EngineSpec, vocabulary: Vocabul
     given = [key for key in every_source if getattr(spec, key) is not None]
     if len(given) > 1 or not set(given) <= set(allowed):
         message = f"the {spec.kind} engine {spec.name} has {' and '.join(given)}."
-        raise source.error(keys, "bad_engine", message, f"Give it one of {', '.join(allowed)} or bin_dir.")
+        raise source.error(keys, Cause.BAD_ENGINE, message, f"Give it one of {', '.join(allowed)} or bin_dir.")
     for key in CONTAINER_KEYS:
         if getattr(spec, key) and given not in ([], ["image"]):
             message = f"the engine {spec.name} has {key}, and runs in no container."
-            raise source.error((*keys, key), "bad_engine", message, f"Give it an image in place of {given[0]}.")
+            raise source.error((*keys, key), Cause.BAD_ENGINE, message, f"Give it an image in place of {given[0]}.")
     for key, pattern, hint in (
         ("commit", r"[0-9a-f]{7,64}", "A branch or a tag can move: give the commit's hash."),
         ("pip", r"\w[\w.\[\],-]*==\w[\w.+!-]*", 'Pin one version, like "vllm==0.33.0".'),
     ):
         value = getattr(spec, key)
         if value is not None and not re.fullmatch(pattern, value):
-            raise source.error((*keys, key), "bad_engine", f"{key} = {value!r} is not a pin.", hint)
+            raise source.error((*keys, key), Cause.BAD_ENGINE, f"{key} = {value!r} is not a pin.", hint)

@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput, did_you_mean
 from orchestrator.registry.coerce import Checker
 from orchestrator.registry.load import inherit, make_model
@@ -23,7 +24,7 @@ def parse_overrides(assignments: list[str]) -> Overrides:
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
         if not (equals and key.strip()) or re.search("[\ud800-\udfff]", assignment):  # bytes that are not text
-            raise BadInput("usage", f"--set {assignment!r} is not KEY=VALUE.", "Write it like --set ctx_size=32K")
+            raise BadInput(Cause.USAGE, f"--set {assignment!r} is not KEY=VALUE.", "Write it like --set ctx_size=32K")
         overrides[key.strip()] = value_of(text)
     return overrides
 
@@ -40,12 +41,12 @@ def overridden(registry: Registry, model: Model, overrides: Overrides) -> Model:
     own = _checked(overrides, registry.vocabulary, model.folder)
     if own.get("engine") and own["engine"] not in registry.engines:
         message = f"there is no engine {own['engine']}."
-        raise _error(("engine",), "unknown_engine", message, did_you_mean(own["engine"], registry.engines))
+        raise _error(("engine",), Cause.UNKNOWN_ENGINE, message, did_you_mean(own["engine"], registry.engines))
     values = {key: getattr(model, key) for key in (*ModelSettings.__struct_fields__, "reasoning_beats_args")}
     values |= {key: asdict(values[key]) for key in INNER_TABLES}
     changed = make_model(model.name, model.where, model.folder, inherit(values, own), registry.engines)
     if not changed.has_weights:
-        raise BadInput("no_weights", f"--set leaves {model.name} with no weights.", "Give it a repo or a file.")
+        raise BadInput(Cause.NO_WEIGHTS, f"--set leaves {model.name} with no weights.", "Give it a repo or a file.")
     return replace(changed, reasoning_beats_args=changed.reasoning_beats_args or "reasoning" in own)
 
 
@@ -59,7 +60,9 @@ def gate_of_a_url(overrides: Overrides, vocabulary: Vocabulary) -> GateSettings:
     """A server at a URL has no entry, so only the gate's keys can be set for it."""
     own = _checked(overrides, vocabulary, Path.cwd())
     for key in own.keys() - {"gate"}:
-        raise _error((key,), "usage", "a server at a URL is not ours to change.", "Only gate.KEY can be set for it.")
+        raise _error(
+            (key,), Cause.USAGE, "a server at a URL is not ours to change.", "Only gate.KEY can be set for it."
+        )
     return GateSettings(**inherit({}, own).get("gate", {}))
 
 
@@ -78,9 +81,9 @@ def _checked(overrides: Overrides, vocabulary: Vocabulary, folder: Path) -> dict
         node, _, variable = inner_key.rpartition(".")  # a node's name may hold dots, and a variable's does not
         if setting_holds_a_secret({key: value}):
             hint = "Export it in your shell instead: the engine inherits it. For an API key, also set api_key_env."
-            raise _error((key,), "bad_value", "it looks like a secret, and overrides are recorded.", hint)
+            raise _error((key,), Cause.BAD_VALUE, "it looks like a secret, and overrides are recorded.", hint)
         if table in nested and not (dot and isinstance(nested[table], dict)):
-            raise _error((key,), "usage", f"{table} is set both whole and in part.", f"Give each as {table}.KEY.")
+            raise _error((key,), Cause.USAGE, f"{table} is set both whole and in part.", f"Give each as {table}.KEY.")
         if table == "node_env" and node:
             nested.setdefault(table, {}).setdefault(node, {})[variable] = value
         elif dot:
@@ -90,5 +93,5 @@ def _checked(overrides: Overrides, vocabulary: Vocabulary, folder: Path) -> dict
     return Checker(vocabulary, folder, _error, commas_make_lists=True).table((), nested, ModelSettings)
 
 
-def _error(keys: Keys, cause: str, message: str, hint: str) -> BadInput:
+def _error(keys: Keys, cause: Cause, message: str, hint: str) -> BadInput:
     return BadInput(cause, f"--set {'.'.join(keys)}: {message}", hint)

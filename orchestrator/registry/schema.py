@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput, did_you_mean
 
 NOTHINK = "-nothink"
@@ -238,7 +239,7 @@ class Registry(Struct, frozen=True):
             return self.models[name]
         if base := self.models.get(name.removesuffix(NOTHINK)):
             return replace(base, name=name, reasoning="off", reasoning_beats_args=True, primary=False)
-        raise BadInput("unknown_model", f"{self.path} has no model called {name}.", did_you_mean(name, self.models))
+        raise BadInput(Cause.UNKNOWN_MODEL, f"{self.path} has no model called {name}.", did_you_mean(name, self.models))
 
     def with_twins(self, names: list[str]) -> list[Model]:
         """Each name with its declared twins, the primary first. A -nothink name stands alone."""

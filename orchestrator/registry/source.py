@@ -5,6 +5,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput
 from orchestrator.settings import DATA_DIR
 from orchestrator.textfile import read_text_file
@@ -65,7 +66,7 @@ class Source:
             return tomlkit.parse(self.text).unwrap()
         except (TOMLKitError, RecursionError) as error:
             if self._duplicate:
-                raise BadInput("duplicate", self._duplicate, "Remove or rename one of them.") from None
+                raise BadInput(Cause.DUPLICATE, self._duplicate, "Remove or rename one of them.") from None
             line = error.line if isinstance(error, ParseError) else 1
             text = "".join(self.text.split("\n")[line - 1 : line]).strip()[:200]
             hint = f"Correct the line: {text}"
@@ -74,7 +75,7 @@ class Source:
             elif re.search("[\u201c\u201d\u2018\u2019\u00a0]", text):
                 hint = "Retype its curly quotes or no-break spaces as plain ones."
             reason = str(error).rpartition(" at line ")[0] or str(error)
-            raise BadInput("bad_toml", f"{self.path}:{line}: this is not valid TOML: {reason}.", hint) from None
+            raise BadInput(Cause.BAD_TOML, f"{self.path}:{line}: this is not valid TOML: {reason}.", hint) from None
 
     def line(self, keys: Keys) -> int:
         """The line of a key, or of the nearest table around it."""
@@ -83,7 +84,7 @@ class Source:
     def where(self, keys: Keys) -> str:
         return f"{self.path.name}:{self.line(keys)}"
 
-    def error(self, keys: Keys, cause: str, message: str, hint: str) -> BadInput:
+    def error(self, keys: Keys, cause: Cause, message: str, hint: str) -> BadInput:
         return BadInput(cause, f"{self.path}:{self.line(keys)}: {message}", hint)
 
     def _index_lines(self) -> None:

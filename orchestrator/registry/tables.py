@@ -9,6 +9,7 @@ import tomlkit
 from tomlkit.container import Container
 from tomlkit.items import InlineTable, Item, Key, Table, Whitespace
 
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput
 from orchestrator.host.ports import is_taken
 from orchestrator.registry.edit import Change, cannot_edit, edit, end_of_keys
@@ -43,10 +44,12 @@ def add_tables(
     save: bool = True,
 ) -> Registry:
     for taken in sorted(models.keys() & registry.models.keys()):
-        raise BadInput("duplicate", f"{taken} is already at {registry.models[taken].where}.", "Choose another name.")
+        raise BadInput(
+            Cause.DUPLICATE, f"{taken} is already at {registry.models[taken].where}.", "Choose another name."
+        )
     new = {"models": models, "engines": engines or {}}
     if setting_holds_a_secret([*models.values(), *new["engines"].values()]):
-        raise BadInput("bad_value", "That would write a secret to the registry.", "Keep it in a variable instead.")
+        raise BadInput(Cause.BAD_VALUE, "That would write a secret to the registry.", "Keep it in a variable instead.")
 
     def change(document: tomlkit.TOMLDocument, source: Source) -> Change:
         for section, tables in new.items():
@@ -104,7 +107,7 @@ def remove_tables(registry: Registry, names: list[str]) -> tuple[Registry, str]:
         going = [("models", name) for name in names]
         for (section, name), (keys, own) in tables.items():
             if section == "models" and own.get("extends") in names and name not in names:
-                raise BadInput("usage", f"{name} extends {own['extends']}.", f"Remove {name} too, or change it.")
+                raise BadInput(Cause.USAGE, f"{name} extends {own['extends']}.", f"Remove {name} too, or change it.")
             is_unused_engine = section == "engines" and name in engines
             if is_unused_engine and lines[source.line(keys) - 1].endswith(_GOES_WITH_ITS_ENTRIES):
                 going.append((section, name))
@@ -114,7 +117,9 @@ def remove_tables(registry: Registry, names: list[str]) -> tuple[Registry, str]:
 
     def check(edited: Registry) -> None:
         for name in edited.models.keys() & names:
-            raise BadInput("usage", f"{name} has no table of its own.", f"Edit {edited.models[name].where} by hand.")
+            raise BadInput(
+                Cause.USAGE, f"{name} has no table of its own.", f"Edit {edited.models[name].where} by hand."
+            )
 
     return edit(registry, change, check), "".join(removed).strip()
 

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from itertools import product
 
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput
 from orchestrator.registry.overrides import Overrides, value_of
 
@@ -22,15 +23,17 @@ def parse_variants(assignments: list[str]) -> list[Overrides]:
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
         if not (equals and key.strip()) or re.search("[\ud800-\udfff]", assignment):  # bytes that are not text
-            raise BadInput("usage", f"--vary {assignment!r} is not KEY=A,B.", "Write it like --vary ubatch_size=256,1K")
+            raise BadInput(
+                Cause.USAGE, f"--vary {assignment!r} is not KEY=A,B.", "Write it like --vary ubatch_size=256,1K"
+            )
         texts[key.strip()].append(text)
     for key in texts:
         if key.partition(".")[0] in ("gate", "kind"):
             message = f"--vary {key} would change how a server is judged, and not the server."
-            raise BadInput("usage", message, "Give it to --set, which holds for every variant.")
+            raise BadInput(Cause.USAGE, message, "Give it to --set, which holds for every variant.")
     axes = [[(key, value_of(value)) for value in _values(key, given)] for key, given in texts.items()]
     if (count := math.prod(map(len, axes))) > MOST_VARIANTS:
-        raise BadInput("usage", f"That grid has {count:,} variants.", f"Keep to {MOST_VARIANTS}, or use --auto.")
+        raise BadInput(Cause.USAGE, f"That grid has {count:,} variants.", f"Keep to {MOST_VARIANTS}, or use --auto.")
     return [dict(choice) for choice in product(*axes)] if axes else []
 
 

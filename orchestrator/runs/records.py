@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput
 from orchestrator.textfile import write_atomically
 
@@ -42,7 +43,7 @@ def decode(data: bytes | str, kind: type[T], where: object) -> T:
         return msgspec.convert(fields, kind, strict=False, dec_hook=lambda path_type, text: path_type(text))
     except (msgspec.MsgspecError, UnicodeDecodeError) as error:
         message = f"{where} is not a valid record: {error}."
-        raise BadInput("bad_record", message, "Restore it or move it away.") from None
+        raise BadInput(Cause.BAD_RECORD, message, "Restore it or move it away.") from None
 
 
 def _migrate(kind: type, fields: dict[str, Any], where: object) -> None:
@@ -51,7 +52,7 @@ def _migrate(kind: type, fields: dict[str, Any], where: object) -> None:
         version = 1
     if version > current_format():
         message = f"{where} has format {version}, and this release reads formats up to {current_format()}."
-        raise BadInput("newer_format", message, "Upgrade llm-orchestrator.")
+        raise BadInput(Cause.NEWER_FORMAT, message, "Upgrade llm-orchestrator.")
     for migration in MIGRATIONS[version - 1 :]:
         migration(kind, fields)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from orchestrator.causes import Cause
 from orchestrator.engines.kinds import KINDS
 from orchestrator.errors import Failure
 from orchestrator.fit.audit import audit
@@ -56,7 +57,9 @@ def load(
     observed = launch.read_log(folder.server_log)
     if observed.outcome == "degraded" and not force:
         message = f"{name} is stopped: {observed.summary}."
-        raise Failure(str(observed.cause), message, observed.fix, said=observed.said, log=folder.server_log)
+        raise Failure(
+            observed.cause or Cause.CPU_FALLBACK, message, observed.fix, said=observed.said, log=folder.server_log
+        )
     load_s = round(time.monotonic() - started, 2)
     audits = audit(launch.sizing, observed, KINDS[launch.engine].pool_of)
     launch = replace(launch, load_s=load_s, observed=observed, audits=audits)

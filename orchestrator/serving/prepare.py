@@ -1,5 +1,6 @@
 """Everything before a load, in the order that refuses soonest: engine, flags, fit, and only then the download."""
 
+from orchestrator.causes import Cause
 from orchestrator.engines.target import Target
 from orchestrator.errors import Failure, Refused
 from orchestrator.fit.advice import advise
@@ -59,7 +60,9 @@ def require_fit(sized: Sized, box: Box, force: bool) -> Fit:
         return fit
     if fit.verdict == "unknown":
         message = f"{model.name} may not fit: it {fit.summary}, without {' or '.join(fit.unknowns)}."
-        raise Refused("fit_unknown", message, "Pin an engine that has llama-fit-params, or take the risk with --force.")
+        raise Refused(
+            Cause.FIT_UNKNOWN, message, "Pin an engine that has llama-fit-params, or take the risk with --force."
+        )
     advice = advise(WhatIf(sized, box))
     settings = " or ".join(f"{key} = {value}{advice.proviso(key)}" for key, value in advice.keys.items())
     remedy = f"Set {settings} ({model.where})" if settings else "Use a smaller quant, or free memory"
@@ -68,4 +71,4 @@ def require_fit(sized: Sized, box: Box, force: bool) -> Fit:
     elif fit.shortfall:
         remedy += ", or change that flag"
     message = f"{model.name} does not fit: it {fit.summary}."
-    raise Refused("does_not_fit", message, f"{remedy}; see `orchestrator fit {model.name}`.")
+    raise Refused(Cause.DOES_NOT_FIT, message, f"{remedy}; see `orchestrator fit {model.name}`.")

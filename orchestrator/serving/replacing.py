@@ -8,6 +8,7 @@ import psutil
 from msgspec import Struct
 from msgspec.structs import replace
 
+from orchestrator.causes import Cause
 from orchestrator.errors import Failure, OrchestratorError, from_os_error
 from orchestrator.progress import Progress
 from orchestrator.registry.schema import ModelSettings
@@ -110,7 +111,7 @@ def _bring_back(old: _Stopped, timeouts: Timeouts, progress: Progress) -> str:
 def _load_again(old: _Stopped, timeouts: Timeouts, progress: Progress) -> None:
     server, job = old.server, old.job
     if job is None:
-        raise Failure("bad_record", "it was not ready, or how it was started is not known.")
+        raise Failure(Cause.BAD_RECORD, "it was not ready, or how it was started is not known.")
     launch = server.launch
     argv = _with_its_own_files(server, job)
     timeouts = Timeouts(max(timeouts.health_s, _SLOWER_LOAD * (launch.load_s or 0), 60), max(timeouts.stall_s, 60))
@@ -130,5 +131,5 @@ def _with_its_own_files(server: Server, job: Job) -> list[str]:
         changed.remove(folder / template)
         argv = [str(server.folder.template) if word == template else word for word in argv]
     if changed:
-        raise Failure("configuration_changed", f"{changed[0].name} has changed since it was loaded.")
+        raise Failure(Cause.CONFIGURATION_CHANGED, f"{changed[0].name} has changed since it was loaded.")
     return argv

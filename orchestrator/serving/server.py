@@ -7,6 +7,7 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
+from orchestrator.causes import Cause
 from orchestrator.engines.kinds import read_log
 from orchestrator.engines.logs import UNNAMED, LogFacts, last_line
 from orchestrator.errors import Failure
@@ -73,7 +74,7 @@ class Server(Struct, frozen=True, kw_only=True):
         launch = self.known_launch
         if launch is None:
             message = f"{self.folder.launch} is gone or damaged."
-            raise Failure("bad_record", message, f"Run `orchestrator stop {self.name}`.")
+            raise Failure(Cause.BAD_RECORD, message, f"Run `orchestrator stop {self.name}`.")
         return launch
 
     @property
@@ -131,15 +132,15 @@ class Server(Struct, frozen=True, kw_only=True):
         if log.exists() and ending.reason in ("exited", "rank_died"):
             facts = self.read_log(log)
             said = facts.said or last_line(log)
-            if facts.outcome == "fatal" and ending.reason == "exited":
-                return Failure(str(facts.cause), f"{self.name} failed: {facts.summary}.", facts.fix, said=said, log=log)
+            if facts.cause and facts.outcome == "fatal" and ending.reason == "exited":
+                return Failure(facts.cause, f"{self.name} failed: {facts.summary}.", facts.fix, said=said, log=log)
         container = self.process.container
         if container and ending.exit_code == containers.RUNTIME_FAILED:
             return containers.runtime_failure(container.runtime, said, log)
         hint = _FIXES.get(ending.reason, "Read the log. If something killed it, see dmesg and earlyoom's journal.")
         if ending.reason == "exited" and (ending.exit_code or 0) in _OWN_EXIT_CODES:
             hint = UNNAMED.fix
-        cause = "engine_died" if ending.reason == "exited" else ending.reason
+        cause = Cause.ENGINE_DIED if ending.reason == "exited" else Cause(ending.reason)
         return Failure(cause, f"{self.name} is down: {ending.detail}.", hint, said=said, log=log)
 
     def require_alive(self, patience_s: float = 0) -> None:
@@ -168,7 +169,7 @@ class Server(Struct, frozen=True, kw_only=True):
             _remove_container(record)
             if not processes.end_all(lambda: processes.family(leftovers), grace_s=0):
                 message = f"{self.name} cannot be killed: it is stuck in the kernel."
-                raise Failure("stuck", message, "Look for a GPU driver fault in dmesg; it may take a reboot.")
+                raise Failure(Cause.STUCK, message, "Look for a GPU driver fault in dmesg; it may take a reboot.")
             if leftovers:  # otherwise the machine may have restarted, and the inodes be someone else's
                 shared_memory.remove_abandoned(set(record.shared_memory))
             if self.path.exists():  # so that it is done once: a later container may have the same name

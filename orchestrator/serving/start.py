@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from msgspec import Struct
 
 from orchestrator import settings
+from orchestrator.causes import Cause
 from orchestrator.endpoint.address import Endpoint
 from orchestrator.engines.launchers.command import Command
 from orchestrator.engines.sizing import Allowance
@@ -87,10 +88,10 @@ def _already_serving(target: Target, state: StateFolder, options: StartOptions, 
     hint = f"Add --replace to load it afresh, or run `orchestrator stop {server.name}`."
     if found := differences(server.launch, target, server.loaded_at):
         message = f"{server.name} is served on port {server.port}, but not as its entry now is: {'; '.join(found)}."
-        raise Failure("port_taken", message, hint)
+        raise Failure(Cause.PORT_TAKEN, message, hint)
     if problem := problem_of(server):
         message = f"{server.name} holds port {server.port} but produces nothing."
-        raise Failure("cannot_generate", message, hint, said=problem, log=server.folder.server_log)
+        raise Failure(Cause.CANNOT_GENERATE, message, hint, said=problem, log=server.folder.server_log)
     progress.note(f"{target.name} is already served at {server.launch.endpoint.base_url}")
     return server
 
@@ -100,17 +101,17 @@ def _servers_to_replace(target: Target, state: StateFolder, options: StartOption
     model, host, port = target.model, target.knobs.host, target.knobs.port
     if not ports.is_ours(host):
         message = f"{model.name}: {host} is not an address of this machine."
-        raise BadInput("bad_value", message, f"Correct host at {model.where}.")
+        raise BadInput(Cause.BAD_VALUE, message, f"Correct host at {model.where}.")
     ours = in_the_way(target, state)
     if ours and not options.replace:
         other = ours[0]
         whose = "" if other.home.path == state.path else f", from {other.project}"
         message = f"{model.name} cannot start: {other.name} is {other.state} on port {other.port}{whose}."
         stop = f"orchestrator stop {other.name}{' --all' if whose else ''}"
-        raise Failure("port_taken", message, f"Add --replace to swap them, or run `{stop}`.")
+        raise Failure(Cause.PORT_TAKEN, message, f"Add --replace to swap them, or run `{stop}`.")
     if not any(server.port == port for server in ours) and ports.is_held(host, port):
         message = f"{model.name} cannot start: {ports.describe_holder(host, port)} holds port {port}."
-        raise Failure("port_taken", message, f"Stop it, or give the model another port ({model.where}).")
+        raise Failure(Cause.PORT_TAKEN, message, f"Stop it, or give the model another port ({model.where}).")
     return ours
 
 

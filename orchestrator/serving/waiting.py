@@ -4,6 +4,7 @@ import time
 
 from msgspec import Struct
 
+from orchestrator.causes import Cause
 from orchestrator.endpoint.address import Endpoint
 from orchestrator.endpoint.client import Client
 from orchestrator.engines.kinds import KINDS
@@ -41,7 +42,7 @@ def wait_until_ready(server: Server, launch: Launch, key: str | None, timeouts: 
                 raise load.too_late(timeouts.health_s)
             if load.idle_s > timeouts.stall_s:
                 hint = "Look in dmesg for a driver or disk fault, or raise stall_timeout_s."
-                raise load.failure("stalled", f"made no progress for {format_seconds(timeouts.stall_s)}", hint)
+                raise load.failure(Cause.STALLED, f"made no progress for {format_seconds(timeouts.stall_s)}", hint)
             time.sleep(_POLL_S)
         _require_our_port(server)
         if key and not ports.is_loopback(server.host):
@@ -51,7 +52,7 @@ def wait_until_ready(server: Server, launch: Launch, key: str | None, timeouts: 
             server.require_alive(patience_s=1)
             message = f"{server.name} answers /health but produces nothing."
             log = server.folder.server_log
-            raise Failure("cannot_generate", message, "The log has the reason.", said=problem, log=log)
+            raise Failure(Cause.CANNOT_GENERATE, message, "The log has the reason.", said=problem, log=log)
 
 
 def require_key_is_checked(launch: Launch) -> None:
@@ -61,7 +62,7 @@ def require_key_is_checked(launch: Launch) -> None:
             response = stranger.ask(route, {})
             if response is None or response.status_code not in _TURNED_AWAY:
                 message = f"{launch.name} did not turn away a request to {route} that had no key, so it is stopped."
-                raise Failure("key_ignored", message, "Use another build, or keep it on 127.0.0.1.")
+                raise Failure(Cause.KEY_IGNORED, message, "Use another build, or keep it on 127.0.0.1.")
 
 
 def _require_our_port(server: Server) -> None:
@@ -74,7 +75,9 @@ def _require_our_port(server: Server) -> None:
     if not is_ours:
         server.require_alive(patience_s=0 if holders else 1)
         message = f"{server.name} cannot serve: another process also listens on port {server.port}."
-        raise Failure("port_taken", message, "Stop it, or give the model another port.", log=server.folder.server_log)
+        raise Failure(
+            Cause.PORT_TAKEN, message, "Stop it, or give the model another port.", log=server.folder.server_log
+        )
 
 
 def _holds_the_port(container: Container, server: Server, holders: set[int | None]) -> bool:
@@ -143,9 +146,9 @@ class _Load:
         what, hint = "was not ready", "Raise health_timeout_s, or LOCAL_LLM_HEALTH_TIMEOUT_S."
         if self._phase is Phase.READY:
             what, hint = "did not answer /health", "Take out any flag that moves its API, such as --api-prefix, or TLS."
-        return self.failure("health_timeout", f"{what} after {format_seconds(limit_s)}", hint)
+        return self.failure(Cause.HEALTH_TIMEOUT, f"{what} after {format_seconds(limit_s)}", hint)
 
-    def failure(self, cause: str, what: str, hint: str) -> Failure:
+    def failure(self, cause: Cause, what: str, hint: str) -> Failure:
         log = self._server.folder.server_log
         message = f"{self._server.name} {what} (it was {self._phase})."
         return Failure(cause, message, hint, said=last_line(log) if log.exists() else None, log=log)

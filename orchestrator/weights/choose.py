@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from pathlib import PurePosixPath
 
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput, did_you_mean
 from orchestrator.weights.files import WeightFile
 
@@ -74,7 +75,7 @@ def choose_gguf(
         in_any_folder = [path for path in by_name if PurePosixPath(path).name.lower() == name.lower()]
         matches = [name] if name in by_name else in_any_folder
         if not matches:
-            raise BadInput("missing_file", f"{repo} has no file {name}.", did_you_mean(name, candidates))
+            raise BadInput(Cause.MISSING_FILE, f"{repo} has no file {name}.", did_you_mean(name, candidates))
     elif quant == LATEST:
         usual = ([n for n in candidates if quant_of(n) == wanted] for wanted in _USUAL_QUANTS)
         matches = next(filter(None, usual), candidates)[:1]
@@ -83,17 +84,19 @@ def choose_gguf(
         matches = [n for n in candidates if quant_of(n) == quant.upper()] or [n for n in candidates if word.search(n)]
         if not matches:
             known = ", ".join(sorted(set(map(quant_of, candidates)))) or "no GGUF files"
-            raise BadInput("missing_quant", f"{repo} has no quant {quant}.", f"It has {known}.")
+            raise BadInput(Cause.MISSING_QUANT, f"{repo} has no quant {quant}.", f"It has {known}.")
     else:
         matches = candidates
     if drafts_by:
         matches = _narrowed_to(drafts_by, matches)
     if len(matches) != 1:
         message = f"{len(matches)} models in {repo} match {name or quant or 'an entry with no quant or file'}."
-        raise BadInput("ambiguous_quant", message, f"Set file to one of: {', '.join(matches[:12])}")
+        raise BadInput(Cause.AMBIGUOUS_QUANT, message, f"Set file to one of: {', '.join(matches[:12])}")
     for shard in shard_names(matches[0]):
         if shard not in by_name:
-            raise BadInput("missing_shard", f"{repo} lacks the shard {shard}.", "Pin a revision that has every shard.")
+            raise BadInput(
+                Cause.MISSING_SHARD, f"{repo} lacks the shard {shard}.", "Pin a revision that has every shard."
+            )
     return tuple(by_name[shard] for shard in shard_names(matches[0]))
 
 
@@ -104,7 +107,9 @@ def choose_safetensors(where: str, files: list[WeightFile]) -> tuple[WeightFile,
     tensors = [file for file in tensors if not file.name.startswith("consolidated")] or tensors
     if not tensors or not any(file.name == "config.json" for file in top):
         message = f"{where} holds no model that this engine can load."
-        raise BadInput("no_weights", message, "It needs config.json with .safetensors files, or a GGUF for llama.cpp.")
+        raise BadInput(
+            Cause.NO_WEIGHTS, message, "It needs config.json with .safetensors files, or a GGUF for llama.cpp."
+        )
     return (*tensors, *(file for file in top if file.name.endswith(_SIDE_FILES)), *_in_folders(files))
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from orchestrator import settings
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput, Failure
 from orchestrator.host import tools
 from orchestrator.progress import Progress
@@ -72,7 +73,7 @@ def llama_metadata(config: dict[str, Any], label: str) -> dict[str, int | float]
             }
     except KeyError as key:
         problem = f"has no {key} in its config.json"
-    raise BadInput("not_convertible", f"{label} has no GGUF and {problem}.", USE_A_GGUF)
+    raise BadInput(Cause.NOT_CONVERTIBLE, f"{label} has no GGUF and {problem}.", USE_A_GGUF)
 
 
 def planned_header(source: Weights) -> Header:
@@ -95,6 +96,8 @@ def convert(source: Weights, progress: Progress) -> Weights:
             output = tools.capture(argv, timeout_s=6 * 3600)
             if output.exit_code:
                 error = BadInput if output.exit_code == BadInput.exit_code else Failure
-                raise error("not_convertible", f"{source.label} was not converted.", USE_A_GGUF, said=output.last_line)
+                raise error(
+                    Cause.NOT_CONVERTIBLE, f"{source.label} was not converted.", USE_A_GGUF, said=output.last_line
+                )
             receipts.write(target, source.repo)
     return converted(source) or source

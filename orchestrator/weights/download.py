@@ -16,6 +16,7 @@ from pathlib import Path
 import httpx
 from tenacity import RetryCallState
 
+from orchestrator.causes import Cause
 from orchestrator.errors import Failure
 from orchestrator.progress import Progress
 from orchestrator.units import MIB, format_bytes, format_seconds
@@ -76,7 +77,7 @@ def download(
         raise
     if sha256 and digest != sha256.lower():
         partial.discard()
-        raise Failure("checksum_mismatch", f"{path.name} came with sha256 {digest}, not {sha256}.", _HINT)
+        raise Failure(Cause.CHECKSUM_MISMATCH, f"{path.name} came with sha256 {digest}, not {sha256}.", _HINT)
     partial.flush()  # or after a power cut the name could stand for a file with holes
     partial.path.replace(path)
     partial.discard()
@@ -143,7 +144,7 @@ class _Transfer:
                     raise self._errors.get(timeout=0 if ready else 0.02)
                 data = file.read(ready)
                 if ready and not data:
-                    raise Failure("checksum_mismatch", f"{self._name} was cut short on the disk.", "Try again.")
+                    raise Failure(Cause.CHECKSUM_MISMATCH, f"{self._name} was cut short on the disk.", "Try again.")
                 digest.update(data)
                 hashed += len(data)
         return digest.hexdigest()
@@ -185,7 +186,7 @@ class _Transfer:
         except _WrongReply:
             if not self._has_a_hash or next(self._wrong_replies) >= _TRIES:
                 message = f"The server sent other bytes of {self._name}, or more of them, than were asked for."
-                raise Failure("checksum_mismatch", message, _HINT) from None
+                raise Failure(Cause.CHECKSUM_MISMATCH, message, _HINT) from None
         except httpx.HTTPError as error:
             if not is_transient(error):
                 raise

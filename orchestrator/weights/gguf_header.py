@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput
 from orchestrator.units import MIB, round_up
 
@@ -98,7 +99,7 @@ class _Cursor:
 
     def refusal(self, problem: str) -> BadInput:
         hint = "Download it again, or check that it is the right file."
-        return BadInput("bad_gguf", f"{self._name} {problem}.", hint)
+        return BadInput(Cause.BAD_GGUF, f"{self._name} {problem}.", hint)
 
     def _reach(self, end: int) -> None:
         if end > MAX_HEADER_BYTES:

@@ -10,6 +10,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput
 from orchestrator.weights.convert import llama_metadata
 
@@ -49,7 +50,7 @@ def _add_tokenizer(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]
     steps = tuple(step.get("type") for step in splitter.get("pretokenizers", [splitter]))
     family = {("Digits", "ByteLevel"): "smollm", ("ByteLevel",): "gpt-2"}.get(steps)
     if family is None:
-        raise BadInput("not_convertible", "only the byte-level tokenizers of GPT-2 and SmolLM are converted")
+        raise BadInput(Cause.NOT_CONVERTIBLE, "only the byte-level tokenizers of GPT-2 and SmolLM are converted")
     tokens = [f"[PAD{index}]" for index in range(config["vocab_size"])]
     kinds = [gguf.TokenType.UNUSED] * len(tokens)
     for text, index in tokenizer["model"]["vocab"].items():
@@ -73,7 +74,7 @@ def _add_tensors(writer: gguf.GGUFWriter, folder: Path, metadata: dict[str, int 
             continue
         name = names.get_name(stored_name, try_suffixes=(".weight",))
         if name is None:
-            raise BadInput("not_convertible", f"the tensor {stored_name} is not part of the llama architecture")
+            raise BadInput(Cause.NOT_CONVERTIBLE, f"the tensor {stored_name} is not part of the llama architecture")
         if heads := rotated.get(stored_name.rpartition("self_attn.")[2]):
             # Transformers rotates the two halves of a head; llama.cpp rotates neighbouring pairs.
             values = values.reshape(int(heads), 2, -1, values.shape[1]).swapaxes(1, 2).reshape(values.shape)

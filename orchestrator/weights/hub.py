@@ -10,6 +10,7 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput, Failure, OrchestratorError
 from orchestrator.progress import Progress
 from orchestrator.units import MIB
@@ -25,7 +26,7 @@ def _explained(repo: str) -> Iterator[None]:
     except OrchestratorError:
         raise
     except HFValidationError:
-        raise BadInput("bad_repo", f"{repo} is not a repository name.", "Write it as OWNER/NAME.") from None
+        raise BadInput(Cause.BAD_REPO, f"{repo} is not a repository name.", "Write it as OWNER/NAME.") from None
     except Exception as error:  # the hub client's HTTP library, and so its error types, vary by release
         if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
             raise  # our own disk
@@ -33,21 +34,21 @@ def _explained(repo: str) -> Iterator[None]:
         if status in (401, 403):
             message = f"The hub refuses {repo} (HTTP {status}): it is gated or private, or the name is wrong."
             hint = "Check the name. If it is gated, accept its terms on the hub and set HF_TOKEN."
-            raise BadInput("gated_repo", message, hint) from None
+            raise BadInput(Cause.GATED_REPO, message, hint) from None
         if status == 404:
             message = f"The hub does not have {repo}, or not this revision or file of it."
             hint = "Check repo, revision and file; `pull` takes the newest commit."
-            raise BadInput("not_on_hub", message, hint) from None
+            raise BadInput(Cause.NOT_ON_HUB, message, hint) from None
         said = str(error).partition("\n")[0] or type(error).__name__
         hint = "Check the network and HF_ENDPOINT, then try again: downloads resume."
-        raise Failure("hub_unreachable", f"Cannot fetch {repo} from the hub.", hint, said=said) from None
+        raise Failure(Cause.HUB_UNREACHABLE, f"Cannot fetch {repo} from the hub.", hint, said=said) from None
 
 
 def list_files(repo: str, revision: str | None) -> tuple[str, list[WeightFile], str | None]:
     """The commit that `revision` names, its files and its licence."""
     if constants.HF_HUB_OFFLINE:
         message = f"{repo} has no such weights on this machine, and HF_HUB_OFFLINE is set."
-        raise Failure("hub_unreachable", message, "Unset it, or correct repo, quant or file.")
+        raise Failure(Cause.HUB_UNREACHABLE, message, "Unset it, or correct repo, quant or file.")
     with _explained(repo):
         api = HfApi()
         info = retrying()(api.model_info, repo, revision=revision, timeout=20)
@@ -60,7 +61,7 @@ def list_files(repo: str, revision: str | None) -> tuple[str, list[WeightFile], 
     ]
     for name in (commit, *(file.sha256 for file in files if file.sha256)):  # these become names of files
         if not name.isalnum():
-            raise Failure("hub_unreachable", f"The hub gave {name!r} as a hash in {repo}.", "Check HF_ENDPOINT.")
+            raise Failure(Cause.HUB_UNREACHABLE, f"The hub gave {name!r} as a hash in {repo}.", "Check HF_ENDPOINT.")
     licences = (tag.removeprefix("license:") for tag in info.tags or () if tag.startswith("license:"))
     return commit, files, next(licences, None)
 
@@ -71,7 +72,7 @@ def _stays_inside(name: str) -> bool:
 
 def _url(weights: Weights, file: WeightFile) -> str:
     if constants.HF_HUB_OFFLINE:
-        raise Failure("hub_unreachable", f"{file.name} is not here, and HF_HUB_OFFLINE is set.", "Unset it.")
+        raise Failure(Cause.HUB_UNREACHABLE, f"{file.name} is not here, and HF_HUB_OFFLINE is set.", "Unset it.")
     return hf_hub_url(str(weights.repo), file.name, revision=weights.revision)
 
 

@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from orchestrator import settings
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput, Failure
 from orchestrator.registry.coerce import local_path
 from orchestrator.runs.records import fingerprint
@@ -62,7 +63,7 @@ def locate(wanted: Wanted, ask_hub: AskHub = AskHub.IF_NEEDED) -> Weights:
         return local_weights(path)
     if not wanted.repo:
         hint = f"Put it in {wanted.base} or {settings.models_dir()}, or correct file."
-        raise BadInput("missing_file", f"There is no file {wanted.file}.", hint)
+        raise BadInput(Cause.MISSING_FILE, f"There is no file {wanted.file}.", hint)
     repo = wanted.repo
     if ask_hub is AskHub.ALWAYS:
         return from_listing(wanted, listings.from_hub(repo, wanted.revision))
@@ -74,7 +75,7 @@ def locate(wanted: Wanted, ask_hub: AskHub = AskHub.IF_NEEDED) -> Weights:
             return weights
     try:
         if ask_hub is AskHub.NEVER:
-            raise Failure("hub_unreachable", f"{repo} has not been downloaded.", "Pull it.")
+            raise Failure(Cause.HUB_UNREACHABLE, f"{repo} has not been downloaded.", "Pull it.")
         return from_listing(wanted, listings.from_hub(repo, revision))
     except Failure:
         # A model that is only listed comes last: it can still be sized, from the headers that were kept.
@@ -150,5 +151,5 @@ def local_weights(path: Path) -> Weights:
     shards = [path.with_name(name) for name in shard_names(path.name)]
     for shard in shards:
         if not shard.is_file():
-            raise BadInput("missing_shard", f"The shard {shard} is missing.", "Put every shard in the same folder.")
+            raise BadInput(Cause.MISSING_SHARD, f"The shard {shard} is missing.", "Put every shard in the same folder.")
     return Weights("gguf", path.parent, tuple(WeightFile(shard.name, shard.stat().st_size) for shard in shards))

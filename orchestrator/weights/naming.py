@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput
 from orchestrator.textfile import quoted, unreadable
 from orchestrator.weights.choose import gguf_models, shard_names
@@ -30,7 +31,7 @@ def hub_keys(text: str) -> dict[str, str]:
     found = _REPOSITORY.fullmatch(unquote(address.path).strip("/") if address else text.strip())
     if not found or found[1].partition("/")[0] in _NO_OWNERS:
         hint = "Write OWNER/REPO or OWNER/REPO:QUANT, or paste the address of a model's page."
-        raise BadInput("bad_repo", f"{quoted(text, 120)} names no model on the hub.", hint)
+        raise BadInput(Cause.BAD_REPO, f"{quoted(text, 120)} names no model on the hub.", hint)
     repo, quant, path = found[1], found[2], found[3] or ""
     revision = None
     if page := _PAGE_OF_A_COMMIT.fullmatch(path):
@@ -39,7 +40,7 @@ def hub_keys(text: str) -> dict[str, str]:
         path = parse_qs(address.query).get("show_file_info", [path])[0]
     file = shard_names(path)[0] if path.lower().endswith(".gguf") else None
     if path and not file and not address:
-        raise BadInput("missing_file", f"There is no file or folder {text}.", "Check the path.")
+        raise BadInput(Cause.MISSING_FILE, f"There is no file or folder {text}.", "Check the path.")
     if page and path and not file and "." not in path:  # a large quant has a folder of its own
         quant = path.rpartition("/")[2]
     keys = {"repo": repo, "quant": quant, "file": file, "revision": None if revision == "main" else revision}
@@ -50,15 +51,15 @@ def model_at(path: Path) -> Path:
     """The GGUF or the safetensors folder that a path means."""
     path = path.absolute()
     if not path.exists():
-        raise BadInput("missing_file", f"There is no file or folder {path}.", "Check the path.")
+        raise BadInput(Cause.MISSING_FILE, f"There is no file or folder {path}.", "Check the path.")
     if path.is_dir():
         return _model_in(path)
     if path.suffix in (".safetensors", ".json") and (path.parent / "config.json").is_file():
         return path.parent
     if not is_gguf(path):
-        raise BadInput("bad_gguf", f"{path} is not a GGUF file.", "Name a .gguf file, or a model's folder.")
+        raise BadInput(Cause.BAD_GGUF, f"{path} is not a GGUF file.", "Name a .gguf file, or a model's folder.")
     if "mmproj" in path.name.lower():
-        raise BadInput("no_weights", f"{path.name} is a projector, not a model.", "Name the model beside it.")
+        raise BadInput(Cause.NO_WEIGHTS, f"{path.name} is a projector, not a model.", "Name the model beside it.")
     return path.with_name(shard_names(path.name)[0])
 
 
@@ -76,7 +77,11 @@ def _model_in(folder: Path) -> Path:
     if (folder / "config.json").is_file() and any(folder.glob("*.safetensors")):
         return folder
     if not names:
-        raise BadInput("no_weights", f"{folder} holds no model.", "It needs a GGUF, or config.json with safetensors.")
+        raise BadInput(
+            Cause.NO_WEIGHTS, f"{folder} holds no model.", "It needs a GGUF, or config.json with safetensors."
+        )
     if len(names) > 1:
-        raise BadInput("ambiguous_quant", f"{folder} holds {len(names)} models.", f"Name one: {', '.join(names[:12])}")
+        raise BadInput(
+            Cause.AMBIGUOUS_QUANT, f"{folder} holds {len(names)} models.", f"Name one: {', '.join(names[:12])}"
+        )
     return model_at(folder / names[0])

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator import settings
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput
 from orchestrator.runs.records import fingerprint
 from orchestrator.textfile import write_atomically
@@ -38,7 +39,7 @@ def read_json(weights: Weights, name: str) -> dict[str, Any]:
     except ValueError:
         found = None
     if not isinstance(found, dict):
-        raise BadInput("bad_config", f"{name} of {weights.label} is not a JSON object.", "Download it again.")
+        raise BadInput(Cause.BAD_CONFIG, f"{name} of {weights.label} is not a JSON object.", "Download it again.")
     _remember(weights, file, data)
     return found
 
@@ -55,7 +56,9 @@ def require_whole_safetensors(path: Path) -> None:
             tensors = json.loads(file.read(header_bytes)).values()
             stated_bytes = 8 + header_bytes + max(one["data_offsets"][1] for one in tensors if "data_offsets" in one)
     if stated_bytes and stated_bytes > path.stat().st_size:
-        raise BadInput("missing_shard", f"{path} is not whole.", "Download it again; in a clone, run `git lfs pull`.")
+        raise BadInput(
+            Cause.MISSING_SHARD, f"{path} is not whole.", "Download it again; in a clone, run `git lfs pull`."
+        )
 
 
 def _modified_ns(weights: Weights, file: WeightFile) -> int:

@@ -13,6 +13,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from orchestrator import settings
+from orchestrator.causes import Cause
 from orchestrator.errors import Failure
 from orchestrator.host.disk import free_bytes
 from orchestrator.progress import Progress
@@ -105,7 +106,7 @@ def fetch_missing(weights: Weights, progress: Progress) -> Weights:
         own_folder = folder_of(str(weights.repo), str(weights.revision))
         if weights.folder == own_folder:
             message = f"{wrong} is not the file that {weights.repo} has there: its sha256 differs."
-            raise Failure("checksum_mismatch", message, "Delete it, or move it and name it as file if it is yours.")
+            raise Failure(Cause.CHECKSUM_MISMATCH, message, "Delete it, or move it and name it as file if it is yours.")
         progress.warn(f"{wrong} does not have its sha256, so it is not used")
         return fetch_missing(replace(weights, folder=own_folder), progress)
     if weights.missing:
@@ -168,4 +169,4 @@ def _require_disk(weights: Weights) -> None:
     if needed + min(needed, _SPARE_DISK_BYTES) > free:
         message = f"{weights.repo} needs {format_bytes(needed)} of disk, and {format_bytes(free)} is free."
         hint = f"Free space at {settings.models_dir()} (see `orchestrator prune`), or set LOCAL_LLM_MODELS_DIR."
-        raise Failure("disk_full", message, hint)
+        raise Failure(Cause.DISK_FULL, message, hint)

@@ -11,6 +11,7 @@ from orchestrator.app.disk import items
 from orchestrator.app.disk.items import Item, Kind
 from orchestrator.app.disk.needed import Needed
 from orchestrator.app.project import Project
+from orchestrator.causes import Cause
 from orchestrator.engines.pins.store import manifest_in
 from orchestrator.errors import BadInput
 from orchestrator.runs import seen
@@ -43,7 +44,7 @@ def forget(registry: Path) -> None:
     records = [path for path, one in seen.records().items() if one and one.registry == registry and one.is_gone]
     if not records:
         message = f"{registry} is not a registry that was known and is now gone."
-        raise BadInput("usage", message, "`orchestrator prune` names those.")
+        raise BadInput(Cause.USAGE, message, "`orchestrator prune` names those.")
     for path in records:
         path.unlink()
 

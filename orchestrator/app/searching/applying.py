@@ -7,6 +7,7 @@ from orchestrator.app.project import Project
 from orchestrator.app.searching.contest import Contest
 from orchestrator.app.searching.entrants import Entrant
 from orchestrator.app.searching.loads import Exam, Load
+from orchestrator.causes import Cause
 from orchestrator.engines.target import Target
 from orchestrator.errors import BadInput
 from orchestrator.measure.gate.scope import WHOLE
@@ -68,6 +69,6 @@ def _write(project: Project, control: Target, variant: Entrant, *, save: bool) -
         if not Entrant({}, Target(edited.model(tried.name))).is_same_as(variant):
             message = f"Writing {variant.label} at {control.model.where} would not give the set-up that is tried."
             hint = "The entry inherits that key, or has been edited meanwhile. Drop --apply, and write it by hand."
-            raise BadInput("cannot_apply", message, hint)
+            raise BadInput(Cause.CANNOT_APPLY, message, hint)
 
     return edit.set_values(project.registry, tried.name, values, require_what_was_tried, save=save)

@@ -16,6 +16,7 @@ from orchestrator.app.searching.running import carry_out
 from orchestrator.app.searching.symptom import Test, cheapest_test, signs_of
 from orchestrator.app.searching.workload import grid_for
 from orchestrator.app.steps.searches import BISECT
+from orchestrator.causes import Cause
 from orchestrator.engines.logs import last_lines
 from orchestrator.engines.pins.series import Series, series_of
 from orchestrator.engines.target import Target
@@ -42,7 +43,7 @@ def _conduct(project: Project, subject: Subject, loader: Loader) -> BisectResult
     own, engines = entry.model.engine_spec, project.registry.engines
     with series_of(own, engines, wanted.good, wanted.bad, wanted.among, loader.progress) as series:
         if len(series.specs) < 2:
-            raise BadInput("bad_range", "--good and --bad are the same build.", "Give two that differ.")
+            raise BadInput(Cause.BAD_RANGE, "--good and --bad are the same build.", "Give two that differ.")
         result = _Search(loader, subject, wanted, series).run()
     bad = result.step_of(result.first_bad)
     log = EntryFolder(bad.folder).server_log if bad.folder else None
@@ -98,7 +99,9 @@ class _Search:
             whole = replace(whole, grid=None, records=False)
         if reason := self._try(good, whole).reason:
             self.loads[good][0].forget()
-            raise Refused("bad_ends", f"The good end, {good}, is bad: {reason}", "Choose another, or mend the entry.")
+            raise Refused(
+                Cause.BAD_ENDS, f"The good end, {good}, is bad: {reason}", "Choose another, or mend the entry."
+            )
         whole = replace(whole, settings=held_to(self.loads[good][0], settings), records=False)
         step = self._try(bad, whole)
         if step.verdict == "good":
@@ -106,7 +109,7 @@ class _Search:
         found = self._contrast(bad)
         if found and not self.loads[bad][0].problem and found.verdict != "worse":
             message = f"The ends cannot be told apart on this box: {step.reason}, and the noise is {found.noise:.0%}."
-            raise Refused("bad_ends", message, "Quiet the box, or raise --output-tokens.")
+            raise Refused(Cause.BAD_ENDS, message, "Quiet the box, or raise --output-tokens.")
         return cheapest_test(self.loads[bad][0], whole)
 
     def _try(self, build: str, exam: Exam | None, *, may_skip: bool = False) -> BisectStep:
@@ -181,4 +184,4 @@ def _not_bad(bad: BisectStep, good: BisectStep, wanted: Bisection) -> Refused:
         goal = wanted.workload.goal
         message += f", with {goal.in_words} at {goal.show(bad.figure)} against {goal.show(good.figure)}"
         hint = "Lower --slower, or choose another --goal."
-    return Refused("bad_ends", f"{message}.", f"{hint} For a wrong answer, add it with --suite.")
+    return Refused(Cause.BAD_ENDS, f"{message}.", f"{hint} For a wrong answer, add it with --suite.")

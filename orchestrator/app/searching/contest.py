@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from orchestrator.app.searching.entrants import Entrant
 from orchestrator.app.searching.loads import Exam, Load, Loader, for_the_trusted, held_to
+from orchestrator.causes import Cause
 from orchestrator.engines.target import Target
 from orchestrator.errors import OrchestratorError, Refused
 from orchestrator.measure.bench.grid import Grid
@@ -121,4 +122,6 @@ def _bad_control(load: Load) -> OrchestratorError:
     if error := load.result.outcome.exception:
         return error
     message = f"The entry as it stands is the control, and it does not hold: {load.problem}"
-    return Refused("bad_control", message, "Mend it first: `orchestrator gate NAME --set KEY=VALUE` tries a change.")
+    return Refused(
+        Cause.BAD_CONTROL, message, "Mend it first: `orchestrator gate NAME --set KEY=VALUE` tries a change."
+    )

@@ -11,6 +11,7 @@ from orchestrator.app.runs import OpenRun, Subject, open_run, planned
 from orchestrator.app.searching.loads import Loader
 from orchestrator.app.steps import gate
 from orchestrator.app.steps.step import Product, Result
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput, Failure, OrchestratorError
 from orchestrator.progress import Progress
 from orchestrator.runs.folders import StateFolder
@@ -21,7 +22,7 @@ from orchestrator.serving.neighbours import in_the_way
 def require_own_engines() -> None:
     if settings.llama_bin_dir():
         message = "LOCAL_LLM_LLAMA_BIN_DIR is set, so every llama.cpp engine would be that one build."
-        raise BadInput("bad_setting", message, "Unset it, and give that build an engine with bin_dir.")
+        raise BadInput(Cause.BAD_SETTING, message, "Unset it, and give that build an engine with bin_dir.")
 
 
 def open_search(project: Project, plan: Plan, *, resume: bool) -> OpenRun:
@@ -32,7 +33,7 @@ def open_search(project: Project, plan: Plan, *, resume: bool) -> OpenRun:
     target = project.target(stored.names[0], stored.overrides)
     for server in [] if plan.start.replace else in_the_way(target, project.state):
         message = f"{server.name} is {server.state} on port {server.port}, and every load of {target.name} needs that."
-        raise Failure("port_taken", message, f"Run `orchestrator stop {server.name}`, or add --replace.")
+        raise Failure(Cause.PORT_TAKEN, message, f"Run `orchestrator stop {server.name}`, or add --replace.")
     return open_run(project, plan, resume=resume)
 
 

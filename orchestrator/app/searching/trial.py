@@ -18,6 +18,7 @@ from orchestrator.app.searching.loads import Loader
 from orchestrator.app.searching.running import carry_out, open_search, require_own_engines
 from orchestrator.app.searching.workload import grid_for
 from orchestrator.app.steps.searches import TRIAL
+from orchestrator.causes import Cause
 from orchestrator.engines.target import Target
 from orchestrator.errors import BadInput
 from orchestrator.measure.fidelity.baseline import read_baseline
@@ -39,7 +40,7 @@ def variants_of(project: Project, plan: Plan, control: Target) -> list[Entrant]:
     if plan.apply:
         if any(not key.startswith("gate.") for key in dotted(plan.overrides)):
             message = "--apply would write a winner that was judged with other settings than the entry has."
-            raise BadInput("usage", message, "Give those keys to --vary instead of --set, or drop --apply.")
+            raise BadInput(Cause.USAGE, message, "Give those keys to --vary instead of --set, or drop --apply.")
         for variant in [Entrant({}, control), *variants]:
             applying.require_writable(project, control, variant)
     return variants

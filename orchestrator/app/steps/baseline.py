@@ -8,6 +8,7 @@ from msgspec import Struct
 from orchestrator.app.plan import Recording
 from orchestrator.app.session import Session
 from orchestrator.app.steps.step import Step
+from orchestrator.causes import Cause
 from orchestrator.endpoint.facts import read_facts
 from orchestrator.errors import BadInput
 from orchestrator.measure.fidelity.baseline import baseline_output, write_baseline
@@ -32,9 +33,11 @@ class BaselineResult(Struct, frozen=True, kw_only=True):
 def require_free(recording: Recording) -> None:
     path = Path(recording.file)
     if path.suffix != ".json" or path.is_dir() or any(folder.is_file() for folder in path.parents):
-        raise BadInput("usage", f"{path} cannot be a baseline's file.", "Give --out a file name that ends in .json.")
+        raise BadInput(
+            Cause.USAGE, f"{path} cannot be a baseline's file.", "Give --out a file name that ends in .json."
+        )
     if path.exists() and not recording.overwrite:
-        raise BadInput("baseline_exists", f"{path} exists.", "Add --replace to record it again, or give --out.")
+        raise BadInput(Cause.BASELINE_EXISTS, f"{path} exists.", "Add --replace to record it again, or give --out.")
     baseline_output(path)
 
 

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from orchestrator.causes import Cause
 from orchestrator.cli import options as o
 from orchestrator.cli.output import respond, say
 from orchestrator.errors import BadInput
@@ -58,12 +59,12 @@ def add(
     project = o.open_project(registry)
     keys = {"repo": repo, "quant": quant, "file": file, "mmproj": mmproj}
     if found == bool(name):
-        raise BadInput("usage", "Give a NAME, or else --found.", "See `orchestrator add --help`.")
+        raise BadInput(Cause.USAGE, "Give a NAME, or else --found.", "See `orchestrator add --help`.")
     if not name:
         models = entries.found(project)
         return respond(as_json, found_json(models), lambda: show_found(models))
     if command and any([*keys.values(), ctx, port, kind != "chat"]):
-        raise BadInput("usage", "A command brings its own weights and settings.", "Give only --engine before --.")
+        raise BadInput(Cause.USAGE, "A command brings its own weights and settings.", "Give only --engine before --.")
     if command:
         done = entries.add_command(project, name, command, engine)
     else:
@@ -85,7 +86,7 @@ def remove(names: o.Names = None, registry: o.RegistryPath = None, as_json: o.Js
     from orchestrator.app import entries
 
     if not names:
-        raise BadInput("usage", "Which model?", "Give a NAME from `orchestrator list`.")
+        raise BadInput(Cause.USAGE, "Which model?", "Give a NAME from `orchestrator list`.")
     done = entries.remove(o.open_project(registry), names)
 
     def draw() -> None:

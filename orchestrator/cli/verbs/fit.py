@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from orchestrator.causes import Cause
 from orchestrator.cli import options as o
 from orchestrator.cli.output import respond, say, table, verdict, with_fix
 from orchestrator.cli.progress import reporting
@@ -64,11 +65,11 @@ def fit(
     from orchestrator.fit.sized import what_if
 
     if not weights_size and (kv_size or compute_size or not names):
-        raise BadInput("usage", "Give a NAME, or --weights-size for a what-if.", "See `orchestrator fit --help`.")
+        raise BadInput(Cause.USAGE, "Give a NAME, or --weights-size for a what-if.", "See `orchestrator fit --help`.")
     if (apply or quants or ctx) and len(names or []) != 1:
-        raise BadInput("usage", "--ctx, --apply and --quants are about one model.", "Give exactly one NAME.")
+        raise BadInput(Cause.USAGE, "--ctx, --apply and --quants are about one model.", "Give exactly one NAME.")
     if assignments and not names:
-        raise BadInput("usage", "--set changes an entry, and a what-if has none.", "Give a NAME, or drop --set.")
+        raise BadInput(Cause.USAGE, "--set changes an entry, and a what-if has none.", "Give a NAME, or drop --set.")
     project, what_ifs = o.open_project(registry), []
     if weights_size:
         caches = o.total_size("--kv-size", kv_size), o.total_size("--compute-size", compute_size)
@@ -102,7 +103,7 @@ def pull(
     from orchestrator.app import fit as fitting
 
     if not names:
-        raise BadInput("usage", "Which model?", "Give a NAME from `orchestrator list`.")
+        raise BadInput(Cause.USAGE, "Which model?", "Give a NAME from `orchestrator list`.")
     project = o.open_project(registry)
     targets = [project.target(name, o.overrides_from(assignments)) for name in names]
     with reporting() as progress:

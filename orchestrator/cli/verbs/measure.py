@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from orchestrator.causes import Cause
 from orchestrator.cli import options as o
 from orchestrator.cli.output import respond
 from orchestrator.cli.progress import reporting
@@ -107,7 +108,7 @@ def evaluate(
     remote = remote_from(name, url, model, api_key_env)
     remote = remote and remote.for_measuring(spend=spend, self_hosted=self_hosted)
     if corpus and suites:
-        raise BadInput("usage", "eval scores one suite at a time.", "Give either --corpus or --suite.")
+        raise BadInput(Cause.USAGE, "eval scores one suite at a time.", "Give either --corpus or --suite.")
     flags = {
         "corpus": corpus,
         "prompt_tokens": prompt_tokens,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from orchestrator.causes import Cause
 from orchestrator.cli import options as o
 from orchestrator.cli.output import respond
 from orchestrator.cli.progress import reporting
@@ -131,10 +132,12 @@ def bisect(
     else:
         workload, wanted = _workload(goal, lengths, streams, repeats, output_tokens), None
         if workload != type(workload)() and not slower:
-            raise BadInput("usage", "Nothing is timed without --slower.", "Add it, such as --slower 10.")
+            raise BadInput(Cause.USAGE, "Nothing is timed without --slower.", "Add it, such as --slower 10.")
         if not resume or good or bad or among or slower:
             if not (name and good and bad):
-                raise BadInput("usage", "bisect takes a NAME, --good and --bad.", "See `orchestrator bisect --help`.")
+                raise BadInput(
+                    Cause.USAGE, "bisect takes a NAME, --good and --bad.", "See `orchestrator bisect --help`."
+                )
             share = _share(slower) if slower else None
             wanted = Bisection(good=good, bad=bad, among=_builds(among or []), slower=share, workload=workload)
         flags = {"prompt_tokens": prompt_tokens, "suites": suites, "require": require, "baseline": baseline}
@@ -149,9 +152,11 @@ def bisect(
 
 def _require_one_way(name: str | None, varies: bool, auto: bool, budget: str | None) -> None:
     if not name or varies == auto:
-        raise BadInput("usage", "trial takes a NAME, and either --vary or --auto.", "See `orchestrator trial --help`.")
+        raise BadInput(
+            Cause.USAGE, "trial takes a NAME, and either --vary or --auto.", "See `orchestrator trial --help`."
+        )
     if budget and not auto:
-        raise BadInput("usage", "--budget is for --auto.", "--dry-run shows how long these variants would take.")
+        raise BadInput(Cause.USAGE, "--budget is for --auto.", "--dry-run shows how long these variants would take.")
 
 
 def _workload(
@@ -174,14 +179,16 @@ def _budget(text: str) -> "Budget":
         return Budget(seconds=o.parsed("--budget", text, parse_duration))
     if int(count[1]) < _FEWEST_LOADS:
         hint = f"Give at least {_FEWEST_LOADS}, or a time such as {count[1]}h."
-        raise BadInput("usage", f"A budget of {count[1]} loads cannot measure the control and a variant twice.", hint)
+        raise BadInput(
+            Cause.USAGE, f"A budget of {count[1]} loads cannot measure the control and a variant twice.", hint
+        )
     return Budget(loads=int(count[1]))
 
 
 def _share(text: str) -> float:
     percent = re.fullmatch(r"\s*(\d{1,2}(?:\.\d+)?)\s*%?\s*", text)
     if percent is None or float(percent[1]) < 1:
-        raise BadInput("usage", f"--slower cannot be {text}.", "Give a percentage from 1 to 99, such as 10.")
+        raise BadInput(Cause.USAGE, f"--slower cannot be {text}.", "Give a percentage from 1 to 99, such as 10.")
     return float(percent[1]) / 100
 
 
@@ -196,5 +203,5 @@ def _builds(among: list[str]) -> list[str]:
             text = re.sub(r"(?m)(?:^|\s)#.*", "", read_text_file(Path(text), "list of builds", MIB).unix_text)
         builds += re.findall(r"[^\s,]+", text)
     if among and not builds:
-        raise BadInput("usage", "--among names no build.", "List them in order, or leave it out.")
+        raise BadInput(Cause.USAGE, "--among names no build.", "List them in order, or leave it out.")
     return builds

@@ -3,6 +3,7 @@
 import posixpath
 from pathlib import Path
 
+from orchestrator.causes import Cause
 from orchestrator.engines.launchers.command import Invocation, Rank
 from orchestrator.engines.pins.container_args import flags_in
 from orchestrator.errors import BadInput
@@ -31,7 +32,7 @@ def require_sources(image: Image) -> None:
     """Docker would make an empty folder in the place of one that is missing, and give it to root."""
     for source in (Path(mount.partition(":")[0]) for mount in image.mounts):
         if source.is_absolute() and not source.exists():
-            raise BadInput("missing_file", f"There is no {source} to mount.", "Create it, or correct mounts.")
+            raise BadInput(Cause.MISSING_FILE, f"There is no {source} to mount.", "Create it, or correct mounts.")
 
 
 def _place_of(path: Path, image: Image, invocation: Invocation) -> str:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from orchestrator import settings
+from orchestrator.causes import Cause
 from orchestrator.errors import Failure
 from orchestrator.host import tools
 from orchestrator.registry.schema import Model
@@ -32,7 +33,7 @@ def ask(model: Model, node: str, *remote_argv: str | Path) -> list[str]:
     lines: list[str] = []
     if tools.stream(_ssh_argv(model, node, list(map(str, remote_argv))), lines.append) == tools.SSH_FAILED:
         hint = f"`ssh {node} true` must work without a prompt."
-        raise Failure("node_unreachable", f"Cannot reach the node {node}.", hint, said="".join(lines[-1:]).strip())
+        raise Failure(Cause.NODE_UNREACHABLE, f"Cannot reach the node {node}.", hint, said="".join(lines[-1:]).strip())
     return [line.strip() for line in lines]
 
 

@@ -1,6 +1,7 @@
 """The ways in which llama-server is known to fail, by the line that it prints."""
 
-from orchestrator.engines.logs import ON_THE_CPU, Cause, Sign
+from orchestrator.causes import Cause
+from orchestrator.engines.logs import ON_THE_CPU, Diagnosis, Sign
 
 _NEWER_ENGINE = "Pin an engine that has it: a newer commit, or the fork that the model's card names."
 _LESS_MEMORY = "Run `orchestrator fit` for a context that fits; lower ubatch_size; stop other servers."
@@ -13,22 +14,26 @@ _OWN_PROJECTOR = "Use the mmproj that was published with these weights, and a bu
 _FLASH_ATTENTION = 'Set flash_attn = "on", or cache_type_v = "f16".'
 _EVERY_SHARD = "Run `orchestrator pull`, or put every shard in the same folder."
 
-_ARCHITECTURE = Cause("unknown_architecture", "it does not know the architecture {architecture}", _NEWER_ENGINE)
-_TENSOR_TYPE = Cause("unknown_ggml_type", "it does not know the tensor type {ggml_type}", _NEWER_ENGINE)
-_MEMORY = Cause("out_of_memory", "it ran out of memory", _LESS_MEMORY)
-_PORT = Cause("bind_failed", "it could not listen on port {port}", _FREE_THE_PORT)
-_ARGUMENT = Cause("bad_argument", "it does not accept {argument}", "Correct it in the registry.")
-_V_CACHE = Cause("v_cache_needs_flash_attn", "a quantised V cache needs flash attention", _FLASH_ATTENTION)
-_SHARD = Cause("missing_shard", "the shard {file} is missing", _EVERY_SHARD)
-_KERNELS = Cause("no_kernels", "this build has no kernels for the GPU", _REBUILD)
-_PROJECTOR = Cause("bad_projector", "it cannot load the projector", _OWN_PROJECTOR)
-_TEMPLATE = Cause(
-    "bad_template", "it cannot use the chat template", "Correct chat_template_file, or pin a newer build."
+_ARCHITECTURE = Diagnosis(Cause.UNKNOWN_ARCHITECTURE, "it does not know the architecture {architecture}", _NEWER_ENGINE)
+_TENSOR_TYPE = Diagnosis(Cause.UNKNOWN_GGML_TYPE, "it does not know the tensor type {ggml_type}", _NEWER_ENGINE)
+_MEMORY = Diagnosis(Cause.OUT_OF_MEMORY, "it ran out of memory", _LESS_MEMORY)
+_PORT = Diagnosis(Cause.BIND_FAILED, "it could not listen on port {port}", _FREE_THE_PORT)
+_ARGUMENT = Diagnosis(Cause.BAD_ARGUMENT, "it does not accept {argument}", "Correct it in the registry.")
+_V_CACHE = Diagnosis(Cause.V_CACHE_NEEDS_FLASH_ATTN, "a quantised V cache needs flash attention", _FLASH_ATTENTION)
+_SHARD = Diagnosis(Cause.MISSING_SHARD, "the shard {file} is missing", _EVERY_SHARD)
+_KERNELS = Diagnosis(Cause.NO_KERNELS, "this build has no kernels for the GPU", _REBUILD)
+_PROJECTOR = Diagnosis(Cause.BAD_PROJECTOR, "it cannot load the projector", _OWN_PROJECTOR)
+_TEMPLATE = Diagnosis(
+    Cause.BAD_TEMPLATE, "it cannot use the chat template", "Correct chat_template_file, or pin a newer build."
 )
-_ADAPTER = Cause("bad_adapter", "it cannot apply an adapter", "Use a GGUF adapter that was made for these weights.")
-_PATTERN = Cause("bad_argument", "a pattern in -ot is not a regular expression", "Write .* where a glob has *.")
-_NO_DEVICE = Cause("no_device", "it has no device {device}", "llama-server --list-devices names those that it sees.")
-_GPU_FAILED = Cause("device_lost", "the GPU failed", _RESTART_GPU)
+_ADAPTER = Diagnosis(
+    Cause.BAD_ADAPTER, "it cannot apply an adapter", "Use a GGUF adapter that was made for these weights."
+)
+_PATTERN = Diagnosis(Cause.BAD_ARGUMENT, "a pattern in -ot is not a regular expression", "Write .* where a glob has *.")
+_NO_DEVICE = Diagnosis(
+    Cause.NO_DEVICE, "it has no device {device}", "llama-server --list-devices names those that it sees."
+)
+_GPU_FAILED = Diagnosis(Cause.DEVICE_LOST, "the GPU failed", _RESTART_GPU)
 
 SIGNS = (
     Sign(_ARCHITECTURE, "unknown model architecture", r"unknown model architecture: '(?P<architecture>[^']*)'"),
@@ -58,10 +63,10 @@ SIGNS = (
     Sign(_PATTERN, "in regular expression"),
     Sign(_PATTERN, "regex_error"),
     Sign(_SHARD, "failed to open GGUF", r"failed to open GGUF file '(?P<file>[^']*-of-\d+\.gguf)'"),
-    Sign(Cause("vulkan_device_lost", "the GPU was lost", _SPARE_VULKAN), "DeviceLost"),
+    Sign(Diagnosis(Cause.VULKAN_DEVICE_LOST, "the GPU was lost", _SPARE_VULKAN), "DeviceLost"),
     Sign(_GPU_FAILED, "CUDA error: "),
     Sign(_GPU_FAILED, "ROCm error: "),
-    Sign(Cause("bad_model", "it cannot load this file", _DOWNLOAD_AGAIN), "error loading model: "),
+    Sign(Diagnosis(Cause.BAD_MODEL, "it cannot load this file", _DOWNLOAD_AGAIN), "error loading model: "),
     Sign(ON_THE_CPU, "no usable GPU found"),
     Sign(ON_THE_CPU, "failed to initialize CUDA"),
     Sign(ON_THE_CPU, "failed to initialize ROCm"),

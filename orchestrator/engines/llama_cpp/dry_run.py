@@ -11,6 +11,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from orchestrator import settings
+from orchestrator.causes import Cause
 from orchestrator.engines.flags import Flags
 from orchestrator.engines.launchers.command import Invocation
 from orchestrator.engines.launchers.placement import answer_of
@@ -132,13 +133,13 @@ def _run(call: Invocation, installation: Installation, estimate: Sizing) -> Plac
         facts = log.read_dry_run(output.stderr)
         if facts.compute_mib is not None and _AFTER_THE_SIZES.search(output.stderr):
             return _places(facts, output.stdout, estimate)
-        if facts.outcome == "fatal" and facts.cause != UNNAMED.name:
-            raise Failure(str(facts.cause), str(facts.summary), facts.fix, said=facts.said)
+        if facts.cause and facts.outcome == "fatal" and facts.cause != UNNAMED.name:
+            raise Failure(facts.cause, str(facts.summary), facts.fix, said=facts.said)
         said = facts.said or clean(output.last_line)
         if output.exit_code and not _LAST_WORDS_OF_ANY_ABORT.search(said):
             break
     hint = "Correct what it names. If the server itself takes these flags, launch with --force."
-    raise Failure("dry_run_failed", "its dry run gave no sizes", hint, said=said)
+    raise Failure(Cause.DRY_RUN_FAILED, "its dry run gave no sizes", hint, said=said)
 
 
 def _places(facts: LogFacts, printed: str, estimate: Sizing) -> Places:

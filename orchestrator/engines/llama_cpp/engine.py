@@ -4,6 +4,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from orchestrator.causes import Cause
 from orchestrator.engines.base import NO_CARDS, Engine
 from orchestrator.engines.chosen_cards import as_it_sees
 from orchestrator.engines.flags import Flags, hub_token_variable, paths_of, user_flags, wanted_draft, wanted_weights
@@ -118,7 +119,7 @@ class LlamaCpp(Engine):
         mmproj = projector_of(main) if model.mmproj == AUTO else model.mmproj
         projector = replace(wanted_weights(model), file=mmproj, quant=None) if mmproj else None
         if model.kind == "multimodal" and not (projector or "--mmproj" in given):
-            raise BadInput("no_weights", f"{model.label} has no projector.", "Set mmproj to its file.")
+            raise BadInput(Cause.NO_WEIGHTS, f"{model.label} has no projector.", "Set mmproj to its file.")
         return Bundle(main, find_part("-md", wanted_draft(model)), find_part("--mmproj", projector))
 
     def _installed_if_configured(self) -> Installation | None:

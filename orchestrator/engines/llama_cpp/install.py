@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from orchestrator import settings
+from orchestrator.causes import Cause
 from orchestrator.engines.launchers.command import Invocation, Rank
 from orchestrator.engines.launchers.placement import answer_of
 from orchestrator.engines.llama_cpp.build import Build
@@ -88,9 +89,9 @@ def install(spec: EngineSpec, progress: Progress) -> Installation:
         return store.install(spec, recipe, progress)
     if spec.git:
         message = f'Engine "{spec.name}" ({spec.where}) names no commit of {spec.git}.'
-        raise BadInput("no_pin", message, "Set commit to the one you trust, or bin_dir to your own build of it.")
+        raise BadInput(Cause.NO_PIN, message, "Set commit to the one you trust, or bin_dir to your own build of it.")
     hint = "Set LOCAL_LLM_LLAMA_BIN_DIR, put llama-server on PATH, or pin one under [engines]."
-    raise BadInput("no_engine", f"No llama-server was found for {spec.where}.", hint)
+    raise BadInput(Cause.NO_ENGINE, f"No llama-server was found for {spec.where}.", hint)
 
 
 def recipe_of(spec: EngineSpec) -> store.Recipe | None:
@@ -103,16 +104,16 @@ def recipe_of(spec: EngineSpec) -> store.Recipe | None:
 
 
 def _no_server_in(folder: Path) -> BadInput:
-    return BadInput("no_engine", f"There is no {SERVER} in {folder}.", "Name the folder that holds it (build/bin).")
+    return BadInput(Cause.NO_ENGINE, f"There is no {SERVER} in {folder}.", "Name the folder that holds it (build/bin).")
 
 
 def does_not_run(installation: Installation, said: str) -> Failure:
     if installation.image:
         hint = f"The image must have {SERVER} as its entrypoint, on PATH or in /app, and be built for this machine."
-        return Failure("engine_broken", f"{SERVER} does not run in the {installation.pin}.", hint, said=said)
+        return Failure(Cause.ENGINE_BROKEN, f"{SERVER} does not run in the {installation.pin}.", hint, said=said)
     library = re.search(r"shared libraries: ([^\s:]+)", said)
     hint = f"Install the package that has {library[1]}." if library else "Rebuild it for this machine."
-    return Failure("engine_broken", f"{binary(installation)} does not run.", hint, said=said)
+    return Failure(Cause.ENGINE_BROKEN, f"{binary(installation)} does not run.", hint, said=said)
 
 
 def _users_own(spec: EngineSpec, folder: Path, must_match: bool) -> Installation:
@@ -132,5 +133,5 @@ def _users_own(spec: EngineSpec, folder: Path, must_match: bool) -> Installation
     matches = same_commit or same_number
     if pin and must_match and not matches:
         message = f'Engine "{spec.name}" ({spec.where}) is pinned to {pin}, but {server} is version {version}.'
-        raise Failure("pin_mismatch", message, "Rebuild it at the pin, or change the pin.")
+        raise Failure(Cause.PIN_MISMATCH, message, "Rebuild it at the pin, or change the pin.")
     return Installation(f"{'bin_dir' if matches else 'unpinned'} llama-server {version}", folder, matches)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
+from orchestrator.causes import Cause
 from orchestrator.engines.llama_cpp.causes import ABORTS, ECHOES, EXITS, RECOVERIES, SIGNS, SOURCE_PLACES
 from orchestrator.engines.logs import UNNAMED, LogFacts, Phase, lines_in, lines_with
 
@@ -90,7 +91,7 @@ class _Reader:
             facts.forget_cause()  # an abort's first line can come before the one that names it
         facts.note_cause(line, SIGNS)
         if facts.outcome == "fatal":
-            if facts.cause == "out_of_memory" and _has_any(line, RECOVERIES):
+            if facts.cause == Cause.OUT_OF_MEMORY and _has_any(line, RECOVERIES):
                 facts.forget_cause()
         elif _has_any(line, ABORTS) or _ABORT_AT.match(line):
             is_echo = _has_any(line, ECHOES)

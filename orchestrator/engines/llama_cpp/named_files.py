@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from orchestrator.causes import Cause
 from orchestrator.engines.flags import Flags
 from orchestrator.engines.llama_cpp.implied import without_implied
 from orchestrator.errors import BadInput
@@ -22,7 +23,9 @@ def adapters_mib(model: Model, flags: Flags) -> float:
         for text in flag.value.split(",") if flag.name in _ADAPTERS else ():
             path = _file(model, text)
             if path is None:
-                raise BadInput("missing_file", f"{model.label}: the adapter {text} is not there.", "Correct its path.")
+                raise BadInput(
+                    Cause.MISSING_FILE, f"{model.label}: the adapter {text} is not there.", "Correct its path."
+                )
             total += path.stat().st_size
     return total / MIB
 

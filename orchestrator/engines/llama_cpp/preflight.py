@@ -6,6 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from orchestrator.causes import Cause
 from orchestrator.engines.flags import Flags
 from orchestrator.engines.launchers.placement import answer_of
 from orchestrator.engines.llama_cpp.build import Build
@@ -42,7 +43,7 @@ def check_flags(model: Model, flags: Flags, named_files: list[Path], installatio
     check_rpc_workers(model, flags)  # some builds connect to them as they parse
     problem, hint = _explain(said, model, flags, build_of(installation))
     message = f'{model.name} cannot start: engine "{model.engine_spec.name}" {problem}.'
-    raise BadInput("bad_argument", message, hint, said=said)
+    raise BadInput(Cause.BAD_ARGUMENT, message, hint, said=said)
 
 
 def _explain(said: str, model: Model, flags: Flags, build: Build) -> tuple[str, str]:
@@ -69,10 +70,12 @@ def check_rpc_workers(model: Model, flags: Flags) -> None:
     for worker in filter(None, (flags.get("--rpc") or "").split(",")):
         host, _, port = worker.rpartition(":")
         if not (host and port.isdecimal() and int(port) < 2**16):
-            raise BadInput("bad_value", f"{model.where}: {worker} is not an RPC worker's address.", "Write HOST:PORT.")
+            raise BadInput(
+                Cause.BAD_VALUE, f"{model.where}: {worker} is not an RPC worker's address.", "Write HOST:PORT."
+            )
         try:
             socket.create_connection((host, int(port)), timeout=5).close()
         except OSError as error:
             hint = f"Start ggml-rpc-server (rpc-server in older builds) there with --host {host} --port {port}."
             message = f"The RPC worker {worker} does not answer."
-            raise Failure("node_unreachable", message, hint, said=str(error)) from None
+            raise Failure(Cause.NODE_UNREACHABLE, message, hint, said=str(error)) from None

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 from msgspec.structs import replace
 
+from orchestrator.causes import Cause
 from orchestrator.engines.flags import Flags
 from orchestrator.engines.llama_cpp.argv import gpu_layers_of, is_on, speculation_of, switch
 from orchestrator.engines.llama_cpp.devices import ALL_CARDS, listed
@@ -42,9 +43,11 @@ def header_of(weights: Weights) -> Header:
 
 def _is_harmless(error: Failure, role: str) -> bool:
     """Return True if a dry run failed in a way that says nothing against the real load."""
-    if error.cause == "out_of_memory":  # the dry run really allocates recurrent state, and the formula can judge that
+    if (
+        error.cause == Cause.OUT_OF_MEMORY
+    ):  # the dry run really allocates recurrent state, and the formula can judge that
         return True
-    needs_its_target = error.cause == "dry_run_failed" and _NEEDS_ITS_TARGET.search(error.said or "")
+    needs_its_target = error.cause == Cause.DRY_RUN_FAILED and _NEEDS_ITS_TARGET.search(error.said or "")
     return role == "draft model" and bool(needs_its_target)
 
 
@@ -141,7 +144,7 @@ class Sizer(Struct, frozen=True):
         heads, layers = header.get("nextn_predict_layers", 0), header.get("block_count")
         if not heads:
             message = f"{self.model.name} cannot start: its weights have no multi-token-prediction head."
-            raise BadInput("unsupported_speculation", message, 'Use a GGUF that keeps it, or method = "ngram".')
+            raise BadInput(Cause.UNSUPPORTED_SPECULATION, message, 'Use a GGUF that keeps it, or method = "ngram".')
         placement = Placement(self.flags, layers, self.box.cards)
         cached_layers = max((layers - heads) // header.get("full_attention_interval", 1), 1)
         tokens = self.flags.number("--spec-draft-n-max") or build_of(self.installation).default_of("--spec-draft-n-max")

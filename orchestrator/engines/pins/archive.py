@@ -5,6 +5,7 @@ from itertools import zip_longest
 from pathlib import Path
 
 from orchestrator import settings
+from orchestrator.causes import Cause
 from orchestrator.engines.pins.store import Install, Installation, Recipe
 from orchestrator.errors import BadInput, Failure
 from orchestrator.host.tools import executable
@@ -22,7 +23,7 @@ def recipe(urls: Sequence[str], sha256: Sequence[str] | None) -> Recipe:
         server = next(install.folder.rglob(executable(install.folder, "llama-server").name), None)
         if server is None:
             raise Failure(
-                "install_failed", f"{with_bare_urls(url)} holds no llama-server.", "Choose this platform's archive."
+                Cause.INSTALL_FAILED, f"{with_bare_urls(url)} holds no llama-server.", "Choose this platform's archive."
             )
         for index, (url, expected) in enumerate(others):
             unpacked = install.folder / f"files-{index}"
@@ -41,7 +42,7 @@ def _with_hashes(install: Install, urls: Sequence[str], sha256: Sequence[str] | 
     hashes = (sha256,) if isinstance(sha256, str) else sha256
     if not urls or (hashes and len(hashes) != len(urls)):
         message = f'Engine "{install.spec.name}" ({install.spec.where}) has {len(urls)} archives.'
-        raise BadInput("bad_engine", message, "Give one sha256 for each, in the same order.")
+        raise BadInput(Cause.BAD_ENGINE, message, "Give one sha256 for each, in the same order.")
     return list(zip_longest(urls, hashes or ()))
 
 
@@ -59,7 +60,7 @@ def _fetch(install: Install, url: str, sha256: str | None, folder: Path) -> str:
         digest = download(url, archive, install.progress, sha256=sha256)
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         message, said = f"Cannot download {with_bare_urls(url)}", with_bare_urls(str(error).partition("\n")[0])
-        raise Failure("install_failed", f"{message}.", "Check the address.", said=said) from None
+        raise Failure(Cause.INSTALL_FAILED, f"{message}.", "Check the address.", said=said) from None
     _unpack(archive, folder)
     archive.unlink()
     if not sha256:
@@ -73,7 +74,7 @@ def _unpack(archive: Path, folder: Path) -> None:
     import zipfile
 
     if not hasattr(tarfile, "data_filter"):
-        raise Failure("install_failed", "This Python cannot unpack archives safely.", "Use Python 3.11.4 or later.")
+        raise Failure(Cause.INSTALL_FAILED, "This Python cannot unpack archives safely.", "Use Python 3.11.4 or later.")
     try:
         if zipfile.is_zipfile(archive):
             with zipfile.ZipFile(archive) as zipped:
@@ -86,4 +87,6 @@ def _unpack(archive: Path, folder: Path) -> None:
                 tar.extractall(folder, filter="data")
     except (tarfile.TarError, zipfile.BadZipFile, EOFError) as error:
         said = str(error).partition("\n")[0]
-        raise Failure("bad_archive", f"{archive.name} was refused.", "Check where it came from.", said=said) from None
+        raise Failure(
+            Cause.BAD_ARCHIVE, f"{archive.name} was refused.", "Check where it came from.", said=said
+        ) from None

@@ -5,6 +5,7 @@ import re
 import sys
 from pathlib import Path
 
+from orchestrator.causes import Cause
 from orchestrator.engines.pins.store import Install, Installation, Recipe, this_platform
 from orchestrator.errors import Failure
 from orchestrator.host.tools import capture, python_module
@@ -34,7 +35,7 @@ def versions_of(match_spec: str) -> list[str]:
     output = capture(python_module(__name__, _for_this_platform(at_version(match_spec, "*"))), timeout_s=600)
     if output.exit_code:
         raise Failure(
-            "install_failed", "conda-forge's builds were not listed.", "Check the network.", said=output.last_line
+            Cause.INSTALL_FAILED, "conda-forge's builds were not listed.", "Check the network.", said=output.last_line
         )
     return output.stdout.split()
 

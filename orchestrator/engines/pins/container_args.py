@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from orchestrator.causes import Cause
 from orchestrator.engines.flags import Flags
 from orchestrator.errors import BadInput
 from orchestrator.registry.schema import EngineSpec
@@ -37,7 +38,7 @@ def variables_in_files(arguments: Sequence[str], folder: Path) -> dict[str, str]
 
 def require_usable(spec: EngineSpec) -> None:
     def error(problem: str, hint: str) -> BadInput:
-        return BadInput("bad_engine", f'Engine "{spec.name}" ({spec.where}): container_args {problem}.', hint)
+        return BadInput(Cause.BAD_ENGINE, f'Engine "{spec.name}" ({spec.where}): container_args {problem}.', hint)
 
     for flag in flags_in(spec.container_args).items:
         if not flag.name.startswith("-") or len(flag.words) > 2:

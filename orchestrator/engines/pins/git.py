@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from orchestrator.causes import Cause
 from orchestrator.engines.pins.store import Install, Installation, Recipe, engines_dir, this_platform
 from orchestrator.errors import BadInput, Failure
 from orchestrator.host import tools
@@ -65,7 +66,7 @@ class WorkTree:
                 commits = [older, *listing.stdout.split()]
                 return (commits, True) if older == first else (commits[::-1], False)
         raise BadInput(
-            "bad_range", f"Neither of {first} and {last} descends from the other.", "Give two of one branch."
+            Cause.BAD_RANGE, f"Neither of {first} and {last} descends from the other.", "Give two of one branch."
         )
 
     def build(self, commit: str) -> Installation:
@@ -139,7 +140,7 @@ def _build(install: Install, url: str, commit: str, cmake_args: tuple[str, ...])
         install.progress.warn(f"its RPC worker could not be built ({install.log})")
     server = next(work.rglob(executable(work, "llama-server").name), None)
     if server is None:
-        raise Failure("install_failed", "The build made no llama-server.", _BUILD_HINT, log=install.log)
+        raise Failure(Cause.INSTALL_FAILED, "The build made no llama-server.", _BUILD_HINT, log=install.log)
     return Installation(f"git {url} {head}", server.parent)
 
 

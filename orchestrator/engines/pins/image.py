@@ -8,6 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from orchestrator import settings
+from orchestrator.causes import Cause
 from orchestrator.engines.pins.container_args import require_usable
 from orchestrator.engines.pins.store import Install, Installation
 from orchestrator.errors import Failure
@@ -47,7 +48,7 @@ def install(spec: EngineSpec, progress: Progress) -> Installation:
     if found is None:
         message = f'Engine "{spec.name}" ({spec.where}) is locked to {_short(_locked_id(spec))}, which is gone.'
         hint = f"{spec.image} is now another image. Run `orchestrator pull` on the entry to follow it."
-        raise Failure("pin_mismatch", message, hint)
+        raise Failure(Cause.PIN_MISMATCH, message, hint)
     return found
 
 
@@ -98,7 +99,7 @@ def _pull(spec: EngineSpec, progress: Progress) -> None:
     runtime, reference = runtime_of(spec), spec.image or ""
     if _is_an_id(spec) or reference.startswith("localhost/"):
         message = f'Engine "{spec.name}" ({spec.where}) names the image {reference}, which {runtime} does not have.'
-        raise Failure("install_failed", message, "Build it or load it: it has no registry to be pulled from.")
+        raise Failure(Cause.INSTALL_FAILED, message, "Build it or load it: it has no registry to be pulled from.")
     _locks().mkdir(parents=True, exist_ok=True)
     hint = "Check its name, or build it if it is your own."
     Install(spec, _lock(spec), progress).run(f"pulling {reference}", [runtime, "pull", reference], hint)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from msgspec.structs import replace
 
+from orchestrator.causes import Cause
 from orchestrator.engines.pins import conda
 from orchestrator.engines.pins.git import WorkTree
 from orchestrator.engines.pins.store import Installation, for_this_platform, lock_name
@@ -59,7 +60,7 @@ def series_of(
 
 def _cannot_list(spec: EngineSpec) -> BadInput:
     message = f'The builds between these two cannot be listed from engine "{spec.name}" ({spec.where}).'
-    return BadInput("bad_range", message, "Use one conda or git engine, or name the builds in order with --among.")
+    return BadInput(Cause.BAD_RANGE, message, "Use one conda or git engine, or name the builds in order with --among.")
 
 
 def _pin_in(spec: EngineSpec, base: EngineSpec) -> str:
@@ -77,7 +78,7 @@ def _conda_versions(base: EngineSpec, ends: list[str], progress: Progress) -> Se
     for end in ends:
         if end not in versions:
             hint = f"Its newest are {', '.join(versions[-8:]) or 'none'}."
-            raise BadInput("bad_range", f"conda-forge has no build {end} for this platform.", hint)
+            raise BadInput(Cause.BAD_RANGE, f"conda-forge has no build {end} for this platform.", hint)
     wanted = _from_to(versions, *ends)
     return Series({one: _spec_for(base, one) for one in wanted}, versions.index(ends[1]) > versions.index(ends[0]))
 
@@ -121,4 +122,4 @@ def _spec_for(base: EngineSpec, word: str) -> EngineSpec:
     if base.pip and re.fullmatch(r"\d[\w.+!-]*", word):
         return replace(bare, pip=f"{base.pip.partition('==')[0]}=={word}")
     hint = "Give an engine's name, an archive's address, or a version, commit or image like the entry's own."
-    raise BadInput("bad_range", f"{word} names no build.", hint)
+    raise BadInput(Cause.BAD_RANGE, f"{word} names no build.", hint)

@@ -13,6 +13,7 @@ from msgspec import Struct
 from msgspec.structs import force_setattr, replace
 
 from orchestrator import settings
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput, Failure
 from orchestrator.host import tools
 from orchestrator.host.images import Image
@@ -89,7 +90,7 @@ class Install:
             exit_code = tools.stream(argv, on_line, env)
         if exit_code:
             message = f'Engine "{self.spec.name}" ({self.spec.where}) failed while {step}.'
-            raise Failure("install_failed", message, hint, said=first_error or last, log=self.log)
+            raise Failure(Cause.INSTALL_FAILED, message, hint, said=first_error or last, log=self.log)
         return last
 
 
@@ -130,7 +131,7 @@ def installed(spec: EngineSpec, recipe: Recipe) -> Installation | None:
     for name, seal in manifest.seals.items():
         if not _is_intact(recipe.folder / name, seal):
             message = f'Engine "{spec.name}" is not its pin: {name} has changed since it was installed.'
-            raise Failure("pin_mismatch", message, f"Delete {recipe.folder}, and it is installed afresh.")
+            raise Failure(Cause.PIN_MISMATCH, message, f"Delete {recipe.folder}, and it is installed afresh.")
     return Installation(manifest.pin, recipe.folder / manifest.bin_dir, sealed=True)
 
 
@@ -182,5 +183,5 @@ def for_this_platform(spec: EngineSpec, value: _Pin | Mapping[str, _Pin]) -> _Pi
         return value
     if this_platform() not in value:
         message = f'Engine "{spec.name}" ({spec.where}) has no pin for {this_platform()}.'
-        raise BadInput("no_pin", message, "Add one, or use an engine that is built from git or has a bin_dir.")
+        raise BadInput(Cause.NO_PIN, message, "Add one, or use an engine that is built from git or has a bin_dir.")
     return value[this_platform()]

@@ -6,6 +6,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from orchestrator.causes import Cause
 from orchestrator.engines.flags import (
     HUB_TOKEN,
     Flags,
@@ -216,7 +217,7 @@ def knobs_of(model: Model, flags: Flags) -> Knobs:
 
 
 def _no_equivalent(model: Model, what: str, hint: str) -> BadInput:
-    return BadInput("no_equivalent", f"{model.label}: vLLM has no equivalent of {what}.", hint)
+    return BadInput(Cause.NO_EQUIVALENT, f"{model.label}: vLLM has no equivalent of {what}.", hint)
 
 
 def _kv_type(model: Model) -> str | None:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from orchestrator.causes import Cause
 from orchestrator.engines.vllm.layers import Config
 from orchestrator.errors import BadInput
 from orchestrator.weights.files import Weights
@@ -37,7 +38,7 @@ def weights_bytes(weights: Weights, value_bytes: int) -> float:
     used = set((index.get("weight_map") or {}).values())
     sizes = {file.name: file.size_bytes for file in weights.files if file.name.endswith(".safetensors")}
     for name in sorted(used - sizes.keys()):
-        raise BadInput("missing_shard", f"{weights.label} lacks the shard {name}.", "Use a revision that has it.")
+        raise BadInput(Cause.MISSING_SHARD, f"{weights.label} lacks the shard {name}.", "Use a revision that has it.")
     for name in sizes:
         require_whole_safetensors(weights.folder / name)
     config = text_config(weights, {})

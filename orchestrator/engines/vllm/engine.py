@@ -6,6 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from orchestrator.causes import Cause
 from orchestrator.engines.base import NO_CARDS, Engine
 from orchestrator.engines.chosen_cards import as_it_sees
 from orchestrator.engines.flags import (
@@ -75,7 +76,7 @@ class Vllm(Engine):
         bundle = Bundle(find(main), find(draft) if draft else None)
         if any(part.format == "gguf" for part in bundle.parts) or (main.file and bundle.main.repo):
             message = f"{self.model.label}: vLLM is given a whole model, not one file."
-            raise BadInput("no_equivalent", message, "Name a safetensors repo, or a local folder as file.")
+            raise BadInput(Cause.NO_EQUIVALENT, message, "Name a safetensors repo, or a local folder as file.")
         return bundle
 
     def pull(self, bundle: Bundle, progress: Progress) -> Bundle:

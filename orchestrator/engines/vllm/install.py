@@ -7,6 +7,7 @@ import sys
 from functools import cache
 from pathlib import Path
 
+from orchestrator.causes import Cause
 from orchestrator.engines.launchers.command import Invocation, Rank
 from orchestrator.engines.launchers.placement import answer_of
 from orchestrator.engines.pins import image, pip, store
@@ -52,7 +53,7 @@ def install(spec: EngineSpec, progress: Progress) -> Installation:
     if recipe := recipe_of(spec):
         return _verified(spec, store.install(spec, recipe, progress))
     message = f'Engine "{spec.name}" ({spec.where}) has no vllm command in {spec.bin_dir or "PATH"}.'
-    raise BadInput("no_engine", message, "Give it pip, image, or the bin_dir of an environment that holds vLLM.")
+    raise BadInput(Cause.NO_ENGINE, message, "Give it pip, image, or the bin_dir of an environment that holds vLLM.")
 
 
 @cache
@@ -63,7 +64,7 @@ def version_in(bin_dir: Path) -> str:
         output = tools.capture([bin_dir / "vllm", "--version"], timeout_s=300)
     version = re.search(r"^\d+\.\d+\S*", output.stdout, re.MULTILINE)
     if output.exit_code or not version:
-        raise Failure("engine_broken", f"{bin_dir / 'vllm'} does not run.", "Reinstall it.", said=output.last_line)
+        raise Failure(Cause.ENGINE_BROKEN, f"{bin_dir / 'vllm'} does not run.", "Reinstall it.", said=output.last_line)
     return version[0]
 
 
@@ -95,5 +96,5 @@ def _verified(spec: EngineSpec, installation: Installation) -> Installation:
     version = version_in(installation.bin_dir)
     if wanted and wanted not in (version, version.partition("+")[0]):
         message = f'Engine "{spec.name}" ({spec.where}) is pinned to {wanted}, but its vLLM is {version}.'
-        raise Failure("pin_mismatch", message, "Install that version, or change the pin.")
+        raise Failure(Cause.PIN_MISMATCH, message, "Install that version, or change the pin.")
     return installation

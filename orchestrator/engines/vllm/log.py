@@ -4,60 +4,67 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from orchestrator.engines.logs import UNNAMED, Cause, LogFacts, Phase, Sign, last_line, lines_with
+from orchestrator.causes import Cause
+from orchestrator.engines.logs import UNNAMED, Diagnosis, LogFacts, Phase, Sign, last_line, lines_with
 from orchestrator.units import MIB_PER_GIB
 
 _SMALLER = "Lower ctx_size or n_parallel, or stop what else holds memory; `orchestrator fit` shows the plan."
 
 
-def _sign(name: str, keyword: str, summary: str, fix: str, pattern: str = "") -> Sign:
-    return Sign(Cause(name, summary, fix), keyword, pattern)
+def _sign(name: Cause, keyword: str, summary: str, fix: str, pattern: str = "") -> Sign:
+    return Sign(Diagnosis(name, summary, fix), keyword, pattern)
 
 
 SIGNS = (
     _sign(
-        "not_enough_kv_memory",
+        Cause.NOT_ENOUGH_KV_MEMORY,
         "KV cache is needed",
         "one request needs {needed_gib} GiB of KV cache and it has {available_gib}",
         "Lower ctx_size, or raise --kv-cache-memory-bytes in extra_args.",
         r"max seq len \((?P<n_ctx>\d+)\), \((?P<needed_gib>[\d.]+) GiB.*?memory \((?P<available_gib>[\d.]+) GiB",
     ),
-    _sign("not_enough_kv_memory", "No available memory for the cache", "nothing is left for the KV cache", _SMALLER),
-    _sign("not_enough_kv_memory", "exceeds available Mamba cache", "its state cache is too small", _SMALLER),
     _sign(
-        "free_memory_below_utilization",
+        Cause.NOT_ENOUGH_KV_MEMORY, "No available memory for the cache", "nothing is left for the KV cache", _SMALLER
+    ),
+    _sign(Cause.NOT_ENOUGH_KV_MEMORY, "exceeds available Mamba cache", "its state cache is too small", _SMALLER),
+    _sign(
+        Cause.FREE_MEMORY_BELOW_UTILIZATION,
         "on startup is less",
         "only {free_gib} of {total_gib} GiB was free at start-up",
         "Look for a VLLM::EngineCore process left by an earlier server, and set drop_page_cache = true.",
         r"\((?P<free_gib>[\d.]+)/(?P<total_gib>[\d.]+) GiB\) on startup is less",
     ),
     _sign(
-        "context_above_model_limit",
+        Cause.CONTEXT_ABOVE_MODEL_LIMIT,
         "is greater than the derived max_model_len",
         "the context is longer than the model allows",
         "Lower ctx_size.",
     ),
-    _sign("out_of_memory", "not enough GPU memory", "it ran out of memory", _SMALLER),
-    _sign("out_of_memory", "CUDA out of memory", "it ran out of memory", _SMALLER),
-    _sign("out_of_memory", "Error in memory profiling", "free memory changed while it measured", "Start it again."),
-    _sign("bind_failed", "Address already in use", "its port is taken", "Stop what holds it, or use another port."),
-    _sign("no_device", "Failed to infer device type", "it found no GPU", "Check the driver: `orchestrator doctor`."),
-    _sign("no_device", "is larger than the number of available GPUs", "it has too few GPUs", "Set nodes."),
-    _sign("bad_parallelism", "must be divisible by tensor parallel", "the heads do not divide", "Use -pp instead."),
-    _sign("bad_parallelism", "Pipeline parallelism is not supported", "this model has no -pp", "Use -tp instead."),
-    _sign("node_unreachable", "Cannot provide a placement group", "Ray has too few nodes", "Use nodes, not Ray."),
-    _sign("node_unreachable", "Timed out waiting for engine core", "a rank never joined", "Read each rank's log."),
-    _sign("unknown_architecture", "are not supported for now", "it does not know this model", "Pin a newer vLLM."),
+    _sign(Cause.OUT_OF_MEMORY, "not enough GPU memory", "it ran out of memory", _SMALLER),
+    _sign(Cause.OUT_OF_MEMORY, "CUDA out of memory", "it ran out of memory", _SMALLER),
+    _sign(Cause.OUT_OF_MEMORY, "Error in memory profiling", "free memory changed while it measured", "Start it again."),
+    _sign(Cause.BIND_FAILED, "Address already in use", "its port is taken", "Stop what holds it, or use another port."),
     _sign(
-        "bad_argument",
+        Cause.NO_DEVICE, "Failed to infer device type", "it found no GPU", "Check the driver: `orchestrator doctor`."
+    ),
+    _sign(Cause.NO_DEVICE, "is larger than the number of available GPUs", "it has too few GPUs", "Set nodes."),
+    _sign(Cause.BAD_PARALLELISM, "must be divisible by tensor parallel", "the heads do not divide", "Use -pp instead."),
+    _sign(Cause.BAD_PARALLELISM, "Pipeline parallelism is not supported", "this model has no -pp", "Use -tp instead."),
+    _sign(Cause.NODE_UNREACHABLE, "Cannot provide a placement group", "Ray has too few nodes", "Use nodes, not Ray."),
+    _sign(Cause.NODE_UNREACHABLE, "Timed out waiting for engine core", "a rank never joined", "Read each rank's log."),
+    _sign(Cause.UNKNOWN_ARCHITECTURE, "are not supported for now", "it does not know this model", "Pin a newer vLLM."),
+    _sign(
+        Cause.BAD_ARGUMENT,
         ": error: ",
         "it does not accept {argument}",
         "Correct it in extra_args.",
         r"^\S+(?: serve)?: error: (?:unrecognized arguments:|argument) (?P<argument>[^\s:]+)",
     ),
-    _sign("engine_died", "EngineDeadError", "its engine core died", "The log's first traceback has the reason."),
-    _sign("engine_died", "died unexpectedly", "one of its processes died", "Look for an OOM kill in dmesg."),
-    _sign("engine_died", "Engine core initialization failed", "its engine core did not start", "Read the traceback."),
+    _sign(Cause.ENGINE_DIED, "EngineDeadError", "its engine core died", "The log's first traceback has the reason."),
+    _sign(Cause.ENGINE_DIED, "died unexpectedly", "one of its processes died", "Look for an OOM kill in dmesg."),
+    _sign(
+        Cause.ENGINE_DIED, "Engine core initialization failed", "its engine core did not start", "Read the traceback."
+    ),
 )
 
 _NUMBER = r"(\d[\d,]{0,15}(?:\.\d+)?)"

@@ -2,6 +2,7 @@
 
 import socket
 
+from orchestrator.causes import Cause
 from orchestrator.engines.launchers.ssh import ask, host_name
 from orchestrator.engines.pins.store import Installation
 from orchestrator.engines.sizing import Sizing
@@ -30,13 +31,13 @@ def _host_of(node: str) -> str:
 def require_listed(model: Model) -> None:
     for node in model.node_env.keys() - set(model.nodes):
         message = f"{model.label}: node_env is for {node}, which is not among its nodes."
-        raise BadInput("bad_value", message, did_you_mean(node, model.nodes) if model.nodes else "Set nodes.")
+        raise BadInput(Cause.BAD_VALUE, message, did_you_mean(node, model.nodes) if model.nodes else "Set nodes.")
 
 
 def check(model: Model, bundle: Bundle, installation: Installation, sizing: Sizing) -> None:
     if not ports.is_ours(head_address(model)):
         message = f"{model.label}: the first node, {model.nodes[0]}, is not this machine."
-        raise BadInput("bad_value", message, "List this machine first, by the address that the others reach it on.")
+        raise BadInput(Cause.BAD_VALUE, message, "List this machine first, by the address that the others reach it on.")
     for node in model.nodes[1:]:
         available_mib = _available_mib(model, node)
         _check_the_way_back(model, node)
@@ -45,7 +46,7 @@ def check(model: Model, bundle: Bundle, installation: Installation, sizing: Sizi
         if available_mib < sizing.need_mib + model.memory_floor_mib:
             available, share = format_mib(available_mib), format_mib(sizing.need_mib)
             message = f"{node} has {available} available, and its share is {share}."
-            raise Refused("does_not_fit", message, "Stop what runs there, or lower ctx_size.")
+            raise Refused(Cause.DOES_NOT_FIT, message, "Stop what runs there, or lower ctx_size.")
 
 
 def _available_mib(model: Model, node: str) -> float:
@@ -66,7 +67,7 @@ def _check_the_way_back(model: Model, node: str) -> None:
     if "reached" not in said:
         hint = "Name this machine by its address on the link, and let the nodes through its firewall."
         message = f"{node} cannot connect to this machine at {address}."
-        raise Failure("node_unreachable", message, hint, said="".join(said[-1:]))
+        raise Failure(Cause.NODE_UNREACHABLE, message, hint, said="".join(said[-1:]))
 
 
 def _check_pin(model: Model, node: str, installation: Installation) -> None:
@@ -81,7 +82,7 @@ def _check_pin(model: Model, node: str, installation: Installation) -> None:
         hint = f"Run `orchestrator pull {model.name}` there."
         if image:
             hint = f"Copy it: {image.runtime} save {image.reference} | ssh {node} {image.runtime} load"
-        raise Failure("pin_mismatch", message, hint, said="".join(found[-1:]))
+        raise Failure(Cause.PIN_MISMATCH, message, hint, said="".join(found[-1:]))
 
 
 def _check_files(model: Model, node: str, bundle: Bundle) -> None:
@@ -90,4 +91,6 @@ def _check_files(model: Model, node: str, bundle: Bundle) -> None:
     for line in wanted:
         if line not in found:
             hint = f"Run `orchestrator pull {model.name}` there, or copy it to the same path."
-            raise Failure("missing_file", f"{node} lacks {line.partition(' ')[2]}, or has another size of it.", hint)
+            raise Failure(
+                Cause.MISSING_FILE, f"{node} lacks {line.partition(' ')[2]}, or has another size of it.", hint
+            )

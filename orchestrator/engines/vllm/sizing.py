@@ -8,6 +8,7 @@ import math
 
 from msgspec.structs import replace
 
+from orchestrator.causes import Cause
 from orchestrator.engines.flags import Flags
 from orchestrator.engines.sizing import Sizing, span_of
 from orchestrator.engines.vllm import checkpoint, limits
@@ -100,7 +101,7 @@ def _context(model: Model, config: Config, flags: Flags) -> int | None:
     may_exceed = is_scaled or "--hf-overrides" in flags or "VLLM_ALLOW_LONG_MAX_MODEL_LEN" in model.env
     if native and asked > native and not may_exceed:
         message = f"{model.label} asks for a context of {asked:,}, and the model has {native:,}."
-        raise BadInput("context_above_model_limit", message, f"Set ctx_size to {native} or less.")
+        raise BadInput(Cause.CONTEXT_ABOVE_MODEL_LIMIT, message, f"Set ctx_size to {native} or less.")
     return asked if asked > 0 else native
 
 

@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 from msgspec import Struct
 
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput
 from orchestrator.measure.bench.batch import Batch, total_drafts
 from orchestrator.measure.bench.grid import Cell, Grid
@@ -146,5 +147,5 @@ def read_bench_rows(path: Path) -> list[BenchRow]:
     lines = read_text_file(path, "bench file", 64 * MIB).unix_text.split("\n")
     rows = [decode(line, BenchRow, f"{path}:{number}") for number, line in enumerate(lines, 1) if line.strip()]
     if not rows:
-        raise BadInput("bad_record", f"{path} holds no rows.", "Give the output of `orchestrator bench`.")
+        raise BadInput(Cause.BAD_RECORD, f"{path} holds no rows.", "Give the output of `orchestrator bench`.")
     return rows

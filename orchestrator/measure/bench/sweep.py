@@ -5,6 +5,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from orchestrator.causes import Cause
 from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.tokens import TokenCounter
 from orchestrator.errors import Failure, Refused
@@ -56,7 +57,7 @@ def run_grid(
     if not cells:
         reasons = "; ".join(f"{shape}: {why}" for shape, why in list(skipped.items())[:3])
         message = f"No cell fits this server ({reasons})."
-        raise Refused("context_too_small", message, "Lower --lengths or --output-tokens.")
+        raise Refused(Cause.CONTEXT_TOO_SMALL, message, "Lower --lengths or --output-tokens.")
     most, slots = max(cell.streams for cell in cells), handover.slots
     if slots and most > slots:
         progress.warn(f"{most} streams on {slots} slot(s): the rest queue, and their wait counts as first-token time")
@@ -107,7 +108,7 @@ def _measure(client: Client, counter: TokenCounter, handover: Handover, cell: Ce
     if all(reply.server_is_gone for reply in batch.replies) and client.ask("/v1/models") is None:
         message = f"The server stopped answering at {cell.shape}."
         hint = "Run the same command with --resume; the cells so far are kept."
-        raise Failure("request_failed", message, hint, said=batch.replies[0].error)
+        raise Failure(Cause.REQUEST_FAILED, message, hint, said=batch.replies[0].error)
     return batch
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
+from orchestrator.causes import Cause
 from orchestrator.endpoint.predictions import Prediction
 from orchestrator.errors import BadInput
 from orchestrator.measure.fidelity.prompts import Tokenisation
@@ -55,9 +56,11 @@ def read_baseline(path: Path) -> Baseline:
     try:
         baseline = decode(text, Baseline, path)
     except BadInput as error:
-        raise error if error.cause == "newer_format" else BadInput("bad_baseline", error.message, hint) from None
+        raise (
+            error if error.cause == Cause.NEWER_FORMAT else BadInput(Cause.BAD_BASELINE, error.message, hint)
+        ) from None
     if not _is_whole(baseline):
-        raise BadInput("bad_baseline", f"{path} lacks some of its tokens or their probabilities.", hint)
+        raise BadInput(Cause.BAD_BASELINE, f"{path} lacks some of its tokens or their probabilities.", hint)
     return baseline
 
 

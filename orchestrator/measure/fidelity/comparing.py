@@ -2,6 +2,7 @@
 
 from msgspec.structs import asdict
 
+from orchestrator.causes import Cause
 from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.facts import ServerFacts
 from orchestrator.endpoint.predictions import predictor_for
@@ -25,7 +26,9 @@ def compare(
     """The server must have the baseline's tokenizer."""
     script = baseline.script.within(facts.context_tokens)
     if not script.passages:
-        raise Refused("context_too_small", "The context holds none of the baseline's passages.", "Raise the context.")
+        raise Refused(
+            Cause.CONTEXT_TOO_SMALL, "The context holds none of the baseline's passages.", "Raise the context."
+        )
     predictor = predictor_for(client, facts.software)
     predictions = read(predictor, script, on_step)
     are_both_known = baseline.configuration and configuration

@@ -3,6 +3,7 @@
 from datetime import UTC, datetime
 from functools import partial
 
+from orchestrator.causes import Cause
 from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.facts import ServerFacts
 from orchestrator.endpoint.predictions import predictor_for
@@ -29,7 +30,7 @@ def record(
     change = max(measured, key=measured.__getitem__)
     if measured[change] > MOST_NOISE:
         message = f"{model} differs from itself by a KL of {measured[change]:.3f} with {change}, and so is no baseline."
-        raise Refused("too_noisy", message, "Try another pin or back end, an f16 cache, or flash attention off.")
+        raise Refused(Cause.TOO_NOISY, message, "Try another pin or back end, an f16 cache, or flash attention off.")
     return Baseline(
         model=model,
         recorded=datetime.now(UTC).date().isoformat(),

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from orchestrator import settings
+from orchestrator.causes import Cause
 from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.facts import render_prompt, tokenize
 from orchestrator.errors import Failure, Refused
@@ -75,7 +76,7 @@ def compose(client: Client, depth: int, context_tokens: int) -> Script:
     script = Script(tokens, [passage for passage in passages if passage.pairs]).within(context_tokens)
     if len(script.passages) < len(sections[0]):
         raise Refused(
-            "context_too_small", f"A baseline does not fit in {context_tokens} tokens.", "Give it 2K or more."
+            Cause.CONTEXT_TOO_SMALL, f"A baseline does not fit in {context_tokens} tokens.", "Give it 2K or more."
         )
     return script
 
@@ -83,7 +84,7 @@ def compose(client: Client, depth: int, context_tokens: int) -> Script:
 def tokens_of(client: Client, text: str, *, opens_prompt: bool = False) -> list[int]:
     tokens = tokenize(client, text, opens_prompt=opens_prompt)
     if tokens is None:
-        raise Failure("no_logprobs", "The server does not turn text into token ids.", "It takes llama.cpp or vLLM.")
+        raise Failure(Cause.NO_LOGPROBS, "The server does not turn text into token ids.", "It takes llama.cpp or vLLM.")
     return tokens
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput, did_you_mean
 from orchestrator.measure.gate import (
     answers,
@@ -71,7 +72,9 @@ def validate(settings: GateSettings) -> None:
 def _require_among(names: tuple[str, ...], allowed: list[str], role: str) -> None:
     for name in names:
         if name not in allowed:
-            raise BadInput("unknown_check", f"{name} is not a check that can be {role}.", did_you_mean(name, allowed))
+            raise BadInput(
+                Cause.UNKNOWN_CHECK, f"{name} is not a check that can be {role}.", did_you_mean(name, allowed)
+            )
 
 
 def judge(evidence: Evidence) -> list[Check]:

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput, did_you_mean
 
 GROUPS = {
@@ -59,7 +60,7 @@ def select(words: list[str]) -> list[str]:
     for word in words:
         if word not in GROUPS and word not in DIMENSIONS:
             hint = did_you_mean(word, [*GROUPS, *DIMENSIONS])
-            raise BadInput("unknown_dimension", f"There is no dimension {word}.", hint)
+            raise BadInput(Cause.UNKNOWN_DIMENSION, f"There is no dimension {word}.", hint)
     chosen = {name for word in words for name in GROUPS.get(word, [word])}
     return [name for name in DIMENSIONS if name in chosen or not words]
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import asdict
 
+from orchestrator.causes import Cause
 from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.facts import read_facts
 from orchestrator.endpoint.listing import require_access
@@ -65,9 +66,9 @@ def run_suite(client: Client, suite: Suite, rows_path: Path, progress: Progress)
             if row.reply.server_is_gone:
                 message = f"The server stopped answering at {row.id}."
                 hint = "Run the same command with --resume; the answers so far are kept."
-                raise Failure("request_failed", message, hint, said=row.reply.error)
+                raise Failure(Cause.REQUEST_FAILED, message, hint, said=row.reply.error)
     if not rows:
-        raise Refused("context_too_small", "No document fits this server's context.", "Raise ctx_size.")
+        raise Refused(Cause.CONTEXT_TOO_SMALL, "No document fits this server's context.", "Raise ctx_size.")
     return summarise(suite, cases, list(rows.values()), too_long)
 
 

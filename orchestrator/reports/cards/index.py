@@ -3,6 +3,7 @@
 from pathlib import Path
 from urllib.parse import quote
 
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput, Failure
 from orchestrator.host import tools
 from orchestrator.progress import Progress
@@ -19,7 +20,7 @@ _SHOWN = ("Entry", "Task", "Box", "Result", "Decode tok/s", "Pin", "Run")
 
 def require_card_name(name: str) -> None:
     if name.lower() == "readme":  # in any case, since some file systems do not tell them apart
-        raise BadInput("bad_name", f"The card of {name} would be the cards' index, README.md.", "Use another name.")
+        raise BadInput(Cause.BAD_NAME, f"The card of {name} would be the cards' index, README.md.", "Use another name.")
 
 
 def regenerate_index(folder: Path, pending: list[CardUpdate], progress: Progress) -> CardUpdate:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput
 from orchestrator.reports.cards import seal
 from orchestrator.reports.cards.quoting import ends_in_open_fence, without_quotes
@@ -22,14 +23,14 @@ def marked(name: str, body: str) -> str:
 def _pairs(text: str) -> dict[str, tuple[re.Match[str], re.Match[str]]]:
     """Each region's opening and closing marker."""
     if ends_in_open_fence(text):
-        raise BadInput("bad_card", "A code fence is never closed.", "Close it.")
+        raise BadInput(Cause.BAD_CARD, "A code fence is never closed.", "Close it.")
     markers, pairs = _MARKER.finditer(without_quotes(text)), {}
     for opening in markers:
         name, closing = opening[2], next(markers, None)
         # Writing between markers that do not pair would overwrite the author's text.
         if opening[1] or closing is None or closing.groups() != ("/", name) or name in pairs:
             hint = f"It needs one <!-- orchestrator:{name} --> and then one <!-- /orchestrator:{name} -->."
-            raise BadInput("bad_card", f"The markers of the {name} region do not pair.", hint)
+            raise BadInput(Cause.BAD_CARD, f"The markers of the {name} region do not pair.", hint)
         pairs[name] = opening, closing
     return pairs
 

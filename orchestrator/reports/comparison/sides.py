@@ -4,6 +4,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput
 from orchestrator.measure.bench.rows import BenchRow, read_bench_rows
 from orchestrator.measure.gate.result import GateResult
@@ -45,7 +46,7 @@ def paired(a: Path, b: Path) -> list[tuple[Side, Side]]:
     if not pairs:
         path, several = (a, firsts) if len(firsts) > 1 else (b, seconds)
         choices = " or ".join(str(RunFolder(path).entry(side.name).path) for side in several)
-        raise BadInput("bad_record", f"{path} holds {len(several)} entries.", f"Name one: {choices}")
+        raise BadInput(Cause.BAD_RECORD, f"{path} holds {len(several)} entries.", f"Name one: {choices}")
     return pairs
 
 
@@ -56,7 +57,7 @@ def _sides_in(path: Path) -> list[Side]:
     sides = [own] if own else list(filter(None, map(_side_in, RunFolder(path).entries())))
     if not sides:
         hint = "Give a run that gated or measured a server, or the folder of one load in a trial."
-        raise BadInput("bad_record", f"{path} holds no result.", hint)
+        raise BadInput(Cause.BAD_RECORD, f"{path} holds no result.", hint)
     return sides
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 from msgspec.structs import replace
 
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput
 from orchestrator.measure.bench.rows import LIVE, OBSERVED, SPECULATIVE_MODES, VERIFIED, BenchRow
 from orchestrator.measure.gate.result import GateResult
@@ -108,7 +109,7 @@ def _by_shape(rows: list[BenchRow]) -> dict[str, BenchRow]:
     for row in rows:
         if by_shape.setdefault(row.prompt_shape, row) != row:
             message = f"One side has two different rows for {row.prompt_shape}."
-            raise BadInput("bad_record", message, "Give each side the rows of one benchmark.")
+            raise BadInput(Cause.BAD_RECORD, message, "Give each side the rows of one benchmark.")
     return by_shape
 
 

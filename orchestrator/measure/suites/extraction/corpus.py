@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from orchestrator import settings
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput, did_you_mean
 from orchestrator.measure.suites.extraction.items import Filing
 from orchestrator.progress import Progress
@@ -44,7 +45,7 @@ def fetch(tickers: Iterable[str], progress: Progress) -> list[Filing]:
     filings, edgar = [], None
     for ticker in [ticker.upper() for ticker in tickers] or CIKS:
         if ticker not in CIKS:
-            raise BadInput("unknown_company", f"{ticker} is not in the suite.", did_you_mean(ticker, CIKS))
+            raise BadInput(Cause.UNKNOWN_COMPANY, f"{ticker} is not in the suite.", did_you_mean(ticker, CIKS))
         path = _folder("edgar") / f"{ticker}.json"
         filing = read_record(path, Filing)
         if filing is None:
@@ -62,5 +63,5 @@ def real_filings(corpus: str, for_gate: bool, progress: Progress) -> list[Filing
         return fetch(GATE_TICKERS if for_gate else (), progress)
     filings = stored(corpus)
     if not filings:
-        raise BadInput("no_filings", "No filing has been imported.", "Run `orchestrator filings import FILE.htm`.")
+        raise BadInput(Cause.NO_FILINGS, "No filing has been imported.", "Run `orchestrator filings import FILE.htm`.")
     return filings[: len(GATE_TICKERS)] if for_gate else filings

@@ -12,6 +12,7 @@ from msgspec import Struct
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
 
 from orchestrator import settings
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput, Failure
 from orchestrator.measure.suites.extraction.xbrl import MAX_FILING_BYTES
 
@@ -38,7 +39,9 @@ class Edgar:
         identity = settings.edgar_user_agent() or ""
         if not (re.fullmatch(r"\S.* \S+@\S+\.\S+", identity.strip()) and identity.isascii()):
             hint = 'Run: export LOCAL_LLM_EDGAR_USER_AGENT="Your Name you@example.com" (in ASCII)'
-            raise BadInput("edgar_identity", "EDGAR serves only clients that give a name and an email address.", hint)
+            raise BadInput(
+                Cause.EDGAR_IDENTITY, "EDGAR serves only clients that give a name and an email address.", hint
+            )
         self._headers = {"User-Agent": identity.strip()}
         mirror = os.environ.get("LOCAL_LLM_EDGAR_URL")
         self._data_url, self._archive_url = mirror or "https://data.sec.gov", mirror or "https://www.sec.gov"
@@ -51,7 +54,7 @@ class Edgar:
                 if form == "10-K" and accession in (None, number):
                     return Submission(number, document)
         message = f"EDGAR lists no 10-K {accession or ''} for CIK {cik}."
-        raise Failure("edgar_not_found", message, "Import a saved copy.")
+        raise Failure(Cause.EDGAR_NOT_FOUND, message, "Import a saved copy.")
 
     def document(self, cik: int, report: Submission) -> bytes:
         folder = report.accession.replace("-", "")
@@ -66,7 +69,7 @@ class Edgar:
                 yield msgspec.json.decode(self._get(f"{self._data_url}/submissions/{older['name']}"))
         except (msgspec.DecodeError, KeyError, TypeError):
             message = f"EDGAR's list for CIK {cik} is not in its usual form."
-            raise Failure("edgar_failed", message, "Try later.") from None
+            raise Failure(Cause.EDGAR_FAILED, message, "Try later.") from None
 
     def _get(self, url: str) -> bytes:
         retry = retry_if_exception_type((httpx.TransportError, _Transient))
@@ -75,7 +78,7 @@ class Edgar:
             return retrying(self._once, url)
         except (httpx.HTTPError, _Transient) as error:
             hint = "Check the network, or use saved copies: `orchestrator filings import FILE`."
-            raise Failure("edgar_failed", f"Cannot fetch {url}.", hint, said=str(error)) from None
+            raise Failure(Cause.EDGAR_FAILED, f"Cannot fetch {url}.", hint, said=str(error)) from None
 
     def _once(self, url: str) -> bytes:
         time.sleep(max(self._next_request - time.monotonic(), 0))
@@ -83,9 +86,11 @@ class Edgar:
         with httpx.stream("GET", url, headers=self._headers, timeout=60, follow_redirects=True) as response:
             if response.status_code in (403, 429):  # never retried: that would only lengthen the block
                 hint = "Check LOCAL_LLM_EDGAR_USER_AGENT, then wait ten minutes. What has been fetched is kept."
-                raise Failure("edgar_refused", f"EDGAR refused or throttled us (HTTP {response.status_code}).", hint)
+                raise Failure(
+                    Cause.EDGAR_REFUSED, f"EDGAR refused or throttled us (HTTP {response.status_code}).", hint
+                )
             if response.status_code == httpx.codes.NOT_FOUND:
-                raise Failure("edgar_not_found", f"EDGAR has nothing at {url}.", "Import a saved copy.")
+                raise Failure(Cause.EDGAR_NOT_FOUND, f"EDGAR has nothing at {url}.", "Import a saved copy.")
             if not response.is_success:
                 raise _Transient(f"HTTP {response.status_code}")
             body = bytearray()

@@ -9,6 +9,7 @@ from typing import Any
 from lxml import etree
 from msgspec import Struct
 
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput
 from orchestrator.measure.suites.extraction.filing_text import readable_text
 from orchestrator.measure.suites.extraction.items import FIGURES, Filing, Item
@@ -29,7 +30,7 @@ class _Period(Struct, frozen=True):
 def read_filing(data: bytes, name: str, accession: str | None = None) -> Filing:
     if len(data) > MAX_FILING_BYTES:
         message = f"{name} is over the limit of 64 MiB for a filing."
-        raise BadInput("too_large", message, "Give the 10-K's main document.")
+        raise BadInput(Cause.TOO_LARGE, message, "Give the 10-K's main document.")
     root = _parse(data)
     cover: dict[str, Any] = {}
     for fact in root.iter("{*}nonNumeric"):
@@ -38,16 +39,16 @@ def read_filing(data: bytes, name: str, accession: str | None = None) -> Filing:
     form = cover.get("dei:DocumentType")
     if form is None or form.get("contextRef") not in periods:
         hint = "Download the 10-K's main .htm document itself; a page saved from a browser loses its tags."
-        raise BadInput("bad_filing", f"{name} is not an inline-XBRL filing.", hint)
+        raise BadInput(Cause.BAD_FILING, f"{name} is not an inline-XBRL filing.", hint)
     if _text(form) != "10-K":
-        raise BadInput("bad_filing", f"{name} is a {_text(form)}, not a 10-K.", "Give an annual report.")
+        raise BadInput(Cause.BAD_FILING, f"{name} is a {_text(form)}, not a 10-K.", "Give an annual report.")
 
     period_end = periods[form.get("contextRef")].end
     facts = _facts_of_the_year(root, periods, period_end)
     best_tags = {figure: next(filter(facts.get, spec.tags), None) for figure, spec in FIGURES.items()}
     items = [Item(figure, _value(max(facts[tag], key=_precision)), tag) for figure, tag in best_tags.items() if tag]
     if not items:
-        raise BadInput("bad_filing", f"{name} tags none of the figures.", "Give the 10-K's main document, whole.")
+        raise BadInput(Cause.BAD_FILING, f"{name} tags none of the figures.", "Give the 10-K's main document, whole.")
     company = _text(cover.get("dei:EntityRegistrantName")) or name
     ticker = _text(cover.get("dei:TradingSymbol")) or _text(cover.get("dei:EntityCentralIndexKey"))
     _mark_statements([facts[item.tag] for item in items if item.tag])

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
+from orchestrator.causes import Cause
 from orchestrator.errors import BadInput, did_you_mean
 from orchestrator.measure.suites.own.expect import Expect, ExpectedCall
 from orchestrator.textfile import read_text_file
@@ -55,10 +56,10 @@ def read_cases(paths: tuple[Path, ...]) -> dict[str, WrittenCase]:
             if case.id in (None, ""):
                 case_id = f"{path.name if names_differ else path}:{line}"
             if case_id in cases:
-                raise BadInput("bad_suite", f"{path}:{line}: the id {case_id} is taken.", "Give each case its own.")
+                raise BadInput(Cause.BAD_SUITE, f"{path}:{line}: the id {case_id} is taken.", "Give each case its own.")
             cases[case_id] = case
         if len(cases) == count_before:
-            raise BadInput("bad_suite", f"{path} holds no cases.", _EXAMPLE)
+            raise BadInput(Cause.BAD_SUITE, f"{path} holds no cases.", _EXAMPLE)
     return cases
 
 
@@ -77,7 +78,7 @@ def _values(path: Path) -> Iterator[tuple[int, Any]]:
             json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # what could not be sent
         except (ValueError, RecursionError) as error:
             raise BadInput(
-                "bad_suite", f"{path}:{line}: this is not JSON that can be used ({error}).", _EXAMPLE
+                Cause.BAD_SUITE, f"{path}:{line}: this is not JSON that can be used ({error}).", _EXAMPLE
             ) from None
         yield line, value
         position = _next_value(text, end)
@@ -104,4 +105,4 @@ def _case(value: Any, where: str) -> WrittenCase:
         table = {".expect": Expect, ".expect.tool_call": ExpectedCall}.get(unknown[2], WrittenCase)
         problem, hint = f"unknown key {unknown[1]}", did_you_mean(unknown[1], table.__struct_fields__)
     problem = problem.replace(" - at `$.", ", in ").replace("`", "")
-    raise BadInput("bad_suite", f"{where}: {problem[0].lower()}{problem[1:]}.", hint)
+    raise BadInput(Cause.BAD_SUITE, f"{where}: {problem[0].lower()}{problem[1:]}.", hint)
