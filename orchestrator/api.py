@@ -21,19 +21,18 @@ from msgspec import structs
 
 from orchestrator.app import baselines, cards, measuring, servers
 from orchestrator.app import fit as fitting
-from orchestrator.app import smoke as smoking
-from orchestrator.app.plan import Remote, Request
 from orchestrator.app.project import Project
-from orchestrator.app.results import EntryResult, RunResult
+from orchestrator.app.run.plan import Remote, Request
+from orchestrator.app.run.record import EntryResult, RunResult
 from orchestrator.causes import Cause
-from orchestrator.endpoint.address import Endpoint
+from orchestrator.endpoint.reply import Endpoint
 from orchestrator.engines.target import Target
 from orchestrator.errors import BadInput, Refused
 from orchestrator.fit.verdict import Fit
-from orchestrator.measure.bench.grid import Grid
-from orchestrator.measure.bench.sweep import BenchResult
+from orchestrator.measure.bench import BenchResult
 from orchestrator.measure.gate.evidence import Claims
 from orchestrator.measure.gate.result import GateResult
+from orchestrator.measure.grid import Grid
 from orchestrator.progress import SILENT, Progress
 from orchestrator.registry.overrides import Overrides
 from orchestrator.registry.schema import GateSettings, Switch
@@ -136,8 +135,8 @@ def smoke(
     """The whole job, for each name and its twins. An entry's error is in its `outcome`, and is not raised."""
     project = _project(registry)
     request = Request(names=list(names), overrides=overrides or {}, start=StartOptions(force=force, replace=replace))
-    plan = smoking.plan_smoke(project, request, full=full, grid=grid, resume=resume)
-    return smoking.smoke(project, plan, progress, resume=resume)
+    plan = measuring.plan_smoke(project, request, full=full, grid=grid, resume=resume)
+    return measuring.smoke(project, plan, progress, resume=resume)
 
 
 def card(*names: str, registry: RegistryPath = None, write: bool = True) -> list[CardUpdate]:

@@ -11,9 +11,8 @@ from typing import Any
 from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.facts import read_facts
 from orchestrator.endpoint.predictions import Prediction, predictor_for
-from orchestrator.measure.fidelity.baseline import read_baseline
-from orchestrator.measure.fidelity.divergence import kl
-from orchestrator.measure.fidelity.script import tokens_of, whole_text
+from orchestrator.measure.fidelity import read_baseline
+from orchestrator.measure.fidelity_script import kl, tokens_of, whole_text
 from scripts.calibrate_fidelity import REFERENCE, fidelity_of, quantise, serving, tool
 from scripts.measuring import report, scratch_project
 from tests.support.project import BASELINE

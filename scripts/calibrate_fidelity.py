@@ -10,12 +10,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from orchestrator.endpoint.address import Endpoint
 from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.facts import read_facts
-from orchestrator.measure.fidelity.baseline import Baseline, read_baseline
-from orchestrator.measure.fidelity.comparing import compare
-from orchestrator.measure.fidelity.result import Fidelity
+from orchestrator.endpoint.reply import Endpoint
+from orchestrator.measure.fidelity import Baseline, Fidelity, compare, read_baseline
 from scripts.measuring import scratch_project
 from tests.support.project import TEST_CACHE
 

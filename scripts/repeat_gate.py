@@ -7,7 +7,7 @@ from pathlib import Path
 
 from orchestrator.app import servers
 from orchestrator.app.project import Project
-from orchestrator.app.session import remote_of
+from orchestrator.app.run.session import remote_of
 from orchestrator.measure.gate.interview import run_gate
 from orchestrator.progress import SILENT
 from orchestrator.serving.start import StartOptions

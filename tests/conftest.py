@@ -7,8 +7,8 @@ import pytest
 from hypothesis import settings as hypothesis_settings
 
 from orchestrator.host import processes
+from orchestrator.measure import speculation
 from orchestrator.measure.gate import isolation
-from orchestrator.measure.probe import arm
 from tests.support.hub import Hub
 from tests.support.podman import Podman
 from tests.support.project import TEST_CACHE, Project, pull_default_model
@@ -91,8 +91,8 @@ def real(project, tiny):
 @pytest.fixture
 def short_probe(monkeypatch):
     """Shorter replies and fewer samples, since a real engine on one core writes some ten tokens a second."""
-    monkeypatch.setattr(arm, "OUTPUT_TOKENS", 32)
-    monkeypatch.setattr(arm, "SAMPLES", 8)
+    monkeypatch.setattr(speculation, "OUTPUT_TOKENS", 32)
+    monkeypatch.setattr(speculation, "SAMPLES", 8)
 
 
 @pytest.fixture

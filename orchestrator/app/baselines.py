@@ -5,13 +5,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from orchestrator.app.plan import Plan, Recording
 from orchestrator.app.project import Project
+from orchestrator.app.run.plan import Plan, Recording
 from orchestrator.causes import Cause
 from orchestrator.errors import BadInput
-from orchestrator.measure.fidelity.baseline import read_baseline
-from orchestrator.registry.coerce import local_path
+from orchestrator.measure.fidelity import read_baseline
 from orchestrator.registry.schema import NOTHINK, GateSettings
+from orchestrator.registry.source import local_path
 
 
 def file_for(project: Project, name: str) -> Path:

@@ -8,7 +8,7 @@ from orchestrator.errors import OrchestratorError
 from orchestrator.progress import SILENT, Progress
 from orchestrator.reports.cards.card import CardUpdate, read_card, regenerate
 from orchestrator.reports.cards.index import regenerate_index, require_card_name
-from orchestrator.runs.locks import locked
+from orchestrator.runs.records import locked
 
 
 def update_cards(

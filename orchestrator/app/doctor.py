@@ -14,10 +14,10 @@ from orchestrator.errors import OrchestratorError
 from orchestrator.host import ports, system
 from orchestrator.host.box import Box, this_box
 from orchestrator.host.containers import ask_runtime
-from orchestrator.host.disk import free_bytes
 from orchestrator.host.memory import host_pool
+from orchestrator.host.system import free_bytes
 from orchestrator.registry.schema import EngineSpec, Model
-from orchestrator.serving.discovery import running_servers
+from orchestrator.serving.server import running_servers
 from orchestrator.units import GIB, format_bytes, format_mib
 
 

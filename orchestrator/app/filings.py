@@ -4,8 +4,8 @@ from pathlib import Path
 
 from orchestrator.causes import Cause
 from orchestrator.errors import BadInput
-from orchestrator.measure.suites.extraction import corpus
-from orchestrator.measure.suites.extraction.items import Filing
+from orchestrator.measure.suites import filings as corpus
+from orchestrator.measure.suites.filings import Filing
 from orchestrator.progress import Progress
 
 

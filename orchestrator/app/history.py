@@ -7,14 +7,12 @@ from datetime import UTC, datetime
 from msgspec.structs import replace
 
 from orchestrator.app.project import Project
-from orchestrator.app.results import EntryResult, read_entries
-from orchestrator.app.run_record import Run, read_run
-from orchestrator.app.steps import products
+from orchestrator.app.run.record import EntryResult, Run, read_entries, read_run
+from orchestrator.app.run.steps import products
 from orchestrator.causes import Cause
 from orchestrator.errors import BadInput, Failure, OrchestratorError
 from orchestrator.progress import SILENT, Progress
-from orchestrator.registry.fingerprint import configuration_of, portable_configuration_of
-from orchestrator.registry.schema import NOTHINK
+from orchestrator.registry.schema import NOTHINK, configuration_of, portable_configuration_of
 from orchestrator.reports import markdown
 from orchestrator.reports.cards import regions
 from orchestrator.reports.cards.card import read_card
@@ -22,7 +20,7 @@ from orchestrator.reports.cards.material import CardEntry, CardRun, History
 from orchestrator.reports.cards.status import Standing, standings
 from orchestrator.runs.folders import RunFolder, started_at
 from orchestrator.runs.records import fingerprint
-from orchestrator.serving.sameness import other_files_or_pin
+from orchestrator.serving.setup import other_files_or_pin
 
 # Endings that come from the person, the machine or us, and so say nothing about the model.
 _STOPPED = ("stopped", "owner_gone")

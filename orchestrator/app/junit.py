@@ -1,15 +1,42 @@
-"""--junit: a report that is never an earlier run's, however this one ends."""
+"""Gate results as JUnit XML, for CI.
+
+--junit: a report that is never an earlier run's, however this one ends.
+"""
 
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from xml.etree import ElementTree
 
-from orchestrator.app.results import RunResult
+from orchestrator.app.run.record import RunResult
 from orchestrator.errors import OrchestratorError
+from orchestrator.files import Output, is_sealed, printable, sealed
 from orchestrator.measure.gate.result import GateResult
-from orchestrator.outputs import Output, is_sealed, sealed
-from orchestrator.reports.junit import junit_xml
+
+
+def junit_xml(results: dict[str, GateResult | str]) -> bytes:
+    """One suite for each model. A string is the error that kept its gate from running."""
+    root = ElementTree.Element("testsuites")
+    for name, result in results.items():
+        suite = ElementTree.SubElement(root, "testsuite", name=printable(name))
+        if isinstance(result, str):
+            case = ElementTree.SubElement(suite, "testcase", classname=printable(name), name="serve")
+            ElementTree.SubElement(case, "error", message=printable(result))
+        else:
+            suite.set("time", str(result.wall_s))
+            for check in result.checks:
+                case = ElementTree.SubElement(suite, "testcase", classname=printable(name), name=check.name)
+                if check.blocks or check.status == "skipped":
+                    tag = "failure" if check.blocks else "skipped"
+                    ElementTree.SubElement(case, tag, message=printable(check.detail)).text = check.fix
+                else:
+                    ElementTree.SubElement(case, "system-out").text = f"{check.status}: {printable(check.detail)}"
+        for total, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+            suite.set(total, str(len(suite.findall(f".//{tag}"))))
+    ElementTree.indent(root)
+    return bytes(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True))
+
 
 _KIND = "JUnit report"
 # Reports that were stored before they had a seal.

@@ -1,30 +1,77 @@
-"""gate, baseline, eval, bench, probe and run: each is a run on one target, whose error is raised."""
+"""Someone else's tool, run against a gated endpoint.
 
+gate, baseline, eval, bench, probe and run: each is a run on one target, whose error is raised.
+
+smoke: install, fit, download, serve and gate each twin, then update the card.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
+from orchestrator import settings
 from orchestrator.app import baselines
-from orchestrator.app.comparing import are_placeholders
-from orchestrator.app.execution import Execution
-from orchestrator.app.plan import Plan, Recording, Remote, Request, Verb
-from orchestrator.app.project import Project
-from orchestrator.app.results import RunResult
-from orchestrator.app.runs import open_run
-from orchestrator.app.steps.baseline import require_free
-from orchestrator.app.tool import Tool
+from orchestrator.app.cards import update_after_a_run
+from orchestrator.app.overview import Preview, preview
+from orchestrator.app.past_runs import are_placeholders
+from orchestrator.app.project import DEFAULT_MODEL, Project
+from orchestrator.app.run import runner
+from orchestrator.app.run.plan import Plan, Recording, Remote, Request, Verb
+from orchestrator.app.run.record import RunResult
+from orchestrator.app.run.runner import Execution, open_run
+from orchestrator.app.run.session import Session
+from orchestrator.app.run.steps import require_free, steps_of
 from orchestrator.causes import Cause
 from orchestrator.endpoint.client import Client
-from orchestrator.endpoint.listing import only_model
+from orchestrator.endpoint.facts import only_model
 from orchestrator.errors import BadInput, OrchestratorError
-from orchestrator.measure.bench.grid import PRESETS, Grid
-from orchestrator.measure.probe.dimensions import select
-from orchestrator.outputs import Output
+from orchestrator.files import Output
+from orchestrator.host import processes
+from orchestrator.measure.grid import PRESETS, Grid
+from orchestrator.measure.probe import select
 from orchestrator.progress import Progress
 from orchestrator.runs.records import encode_rows
 from orchestrator.serving.server import Server
+
+_GRACE_S = 5
+
+
+class Tool:
+    def __init__(self, argv: list[str], *, stdout_to_stderr: bool = False) -> None:
+        if not shutil.which(argv[0]):  # found out now, not after the load
+            raise BadInput(
+                Cause.TOOL_MISSING, f"There is no command {argv[0]}.", "Give a program on PATH, or its path."
+            )
+        self._argv = argv
+        self._stdout = sys.stderr if stdout_to_stderr else None
+        self.exit_code: int | None = None
+
+    def run(self, session: Session) -> None:
+        handover = session.handover
+        env = {
+            **os.environ,
+            "OPENAI_BASE_URL": handover.base_url,
+            "OPENAI_MODEL": handover.model,
+            # Clients insist on one, and the user's real OpenAI key has no business here.
+            "OPENAI_API_KEY": settings.api_key(handover.api_key_env) or "none",
+            "LOCAL_LLM_ENDPOINT_RECORD": str(session.folder.endpoint),
+        }
+        child = subprocess.Popen(self._argv, env=env, stdout=self._stdout)
+        started = processes.identify(child.pid)
+        try:
+            code = child.wait()
+        except KeyboardInterrupt:
+            members = processes.family([started] if started else [])
+            processes.end_all(lambda: processes.family(members), _GRACE_S)
+            raise
+        self.exit_code = code if code >= 0 else 128 - code  # a signal, as a shell reports it
 
 
 def gate(project: Project, request: Request, progress: Progress, *, server: Server | None = None) -> RunResult:
@@ -101,3 +148,45 @@ def _run_one(project: Project, plan: Plan, progress: Progress, *, resume: bool =
 def _with_its_only_model(remote: Remote) -> Remote:
     with Client(remote.endpoint) as client:
         return replace(remote, endpoint=replace(remote.endpoint, model=only_model(client)))
+
+
+class DryRun(Struct, frozen=True):
+    steps: list[str]
+    previews: list[Preview]
+
+
+def plan_smoke(project: Project, request: Request, *, full: bool, grid: Grid | None, resume: bool) -> Plan:
+    """Each name brings its twins. No name means the default pair, or when resuming, whatever was run last."""
+    project.add_default_pair()
+    names = request.names or ([] if resume else [DEFAULT_MODEL])
+    twins = [model.name for model in project.registry.with_twins(names)]
+    return replace(request, names=twins).plan(Verb.SMOKE, gate=True, eval=full, grid=grid)
+
+
+def smoke(project: Project, plan: Plan, progress: Progress, *, resume: bool) -> RunResult:
+    return _carry_out(project, runner.open_run(project, plan, resume=resume), progress)
+
+
+def dry_run(project: Project, plan: Plan, *, resume: bool) -> DryRun:
+    plan = runner.planned(project, plan, resume=resume)
+    steps = ["install", "fit", "download", "fit again", "serve", *(step.name for step in steps_of(plan)), "stop"]
+    if not plan.overrides:
+        steps.append("card")
+    return DryRun(steps, [preview(one.target) for one in runner.subjects_of(project, plan) if one.target])
+
+
+def detach(project: Project, plan: Plan, progress: Progress, *, resume: bool, junit: Path | None) -> runner.Detached:
+    return runner.detach(project, runner.open_run(project, plan, resume=resume), progress, junit)
+
+
+def carry_on(project: Project, run_dir: Path, progress: Progress) -> RunResult:
+    """What the process that `detach` starts does."""
+    project.add_default_pair()
+    return _carry_out(project, runner.handed_over(project, run_dir), progress)
+
+
+def _carry_out(project: Project, run: runner.OpenRun, progress: Progress) -> RunResult:
+    result = Execution(project.state, run, progress).carry_out()
+    if run.plan.overrides:
+        return result
+    return replace(result, cards=update_after_a_run(project, run.plan.names, progress))

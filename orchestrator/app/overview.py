@@ -1,12 +1,19 @@
-"""list: each entry, and whether it is downloaded, running and gated."""
+"""list: each entry, and whether it is downloaded, running and gated.
+
+show: what would be launched, worked out without installing, downloading or starting anything.
+"""
 
 from contextlib import suppress
 
 from msgspec import Struct
 
 from orchestrator.app.project import Project
+from orchestrator.engines.command import Command
+from orchestrator.engines.sizing import Allowance
 from orchestrator.engines.target import Target
-from orchestrator.serving.discovery import running_servers
+from orchestrator.errors import OrchestratorError
+from orchestrator.serving.server import running_servers
+from orchestrator.weights.store import bytes_to_download
 
 
 class LastVerdict(Struct, frozen=True):
@@ -55,3 +62,29 @@ def _last_verdict(project: Project, name: str) -> LastVerdict | None:
     if found is None:
         return None
     return LastVerdict(found.verdict, found.passed, found.date, found.citation, found.is_outdated, found.waived)
+
+
+class Preview(Struct, frozen=True):
+    target: Target
+    command: Command
+    download_bytes: int | None
+    notes: list[str]
+
+
+def preview(target: Target) -> Preview:
+    spec, notes = target.model.engine_spec, []
+    if target.installation is None:
+        notes.append(f'Engine "{spec.name}" is not installed yet, so the flags are spelled for a current build.')
+        if spec.git and not spec.commit:
+            notes.append(f"Its commit is not known: set commit or bin_dir at {spec.where}.")
+    weights = allowance = download_bytes = None
+    try:
+        weights = target.weights
+        download_bytes = sum(map(bytes_to_download, weights.parts))
+        if target.engine.takes_allowance:
+            box = target.read_box()
+            allowance = Allowance.on(box, target.engine.size(weights, None, box))
+    except OrchestratorError as error:
+        notes.append(f"{error.message} {error.hint or ''}".strip())
+    command = target.command(weights, allowance).without_secrets()
+    return Preview(target, command, download_bytes, notes + command.warnings)

@@ -1,21 +1,29 @@
-"""runs: what was run, on which pin, and how it ended."""
+"""runs: what was run, on which pin, and how it ended.
 
+compare, and the placeholder rows of `bench --dry-run`: what needs no server.
+"""
+
+import json
 import re
 from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from orchestrator.app.history import entry_of
 from orchestrator.app.project import Project
-from orchestrator.app.results import EntryResult, RunResult, read_entries
-from orchestrator.app.run_record import RunState, read_run
+from orchestrator.app.run.record import EntryResult, RunResult, RunState, read_entries, read_run
 from orchestrator.causes import Cause
 from orchestrator.errors import BadInput
+from orchestrator.files import Output
+from orchestrator.measure.bench_rows import LIVE, BenchRow, fixture_rows
+from orchestrator.measure.grid import PRESETS, Grid
 from orchestrator.registry.overrides import Overrides
 from orchestrator.registry.schema import NOTHINK
+from orchestrator.reports import comparison
 from orchestrator.runs.folders import RunFolder, started_at
-from orchestrator.runs.records import read_if_sound
+from orchestrator.runs.records import decode, encode, encode_rows, read_if_sound
 from orchestrator.serving.launch import Launch
 
 
@@ -88,3 +96,35 @@ def _verdict(result: EntryResult) -> str:
     entry = entry_of(result)
     others = [step.summary for step in entry.contributions if not step.verdict]
     return "; ".join(filter(None, [entry.verdict, *others, entry.remark])) or f"exit code {result.outcome.exit_code}"
+
+
+def compare(project: Project, a: Path, b: Path, band: float) -> comparison.Comparison:
+    """Each side is a path, or else a run's id."""
+    pairs = comparison.paired(_found(project, a), _found(project, b))
+    first, *others = (comparison.compare(ours, theirs, band) for ours, theirs in pairs)
+    return replace(first, others=others)
+
+
+def _found(project: Project, given: Path) -> Path:
+    run = None if given.exists() or not given.parts else find_run(project, given.parts[0])
+    return run.path.joinpath(*given.parts[1:]) if run and not given.is_absolute() else given
+
+
+def placeholder_rows(grid: Grid | None, model_id: str, out: Path | None) -> list[BenchRow]:
+    rows = fixture_rows(grid or PRESETS["quick"], model_id)
+    if out:
+        Output(out, "file of placeholders", are_placeholders).write(encode_rows(rows))
+    return rows
+
+
+def are_placeholders(data: bytes) -> bool:
+    """Return True if these bytes are rows from `bench --dry-run`, with nothing added."""
+    try:
+        return all(_is_a_placeholder(line) for line in data.splitlines())
+    except BadInput:
+        return False
+
+
+def _is_a_placeholder(line: bytes) -> bool:
+    row = decode(line, BenchRow, "a row")
+    return row.measurement != LIVE and json.loads(encode(row)) == json.loads(line)

@@ -5,25 +5,22 @@ from pathlib import Path
 from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
-from orchestrator.app.plan import Verb
 from orchestrator.app.project import Project
-from orchestrator.app.results import read_entries
-from orchestrator.app.run_record import Outcome, Run, RunState, read_run
+from orchestrator.app.run.plan import Verb
+from orchestrator.app.run.record import Outcome, Run, RunState, read_entries, read_run
+from orchestrator.app.run.steps import products
 from orchestrator.app.servers import chosen
-from orchestrator.app.steps import products
 from orchestrator.causes import Cause
 from orchestrator.engines.logs import last_line
 from orchestrator.errors import BadInput, OrchestratorError
-from orchestrator.fit.audit import Audit
+from orchestrator.fit.verdict import Audit
 from orchestrator.registry.overrides import Overrides
 from orchestrator.runs.folders import RunFolder
 from orchestrator.runs.records import read_if_sound, read_record
-from orchestrator.serving.discovery import all_servers
-from orchestrator.serving.headroom import headroom_mib
 from orchestrator.serving.health import problem_of
-from orchestrator.serving.launch import Launch
-from orchestrator.serving.sameness import differences
-from orchestrator.serving.server import Server, ServerState
+from orchestrator.serving.launch import Launch, headroom_mib
+from orchestrator.serving.server import Server, ServerState, all_servers
+from orchestrator.serving.setup import differences
 
 _RECENT_RUNS = 50
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from orchestrator.errors import OrchestratorError
+from orchestrator.files import printable
 from orchestrator.runs.records import to_plain
-from orchestrator.textfile import printable
 
 if TYPE_CHECKING:
     from rich.console import Console

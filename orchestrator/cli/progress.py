@@ -8,9 +8,9 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from orchestrator.cli.output import Styled, console, say
+from orchestrator.files import printable
 from orchestrator.progress import Progress
 from orchestrator.secrets import safe_to_show, without_secrets
-from orchestrator.textfile import printable
 from orchestrator.units import format_seconds
 
 _LOG_EVERY_S, _LOG_AT_MOST_EVERY_S = 15, 3

@@ -6,13 +6,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from orchestrator.app import baselines
-from orchestrator.app.plan import Remote, Request
+from orchestrator.app.run.plan import Remote, Request
 from orchestrator.causes import Cause
 from orchestrator.cli import options as o
-from orchestrator.endpoint.address import endpoint_at
+from orchestrator.endpoint.reply import endpoint_at
 from orchestrator.errors import BadInput, did_you_mean
-from orchestrator.measure.bench.grid import CONTENTS, PRESETS, Grid
 from orchestrator.measure.gate.evidence import Claims
+from orchestrator.measure.grid import CONTENTS, PRESETS, Grid
 from orchestrator.measure.suites import SUITES
 from orchestrator.serving.start import StartOptions
 

@@ -1,4 +1,7 @@
-"""Originals turned into tables for one registry, so that each entry runs the flags that its original did."""
+"""Who could reach an original server. Its entry is never more open than it was, and holds none of its secrets.
+
+Originals turned into tables for one registry, so that each entry runs the flags that its original did.
+"""
 
 import os
 import re
@@ -11,19 +14,80 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from orchestrator.causes import Cause
-from orchestrator.configs import access
-from orchestrator.configs.container_run import ContainerRun
-from orchestrator.configs.launch import Launch, launch_of
-from orchestrator.configs.original import ANY_PORT, Original, entry_name
+from orchestrator.configs.commands import ContainerRun, Launch, launch_of
+from orchestrator.configs.original import ANY_PORT, HELD_BACK, Original, entry_name
 from orchestrator.engines.base import COMMON_KEYS
-from orchestrator.engines.command_line import CommandLine, unusable
-from orchestrator.engines.flags import Flags
-from orchestrator.engines.kinds import KINDS
-from orchestrator.engines.pins.container_args import require_usable
-from orchestrator.engines.target import Target
+from orchestrator.engines.flags import HUB_TOKEN, CommandLine, Flags, unusable
+from orchestrator.engines.pins.image import flags_in, require_usable
+from orchestrator.engines.target import KINDS, Target
 from orchestrator.errors import BadInput, did_you_mean
+from orchestrator.host.ports import is_loopback
+from orchestrator.registry.edit import Tables, add_tables, free_ports, with_twin
 from orchestrator.registry.schema import NOTHINK, EngineSettings, EngineSpec, ModelSettings, Registry
-from orchestrator.registry.tables import Tables, add_tables, free_ports, with_twin
+from orchestrator.secrets import is_secret, setting_holds_a_secret
+
+
+def take_key(line: CommandLine, original: Original, launch: Launch) -> None:
+    """Give the entry an `api_key_env` if the original had a key, wherever that came from."""
+    engine = KINDS[launch.kind]
+    variables = [engine.key_variable, *engine.other_key_variables]
+    given = [line.pop("--api-key"), line.pop("--api-key-file"), *(line.env.pop(name, None) for name in variables)]
+    given.append(original.key)
+    if not launch.container:  # which inherits nothing from this shell
+        given += [os.environ.get(name) or None for name in variables]
+    key = next((one for one in given if one is not None), None)
+    if key is None:
+        return
+    variable = _holder_of(key)
+    if variable is None:
+        variable = re.sub(r"\W", "_", f"KEY_OF_{line.name}", flags=re.ASCII).upper()
+        line.notes.append(f"its API key is not copied: put it in the variable {variable}")
+    line.keys["api_key_env"] = variable
+
+
+def drop_secrets(line: CommandLine, launch: Launch) -> None:
+    """Take out every other variable and flag that holds a secret, and note each."""
+    if line.pop(HUB_TOKEN) is not None:
+        line.env["HF_TOKEN"] = ""
+    variables = [name for name, value in line.env.items() if is_secret(name, HELD_BACK.sub("", value))]
+    for variable in variables:
+        del line.env[variable]
+        line.notes.append(f"{variable} is not copied: export it if it is needed")
+    line.flags = line.flags.without(*_flags_with_secrets(line.flags, line.notes))
+    if launch.container:
+        flags = flags_in(launch.container.arguments)
+        if names := _flags_with_secrets(flags, line.notes):
+            launch.container.arguments = flags.without(*names).words
+        for variable in variables:  # so that the container gets it from the shell
+            launch.container.arguments += ["--env", variable]
+
+
+def close_if_keyless(line: CommandLine) -> None:
+    """Bring a server that other machines could reach with no key in on loopback."""
+    host = line.keys.get("host")
+    if host and not is_loopback(host) and "api_key_env" not in line.keys:
+        del line.keys["host"]
+        how = f'to open it, set host = "{host}" with api_key_env, or with allow_keyless = true'
+        line.notes.append(f"it has no API key, so it listens on this machine only: {how}")
+
+
+def require_none_held_back(written: object) -> None:
+    if found := HELD_BACK.search(repr(written)):
+        raise unusable(f"the value of {found[1]} would be written to the registry, and may be a secret")
+
+
+def _flags_with_secrets(flags: Flags, notes: list[str]) -> list[str]:
+    names = list(dict.fromkeys(flag.name for flag in flags.items if setting_holds_a_secret(flag.words)))
+    notes += [f"{name} is not copied, since it holds a secret" for name in names]
+    return names
+
+
+def _holder_of(key: str) -> str | None:
+    """Return the name of the variable that the key was taken from, if there is one."""
+    if named := HELD_BACK.fullmatch(key):
+        return named[1]
+    return next((name for name, value in sorted(os.environ.items()) if key and value == key and is_secret(name)), None)
+
 
 # The keys of [defaults] that change nothing in what a server computes, and open it to no one.
 _HARMLESS = set(COMMON_KEYS) - {
@@ -71,7 +135,7 @@ class Drafts:
         models = with_twin(original.name, keys) if original.has_twin else {original.name: keys}
         for name in models.keys() & self.models.keys():
             raise unusable(f"the file has {name} twice")
-        access.require_none_held_back([models, new_engines])
+        require_none_held_back([models, new_engines])
         self._require_loadable(
             models, {name: table for name, table in (self.engines | new_engines).items() if name == engine}
         )
@@ -159,9 +223,9 @@ def _adopted(original: Original, launch: Launch) -> CommandLine:
     flags = Flags(launch.arguments, engine.canonical, original.name)
     _require_servable(flags)
     line = CommandLine(original.name, flags, dict(launch.env), launch.place_of)
-    access.take_key(line, original, launch)
+    take_key(line, original, launch)
     engine.adopt(line)
-    access.drop_secrets(line, launch)
+    drop_secrets(line, launch)
     if launch.container:
         port_inside = int(ANY_PORT) if "--port" in line.flags else line.keys.get("port")
         line.keys["host"], port = launch.container.outside(line.keys.get("host"), port_inside)
@@ -169,7 +233,7 @@ def _adopted(original: Original, launch: Launch) -> CommandLine:
             line.keys.pop("port", None)
             line.flags = line.flags.then("--port", port)
             line.take("port", "--port")
-    access.close_if_keyless(line)
+    close_if_keyless(line)
     line.drop_if("--port", ANY_PORT, f"--port={ANY_PORT}")
     line.keys |= original.keys
     if "file" in line.keys and "repo" not in line.keys and not os.path.exists(line.keys["file"]):  # noqa: PTH110

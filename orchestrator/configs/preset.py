@@ -4,12 +4,11 @@ import re
 from collections.abc import Sequence
 
 from orchestrator.configs.original import Config, Original, not_a_config, read_each
-from orchestrator.engines.command_line import unusable
-from orchestrator.engines.flags import Flags
+from orchestrator.engines.flags import Flags, unusable
 from orchestrator.engines.llama_cpp.argv import ORIGINS, canonical
 from orchestrator.engines.llama_cpp.engine import LlamaCpp
-from orchestrator.engines.llama_cpp.settings import flag_of, words_of
-from orchestrator.textfile import quoted
+from orchestrator.engines.llama_cpp.flag_table import flag_of, words_of
+from orchestrator.files import quoted
 
 ENGINE = LlamaCpp
 

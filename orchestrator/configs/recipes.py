@@ -4,10 +4,9 @@ import json
 import re
 from typing import Any
 
-from orchestrator.configs import words
-from orchestrator.configs.original import Config, Original, read_each
-from orchestrator.configs.yaml_text import field
-from orchestrator.engines.command_line import unusable
+from orchestrator.configs import original
+from orchestrator.configs.original import Config, Original, field, read_each
+from orchestrator.engines.flags import unusable
 from orchestrator.secrets import words_without_secrets
 
 _KEY = re.compile(r"\{(\w+)\}")
@@ -33,10 +32,10 @@ def _recipe(name: str, recipe: dict[str, Any]) -> Original:
         raise unusable(f"its runtime is {runtime}, and only llama.cpp and vLLM are launched here", "Use `gate --url`.")
     defaults = {key: _text(value) for key, value in field(recipe, "defaults", dict).items() if value is not None}
     if command := field(recipe, "command", str):
-        argv = words.of_a_shell(_rendered(command, {"model": model} | defaults, _doubles_its_braces(recipe)))
+        argv = original.shell_words(_rendered(command, {"model": model} | defaults, _doubles_its_braces(recipe)))
     else:
         argv = _from_defaults(runtime, model, defaults)
-    env = {key: words.with_variables(_text(value), _VARIABLE) for key, value in field(recipe, "env", dict).items()}
+    env = {key: original.with_variables(_text(value), _VARIABLE) for key, value in field(recipe, "env", dict).items()}
     revision = field(recipe, "model_revision", str)
     return Original(
         name=name,
@@ -85,11 +84,11 @@ def _rendered(command: str, values: dict[str, str], doubled: bool) -> str:
         return values[found[1]]
 
     if doubled:
-        return words.substituted(_KEY_OR_DOUBLED_BRACE, value_of, command)
+        return original.substituted(_KEY_OR_DOUBLED_BRACE, value_of, command)
     for _ in range(_LONGEST_CHAIN):
         if not _KEY.search(command):
             return command
-        command = words.substituted(_KEY, value_of, command)
+        command = original.substituted(_KEY, value_of, command)
     raise unusable("its defaults go in a circle")
 
 

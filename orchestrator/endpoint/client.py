@@ -1,22 +1,166 @@
-"""The one HTTP client for a served model. A failed request is a Reply with an error, never an exception."""
+"""The clock of one request, and the end of its time.
 
+Refusals that a healthy server may give, and that another try gets past.
+
+Plain HTTP for httpx, over the standard library's client.
+
+httpx's own transport parses each streamed chunk in several layers of Python. At 16 streams that takes processor time
+from the server being measured, and delays the clock's readings. This one also never reuses a connection, because
+some llama.cpp builds drop a kept-alive one after a stream.
+
+The one HTTP client for a served model. A failed request is a Reply with an error, never an exception.
+"""
+
+import http.client
 import json
+import re
+import socket
+import threading
 import time
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
 from typing import Any, Self, cast
 
 import httpx
 import msgspec
 
 from orchestrator import settings
-from orchestrator.endpoint import refusals
-from orchestrator.endpoint.address import Endpoint
-from orchestrator.endpoint.deadline import Deadline
-from orchestrator.endpoint.reply import ErrorKind, Reply
+from orchestrator.endpoint.reply import Endpoint, ErrorKind, Reply
 from orchestrator.endpoint.stream import MAX_EVENT_BYTES, Prefill, ReplyReader, error_text
-from orchestrator.endpoint.transport import PlainTransport
 from orchestrator.host.ports import is_private
+
+
+class Deadline:
+    """Cuts a request's connection once it has lasted `limit_s`, however the server keeps it busy."""
+
+    def __init__(self, limit_s: float) -> None:
+        self.limit_s = limit_s
+        self.passed = False
+        self._sent = time.perf_counter()
+        self._socket: socket.socket | None = None
+        self._timer = threading.Timer(min(limit_s, threading.TIMEOUT_MAX), self._cut)
+        self._timer.daemon = True
+
+    def __enter__(self) -> Self:
+        self._timer.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._timer.cancel()
+
+    def trace(self, event: str, details: dict[str, Any]) -> None:
+        """For httpx's `trace` extension."""
+        if event.endswith(("connect_tcp.complete", "start_tls.complete")):
+            self._socket = details.get("socket") or details["return_value"].get_extra_info("socket")
+        elif event.endswith("send_request_body.started"):
+            self._sent = time.perf_counter()
+
+    def elapsed_ms(self) -> float:
+        """Since the request left, so that connecting and our own encoding are not charged to the server."""
+        return (time.perf_counter() - self._sent) * 1000
+
+    def _cut(self) -> None:
+        self.passed = True
+        if self._socket:
+            with suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
+
+
+# Each field that some API refuses, and what to send in its place. None leaves it out.
+_SUBSTITUTES = {"max_tokens": "max_completion_tokens", "temperature": None, "seed": None, "stream_options": None}
+_NOT_TAKEN = re.compile(r"(?i)unsupported|not support|unknown|unrecogni[sz]ed|not permitted|not allowed|deprecated")
+_OTHER_VALUE = re.compile(r"(?i)\bonly\b|must be")
+_BAD_REQUEST = (httpx.codes.BAD_REQUEST, httpx.codes.UNPROCESSABLE_ENTITY)
+
+
+def refused_field(status: int | None, error: str, body: dict[str, Any]) -> str | None:
+    """The field of `body` that this error says the server does not take."""
+    if status not in _BAD_REQUEST or "too large" in error:
+        return None
+    for field, substitute in _SUBSTITUTES.items():
+        if field not in body or not re.search(rf"(?i)\b{field}\b", error):
+            continue
+        # A value that is refused is left out, unless it is a limit, which its substitute would have too.
+        mends_it = substitute in error if substitute else _OTHER_VALUE.search(error)
+        if mends_it or _NOT_TAKEN.search(error):
+            return field
+    return None
+
+
+def without(fields: set[str], body: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in body.items() if key not in fields}
+    for field in fields & body.keys():
+        if substitute := _SUBSTITUTES[field]:
+            kept[substitute] = body[field]
+    return kept
+
+
+def wait_asked_s(response: httpx.Response) -> float | None:
+    """How long a busy server asks to be left alone. None if the response says no such thing."""
+    if response.status_code not in (httpx.codes.TOO_MANY_REQUESTS, httpx.codes.SERVICE_UNAVAILABLE):
+        return None
+    asked = response.headers.get("Retry-After", "").strip()
+    if re.fullmatch(r"[0-9.]+", asked):
+        with suppress(ValueError):
+            return float(asked)
+    with suppress(ValueError, TypeError, OverflowError):
+        return max((parsedate_to_datetime(asked) - datetime.now(UTC)).total_seconds(), 0)
+    return 1 if response.status_code == httpx.codes.TOO_MANY_REQUESTS else None
+
+
+_READ_BYTES = 2**16
+
+
+@contextmanager
+def _as_httpx_errors(timeout: type[httpx.TimeoutException]) -> Iterator[None]:
+    try:
+        yield
+    except TimeoutError as error:
+        raise timeout(str(error)) from error
+    except (OSError, UnicodeError, http.client.HTTPException) as error:
+        raise httpx.NetworkError(str(error) or type(error).__name__) from error
+
+
+class _Body(httpx.SyncByteStream):
+    def __init__(self, response: http.client.HTTPResponse, connection: http.client.HTTPConnection) -> None:
+        self._response, self._connection = response, connection
+
+    def __iter__(self) -> Iterator[bytes]:
+        with _as_httpx_errors(httpx.ReadTimeout):
+            while data := self._response.read1(_READ_BYTES):
+                yield data
+
+    def close(self) -> None:
+        self._response.close()
+        self._connection.close()
+
+
+class PlainTransport(httpx.BaseTransport):
+    def handle_request(self, request: httpx.Request) -> httpx.Response:
+        timeouts, trace = request.extensions["timeout"], request.extensions["trace"]
+        connection = http.client.HTTPConnection(request.url.host, request.url.port or 80, timeouts["connect"])
+        try:
+            with _as_httpx_errors(httpx.ConnectTimeout):
+                connection.connect()
+            trace("connection.connect_tcp.complete", {"socket": connection.sock})
+            with _as_httpx_errors(httpx.ReadTimeout):
+                connection.sock.settimeout(timeouts["read"])
+                connection.putrequest(
+                    request.method, request.url.raw_path.decode(), skip_host=True, skip_accept_encoding=True
+                )
+                for name, value in request.headers.raw:
+                    connection.putheader(name, value)
+                connection.endheaders()
+                trace("http11.send_request_body.started", {})
+                connection.send(request.read())
+                response = connection.getresponse()
+        except BaseException:
+            connection.close()
+            raise
+        return httpx.Response(response.status, headers=response.getheaders(), stream=_Body(response, connection))
+
 
 DEFAULT_TIMEOUT_S = 1800.0  # a cold 110K-token prompt takes five minutes on a GB10
 _TIMEOUTS_A_STREAM = 5  # a stream that keeps moving may last this many times the timeout
@@ -71,10 +215,10 @@ class Client:
             wanted["return_progress"] = True
         retries = 0
         while True:
-            body = refusals.without(self.refused_fields.copy(), wanted)
+            body = without(self.refused_fields.copy(), wanted)
             reader = ReplyReader(wanted.get("max_tokens"), keeps_raw="tools" in body, on_prefill=on_prefill)
             reply = self._send(body, reader)
-            if field := refusals.refused_field(reply.http_status, reply.error or "", body):
+            if field := refused_field(reply.http_status, reply.error or "", body):
                 self.refused_fields.add(field)
             elif self._waited(reader.wait_asked_s, retries):
                 retries += 1
@@ -94,7 +238,7 @@ class Client:
                 with self._open(f"{self.endpoint.base_url}/chat/completions", body, deadline) as response:
                     if response.status_code != httpx.codes.OK:
                         reader.take_refusal(response.status_code, error_text(_body(response)))
-                        reader.wait_asked_s = refusals.wait_asked_s(response)
+                        reader.wait_asked_s = wait_asked_s(response)
                     elif body["stream"]:
                         self._read_stream(response, reader, deadline)
                     else:
@@ -156,7 +300,7 @@ class Client:
                 return None
             if deadline.passed or len(content) > MAX_EVENT_BYTES:
                 return None
-            if not self._waited(refusals.wait_asked_s(response), retries):
+            if not self._waited(wait_asked_s(response), retries):
                 return httpx.Response(response.status_code, content=content)
             retries += 1
 

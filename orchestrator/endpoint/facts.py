@@ -1,6 +1,12 @@
-"""What a server says of itself over HTTP. Every fact is optional: the OpenAI API promises none of them."""
+"""The models that a server lists, and the names that one of them goes by.
+
+What a server says of itself over HTTP. Every fact is optional: the OpenAI API promises none of them.
+
+Text sized in the server's own tokens.
+"""
 
 import re
+from collections.abc import Callable
 from enum import StrEnum
 from pathlib import PureWindowsPath
 from typing import Any
@@ -8,9 +14,53 @@ from urllib.parse import quote
 
 from msgspec import Struct
 
-from orchestrator.endpoint.address import Message
+from orchestrator.causes import Cause
 from orchestrator.endpoint.client import Client
-from orchestrator.endpoint.listing import is_same_model, listed_models
+from orchestrator.endpoint.reply import Endpoint, Message
+from orchestrator.errors import BadInput, Failure, did_you_mean
+
+_DATE = re.compile(r"-20\d\d-?[01]\d-?[0-3]\d$")
+
+
+def require_reachable(client: Client) -> None:
+    response = client.ask("/v1/models")
+    if response is None:
+        message = f"Nothing answers at {client.endpoint.base_url}."
+        raise Failure(Cause.UNREACHABLE, message, "Start the server, or check the address.")
+    require_access(client.endpoint, response.status_code)
+
+
+def require_access(endpoint: Endpoint, http_status: int | None) -> None:
+    if http_status not in (401, 403):
+        return
+    if endpoint.api_key_env:
+        message = f"{endpoint.base_url} refuses the key in {endpoint.api_key_env}."
+        raise BadInput(Cause.UNAUTHORIZED, message, "Check the key, and that it may use this model.")
+    hint = "Name the variable that holds it: --api-key-env NAME"
+    raise BadInput(Cause.UNAUTHORIZED, f"{endpoint.base_url} wants an API key.", hint)
+
+
+def listed_models(client: Client, path: str = "/v1/models", key: str = "data") -> list[dict[str, Any]]:
+    listed = client.ask_json(path).get(key)
+    return [model for model in listed if isinstance(model, dict)] if isinstance(listed, list) else []
+
+
+def only_model(client: Client) -> str:
+    """The id of the one model that the server lists."""
+    require_reachable(client)
+    ids = [str(model["id"]) for model in listed_models(client) if model.get("id")]
+    if len(ids) != 1:
+        message = f"{client.endpoint.base_url} lists {len(ids)} models, so --model must name one."
+        raise BadInput(Cause.USAGE, message, did_you_mean("", ids) if ids else "Add --model ID.")
+    return ids[0]
+
+
+def is_same_model(asked: str, named: object) -> bool:
+    """Ollama adds `:latest`, Gemini `models/`, and hosted APIs a date."""
+    if not isinstance(named, str):
+        return False
+    asked, named = (name.removeprefix("models/").removesuffix(":latest") for name in (asked, named))
+    return asked in (named, _DATE.sub("", named))
 
 
 class Software(StrEnum):
@@ -187,3 +237,33 @@ def _text(value: object) -> str | None:
 
 def _count(value: object) -> int | None:
     return int(str(value)) if re.fullmatch(r"[1-9][0-9]{,9}", str(value)) else None
+
+
+_CHARACTERS_PER_TOKEN = 3  # low for prose, so that an estimated prompt rarely overflows
+
+
+class TokenCounter:
+    """Counts tokens with the server's tokenizer. Without one it estimates, and `exact` is false."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self.exact = tokenize(client, "Is there a tokenizer?") is not None
+
+    def count(self, text: str) -> int:
+        tokens = tokenize(self._client, text) if self.exact else None
+        return len(tokens) if tokens else len(text) // _CHARACTERS_PER_TOKEN
+
+    def longest_within(self, make_text: Callable[[int], str], limit_tokens: int) -> int:
+        """How many characters of filler `make_text` can take and stay within the limit, to about 1%."""
+        base = self.count(make_text(0))
+        best, characters = 0, (limit_tokens - base) * _CHARACTERS_PER_TOKEN
+        for _ in range(8):
+            if characters <= 0:
+                break
+            tokens = self.count(make_text(characters))
+            if tokens <= limit_tokens:
+                best = max(best, characters)
+                if tokens >= limit_tokens * 0.99:
+                    break
+            characters = int(characters * (limit_tokens * 0.996 - base) / max(tokens - base, 1))
+        return best

@@ -1,31 +1,92 @@
-"""What every engine does for one registry entry."""
+"""The settings that a server will really run with.
+
+The settings that are worth trying for a load.
+
+What every engine does for one registry entry.
+
+The variables with which an entry chooses its GPUs.
+"""
 
 import os
 import re
 from abc import ABC, abstractmethod
 from operator import attrgetter
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Literal
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from orchestrator.causes import Cause
-from orchestrator.engines.command_line import CommandLine, unusable
-from orchestrator.engines.flags import Flags, user_flags
-from orchestrator.engines.knobs import Knobs
-from orchestrator.engines.launchers.command import Invocation
+from orchestrator.engines.command import Invocation
+from orchestrator.engines.flags import CommandLine, Flags, unusable, user_flags
 from orchestrator.engines.logs import LogFacts
 from orchestrator.engines.pins.store import Installation, Recipe
 from orchestrator.engines.sizing import Allowance, Sizing
-from orchestrator.engines.tuning import Tunable
 from orchestrator.errors import BadInput
 from orchestrator.host.box import Box
 from orchestrator.host.memory import Gpu
 from orchestrator.progress import Progress
-from orchestrator.registry.schema import EngineSpec, Model
+from orchestrator.registry.overrides import Overrides
+from orchestrator.registry.schema import EngineSpec, Model, Switch
 from orchestrator.settings import is_usable_key
 from orchestrator.weights.files import Bundle
 from orchestrator.weights.locate import AskHub
+
+
+class Knobs(Struct, frozen=True, kw_only=True):
+    """The settings in force once `extra_args` has had the last word. None is the engine's own choice."""
+
+    host: str
+    port: int
+    model_id: str
+    reasoning: Switch = "auto"
+    reasoning_budget: int | None = None
+    ctx_size: int | None = None
+    ctx_per_slot: int | None = None
+    slots: int | None = None
+    kv_types: tuple[str, ...] = ()
+    gpu_layers: int | None = None
+    template_file: str | None = None
+    speculative: str = "off"
+
+    @property
+    def thinking(self) -> str:
+        if self.reasoning_budget is None:
+            return self.reasoning
+        return f"{self.reasoning}, budget {self.reasoning_budget}"
+
+
+def budget_in_force(reasoning: Switch, budget: int | None) -> int | None:
+    """The cap on thinking tokens, or None where thinking is off or unlimited."""
+    if reasoning == "off" or budget is None or budget < 0:
+        return None
+    return budget
+
+
+Aspect = Literal["prefill", "decode", "memory"]
+SPEED: tuple[Aspect, ...] = ("prefill", "decode")
+
+
+class Tunable(Struct, frozen=True):
+    """One setting, what it may improve, and its other values with the most promising first."""
+
+    name: str
+    improves: tuple[Aspect, ...]
+    values: list[Overrides]
+
+
+def cache_of(kind: str) -> Overrides:
+    """K and V change together, since GPU back ends have fast kernels only for matching types."""
+    return {"cache_type_k": kind, "cache_type_v": kind}
+
+
+def speculation(method: str, supported: list[str], has_mtp: bool = False) -> Tunable:
+    """Only the methods that need no second model. A draft that is seldom accepted is slower than none."""
+    wanted = ["mtp", "ngram"] if has_mtp else ["ngram"]
+    others = [one for one in wanted if one in supported] if method == "off" else ["off"]
+    return Tunable("speculation", ("decode",), [{"speculative": one} for one in others])
+
 
 NO_CARDS = Box("one pool", None)
 # Keys that mean the same for every engine, or that we act on ourselves.
@@ -213,3 +274,24 @@ def _give_way(extra: Flags, flags: str, value: object) -> Flags:
         return extra
     fields = extra.json(pattern) | {field: value}
     return extra.with_json(pattern, {name: given for name, given in fields.items() if given is not None})
+
+
+CHOOSES_DEVICES = {
+    "CUDA": ("CUDA_VISIBLE_DEVICES",),
+    "ROCm": ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
+    "Vulkan": ("GGML_VK_VISIBLE_DEVICES",),
+}
+
+
+def variables_that_choose(model: Model) -> list[str]:
+    return [name for names in CHOOSES_DEVICES.values() for name in names if name in model.env]
+
+
+def as_it_sees(model: Model, box: Box) -> Box:
+    """A planned box with the cards that the entry chooses by number. A choice of none is about another machine."""
+    by_index = {str(index): card for index, card in enumerate(box.cards)}
+    for variable in variables_that_choose(model) if box.planned else ():
+        words = dict.fromkeys(word.strip() for word in model.env[variable].split(","))
+        if chosen := tuple(by_index[word] for word in words if word in by_index):
+            return replace(box, cards=chosen)
+    return box

@@ -1,4 +1,7 @@
-"""Our own containers. Each is labelled with its user and with the process that owns it, and is removed by its id."""
+"""Our own containers. Each is labelled with its user and with the process that owns it, and is removed by its id.
+
+Container images, as docker or podman describes them.
+"""
 
 import os
 import re
@@ -7,11 +10,12 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
+import msgspec
 from msgspec import Struct
 
 from orchestrator.causes import Cause
 from orchestrator.errors import Failure
-from orchestrator.host import processes, tools
+from orchestrator.host import processes
 from orchestrator.host.processes import ProcessId
 
 RUNTIME_FAILED = 125  # the exit code of `run` when the fault is the runtime's, and not the program's
@@ -71,7 +75,7 @@ def remove_abandoned(runtime: str) -> None:
 
 
 def ask_runtime(runtime: str, *arguments: str) -> str:
-    output = tools.capture([runtime, *arguments])
+    output = processes.capture([runtime, *arguments])
     if output.exit_code:
         raise runtime_failure(runtime, output.last_line)
     return output.stdout
@@ -86,8 +90,8 @@ def _remove(runtime: str, name: str) -> bool:
     def is_gone() -> bool:
         found = _ids(runtime, name)
         if found:
-            tools.capture([runtime, "kill", *found])  # podman's `rm --force` would first wait ten seconds
-            tools.capture([runtime, "rm", "--force", "--volumes", *found], timeout_s=_REMOVAL_S)
+            processes.capture([runtime, "kill", *found])  # podman's `rm --force` would first wait ten seconds
+            processes.capture([runtime, "rm", "--force", "--volumes", *found], timeout_s=_REMOVAL_S)
         return not found
 
     with suppress(Failure):
@@ -127,3 +131,69 @@ def _is_inside(pid: int, container_id: str) -> bool:
             if os.fsencode(container_id) in Path(f"/proc/{pid}/{name}").read_bytes():
                 return True
     return False
+
+
+_ABSENT = re.compile(r"no such (?:image|object)|image not known|failed to find image", re.IGNORECASE)
+
+
+class Image(Struct, frozen=True, kw_only=True):
+    """An image, and how its containers are to be run."""
+
+    runtime: str
+    reference: str  # what the runtime is given
+    arguments: tuple[str, ...] = ()
+    mounts: tuple[str, ...] = ()
+    # Known once it is on this machine.
+    id: str | None = None
+    has_a_source: bool = False  # it was pulled, and not built here
+    entrypoint: tuple[str, ...] = ()
+    command: tuple[str, ...] = ()
+    variables: tuple[str, ...] = ()  # NAME=VALUE
+    workdir: str = "/"
+    user: str = ""
+
+    @property
+    def home(self) -> str | None:
+        named = next((text.removeprefix("HOME=") for text in self.variables if text.startswith("HOME=")), None)
+        is_root = self.user.partition(":")[0] in ("", "root", "0")
+        return named or ("/root" if is_root else None)
+
+
+class _Config(Struct, rename="pascal"):
+    entrypoint: tuple[str, ...] | None = None
+    cmd: tuple[str, ...] | None = None
+    env: tuple[str, ...] | None = None
+    working_dir: str | None = None
+    user: str | None = None
+
+
+class _Inspected(Struct, rename="pascal"):
+    id: str
+    repo_digests: list[str] | None = None
+    config: _Config | None = None
+
+
+def inspected(image: Image) -> Image | None:
+    """The image with all that the runtime knows of it, or None if it is not on this machine."""
+    try:
+        printed = ask_runtime(image.runtime, "image", "inspect", image.reference)
+    except Failure as error:
+        if _ABSENT.search(error.said or ""):
+            return None
+        raise
+    try:
+        (found,) = msgspec.json.decode(printed, type=list[_Inspected])
+    except ValueError as error:
+        message = f"{image.runtime} described {image.reference} in a way that cannot be read."
+        raise Failure(Cause.RUNTIME_FAILED, message, "Use docker or podman.", said=str(error)) from None
+    config = found.config or _Config()
+    return msgspec.structs.replace(
+        image,
+        id=f"sha256:{found.id.removeprefix('sha256:')}",
+        has_a_source=any(not digest.startswith("localhost/") for digest in found.repo_digests or ()),
+        entrypoint=config.entrypoint or (),
+        command=config.cmd or (),
+        variables=config.env or (),
+        workdir=config.working_dir or "/",
+        user=config.user or "",
+    )

@@ -7,7 +7,7 @@ from orchestrator.secrets import with_bare_urls, without_secrets
 Differences = dict[str, tuple[str | None, str | None]]
 
 
-class Setup(Struct, frozen=True, kw_only=True):
+class Description(Struct, frozen=True, kw_only=True):
     """A launch in words, for a reader who has never seen its flags."""
 
     hardware: str

@@ -4,7 +4,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from orchestrator.causes import Cause
-from orchestrator.endpoint.address import Endpoint
+from orchestrator.endpoint.reply import Endpoint
 from orchestrator.errors import BadInput
 from orchestrator.host.ports import is_private
 from orchestrator.measure.gate.result import GateResult

@@ -7,7 +7,6 @@ from typing import Any
 
 from orchestrator.causes import Cause
 from orchestrator.errors import did_you_mean
-from orchestrator.registry.coerce import Checker, fields_of
 from orchestrator.registry.schema import (
     CONTAINER_KEYS,
     INNER_TABLES,
@@ -19,7 +18,7 @@ from orchestrator.registry.schema import (
     Registry,
     Vocabulary,
 )
-from orchestrator.registry.source import Keys, Source
+from orchestrator.registry.source import Checker, Keys, Source, fields_of
 from orchestrator.units import parse_size
 
 NAME = re.compile(r"\w[\w.+-]{0,99}")

@@ -1,8 +1,14 @@
-"""--set KEY=VALUE: an entry changed for one command, by the same rules as an entry that extends it."""
+"""--set KEY=VALUE: an entry changed for one command, by the same rules as an entry that extends it.
 
+--vary KEY=A,B: the grid of overrides that a trial tries.
+"""
+
+import math
 import re
 import tomllib
+from collections import defaultdict
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +16,9 @@ from msgspec.structs import asdict, replace
 
 from orchestrator.causes import Cause
 from orchestrator.errors import BadInput, did_you_mean
-from orchestrator.registry.coerce import Checker
 from orchestrator.registry.load import inherit, make_model
 from orchestrator.registry.schema import INNER_TABLES, GateSettings, Model, ModelSettings, Registry, Vocabulary
-from orchestrator.registry.source import Keys
+from orchestrator.registry.source import Checker, Keys
 from orchestrator.secrets import setting_holds_a_secret
 
 Overrides = dict[str, Any]  # such as {"ctx_size": "8K", "gate.min_accuracy": 0.9}. None takes a key away
@@ -95,3 +100,42 @@ def _checked(overrides: Overrides, vocabulary: Vocabulary, folder: Path) -> dict
 
 def _error(keys: Keys, cause: Cause, message: str, hint: str) -> BadInput:
     return BadInput(cause, f"--set {'.'.join(keys)}: {message}", hint)
+
+
+MOST_VARIANTS = 256
+_MAY_HOLD_COMMAS = re.compile(r"extra_args|ssh_args|system_prompt|nodes|rpc|env\..*|.*file|mmproj|speculative\.draft")
+_ENCLOSED = r""""(?:\\.|[^"\\])*"|'[^']*'|\[[^\]]*\]|\{[^}]*\}"""
+_COMMA = re.compile(rf"{_ENCLOSED}|(,)")
+# In a command line only a comma that ends it, or that a flag follows, starts another value. "-ts 3,1" is one.
+_COMMA_BEFORE_A_FLAG = re.compile(rf"""{_ENCLOSED}|(,)(?=\s*(?:--?[A-Za-z]|["'\[,]|$))""")
+
+
+def parse_variants(assignments: list[str]) -> list[Overrides]:
+    """One for each way to choose a value for every key."""
+    texts = defaultdict(list)
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not (equals and key.strip()) or re.search("[\ud800-\udfff]", assignment):  # bytes that are not text
+            raise BadInput(
+                Cause.USAGE, f"--vary {assignment!r} is not KEY=A,B.", "Write it like --vary ubatch_size=256,1K"
+            )
+        texts[key.strip()].append(text)
+    for key in texts:
+        if key.partition(".")[0] in ("gate", "kind"):
+            message = f"--vary {key} would change how a server is judged, and not the server."
+            raise BadInput(Cause.USAGE, message, "Give it to --set, which holds for every variant.")
+    axes = [[(key, value_of(value)) for value in _values(key, given)] for key, given in texts.items()]
+    if (count := math.prod(map(len, axes))) > MOST_VARIANTS:
+        raise BadInput(Cause.USAGE, f"That grid has {count:,} variants.", f"Keep to {MOST_VARIANTS}, or use --auto.")
+    return [dict(choice) for choice in product(*axes)] if axes else []
+
+
+def _values(key: str, texts: list[str]) -> list[str]:
+    if len(texts) > 1 and _MAY_HOLD_COMMAS.fullmatch(key):
+        return texts
+    commas = _COMMA_BEFORE_A_FLAG if key.endswith("_args") else _COMMA
+    values = []
+    for text in texts:
+        cuts = [found.start() for found in commas.finditer(text) if found[1]]
+        values += [text[start + 1 : end].strip() for start, end in zip([-1, *cuts], [*cuts, len(text)], strict=True)]
+    return values

@@ -1,12 +1,47 @@
-"""A benchmark as a table, notes and charts, which the terminal and the report share."""
+"""Speeds by depth, with several series laid over each other.
+
+A benchmark as a table, notes and charts, which the terminal and the report share.
+"""
 
 from collections import defaultdict
+from statistics import median
 
-from orchestrator.measure.bench.rows import BenchRow
-from orchestrator.measure.bench.sweep import BenchResult
-from orchestrator.reports import speed_charts
-from orchestrator.reports.document import Bullets, Charts, Document, Heading, Table, setup_facts
-from orchestrator.units import counted, figure
+from orchestrator.measure.bench import BenchResult
+from orchestrator.measure.bench_rows import BenchRow, CellSpeeds
+from orchestrator.measure.statistics import Spread
+from orchestrator.reports.document import Bullets, Chart, Charts, Document, Heading, Table, setup_facts
+from orchestrator.units import counted, figure, format_count
+
+TITLES = {
+    "prefill_tps": "Prefill (tokens/s)",
+    "decode_tps": "Decode (tokens/s for each stream)",
+    "first_token_ms": "First token (ms)",
+    "aggregate_tps": "All streams together (tokens/s)",
+}
+
+
+def by_depth(measure: str, series: dict[str, list[CellSpeeds]]) -> Chart:
+    lengths = sorted({speeds.cell.length for cells in series.values() for speeds in cells})
+    return Chart(
+        title=TITLES[measure],
+        across="Prompt tokens",
+        series={name: _line(measure, cells) for name, cells in series.items()},
+        stops={length: format_count(length) for length in lengths},
+    )
+
+
+def _line(measure: str, cells: list[CellSpeeds]) -> dict[float, Spread]:
+    at_depth = defaultdict(list)
+    for speeds in cells:
+        if found := getattr(speeds, measure):
+            at_depth[speeds.cell.length].append(found)
+    return {length: _merged(spreads) for length, spreads in at_depth.items()}
+
+
+def _merged(spreads: list[Spread]) -> Spread:
+    low, high = min(one.low for one in spreads), max(one.high for one in spreads)
+    return Spread(median(one.median for one in spreads), low, high)
+
 
 HEADINGS = ("Cell", "First token ms", "Prefill tok/s", "Decode tok/s", "All streams tok/s", "Errors")
 
@@ -46,7 +81,7 @@ def document(result: BenchResult) -> Document:
             Bullets(notes(result)),
             Heading("Speed by depth"),
             "A point is the median over the kinds of content, and its range spans all requests.",
-            Charts([speed_charts.by_depth(measure, by_streams) for measure in speed_charts.TITLES]),
+            Charts([by_depth(measure, by_streams) for measure in TITLES]),
             Heading("The set-up"),
             setup_facts(result.date, result.setup),
         ],

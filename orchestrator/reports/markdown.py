@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from orchestrator.textfile import printable
+from orchestrator.files import printable
 
 # An underscore inside a word, as in q8_0, is not emphasis and reads better bare.
 _MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])")

@@ -1,16 +1,22 @@
-"""Records on disk: JSON that carries a format version. Each layer defines the types of its own records."""
+"""Records on disk: JSON that carries a format version. Each layer defines the types of its own records.
+
+Locks between commands. The operating system releases one when its holder dies.
+"""
 
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
+from orchestrator import settings
 from orchestrator.causes import Cause
 from orchestrator.errors import BadInput
-from orchestrator.textfile import write_atomically
+from orchestrator.files import write_atomically
+from orchestrator.progress import SILENT, Progress
 
 T = TypeVar("T")
 
@@ -105,3 +111,38 @@ def read_rows(path: Path, kind: type[T]) -> list[T]:
         return []
     lines = path.read_bytes().split(b"\n")[:-1]
     return [decode(line, kind, f"{path}:{number}") for number, line in enumerate(lines, 1)]
+
+
+def _path(name: str | Path) -> Path:
+    """Return a lock's file. A name is a lock in the cache, and a path is one that lies beside what it guards."""
+    return name if isinstance(name, Path) else settings.cache_dir() / "locks" / f"{name}.lock"
+
+
+def is_locked(name: str | Path) -> bool:
+    from filelock import FileLock, Timeout
+
+    if not _path(name).exists():
+        return False
+    try:
+        with FileLock(_path(name), blocking=False):
+            return False
+    except Timeout:
+        return True
+
+
+@contextmanager
+def locked(name: str | Path, activity: str, progress: Progress = SILENT) -> Iterator[None]:
+    from filelock import FileLock, Timeout
+
+    path = _path(name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(path)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        progress.working(f"waiting for another command that is {activity}")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()

@@ -5,10 +5,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from orchestrator.endpoint.address import Endpoint
 from orchestrator.endpoint.client import Client
-from orchestrator.endpoint.vectors import embed, rerank
-from orchestrator.engines.kinds import KINDS
+from orchestrator.endpoint.predictions import embed, rerank
+from orchestrator.endpoint.reply import Endpoint
+from orchestrator.engines.target import KINDS
 from orchestrator.errors import BadInput
 from orchestrator.host import processes
 from orchestrator.host.processes import ProcessId

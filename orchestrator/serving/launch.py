@@ -1,24 +1,29 @@
-"""The record of one load: exactly what was started, what was predicted, and what was seen."""
+"""The record of one load: exactly what was started, what was predicted, and what was seen.
 
+The memory that is left beside a running server.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import force_setattr
 
-from orchestrator.endpoint.address import Endpoint
-from orchestrator.engines.kinds import KINDS, read_log
-from orchestrator.engines.knobs import Knobs
-from orchestrator.engines.launchers.command import RemoteRank
+from orchestrator.endpoint.reply import Endpoint
+from orchestrator.engines.base import Knobs
+from orchestrator.engines.command import RemoteRank
 from orchestrator.engines.logs import ON_THE_CPU, LogFacts
 from orchestrator.engines.sizing import PARTS, Sizing
-from orchestrator.fit.audit import Audit
-from orchestrator.fit.verdict import Fit, PoolFit
-from orchestrator.host.box import Box
-from orchestrator.host.memory import HOST, Pool
+from orchestrator.engines.target import KINDS, read_log
+from orchestrator.fit.verdict import Audit, Fit, PoolFit
+from orchestrator.host.box import Box, available_now_mib, nvml
+from orchestrator.host.memory import HOST, Pool, host_pool
 from orchestrator.registry.overrides import Overrides
 from orchestrator.secrets import variables_without_secrets, with_bare_urls, without_secrets, words_without_secrets
 from orchestrator.weights.files import Bundle
-from orchestrator.weights.identity import Identity
+from orchestrator.weights.read import Identity
 
 
 class Launch(Struct, frozen=True, kw_only=True):
@@ -115,3 +120,34 @@ class Launch(Struct, frozen=True, kw_only=True):
         elif facts.cause == ON_THE_CPU.name and not is_fault:
             facts.forget_cause()
         return facts
+
+
+_SAMPLE_S = 0.2
+
+
+def headroom_mib(launch: Launch) -> float:
+    """What is available now, in the fullest pool that the server uses and that a driver reports."""
+    on_host = host_pool().available_mib - launch.mapped_mib
+    on_cards = [available_now_mib(card) for card in launch.box.cards if launch.held_mib(card)]
+    return round(min([on_host, *(mib for mib in on_cards if mib is not None)]))
+
+
+@contextmanager
+def lowest_headroom(launch: Launch) -> Iterator[Callable[[], float]]:
+    """Yields a function that gives the lowest headroom so far. A thread samples it, since it dips inside a prefill."""
+    finished = threading.Event()
+    with nvml():  # held open, so that a sample does not start it again
+        lowest = headroom_mib(launch)
+
+        def sample() -> None:
+            nonlocal lowest
+            while not finished.wait(_SAMPLE_S):
+                lowest = min(lowest, headroom_mib(launch))
+
+        sampler = threading.Thread(target=sample, daemon=True)
+        sampler.start()
+        try:
+            yield lambda: min(lowest, headroom_mib(launch))
+        finally:
+            finished.set()
+            sampler.join()

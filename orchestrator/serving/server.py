@@ -1,23 +1,29 @@
-"""A supervised server as any command sees it, whether or not that command started it."""
+"""A supervised server as any command sees it, whether or not that command started it.
 
+Find all of this user's servers. Those that run are found in the process table, which needs no file.
+"""
+
+from collections.abc import Iterator
 from contextlib import suppress
 from enum import StrEnum, auto
 from pathlib import Path
 
+import psutil
 from msgspec import Struct
 from msgspec.structs import replace
 
 from orchestrator.causes import Cause
-from orchestrator.engines.kinds import read_log
 from orchestrator.engines.logs import UNNAMED, LogFacts, last_line
-from orchestrator.errors import Failure
-from orchestrator.host import containers, ports, processes, shared_memory, tools
+from orchestrator.engines.target import read_log
+from orchestrator.errors import BadInput, Failure
+from orchestrator.host import containers, memory, ports, processes
 from orchestrator.host.memory import host_pool
 from orchestrator.host.processes import ProcessId
+from orchestrator.runs import seen
 from orchestrator.runs.folders import EntryFolder, StateFolder
-from orchestrator.runs.records import read_if_sound, write_record
-from orchestrator.serving.job import Ending, ProcessRecord
+from orchestrator.runs.records import decode, encode, read_if_sound, write_record
 from orchestrator.serving.launch import Launch
+from orchestrator.serving.supervisor import Ending, ProcessRecord
 
 _STOP_TIMEOUT_S = 180  # freeing 100 GB can take a while
 _SETTLED_MIB = 64
@@ -171,7 +177,7 @@ class Server(Struct, frozen=True, kw_only=True):
                 message = f"{self.name} cannot be killed: it is stuck in the kernel."
                 raise Failure(Cause.STUCK, message, "Look for a GPU driver fault in dmesg; it may take a reboot.")
             if leftovers:  # otherwise the machine may have restarted, and the inodes be someone else's
-                shared_memory.remove_abandoned(set(record.shared_memory))
+                memory.remove_abandoned_shared_memory(set(record.shared_memory))
             if self.path.exists():  # so that it is done once: a later container may have the same name
                 with suppress(OSError):
                     write_record(self.folder.process, replace(record, ending=self.ending))
@@ -196,7 +202,7 @@ def _remove_container(record: ProcessRecord) -> None:
         record.container.remove()
     elif record.cleanup_argv:
         with suppress(Failure):
-            tools.capture(record.cleanup_argv)
+            processes.capture(record.cleanup_argv)
 
 
 def _wait_for_memory_to_settle() -> None:
@@ -208,3 +214,55 @@ def _wait_for_memory_to_settle() -> None:
         return samples[-1] - samples[-2] < _SETTLED_MIB
 
     processes.wait_until(settled, 30, interval_s=0.1)
+
+
+SUPERVISOR = "orchestrator.serving.supervisor"
+NOT_STARTED = ProcessId(0, "")
+
+
+def label_of(server: Server) -> str:
+    """The argument by which its supervisor is recognised."""
+    return encode(server).decode()
+
+
+def running_servers() -> list[Server]:
+    found = []
+    for supervisor, arguments in processes.running_with("-m", SUPERVISOR).items():
+        with suppress(BadInput, psutil.Error, OSError):  # it has just ended
+            if arguments:
+                found.append(replace(decode(arguments[0], Server, "a label"), supervisor=supervisor))
+            else:
+                found.append(_unlabelled(supervisor))
+    return found
+
+
+def _unlabelled(supervisor: ProcessId) -> Server:
+    """A server of the first release. Its supervisor has its log open, in the folder that holds its records."""
+    paths = [Path(file.path) for file in psutil.Process(supervisor.pid).open_files()]
+    folders = [folder for path in paths if path == (folder := EntryFolder(path.parent)).supervisor_log]
+    for folder in folders:
+        for server in _recorded_in(folder.run.state):
+            if server.supervisor == supervisor:
+                return server
+        if launch := read_if_sound(folder.launch, Launch):
+            knobs = launch.knobs
+            return Server(name=launch.name, host=knobs.host, port=knobs.port, path=folder.path, supervisor=supervisor)
+    nowhere = Path(f"pid-{supervisor.pid}")
+    return Server(name=nowhere.name, host="127.0.0.1", port=0, path=nowhere, supervisor=supervisor)
+
+
+def _recorded_in(state: StateFolder) -> Iterator[Server]:
+    with suppress(OSError):
+        yield from filter(None, (read_if_sound(path, Server) for path in state.servers()))
+
+
+def recorded_servers(here: StateFolder) -> list[Server]:
+    """The last server of each name in each project, this one's first. Most have ended."""
+    folders = dict.fromkeys(state.path for state in (here, *seen.states()))
+    return [server for path in folders for server in _recorded_in(StateFolder(path))]
+
+
+def all_servers(here: StateFolder) -> list[Server]:
+    """The servers that run, and the ones that have ended but that `stop` has not yet cleared."""
+    uncleared = [server for server in recorded_servers(here) if not server.dismissed]
+    return list({server.supervisor: server for server in (*uncleared, *running_servers())}.values())

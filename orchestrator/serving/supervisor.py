@@ -1,31 +1,135 @@
-"""The parent of one engine. It watches memory and its owner, stops the whole tree, and records why.
+"""What passes between a command and its supervisor. Kept apart so that the supervisor imports little.
+
+Keep an engine's log within bounds, and follow it.
+
+The engine appends to the file itself, so that nothing of ours can hold it up. Its first lines, which are the load's,
+always stay. When it passes the limit, the rest moves to a second file in place of what was there.
+
+The parent of one engine. It watches memory and its owner, stops the whole tree, and records why.
 
 It is a process of its own so that it outlives `serve`, and so that it is still there when its owner is killed.
 Its one argument is a label for `discovery`; the job comes on its standard input.
 """
 
+import codecs
 import os
 import queue
+import shutil
 import signal
 import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 import msgspec
+from msgspec import Struct
 
-from orchestrator.host import ports, processes, shared_memory, tools
+from orchestrator.host import memory, ports, processes
 from orchestrator.host.containers import Container
 from orchestrator.host.memory import host_pool
-from orchestrator.host.parenting import adopt_descendants, dying_with_us
-from orchestrator.host.processes import ProcessId
-from orchestrator.runs.folders import EntryFolder
+from orchestrator.host.processes import ProcessId, adopt_descendants, dying_with_us
+from orchestrator.runs.folders import EntryFolder, older_part
 from orchestrator.runs.records import write_record
-from orchestrator.serving.job import DETACH, KEEPER, READY, Ending, Job, ProcessRecord
-from orchestrator.serving.log_files import keep_bounded
-from orchestrator.units import format_mib
+from orchestrator.units import MIB, format_mib
+
+KEEPER = "orchestrator.serving.keeper"
+# Lines on the supervisor's standard input, after the job. If that closes before DETACH, the owner has died.
+READY, DETACH = b"ready\n", b"detach\n"
+
+
+class Job(Struct, frozen=True, kw_only=True):
+    """What a supervisor is to run. It is sent through a pipe and never stored, since `env` may hold a key."""
+
+    folder: str
+    cwd: str
+    argv: list[str]
+    env: dict[str, str]
+    floor_mib: float
+    address: tuple[str, int]
+    remote_ranks: list[tuple[str, list[str]]] = []
+    runtime: str | None = None  # if `argv` runs a container
+
+
+Reason = Literal["stopped", "owner_gone", "memory_guard", "oom_killed", "rank_died", "exited", "supervisor_died"]
+
+
+class Ending(Struct, frozen=True):
+    reason: Reason
+    detail: str
+    exit_code: int | None = None
+    rank: int = 0
+
+    @property
+    def was_wanted(self) -> bool:
+        """True if someone stopped it, and false if it failed."""
+        return self.reason in ("stopped", "owner_gone")
+
+
+class ProcessRecord(Struct, kw_only=True):
+    """What a supervisor has seen. Another command can clean up from it if the supervisor is killed."""
+
+    engine: ProcessId | None = None  # for a container, its client
+    members: list[ProcessId] = []
+    shared_memory: list[int] = []
+    container: Container | None = None
+    first_inside: ProcessId | None = None
+    cleanup_argv: list[str] = []  # how the first release removed its container
+    ending: Ending | None = None
+
+
+KEPT_BYTES = 4 * MIB
+LIMIT_BYTES = 16 * MIB
+_LOG_FILES_POLL_S = 0.1
+
+
+def keep_bounded(log: Path) -> None:
+    with suppress(OSError):  # it has been deleted
+        if log.stat().st_size <= LIMIT_BYTES:
+            return
+        draft = log.with_name(f".{log.name}.tmp")
+        with log.open("r+b", buffering=0) as file:
+            file.seek(KEPT_BYTES)
+            with suppress(OSError), draft.open("wb", buffering=0) as older:  # on a full disk they are lost
+                shutil.copyfileobj(file, older)
+            file.truncate(KEPT_BYTES)
+        with log.open("ab") as file:
+            file.write(f"\n[the lines that followed are in {older_part(log).name}]\n".encode())
+        draft.replace(older_part(log))
+
+
+def _moved_at(log: Path) -> int | None:
+    with suppress(OSError):
+        return older_part(log).stat().st_mtime_ns
+    return None
+
+
+def _follow_bytes(log: Path, has_ended: Callable[[], bool]) -> Iterator[bytes]:
+    with log.open("rb", buffering=0) as file:
+        moved_at = _moved_at(log)
+        while True:
+            is_last_look = has_ended()
+            if moved_at != _moved_at(log):  # what we had not yet read has gone to the other file
+                moved_at = _moved_at(log)
+                yield file.read(max(KEPT_BYTES - file.tell(), 0))
+                with suppress(OSError):
+                    yield older_part(log).read_bytes()[file.tell() - KEPT_BYTES :]
+                file.seek(KEPT_BYTES)
+            if data := file.read(MIB):
+                yield data
+            elif is_last_look:
+                return
+            else:
+                time.sleep(_LOG_FILES_POLL_S)
+
+
+def follow_log(log: Path, has_ended: Callable[[], bool]) -> Iterator[str]:
+    """Its text from the start, and then as it is written."""
+    return codecs.iterdecode(_follow_bytes(log, has_ended), "utf-8", errors="replace")
+
 
 _POLL_S = 0.2
 _KNOCK_S = 2
@@ -47,7 +151,7 @@ class Supervisor:
         self.ready = False
         self.next_census = 0.0
         self.me = processes.this_process()
-        self.others_shared_memory = set(shared_memory.existing())
+        self.others_shared_memory = set(memory.existing_shared_memory())
         self.oom_kills_before = processes.oom_kill_count()
 
     def run(self) -> None:
@@ -65,7 +169,7 @@ class Supervisor:
         container, own_argv = self.record.container, self.job.argv
         if container:
             # We adopt nothing here: podman leaves helpers behind that other containers share.
-            keeper_argv = tools.python_module(KEEPER, container.runtime)
+            keeper_argv = processes.python_module(KEEPER, container.runtime)
             self.keeper = subprocess.Popen(keeper_argv, stdin=subprocess.PIPE, **processes.detached())
             own_argv = container.claim(own_argv)
             self._save()
@@ -117,7 +221,7 @@ class Supervisor:
     def _why_it_exited(self, rank: int, code: int) -> Ending:
         if rank:
             node = self.job.remote_ranks[rank - 1][0]
-            if code == tools.SSH_FAILED:
+            if code == processes.SSH_FAILED:
                 return Ending("rank_died", f"the link to {node} (rank {rank}) dropped", code, rank)
             return Ending("rank_died", f"rank {rank} on {node} died", code, rank)
         killed = _KILLED_INSIDE if self.job.runtime else -9
@@ -169,7 +273,7 @@ class Supervisor:
     def _take_census(self) -> list[ProcessId]:
         """Records the processes and the shared memory that they have mapped, and returns the processes."""
         members = sorted(self._members(), key=lambda member: member.pid)
-        mapped = shared_memory.mapped_by(member.pid for member in members) - self.others_shared_memory
+        mapped = memory.shared_memory_of(member.pid for member in members) - self.others_shared_memory
         inodes = sorted(mapped | set(self.record.shared_memory))
         if (members, inodes) != (self.record.members, self.record.shared_memory):
             self.record.members, self.record.shared_memory = members, inodes
@@ -193,7 +297,7 @@ class Supervisor:
         processes.end_all(lambda: [member for member in self._take_census() if member.pid not in links], grace_s)
         processes.wait_until(lambda: not self._members(), _REMOTE_EXIT_S)
         processes.end_all(self._members, grace_s=0)
-        shared_memory.remove_abandoned(set(self.record.shared_memory))
+        memory.remove_abandoned_shared_memory(set(self.record.shared_memory))
         self.record.ending = ending
         self._save()
 

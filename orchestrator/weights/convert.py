@@ -8,11 +8,10 @@ from msgspec.structs import replace
 from orchestrator import settings
 from orchestrator.causes import Cause
 from orchestrator.errors import BadInput, Failure
-from orchestrator.host import tools
+from orchestrator.host import processes
 from orchestrator.progress import Progress
-from orchestrator.runs.locks import locked
-from orchestrator.runs.records import fingerprint
-from orchestrator.weights import receipts
+from orchestrator.runs.records import fingerprint, locked
+from orchestrator.weights import bookkeeping
 from orchestrator.weights.files import WeightFile, Weights
 from orchestrator.weights.gguf_header import Header, Tensor
 from orchestrator.weights.read import read_json
@@ -92,12 +91,12 @@ def convert(source: Weights, progress: Progress) -> Weights:
         if not target.exists():
             progress.working(f"converting {source.label} to GGUF")
             # In a process of its own, so that numpy and the tensors are gone before the server needs the memory.
-            argv = tools.python_module("orchestrator.weights.gguf_writer", source.folder, target)
-            output = tools.capture(argv, timeout_s=6 * 3600)
+            argv = processes.python_module("orchestrator.weights.gguf_writer", source.folder, target)
+            output = processes.capture(argv, timeout_s=6 * 3600)
             if output.exit_code:
                 error = BadInput if output.exit_code == BadInput.exit_code else Failure
                 raise error(
                     Cause.NOT_CONVERTIBLE, f"{source.label} was not converted.", USE_A_GGUF, said=output.last_line
                 )
-            receipts.write(target, source.repo)
+            bookkeeping.write_receipt(target, source.repo)
     return converted(source) or source

@@ -12,12 +12,20 @@ from msgspec.structs import replace
 from orchestrator import settings
 from orchestrator.causes import Cause
 from orchestrator.errors import BadInput, Failure
-from orchestrator.registry.coerce import local_path
+from orchestrator.registry.source import local_path
 from orchestrator.runs.records import fingerprint
-from orchestrator.weights import listings, other_caches, store
-from orchestrator.weights.choose import choose_gguf, choose_safetensors, gguf_models, projector_among, shard_names
-from orchestrator.weights.files import Format, WeightFile, Weights
-from orchestrator.weights.listings import Listing
+from orchestrator.weights import caches, store
+from orchestrator.weights.caches import Listing
+from orchestrator.weights.files import (
+    Format,
+    WeightFile,
+    Weights,
+    choose_gguf,
+    choose_safetensors,
+    gguf_models,
+    projector_among,
+    shard_names,
+)
 
 
 class Wanted(Struct, frozen=True):
@@ -66,17 +74,17 @@ def locate(wanted: Wanted, ask_hub: AskHub = AskHub.IF_NEEDED) -> Weights:
         raise BadInput(Cause.MISSING_FILE, f"There is no file {wanted.file}.", hint)
     repo = wanted.repo
     if ask_hub is AskHub.ALWAYS:
-        return from_listing(wanted, listings.from_hub(repo, wanted.revision))
-    held = listings.held_commit(wanted.choice)
+        return from_listing(wanted, caches.listing_from_hub(repo, wanted.revision))
+    held = caches.held_commit(wanted.choice)
     revision = held or wanted.revision
-    known = list(filter(None, (listings.recorded(repo, revision), listings.last_seen(repo, revision))))
+    known = list(filter(None, (caches.recorded_listings(repo, revision), caches.last_listing(repo, revision))))
     for weights in _choices(wanted, known):
         if held or not weights.missing:
             return weights
     try:
         if ask_hub is AskHub.NEVER:
             raise Failure(Cause.HUB_UNREACHABLE, f"{repo} has not been downloaded.", "Pull it.")
-        return from_listing(wanted, listings.from_hub(repo, revision))
+        return from_listing(wanted, caches.listing_from_hub(repo, revision))
     except Failure:
         # A model that is only listed comes last: it can still be sized, from the headers that were kept.
         for weights in (*_in_other_caches(wanted, revision), *_choices(wanted, reversed(known))):
@@ -86,7 +94,7 @@ def locate(wanted: Wanted, ask_hub: AskHub = AskHub.IF_NEEDED) -> Weights:
 
 def projector_of(model: Weights) -> str | None:
     """The `file` of the projector in a model's repository, or else in its folder."""
-    if listed := model.repo and listings.recorded(model.repo, model.revision):
+    if listed := model.repo and caches.recorded_listings(model.repo, model.revision):
         return projector_among([file.name for file in listed.files], model.files[0].name)
     name = projector_among([path.name for path in model.folder.glob("*")], model.files[0].name)
     return name and str(model.folder / name)
@@ -95,9 +103,9 @@ def projector_of(model: Weights) -> str | None:
 def newest_listing(wanted: Wanted) -> Listing:
     repo, revision = str(wanted.repo), wanted.revision
     try:
-        return listings.from_hub(repo, revision)
+        return caches.listing_from_hub(repo, revision)
     except Failure:
-        if known := listings.last_seen(repo, revision) or listings.recorded(repo, revision):
+        if known := caches.last_listing(repo, revision) or caches.recorded_listings(repo, revision):
             return known
         raise
 
@@ -110,14 +118,14 @@ def _choices(wanted: Wanted, known: Iterable[Listing]) -> Iterator[Weights]:
 
 def _in_other_caches(wanted: Wanted, revision: str | None) -> Iterator[Weights]:
     repo = str(wanted.repo)
-    for weights in _choices(wanted, other_caches.snapshots(repo, revision)):
+    for weights in _choices(wanted, caches.snapshots(repo, revision)):
         if weights.format == "gguf" or _is_whole_model([file.name for file in weights.files]):
             yield weights
-    flat = other_caches.flat_files(repo) if wanted.prefer_gguf and not revision else []
+    flat = caches.flat_files(repo) if wanted.prefer_gguf and not revision else []
     if wanted.file:
-        shards = tuple(f"_{other_caches.flat_name(name)}" for name in shard_names(wanted.file))
+        shards = tuple(f"_{caches.flat_name(name)}" for name in shard_names(wanted.file))
         flat = [path for path in flat if path.name.endswith(shards)]
-    by_name = {path.name.removeprefix(f"{other_caches.flat_name(repo)}_"): path for path in flat}
+    by_name = {path.name.removeprefix(f"{caches.flat_name(repo)}_"): path for path in flat}
     files = [WeightFile(name, path.stat().st_size) for name, path in by_name.items()]
     with suppress(BadInput):
         name = files[0].name if files and wanted.file else None
@@ -139,7 +147,7 @@ def from_listing(wanted: Wanted, listed: Listing) -> Weights:
         kind, files = "safetensors", choose_safetensors(repo, listed.files)
     own = Weights(kind, store.folder_of(repo, listed.commit), files, repo, listed.commit, listed.licence, wanted.choice)
     # A whole copy of this commit in another tool's cache is used where it lies.
-    elsewhere = [replace(own, folder=folder) for folder in other_caches.snapshot_folders(repo, listed.commit)]
+    elsewhere = [replace(own, folder=folder) for folder in caches.snapshot_folders(repo, listed.commit)]
     return next((copy for copy in (own, *elsewhere) if not copy.missing), own)
 
 

@@ -1,20 +1,26 @@
-"""Headers and configuration of a model, from disk or by range request, cached by revision."""
+"""Headers and configuration of a model, from disk or by range request, cached by revision.
+
+What a model is, in its own files' words.
+"""
 
 import json
+import math
 from collections.abc import Generator
 from contextlib import closing, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from msgspec import Struct
+
 from orchestrator import settings
 from orchestrator.causes import Cause
 from orchestrator.errors import BadInput
+from orchestrator.files import write_atomically
 from orchestrator.runs.records import fingerprint
-from orchestrator.textfile import write_atomically
 from orchestrator.units import MIB
 from orchestrator.weights import store
-from orchestrator.weights.files import WeightFile, Weights
+from orchestrator.weights.files import WeightFile, Weights, quant_of
 from orchestrator.weights.gguf_header import MAX_HEADER_BYTES, Header, read_header
 
 
@@ -93,3 +99,44 @@ def _chunks(weights: Weights, file: WeightFile) -> Generator[bytes]:
         from orchestrator.weights import hub
 
         yield from hub.read_start(weights, file)
+
+
+class Identity(Struct, frozen=True, kw_only=True):
+    checkpoint: str
+    size_bytes: int
+    architecture: str | None = None
+    quant: str | None = None
+    parameters: int | None = None
+    layers: int | None = None
+    experts: int | None = None
+    experts_used: int | None = None
+    native_ctx: int | None = None
+    licence: str | None = None
+
+
+def identify(weights: Weights) -> Identity:
+    if weights.format == "safetensors":
+        config = read_json(weights, "config.json")
+        text = config.get("text_config") or config
+        return Identity(
+            checkpoint=weights.label,
+            size_bytes=weights.size_bytes,
+            architecture=config.get("model_type"),
+            quant=(config.get("quantization_config") or {}).get("quant_method") or config.get("torch_dtype"),
+            layers=text.get("num_hidden_layers"),
+            native_ctx=text.get("max_position_embeddings"),
+            licence=weights.licence,
+        )
+    header = whole_header(weights)
+    return Identity(
+        checkpoint=weights.label,
+        size_bytes=weights.size_bytes,
+        architecture=header.architecture,
+        quant=quant_of(weights.files[0].name),
+        parameters=sum(math.prod(tensor.shape) for tensor in header.tensors),
+        layers=header.get("block_count"),
+        experts=header.get("expert_count"),
+        experts_used=header.get("expert_used_count"),
+        native_ctx=header.get("context_length"),
+        licence=header.metadata.get("general.license") or weights.licence,
+    )

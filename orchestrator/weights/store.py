@@ -15,14 +15,13 @@ from msgspec.structs import replace
 from orchestrator import settings
 from orchestrator.causes import Cause
 from orchestrator.errors import Failure
-from orchestrator.host.disk import free_bytes
+from orchestrator.host.system import free_bytes
 from orchestrator.progress import Progress
-from orchestrator.runs.locks import locked
-from orchestrator.runs.records import fingerprint
+from orchestrator.runs.records import fingerprint, locked
 from orchestrator.units import GIB, format_bytes
-from orchestrator.weights import listings, other_caches, receipts, verified
+from orchestrator.weights import bookkeeping, caches
+from orchestrator.weights.bookkeeping import PartialFile
 from orchestrator.weights.files import WeightFile, Weights, has_size
-from orchestrator.weights.partial import PartialFile
 
 _SPARE_DISK_BYTES = 1 * GIB
 _PARTIAL = ".partial"
@@ -64,7 +63,7 @@ def _in_each_repository(name: str) -> Iterator[tuple[str, Path]]:
 
 def _listed_places(file: WeightFile) -> list[Path]:
     """Where we would have put this file, under any commit, repository or name."""
-    recorded, places = listings.everything_recorded(), []
+    recorded, places = caches.everything_recorded(), []
     for _, folder in commit_folders():
         if file.sha256 and (listing := recorded.get(folder.name)):
             places += [folder / other.name for other in listing.files if other.sha256 == file.sha256]
@@ -73,7 +72,7 @@ def _listed_places(file: WeightFile) -> list[Path]:
 
 def _own_places(repo: str, file: WeightFile) -> list[Path]:
     """Also under commits whose listings are gone: the first release kept only the newest."""
-    recorded = listings.everything_recorded()
+    recorded = caches.everything_recorded()
     unlisted = [folder for other, folder in commit_folders() if other == repo and folder.name not in recorded]
     return _listed_places(file) + [folder / file.name for folder in unlisted]
 
@@ -81,13 +80,13 @@ def _own_places(repo: str, file: WeightFile) -> list[Path]:
 def same_file_elsewhere(file: WeightFile) -> Path | None:
     """A copy that we verified when it came, whose header therefore need not be fetched."""
     copies = (path for path in _listed_places(file) if has_size(path, file.size_bytes))
-    return next((path for path in copies if not verified.was_replaced(path)), None)
+    return next((path for path in copies if not bookkeeping.was_replaced(path)), None)
 
 
 def likely_copies(weights: Weights, file: WeightFile) -> list[Path]:
     if not (weights.repo and file.sha256):
         return []
-    places = _own_places(weights.repo, file) + other_caches.possible_copies(weights.repo, file)
+    places = _own_places(weights.repo, file) + caches.possible_copies(weights.repo, file)
     return [path for path in places if has_size(path, file.size_bytes)]
 
 
@@ -118,23 +117,23 @@ def fetch_missing(weights: Weights, progress: Progress) -> Weights:
                 from orchestrator.weights import hub
 
                 hub.fetch(weights, file, partial_path(weights, file), progress)
-                verified.remember(weights.folder / file.name, file.sha256)
-                receipts.write(weights.folder / file.name, weights.repo)
+                bookkeeping.remember_verified(weights.folder / file.name, file.sha256)
+                bookkeeping.write_receipt(weights.folder / file.name, weights.repo)
     for file, path in zip(weights.files, weights.paths, strict=True):
-        if verified.is_known(path, file.sha256):
-            receipts.write(path, weights.repo)
-    listings.hold(weights)
+        if bookkeeping.is_verified(path, file.sha256):
+            bookkeeping.write_receipt(path, weights.repo)
+    caches.hold_commit(weights)
     return weights
 
 
 def _first_wrong_file(weights: Weights, progress: Progress) -> Path | None:
     """Among those that are here and that we have not yet read, or that have been written to since."""
     for file, path in zip(weights.files, weights.paths, strict=True):
-        if file.sha256 and weights.has(file) and not verified.is_known(path, file.sha256):
+        if file.sha256 and weights.has(file) and not bookkeeping.is_verified(path, file.sha256):
             progress.working(f"verifying {file.name}")
-            if not verified.reads_as(path, file.sha256):
+            if not bookkeeping.reads_as(path, file.sha256):
                 return path
-            verified.remember(path, file.sha256)
+            bookkeeping.remember_verified(path, file.sha256)
     return None
 
 
@@ -143,9 +142,11 @@ def _adopt(weights: Weights, file: WeightFile, progress: Progress) -> None:
     # A name proves nothing: a user who deletes a damaged file must not get it back.
     for copy in {path.stat().st_ino: path for path in likely_copies(weights, file)}.values():
         progress.working(f"verifying {file.name}, which is already at {copy.parent}")
-        if verified.is_known(copy, file.sha256) or (os.access(copy, os.R_OK) and verified.reads_as(copy, file.sha256)):
+        if bookkeeping.is_verified(copy, file.sha256) or (
+            os.access(copy, os.R_OK) and bookkeeping.reads_as(copy, file.sha256)
+        ):
             _link(copy.resolve(), weights.folder / file.name)
-            verified.remember(weights.folder / file.name, file.sha256)
+            bookkeeping.remember_verified(weights.folder / file.name, file.sha256)
             PartialFile(partial_path(weights, file), file.size_bytes).discard()
             return
     for begun in map(released_partial, _own_places(str(weights.repo), file) if file.sha256 else []):

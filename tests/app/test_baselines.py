@@ -5,7 +5,7 @@ import json
 import pytest
 
 from orchestrator.errors import BadInput
-from orchestrator.measure.fidelity.baseline import read_baseline
+from orchestrator.measure.fidelity import read_baseline
 from tests.support import fake_engine
 from tests.support.project import BASELINE, detail, statuses
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 from msgspec import Struct
 
-from orchestrator.app import steps
-from orchestrator.app.steps.step import Step
-from orchestrator.engines.kinds import KINDS
+from orchestrator.app.run import steps
+from orchestrator.app.run.steps import Step
 from orchestrator.engines.llama_cpp.engine import LlamaCpp
+from orchestrator.engines.target import KINDS
 from orchestrator.measure.suites import SUITES
 from orchestrator.measure.suites.suite import Case, Document, Suite
 from orchestrator.reports.cards.material import Contribution, ResultRow

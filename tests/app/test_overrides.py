@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.engines.kinds import KINDS
+from orchestrator.engines.target import KINDS
 from orchestrator.host.processes import wait_until
 from orchestrator.registry.overrides import parse_overrides
 from tests.support import fake_engine

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.engines.pins import conda, store
-from orchestrator.runs.locks import locked
+from orchestrator.engines.pins import packages, store
+from orchestrator.runs.records import locked
 from orchestrator.weights.store import lock_file as weights_lock
 from tests.support import fake_engine
 from tests.support.models import dense_model, filled
@@ -145,7 +145,7 @@ def test_an_old_commit_goes_and_frees_nothing_if_the_new_one_has_its_file(projec
 def test_an_engine_goes_unless_a_registry_pins_it(project):
     fake_engine.install(project)
     project.engine("unused", conda="llama.cpp==1")
-    named, unnamed = (conda.recipe(f"llama.cpp=={version}").folder for version in (1, 2))
+    named, unnamed = (packages.conda_recipe(f"llama.cpp=={version}").folder for version in (1, 2))
     for folder in (named, unnamed):
         (folder / "bin").mkdir(parents=True)
         (folder / "bin/llama-server").write_text("built")

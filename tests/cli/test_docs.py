@@ -11,8 +11,8 @@ import sys
 import msgspec
 import pytest
 
-from orchestrator.measure.bench.rows import BenchRow
-from orchestrator.measure.probe.dimensions import DIMENSIONS
+from orchestrator.measure.bench_rows import BenchRow
+from orchestrator.measure.probe import DIMENSIONS
 from orchestrator.registry.schema import EngineSettings, GateSettings, ModelSettings
 from tests.engines.test_vllm_argv import QWEN3_8B
 from tests.support import fake_engine

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from orchestrator.weights.naming import hub_keys
+from orchestrator.weights.files import hub_keys
 from tests.engines.test_vllm_argv import QWEN3_8B
 from tests.support import fake_engine
 from tests.support.flags import meaning, shown

@@ -8,11 +8,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from orchestrator.configs import llama_swap_export as swap
+from orchestrator.app.entries import parse_config
+from orchestrator.configs import llama_swap
 from orchestrator.configs.drafts import Drafts
-from orchestrator.configs.formats import parse_config
-from orchestrator.configs.original import Original, entry_name
-from orchestrator.configs.words import of_a_shell
+from orchestrator.configs.original import Original, entry_name, shell_words
 from orchestrator.errors import BadInput
 from tests.configs.test_import import PRESET, SWAP
 from tests.support.project import load_registry
@@ -119,8 +118,10 @@ def test_any_command(project, start, words):
 def test_text_stays_text_on_its_way_through_llama_swap(words):
     argv = ["llama-server", *words, "--port", "0"]
     model = {"name": "m", "model_id": "m", "host": "::", "guard": None, "twin": None, "system_prompt": None}
-    table = swap.table_of(swap.Swappable(server=swap.Start(argv, {}), remarks=words, api_key_env=None, **model))
-    text = swap.file_text([], {"m": table}, 1)
+    table = llama_swap.table_of(
+        llama_swap.Swappable(server=llama_swap.Start(argv, {}), remarks=words, api_key_env=None, **model)
+    )
+    text = llama_swap.file_text([], {"m": table}, 1)
     assert parse_config(text, "").entries[0].words == argv
     assert str(yaml.safe_load(text)).count("${") == 2  # the port, in the command and in the proxy
 
@@ -128,4 +129,4 @@ def test_text_stays_text_on_its_way_through_llama_swap(words):
 @FUZZ
 @given(st.lists(st.text("ab $`;#'\"", max_size=5), min_size=1, max_size=4))
 def test_a_quoted_shell_command_is_its_words(words):
-    assert of_a_shell(shlex.join(words)) == words
+    assert shell_words(shlex.join(words)) == words

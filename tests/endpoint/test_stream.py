@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.endpoint import stream
-from orchestrator.endpoint.address import Endpoint
 from orchestrator.endpoint.client import Client
+from orchestrator.endpoint.reply import Endpoint
 from orchestrator.endpoint.stream import ReplyReader
 from tests.support.project import reference
 from tests.support.scripted import changing

@@ -9,10 +9,9 @@ from urllib.parse import parse_qs, urlparse
 
 import pytest
 
-from orchestrator.engines.launchers import container
-from orchestrator.engines.launchers.container import run_to_its_end
-from orchestrator.engines.launchers.container_devices import device_flags
-from orchestrator.engines.pins.container_args import flags_in
+from orchestrator.engines import launchers
+from orchestrator.engines.launchers import device_flags, run_to_its_end
+from orchestrator.engines.pins.image import flags_in
 from orchestrator.errors import Failure
 from orchestrator.host import containers
 from tests.support.http import Loopback
@@ -77,7 +76,7 @@ def devices(folder, *names):
 
 def test_dockers_client_reads_our_command_line_as_it_is_meant(entry, daemon, monkeypatch):
     dev = devices(entry.path, "nvidiactl", "infiniband/uverbs0")
-    monkeypatch.setattr(container, "device_flags", lambda *given, **more: device_flags(*given, **more, dev=dev))
+    monkeypatch.setattr(launchers, "device_flags", lambda *given, **more: device_flags(*given, **more, dev=dev))
     monkeypatch.setenv("MY_KEY", "s3cret")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
     (entry.path / "a,b:c.jinja").touch()

@@ -2,8 +2,8 @@
 
 import pytest
 
-from orchestrator.engines.kinds import read_log
 from orchestrator.engines.llama_cpp import log
+from orchestrator.engines.target import read_log
 from tests.support import fake_engine, nvml
 from tests.support.models import dense_model
 from tests.support.project import reference

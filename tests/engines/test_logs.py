@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.engines.kinds import read_log
 from orchestrator.engines.llama_cpp import log as llama_log
+from orchestrator.engines.target import read_log
 from orchestrator.engines.vllm import log as vllm_log
 from tests.support.project import reference
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.engines.pins import conda
+from orchestrator.engines.pins import packages
 from orchestrator.engines.pins.store import this_platform
 from tests.support.http import Files
 
@@ -141,8 +141,8 @@ def test_a_second_archive_is_unpacked_beside_the_server_whose_libraries_are_seal
 
 
 def test_the_cpu_build_on_apple_silicon_is_the_metal_one(monkeypatch):
-    monkeypatch.setattr(conda, "this_platform", lambda: "osx-arm64")
-    assert conda.recipe("llama.cpp ==9222 cpu*").key == ["conda", "llama.cpp ==9222 mps_*"]
+    monkeypatch.setattr(packages, "this_platform", lambda: "osx-arm64")
+    assert packages.conda_recipe("llama.cpp ==9222 cpu*").key == ["conda", "llama.cpp ==9222 mps_*"]
 
 
 def test_a_given_hash_must_match(project, release):

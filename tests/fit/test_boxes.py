@@ -6,7 +6,7 @@ import pytest
 
 from orchestrator.engines.sizing import Sizing
 from orchestrator.fit.verdict import judge
-from orchestrator.host import amd
+from orchestrator.host import box as amd
 from orchestrator.host.box import Box, has_gpu, this_box
 from orchestrator.host.memory import Gpu, Pool
 from orchestrator.units import GIB

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.engines.kinds import read_log
+from orchestrator.engines.target import read_log
 from tests.support.models import dense_model
 from tests.support.project import detail, statuses
 

@@ -3,10 +3,10 @@ import shutil
 
 import pytest
 
-from orchestrator.engines.llama_cpp import dry_run
+from orchestrator.engines.llama_cpp import sizing as dry_run
 from orchestrator.engines.logs import LogFacts
 from orchestrator.engines.sizing import Sizing
-from orchestrator.fit.audit import audit
+from orchestrator.fit.verdict import audit
 from orchestrator.weights.files import Bundle, WeightFile, Weights
 from tests.support.models import dense_model, write_sparse
 from tests.support.project import reference

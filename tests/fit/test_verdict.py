@@ -1,8 +1,7 @@
 import pytest
 
 from orchestrator.engines.sizing import Sizing
-from orchestrator.fit.planned import named_box
-from orchestrator.fit.sized import what_if
+from orchestrator.fit.sized import named_box, what_if
 from orchestrator.fit.verdict import judge
 from orchestrator.host.box import Box
 from orchestrator.host.memory import Pool

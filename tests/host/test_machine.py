@@ -6,7 +6,7 @@ import pytest
 
 from orchestrator.app.doctor import earlyoom
 from orchestrator.host import memory, processes, system
-from orchestrator.host.disk import drop_page_cache
+from orchestrator.host.system import drop_page_cache
 from orchestrator.units import GIB
 
 

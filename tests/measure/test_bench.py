@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from orchestrator.cli.main import run
-from orchestrator.measure.bench.grid import Cell
+from orchestrator.measure.grid import Cell
 from tests.support.scripted import changing, prompt_of, right_answer
 
 SMALL = ["--lengths", "512", "--streams", "1", "--repeats", "2", "--output-tokens", "8"]

@@ -2,8 +2,7 @@ import random
 
 import pytest
 
-from orchestrator.measure.tuning.contrast import contrast
-from orchestrator.measure.tuning.goals import Goal
+from orchestrator.measure.tuning import Goal, contrast
 
 
 def verdicts(gain, between_loads, between_rounds):

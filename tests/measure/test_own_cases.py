@@ -5,8 +5,7 @@ import msgspec
 import pytest
 
 from orchestrator.endpoint.reply import Reply, ToolCall
-from orchestrator.measure.suites.own.expect import Expect
-from orchestrator.measure.suites.own.file import read_cases
+from orchestrator.measure.suites.own_cases import Expect, read_cases
 from tests.support import fake_engine
 from tests.support.project import detail, statuses
 from tests.support.scripted import prompt_of, when

@@ -1,8 +1,7 @@
 import pytest
 
 from orchestrator.errors import BadInput
-from orchestrator.registry.edit import set_values
-from orchestrator.registry.tables import add_tables, with_twin
+from orchestrator.registry.edit import add_tables, set_values, with_twin
 from tests.support.project import load_registry
 
 TEXT = '# café\r\n[models.qwen3.5]\r\nfile = "x"\r\nctx_size = 4096  # small\r\nport = 8080\r\n'

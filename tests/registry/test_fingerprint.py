@@ -5,8 +5,8 @@ import pytest
 from msgspec.structs import asdict, replace
 
 from orchestrator.app.project import vocabulary
-from orchestrator.registry.fingerprint import configuration_of
 from orchestrator.registry.load import resolve
+from orchestrator.registry.schema import configuration_of
 from orchestrator.registry.source import Source
 
 TEXT = """

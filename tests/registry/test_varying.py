@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.registry.varying import parse_variants
+from orchestrator.registry.overrides import parse_variants
 
 
 @pytest.mark.parametrize(

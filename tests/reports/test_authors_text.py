@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.errors import BadInput, Failure
+from orchestrator.files import TextFile
 from orchestrator.reports.cards import regions
 from orchestrator.reports.cards.card import blank_card, read_card, regenerate
 from orchestrator.reports.cards.material import CardEntry, CardRun, Contribution, History, ResultRow
-from orchestrator.textfile import TextFile
 from tests.support import fake_engine
 
 OPEN, CLOSE = "<!-- orchestrator:results -->", "<!-- /orchestrator:results -->"

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.app.steps import probe
+from orchestrator.app.run import steps
 from orchestrator.host.processes import wait_until
-from orchestrator.measure.probe.dimensions import ProbeResult, measured
+from orchestrator.measure.probe import ProbeResult, measured
 from orchestrator.reports import markdown
 from orchestrator.reports.cards import regions, tables
 from orchestrator.reports.cards.material import CardEntry, CardRun, History
@@ -172,7 +172,7 @@ def test_a_gate_that_stopped_early_says_so(passed):
 
 
 def test_a_probes_problem_is_called_one():
-    found = probe.STEP.describe(ProbeResult("m", [measured("tool_calls", "0 of 12 parsed", 12, problem=True)]))
+    found = steps.PROBE.describe(ProbeResult("m", [measured("tool_calls", "0 of 12 parsed", 12, problem=True)]))
     run = CardRun("20261201T000000Z-probe", "20261201T000000Z-probe", "", [CardEntry(name="m", contributions=[found])])
     assert "PROBLEM in tool_calls" in found.summary
     assert "| tool_calls | PROBLEM |" in tables.decoding(History([run], {}), "")

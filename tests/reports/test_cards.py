@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from orchestrator.errors import BadInput
 from orchestrator.reports import markdown
-from orchestrator.reports.cards import changelog, regions
-from orchestrator.reports.cards.quoting import ends_in_open_fence
+from orchestrator.reports.cards import regions
+from orchestrator.reports.cards.regions import ends_in_open_fence
 from tests.support import fake_engine
 from tests.support.project import ROOT
 
@@ -36,7 +36,7 @@ NEW = [("2026-12-01", "first"), ("2026-12-02", "second")]
     ],
 )
 def test_entries_follow_the_authors_heading_bullets_and_order(before, after):
-    assert changelog.add_entries(before, NEW, "\n") == after
+    assert regions.add_entries(before, NEW, "\n") == after
 
 
 LINES = st.sampled_from(["# Changelog", "Changelog", "- 2026-01-01 — a", "* 2026-03-01: b", "```", "", "## x", "---"])
@@ -46,9 +46,9 @@ LINES = st.sampled_from(["# Changelog", "Changelog", "- 2026-01-01 — a", "* 20
 def test_an_entry_is_one_insertion_whatever_the_card_holds(lines, newline):
     before = newline.join(lines)
     assume(not ends_in_open_fence(before))  # such a card is refused
-    after = changelog.add_entries(before, [("2026-12-25", "Run 20261225T000000Z-smoke.")], newline)
+    after = regions.add_entries(before, [("2026-12-25", "Run 20261225T000000Z-smoke.")], newline)
     assert any(after.startswith(before[:at]) and after.endswith(before[at:]) for at in range(len(before) + 1))
-    assert "20261225T000000Z-smoke" in changelog.cited_runs(after)
+    assert "20261225T000000Z-smoke" in regions.cited_runs(after)
 
 
 @given(st.lists(st.text() | st.sampled_from(["a|b", "\\", "<!-- /orchestrator:results -->", "x\n# y"]), min_size=1))

@@ -4,10 +4,9 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from orchestrator.measure.bench.rows import BenchRow
+from orchestrator.measure.bench_rows import BenchRow
 from orchestrator.measure.handover import GateSummary
-from orchestrator.reports.comparison.sides import Side
-from orchestrator.reports.comparison.verdict import compare
+from orchestrator.reports.comparison import Side, compare
 from orchestrator.runs.records import encode, write_rows
 from tests.support import fake_engine
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.reports.privacy import public
+from orchestrator.reports.document import public
 from tests.support import fake_engine
 
 HOSTILE = "<img src=x onerror=alert(1)> | *"

@@ -5,11 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.app.results import read_entries
-from orchestrator.app.run_record import Outcome, read_run
-from orchestrator.measure.bench.sweep import Measured
+from orchestrator.app.run.record import Outcome, read_entries, read_run
+from orchestrator.measure.bench import Measured
 from orchestrator.measure.handover import Handover
-from orchestrator.measure.suites.asking import Row
+from orchestrator.measure.suites.suite import Row
 from orchestrator.reports.cards import regions
 from orchestrator.runs import records
 from orchestrator.runs.folders import StateFolder

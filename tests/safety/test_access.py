@@ -13,7 +13,7 @@ from orchestrator.engines.flags import Flags
 from orchestrator.errors import Failure
 from orchestrator.runs.records import read_record
 from orchestrator.serving.launch import Launch
-from orchestrator.serving.waiting import require_key_is_checked
+from orchestrator.serving.load import require_key_is_checked
 from tests.support import fake_engine
 from tests.support.project import reference
 

@@ -7,8 +7,7 @@ from xml.etree import ElementTree
 import pytest
 
 from orchestrator.errors import BadInput
-from orchestrator.outputs import Output
-from orchestrator.textfile import write_atomically
+from orchestrator.files import Output, write_atomically
 from tests.support import fake_engine
 
 GRID = ["--lengths", "256", "--streams", "1", "--repeats", "1", "--output-tokens", "4"]

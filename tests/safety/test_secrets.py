@@ -146,7 +146,7 @@ def test_regenerating_a_card_removes_a_secret_that_we_wrote_there(project, monke
     fake_engine.install(project, "instant")
     with monkeypatch.context() as release:  # which wrote a pin as it was given
         pin = "archive ci:planted60@host/e.tar.gz?x=planted61 sha256:0123456789ab"
-        release.setattr("orchestrator.reports.cards.setups.short_pin", lambda _: pin)
+        release.setattr("orchestrator.reports.cards.tables.short_pin", lambda _: pin)
         release.setattr("orchestrator.reports.cards.regions.card_text_without_secrets", str)
         project.run("smoke", "fake")
     card = project.path / "cards/fake.md"

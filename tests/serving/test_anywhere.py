@@ -12,7 +12,7 @@ import pytest
 
 from orchestrator.host.processes import wait_until
 from orchestrator.runs import records
-from orchestrator.serving import health, log_files
+from orchestrator.serving import health, supervisor
 from tests.support import fake_engine
 from tests.support.project import COMMAND, Project
 
@@ -141,8 +141,8 @@ def test_a_log_stays_bounded_keeps_the_loads_lines_and_can_be_followed(project):
     (project.path / "log-lines").write_text(str(lines))
     for _ in range(2):
         httpx.post(f"{served['base_url']}/chat/completions", json={"messages": [{"role": "user", "content": "Hi"}]})
-        assert wait_until(lambda: log.stat().st_size < log_files.KEPT_BYTES + 100, 30)
-    assert sum(path.stat().st_size for path in log.parent.glob("server.log*")) < 2 * log_files.LIMIT_BYTES
+        assert wait_until(lambda: log.stat().st_size < supervisor.KEPT_BYTES + 100, 30)
+    assert sum(path.stat().st_size for path in log.parent.glob("server.log*")) < 2 * supervisor.LIMIT_BYTES
     assert project.json("log", "fake")["weights_mib"] == 77
     project.run("stop")
     assert following.wait(30) == 0

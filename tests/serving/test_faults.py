@@ -15,11 +15,10 @@ from orchestrator.host.box import Box
 from orchestrator.host.memory import Pool
 from orchestrator.host.processes import wait_until
 from orchestrator.runs.records import write_record
-from orchestrator.serving import headroom
-from orchestrator.serving.discovery import running_servers
-from orchestrator.serving.job import Ending, Job
-from orchestrator.serving.neighbours import beside_servers
-from orchestrator.serving.supervisor import Supervisor
+from orchestrator.serving import launch as headroom
+from orchestrator.serving.prepare import beside_servers
+from orchestrator.serving.server import running_servers
+from orchestrator.serving.supervisor import Ending, Job, Supervisor
 from tests.support import fake_engine
 from tests.support.project import ROOT, detail
 

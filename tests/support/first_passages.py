@@ -2,12 +2,11 @@
 
 from msgspec.structs import replace
 
-from orchestrator.endpoint.address import Endpoint
 from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.facts import read_facts
-from orchestrator.measure.fidelity.baseline import read_baseline, write_baseline
-from orchestrator.measure.fidelity.comparing import compare
-from orchestrator.measure.fidelity.script import Script
+from orchestrator.endpoint.reply import Endpoint
+from orchestrator.measure.fidelity import compare, read_baseline, write_baseline
+from orchestrator.measure.fidelity_script import Script
 from tests.support.project import BASELINE
 
 

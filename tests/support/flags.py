@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 
 from orchestrator.engines.flags import Flags
-from orchestrator.engines.kinds import KINDS
+from orchestrator.engines.target import KINDS
 
 # What every launch adds or fills in. None changes what is computed.
 _OURS = ("--alias", "--served-model-name", "--host", "--port", "-lv", "--fit", "--jinja", "--cors-origins")

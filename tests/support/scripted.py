@@ -8,8 +8,8 @@ import os
 import re
 import time
 
-from orchestrator.endpoint.address import Endpoint
-from orchestrator.measure.suites.extraction.builtin import COMPANIES
+from orchestrator.endpoint.reply import Endpoint
+from orchestrator.measure.suites.filings import COMPANIES
 from tests.support.http import Loopback
 
 _TRUTH = {

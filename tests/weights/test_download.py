@@ -12,9 +12,9 @@ import truststore
 from orchestrator.errors import Failure
 from orchestrator.progress import SILENT
 from orchestrator.units import MIB
-from orchestrator.weights import retries
-from orchestrator.weights.download import download
-from orchestrator.weights.partial import PartialFile
+from orchestrator.weights import hub as retries
+from orchestrator.weights.bookkeeping import PartialFile
+from orchestrator.weights.hub import download
 
 CONTENT = random.Random(0).randbytes(18 * MIB + 5)
 

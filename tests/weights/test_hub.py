@@ -4,8 +4,7 @@ from pathlib import Path
 import pytest
 
 from orchestrator.errors import BadInput
-from orchestrator.weights.choose import choose_gguf
-from orchestrator.weights.files import WeightFile
+from orchestrator.weights.files import WeightFile, choose_gguf
 from tests.support.models import dense_model, huge_model
 
 

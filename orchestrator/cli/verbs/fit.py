@@ -60,7 +60,7 @@ def fit(
         --kv-size 3GiB --compute-size 3GiB
     """
     from orchestrator.app import fit as fitting
-    from orchestrator.app import unregistered
+    from orchestrator.app import fit as unregistered
     from orchestrator.cli.views.fit import fit_json, show_fit
     from orchestrator.fit.sized import what_if
 

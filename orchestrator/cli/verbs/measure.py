@@ -163,13 +163,13 @@ def bench(
       orchestrator bench qwen3-8b --lengths 1K,8K --streams 1,4
       orchestrator bench --url http://127.0.0.1:8000/v1 --model qwen --gate
     """
-    from orchestrator.app import comparing, measuring
+    from orchestrator.app import measuring, past_runs
     from orchestrator.cli.requests import grid_from, remote_from, request_from, start_from
     from orchestrator.cli.views.results import respond_with, respond_with_placeholders
 
     grid = grid_from(preset, lengths, contents, streams, repeats=repeats, output_tokens=output_tokens, seed=seed)
     if dry_run:
-        rows = comparing.placeholder_rows(grid, name or model or "fixture", out)
+        rows = past_runs.placeholder_rows(grid, name or model or "fixture", out)
         return respond_with_placeholders(rows, out, as_json)
     remote = remote_from(name, url, model, api_key_env)
     remote = remote and remote.for_measuring(spend=spend, self_hosted=self_hosted, speculative=speculative)
@@ -193,10 +193,10 @@ def compare(
 
     A and B are runs, by id or directory; entries within them; or JSONL files.
     """
-    from orchestrator.app import comparing
+    from orchestrator.app import past_runs
     from orchestrator.cli.views.comparison import show_comparison
 
-    found = comparing.compare(o.find_project(registry), a, b, band / 100)
+    found = past_runs.compare(o.find_project(registry), a, b, band / 100)
     return respond(as_json, found, lambda: show_comparison(found), found.exit_code(check=check))
 
 
@@ -256,7 +256,7 @@ def run(
       orchestrator run qwen3-8b-nothink -- python my_eval.py
     """
     from orchestrator.app import measuring
-    from orchestrator.app.tool import Tool
+    from orchestrator.app.measuring import Tool
     from orchestrator.cli.requests import request_from, start_from
     from orchestrator.cli.views.results import respond_with
 

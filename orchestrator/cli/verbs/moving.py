@@ -23,10 +23,10 @@ def import_file(
 
     Nothing in the file is run, and no entry is overwritten.
     """
-    from orchestrator.app import importing
+    from orchestrator.app import entries
     from orchestrator.cli.views.moving import show_imported
 
-    done = importing.import_file(o.open_project(registry), file, prefix=prefix, engine=engine, dry_run=dry_run)
+    done = entries.import_file(o.open_project(registry), file, prefix=prefix, engine=engine, dry_run=dry_run)
     return respond(as_json, done, lambda: show_imported(done), int(not (done.imported or done.existing)))
 
 
@@ -49,7 +49,7 @@ def export(
       orchestrator export --to llama-swap --output swap.yaml
       orchestrator export --to preset qwen3-8b > models.ini
     """
-    from orchestrator.app.exporting import export as exporting
+    from orchestrator.app import export as exporting
     from orchestrator.cli.views.moving import show_export
 
     project = o.open_project(registry)

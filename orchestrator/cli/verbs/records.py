@@ -43,7 +43,7 @@ def prune(
     as_json: o.Json = False,
 ) -> int:
     """Show what takes the disk; with --yes, remove what nothing needs."""
-    from orchestrator.app.disk import prune as pruning
+    from orchestrator.app import prune as pruning
     from orchestrator.cli.views.records import show_pruned
 
     for path in forget or []:

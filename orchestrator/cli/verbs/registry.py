@@ -47,7 +47,7 @@ def list_models(registry: o.RegistryPath = None, as_json: o.Json = False) -> int
 
 def show(name: o.Name, assignments: o.Set = None, registry: o.RegistryPath = None, as_json: o.Json = False) -> int:
     """Print the exact command line that a model is launched with."""
-    from orchestrator.app.preview import preview
+    from orchestrator.app.overview import preview
     from orchestrator.cli.views.launch import preview_json, show_command
 
     found = preview(o.open_project(registry).target(name, o.overrides_from(assignments)))

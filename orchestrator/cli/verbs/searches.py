@@ -15,7 +15,7 @@ from orchestrator.cli.progress import reporting
 from orchestrator.errors import BadInput
 
 if TYPE_CHECKING:
-    from orchestrator.app.plan import Budget, Workload
+    from orchestrator.app.run.plan import Budget, Workload
 
 _Speed = Literal["request", "decode", "prefill", "throughput"]
 _Streams = Annotated[int | None, typer.Option(metavar="N", min=1, max=256, help="Requests in flight at once.")]
@@ -55,18 +55,18 @@ def trial(
       orchestrator trial qwen3-8b --vary quant=Q4_K_M,Q6_K --set gate.max_kl=0.05
       orchestrator trial qwen3-8b --auto --goal decode --budget 2h --detach
     """
-    from orchestrator.app import runs
-    from orchestrator.app.plan import Trial, Verb
-    from orchestrator.app.searching import forecast
-    from orchestrator.app.searching import trial as trying
+    from orchestrator.app.experiments import forecast
+    from orchestrator.app.experiments import trial as trying
+    from orchestrator.app.run import runner
+    from orchestrator.app.run.plan import Trial, Verb
     from orchestrator.cli.requests import request_from, start_from
     from orchestrator.cli.views import launch, searches
-    from orchestrator.registry.varying import parse_variants
+    from orchestrator.registry.overrides import parse_variants
 
     project = o.open_project(registry)
     if carry_on:
         sys.stdin.read()
-        run = runs.handed_over(project, carry_on)
+        run = runner.handed_over(project, carry_on)
     else:
         workload, wanted = _workload(goal, lengths, streams, repeats, output_tokens), None
         if not resume or vary or auto or budget or workload != type(workload)():
@@ -82,7 +82,7 @@ def trial(
         run = trying.open_trial(project, plan, resume=resume)
     with reporting() as progress:
         if detach:
-            return launch.respond_with_detached(runs.detach(project, run, progress), as_json)
+            return launch.respond_with_detached(runner.detach(project, run, progress), as_json)
         result = trying.trial(project, run, progress)
     return searches.respond_with_trial(result, run.folder, as_json)
 
@@ -118,17 +118,17 @@ def bisect(
       orchestrator bisect qwen3-8b --good b8646 --bad b9222
       orchestrator bisect qwen3-8b --good 82d6bb2 --bad master --slower 10
     """
-    from orchestrator.app import runs
-    from orchestrator.app.plan import Bisection, Verb
-    from orchestrator.app.searching import bisect as bisecting
-    from orchestrator.app.searching.running import open_search
+    from orchestrator.app.experiments import bisect as bisecting
+    from orchestrator.app.experiments.loads import open_search
+    from orchestrator.app.run import runner
+    from orchestrator.app.run.plan import Bisection, Verb
     from orchestrator.cli.requests import request_from, start_from
     from orchestrator.cli.views import launch, searches
 
     project = o.open_project(registry)
     if carry_on:
         sys.stdin.read()
-        run = runs.handed_over(project, carry_on)
+        run = runner.handed_over(project, carry_on)
     else:
         workload, wanted = _workload(goal, lengths, streams, repeats, output_tokens), None
         if workload != type(workload)() and not slower:
@@ -145,7 +145,7 @@ def bisect(
         run = open_search(project, request.plan(Verb.BISECT, bisect=wanted), resume=resume)
     with reporting() as progress:
         if detach:
-            return launch.respond_with_detached(runs.detach(project, run, progress), as_json)
+            return launch.respond_with_detached(runner.detach(project, run, progress), as_json)
         result = bisecting.bisect(project, run, progress)
     return searches.respond_with_bisection(result, run.folder, as_json)
 
@@ -162,8 +162,8 @@ def _require_one_way(name: str | None, varies: bool, auto: bool, budget: str | N
 def _workload(
     goal: str | None, lengths: str | None, streams: int | None, repeats: int | None, tokens: int | None
 ) -> "Workload":
-    from orchestrator.app.plan import Workload
-    from orchestrator.measure.tuning.goals import Goal
+    from orchestrator.app.run.plan import Workload
+    from orchestrator.measure.tuning import Goal
 
     depths = tuple(o.positive_count("--lengths", word) for word in o.words(lengths))
     given: dict[str, Any] = {"lengths": depths, "streams": streams, "repeats": repeats, "output_tokens": tokens}
@@ -171,7 +171,7 @@ def _workload(
 
 
 def _budget(text: str) -> "Budget":
-    from orchestrator.app.plan import Budget
+    from orchestrator.app.run.plan import Budget
     from orchestrator.units import parse_duration
 
     count = re.fullmatch(r"\s*(\d{1,6})\s*(?:loads?)?\s*", text.lower())
@@ -194,7 +194,7 @@ def _share(text: str) -> float:
 
 def _builds(among: list[str]) -> list[str]:
     """A file has one on each line, and # starts a comment."""
-    from orchestrator.textfile import read_text_file
+    from orchestrator.files import read_text_file
     from orchestrator.units import MIB
 
     builds = []

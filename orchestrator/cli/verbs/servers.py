@@ -10,7 +10,7 @@ from orchestrator.cli import options as o
 from orchestrator.cli.output import respond, say
 from orchestrator.cli.progress import reporting
 from orchestrator.errors import Failure
-from orchestrator.textfile import printable
+from orchestrator.files import printable
 
 
 def serve(
@@ -119,8 +119,7 @@ def unit(name: o.Name, assignments: o.Set = None, registry: o.RegistryPath = Non
     \b
       orchestrator unit qwen3-8b | sudo tee /etc/systemd/system/qwen3-8b.service
     """
-    from orchestrator.app.environment import left_behind_warnings
-    from orchestrator.app.unit import unit_text
+    from orchestrator.app.servers import left_behind_warnings, unit_text
 
     text = unit_text(o.open_project(registry), name, assignments or [])
     for warning in left_behind_warnings():

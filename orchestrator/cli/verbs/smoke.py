@@ -46,16 +46,16 @@ def smoke(
       orchestrator smoke deepseek-v4-flash --full --corpus edgar --detach
       orchestrator smoke --resume
     """
-    from orchestrator.app import smoke as smoking
+    from orchestrator.app import measuring
     from orchestrator.app.junit import junit_report
     from orchestrator.cli.requests import grid_from, request_from, start_from
     from orchestrator.cli.views import launch, results
-    from orchestrator.measure.bench.grid import PRESETS
+    from orchestrator.measure.grid import PRESETS
 
     if carry_on:
         sys.stdin.read()
         with junit_report(junit, "smoke") as report, reporting() as progress:
-            result = smoking.carry_on(o.open_project(registry), carry_on, progress)
+            result = measuring.carry_on(o.open_project(registry), carry_on, progress)
             report(result)
         return results.respond_with_smoke(result, as_json)
 
@@ -73,13 +73,13 @@ def smoke(
             grid = PRESETS["quick"]
         start = start_from(force, replace, health_timeout)
         request = request_from(names or [], None, assignments, start, flags, ignore_gate)
-        plan = smoking.plan_smoke(project, request, full=full, grid=grid, resume=resume)
+        plan = measuring.plan_smoke(project, request, full=full, grid=grid, resume=resume)
         if dry_run:
-            return launch.respond_with_dry_run(smoking.dry_run(project, plan, resume=resume), as_json)
+            return launch.respond_with_dry_run(measuring.dry_run(project, plan, resume=resume), as_json)
         with reporting() as progress:
             if detach:
-                detached = smoking.detach(project, plan, progress, resume=resume, junit=junit)
+                detached = measuring.detach(project, plan, progress, resume=resume, junit=junit)
                 return launch.respond_with_detached(detached, as_json)
-            result = smoking.smoke(project, plan, progress, resume=resume)
+            result = measuring.smoke(project, plan, progress, resume=resume)
         report(result)
     return results.respond_with_smoke(result, as_json)

@@ -3,8 +3,7 @@
 from orchestrator.cli.output import Styled, say, table, verdict
 from orchestrator.measure.configuration import Differences
 from orchestrator.reports.cards.material import NOTHING
-from orchestrator.reports.comparison.speeds import Pair
-from orchestrator.reports.comparison.verdict import Comparison
+from orchestrator.reports.comparison import Comparison, Pair
 
 _SPEEDS = {
     "decode": "decode tok/s",

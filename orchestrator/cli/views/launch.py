@@ -4,15 +4,15 @@ import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from orchestrator.app.preview import Preview
+from orchestrator.app.overview import Preview
 from orchestrator.cli.output import Styled, respond, say, table, verdict
-from orchestrator.engines.kinds import KINDS
 from orchestrator.engines.logs import LogFacts
+from orchestrator.engines.target import KINDS
 from orchestrator.units import figure, format_bytes, format_mib
 
 if TYPE_CHECKING:
-    from orchestrator.app.runs import Detached
-    from orchestrator.app.smoke import DryRun
+    from orchestrator.app.measuring import DryRun
+    from orchestrator.app.run.runner import Detached
 
 _SIZE_LABELS = {"weights": "weights", "kv": "KV cache", "state": "recurrent state", "compute": "compute"}
 

@@ -9,9 +9,8 @@ from orchestrator.runs.records import to_plain
 from orchestrator.units import format_bytes
 
 if TYPE_CHECKING:
-    from orchestrator.app.entries import FoundModels
-    from orchestrator.app.exporting.chosen import Export
-    from orchestrator.app.importing import Imported
+    from orchestrator.app.entries import FoundModels, Imported
+    from orchestrator.app.export import Export
 
 
 def found_json(models: "FoundModels") -> object:

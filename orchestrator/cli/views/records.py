@@ -5,12 +5,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from orchestrator.app.disk.prune import Pruned, Usage
 from orchestrator.app.past_runs import PastEntry, PastRun
-from orchestrator.app.results import RunResult
+from orchestrator.app.prune import Pruned, Usage
+from orchestrator.app.run.record import RunResult
 from orchestrator.cli.output import Styled, say, show_error, show_overrides, table
 from orchestrator.cli.views.results import show_gate, show_steps
-from orchestrator.reports.cards.setups import flags_of, short_pin
+from orchestrator.reports.cards.tables import flags_of, short_pin
 from orchestrator.runs.records import to_plain
 from orchestrator.units import counted, format_bytes, listed
 

@@ -7,20 +7,19 @@ from typing import Any
 
 import typer
 
-from orchestrator.app.plan import Verb
-from orchestrator.app.results import EntryResult, RunResult
-from orchestrator.app.steps import STEPS, products
-from orchestrator.app.steps.baseline import BaselineResult
+from orchestrator.app.run.plan import Verb
+from orchestrator.app.run.record import EntryResult, RunResult
+from orchestrator.app.run.steps import STEPS, BaselineResult, products
 from orchestrator.cli.output import Styled, respond, say, show_error, show_overrides, table, verdict, with_fix
 from orchestrator.cli.views import searches
 from orchestrator.errors import Refused
-from orchestrator.measure.bench.rows import BenchRow
-from orchestrator.measure.bench.sweep import BenchResult
-from orchestrator.measure.fidelity.result import FAILS_AT, WARNS_AT
+from orchestrator.measure.bench import BenchResult
+from orchestrator.measure.bench_rows import BenchRow
+from orchestrator.measure.fidelity import FAILS_AT, WARNS_AT
 from orchestrator.measure.gate.result import Check, GateResult
-from orchestrator.measure.probe.dimensions import ProbeResult
-from orchestrator.measure.suites.evaluation import EvalResult
-from orchestrator.measure.suites.own.suite import OwnCases
+from orchestrator.measure.probe import ProbeResult
+from orchestrator.measure.suites.own_cases import OwnCases
+from orchestrator.measure.suites.suite import EvalResult
 from orchestrator.reports import bench_report
 from orchestrator.reports.cards.material import NOTHING
 from orchestrator.runs.folders import EntryFolder

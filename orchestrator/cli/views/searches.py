@@ -1,9 +1,9 @@
 """Trials and bisections."""
 
-from orchestrator.app.searching.forecast import Forecast
+from orchestrator.app.experiments.forecast import Forecast
 from orchestrator.cli.output import Styled, respond, say, table, verdict
-from orchestrator.measure.tuning.results import BisectResult, TrialResult, label_of
-from orchestrator.reports import bisect_report, trial_report
+from orchestrator.measure.tuning import BisectResult, TrialResult, label_of
+from orchestrator.reports import experiment_report
 from orchestrator.reports.document import Table
 from orchestrator.runs.folders import EntryFolder, RunFolder
 from orchestrator.runs.records import to_plain
@@ -37,12 +37,12 @@ def _show_table(found: Table) -> None:
 
 
 def show_trial(_: str, trial: TrialResult, folder: EntryFolder) -> None:
-    _show_table(trial_report.table(trial))
+    _show_table(experiment_report.trial_table(trial))
     if trial.control:
-        say((trial_report.legend(trial), "dim"))
-    for line in ["", *trial_report.findings(trial)]:
+        say((experiment_report.legend(trial), "dim"))
+    for line in ["", *experiment_report.findings(trial)]:
         say(line)
-    say((trial_report.headline(trial), "bold green" if trial.passed else "bold red"))
+    say((experiment_report.trial_headline(trial), "bold green" if trial.passed else "bold red"))
     if trial.applied:
         say("It passed the full gate, and is now in the registry and on the card.")
     elif trial.not_applied:
@@ -53,8 +53,8 @@ def show_trial(_: str, trial: TrialResult, folder: EntryFolder) -> None:
 
 
 def show_bisection(_: str, found: BisectResult, folder: EntryFolder) -> None:
-    _show_table(bisect_report.table(found))
-    say("\n", (bisect_report.headline(found), "bold"))
+    _show_table(experiment_report.bisect_table(found))
+    say("\n", (experiment_report.bisect_headline(found), "bold"))
     for line in [f"{found.first_bad}: {found.step_of(found.first_bad).reason}", *found.notes]:
         say(line)
     say((f"Each build was tested for {found.test}.\nReport: {folder.report_markdown}", "dim"))

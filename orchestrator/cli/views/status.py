@@ -2,7 +2,7 @@
 
 from msgspec import UNSET
 
-from orchestrator.app.plan import Verb
+from orchestrator.app.run.plan import Verb
 from orchestrator.app.status import RunStatus, ServerStatus, Status
 from orchestrator.cli.output import say, show_overrides, table, verdict
 from orchestrator.units import format_mib

@@ -1,5 +1,6 @@
 """A registry entry, spelled as one build of llama-server wants it."""
 
+from orchestrator.engines.base import Knobs, budget_in_force
 from orchestrator.engines.flags import (
     HUB_TOKEN,
     Flags,
@@ -10,8 +11,7 @@ from orchestrator.engines.flags import (
     user_flags,
     without_thinking,
 )
-from orchestrator.engines.knobs import Knobs, budget_in_force
-from orchestrator.engines.llama_cpp.build import Build
+from orchestrator.engines.llama_cpp.flag_table import Build
 from orchestrator.registry.schema import AUTO, NOTHINK, Model, Switch
 from orchestrator.weights.files import Bundle
 

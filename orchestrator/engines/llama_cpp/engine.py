@@ -1,43 +1,198 @@
-"""llama.cpp, as the rest of the package sees an engine."""
+"""What is worth trying on llama-server, with what most often pays first.
+
+A llama-server command line as registry keys: the reverse of `argv`.
+
+llama.cpp, as the rest of the package sees an engine.
+"""
 
 from pathlib import Path
 
+import psutil
 from msgspec.structs import replace
 
 from orchestrator.causes import Cause
-from orchestrator.engines.base import NO_CARDS, Engine
-from orchestrator.engines.chosen_cards import as_it_sees
-from orchestrator.engines.flags import Flags, hub_token_variable, paths_of, user_flags, wanted_draft, wanted_weights
-from orchestrator.engines.knobs import Knobs
-from orchestrator.engines.launchers.command import Invocation, Rank
-from orchestrator.engines.llama_cpp import (
-    adopt,
-    argv,
-    devices,
-    implied,
-    install,
-    log,
-    named_files,
-    preflight,
-    sizing,
-    tuning,
+from orchestrator.engines.base import NO_CARDS, SPEED, Engine, Knobs, Tunable, as_it_sees, cache_of, speculation
+from orchestrator.engines.command import Invocation, Rank
+from orchestrator.engines.flags import (
+    CommandLine,
+    Flags,
+    hub_token_variable,
+    paths_of,
+    unusable,
+    user_flags,
+    wanted_draft,
+    wanted_weights,
 )
-from orchestrator.engines.llama_cpp.placement import require_named_devices
+from orchestrator.engines.llama_cpp import argv, devices, implied, install, log, sizing
+from orchestrator.engines.llama_cpp.argv import (
+    LOCAL_PAGES,
+    ORIGINS,
+    PLAIN_FLAGS,
+    SAMPLING_FLAGS,
+    SPECULATION_TYPES,
+    switch,
+)
+from orchestrator.engines.llama_cpp.devices import require_named_devices
+from orchestrator.engines.llama_cpp.flag_table import words_of
+from orchestrator.engines.llama_cpp.implied import with_whole_paths
 from orchestrator.engines.logs import ON_THE_CPU, LogFacts
 from orchestrator.engines.pins import git
 from orchestrator.engines.pins.store import Installation
 from orchestrator.engines.sizing import Allowance, Sizing
-from orchestrator.engines.tuning import Tunable
 from orchestrator.errors import BadInput
 from orchestrator.host.box import Box
 from orchestrator.host.memory import HOST, Gpu
 from orchestrator.progress import Progress
+from orchestrator.registry.overrides import Overrides
 from orchestrator.registry.schema import AUTO
 from orchestrator.secrets import is_secret
 from orchestrator.weights.convert import convert, converted
-from orchestrator.weights.files import Bundle, Weights
+from orchestrator.weights.files import LATEST, Bundle, Weights, hub_keys
 from orchestrator.weights.locate import AskHub, Wanted, locate, projector_of
 from orchestrator.weights.store import fetch_missing
+
+_DEFAULT_UBATCH, _DEFAULT_BATCH = 512, 2048
+_LARGEST_UBATCH, _SMALLEST_UBATCH = 4096, 128
+
+
+def tunables(flags: Flags, sizing: Sizing, *, on_gpu: bool, methods: list[str], has_mtp: bool) -> list[Tunable]:
+    has_attention = argv.switch(flags.get("-fa")) != "off"
+    is_quantised = any("q" in kind for kind in argv.kv_types_of(flags))
+    attention: Overrides = {"flash_attn": "off" if has_attention else "on"}
+    if has_attention and is_quantised:  # a quantised V cache needs flash attention
+        attention |= cache_of("f16")
+    smaller_cache = [cache_of("q8_0")] if has_attention and not is_quantised else []
+    ubatch = flags.number("-ub") or _DEFAULT_UBATCH
+    on_cpu = _experts_on_the_cpu(flags, sizing) if on_gpu else 0
+    return [
+        Tunable("experts on the CPU", SPEED, [{"n_cpu_moe": count} for count in _fewer(on_cpu)]),
+        Tunable("cache types", SPEED, [cache_of("f16")] if is_quantised else smaller_cache),
+        Tunable("a smaller cache", ("memory",), smaller_cache),
+        Tunable("flash attention", SPEED if has_attention else (*SPEED, "memory"), [attention]),
+        speculation(argv.speculation_of(flags), methods, has_mtp),
+        Tunable("ubatch", ("prefill",), _ubatches(flags, ubatch, [ubatch * 4, ubatch // 2])),
+        Tunable("a smaller ubatch", ("memory",), _ubatches(flags, ubatch, [ubatch // 4])),
+        Tunable("threads", SPEED, _threads(flags) if not on_gpu or on_cpu or sizing.active_host_bytes else []),
+    ]
+
+
+def _experts_on_the_cpu(flags: Flags, sizing: Sizing) -> int:
+    if not sizing.has_experts or "-cmoe" in flags:  # that flag overrules any count
+        return 0
+    return min(flags.number("-ncmoe") or 0, sizing.layers or 0)
+
+
+def _fewer(layers: int) -> list[int]:
+    """The fewest first, since one that does not fit costs no load."""
+    return sorted({layers * eighths // 8 for eighths in range(8)} - {layers})
+
+
+def _ubatches(flags: Flags, now: int, wanted: list[int]) -> list[Overrides]:
+    batch = flags.number("-b") or _DEFAULT_BATCH
+    sizes = dict.fromkeys(min(max(size, _SMALLEST_UBATCH), _LARGEST_UBATCH) for size in wanted)
+    # The batch caps the ubatch.
+    return [{"ubatch_size": size} | ({"batch_size": size} if size > batch else {}) for size in sizes if size != now]
+
+
+def _threads(flags: Flags) -> list[Overrides]:
+    """Half of the cores can win, where some are slow or memory is the limit."""
+    cores = psutil.cpu_count(logical=False) or 1
+    now = max(flags.number("--threads") or 0, 0) or cores
+    counts = dict.fromkeys([cores, cores // 2, psutil.cpu_count() or cores])
+    return [{"threads": count} for count in counts if count not in (0, now)]
+
+
+# The engine reads other variables by itself. These would lose to the flags that we always pass.
+_AS_FLAGS = ("MODEL", "HF_REPO", "HF_FILE", "MODEL_URL", "HOST", "PORT", "ALIAS", "JINJA", "FIT")
+_TEXT_FLAGS = {"host": "--host", "port": "--port", "reasoning_budget": "--reasoning-budget"}
+_TEXT_FLAGS |= {"reasoning_format": "--reasoning-format"}
+_METHODS = {spec_type: method for method, spec_type in SPECULATION_TYPES.items()}
+
+
+def adopt(line: CommandLine) -> None:
+    if line.drop_if("--server", "--server") or line.drop_if("-s", "-s"):  # how the `full` image is told what to run
+        line.notes.append("the image's llama-server is started directly")
+    if line.flags.words and not line.flags.words[0].startswith("-"):
+        raise unusable(f"it runs {line.flags.words[0]}, which is not llama-server")
+    for variable in (f"LLAMA_ARG_{name}" for name in _AS_FLAGS):
+        if variable in line.env:
+            line.flags = line.flags.after(*words_of(variable, line.env.pop(variable)))
+    _weights(line)
+    _kind(line)
+    line.take("flash_attn", "-fa", lambda text: switch(text or "on"))  # once it took no value
+    for key, flag in (_TEXT_FLAGS | PLAIN_FLAGS).items():
+        line.take(key, flag)
+    line.take("reasoning", "--reasoning", switch)
+    line.take("rpc", "--rpc", lambda text: text.split(","))
+    for key, flag in SAMPLING_FLAGS.items():
+        line.take(f"sampling.{key}", flag)
+    for spelling, mmap in (("--mmap", True), ("--no-mmap", False)):
+        if line.drop_if("--load-mode", spelling):
+            line.set("mmap", mmap)
+    template = line.flags.get("--chat-template-file")
+    if template and (place := line.place_of(template)):
+        line.set("chat_template_file", place)
+        line.pop("--chat-template-file")
+    _speculation(line)
+    if "ctx_size" not in line.keys and "--fit" not in line.flags and "LLAMA_ARG_CTX_SIZE" not in line.env:
+        line.notes.append("it sets no context, and here nothing shrinks the model's own to fit: set ctx_size")
+    for flag, ours in {
+        "--jinja": "--jinja",
+        "--fit": "off",
+        "-lv": "4",
+        "--alias": line.name,
+        ORIGINS: LOCAL_PAGES,
+    }.items():
+        line.drop_if(flag, ours)
+    line.flags = with_whole_paths(line.flags, line.place_of)
+
+
+def _weights(line: CommandLine) -> None:
+    file, repo, url = line.pop("-m"), line.pop("--hf-repo"), line.pop("--model-url")
+    if "--mmproj-url" in line.flags:
+        raise unusable("its projector is a URL", "Download it, and give --mmproj.")
+    if repo:
+        line.keys |= hub_keys(repo)
+        if in_the_repo := line.pop("--hf-file"):
+            line.keys.pop("quant", None)
+            line.set("file", in_the_repo)
+        elif "file" not in line.keys:
+            line.keys.setdefault("quant", LATEST)
+        if not line.drop_if("--mmproj-auto", "--no-mmproj", "--no-mmproj-auto"):
+            line.set("mmproj", AUTO)
+    elif url:
+        line.keys |= hub_keys(url)
+    elif file:
+        line.set("file", line.path(file))
+    else:
+        raise unusable("it names no model with -m or -hf", "For a router, import its --models-preset file.")
+    if projector := line.pop("--mmproj"):
+        line.keys |= {"mmproj": line.path(projector), "kind": "multimodal"}
+
+
+def _kind(line: CommandLine) -> None:
+    if line.pop("--reranking") is not None:
+        line.set("kind", "rerank")
+    elif line.pop("--embeddings") is not None:
+        line.set("kind", "embedding")
+
+
+def _speculation(line: CommandLine) -> None:
+    """A type that has no method of ours stays in the flags, where its drafter is sized all the same."""
+    method = _METHODS.get(line.flags.get("--spec-type") or "")
+    file, repo = line.pop("-md"), line.pop("--hf-repo-draft")
+    if file and not repo and method in (None, "ngram"):
+        line.flags = line.flags.then("-md", line.path(file))
+        return
+    if repo or method:
+        line.set("speculative.method", method or "draft")
+    if draft := repo or (file and line.path(file)):
+        line.set("speculative.draft", draft)
+    if method:
+        line.pop("--spec-type")
+    if method not in (None, "ngram"):
+        line.take("speculative.tokens", "--spec-draft-n-max")
+
 
 _OTHER_MODEL_SOURCES = ("--hf-repo", "--model-url", "--mmproj-url", "--hf-repo-draft")
 _CACHES = (".cache/mesa_shader_cache", ".nv")
@@ -60,7 +215,7 @@ class LlamaCpp(Engine):
     no_sizes_hint = "Builds since May 2026 print sizes only with -lv 4."
 
     canonical = staticmethod(argv.canonical)
-    adopt = staticmethod(adopt.adopt)
+    adopt = staticmethod(adopt)
     read_log = staticmethod(log.read)
     recipe = staticmethod(install.recipe_of)
 
@@ -81,7 +236,7 @@ class LlamaCpp(Engine):
         return ("q8_0", "q4_0") if can_quantise else ()
 
     def tunables(self, bundle: Bundle, installation: Installation | None, sized: Sizing) -> list[Tunable]:
-        return tuning.tunables(
+        return tunables(
             self._flags_in_force(bundle, installation),
             sized,
             on_gpu=any(pool != HOST for pool in sized.places) or bool(installation and self.expects_gpu(installation)),
@@ -188,10 +343,10 @@ class LlamaCpp(Engine):
         return sorted(name for name in implied.REACH_FILES_OR_TOOLS if name in flags)
 
     def check_flags(self, installation: Installation) -> None:
-        preflight.check_flags(self.model, self._flags(None, installation), self.named_files(), installation)
+        install.check_flags(self.model, self._flags(None, installation), self.named_files(), installation)
 
     def check_peers(self, bundle: Bundle, installation: Installation, sizing: Sizing) -> None:
-        preflight.check_rpc_workers(self.model, self._flags())
+        install.check_rpc_workers(self.model, self._flags())
 
     def speculation_methods(self, installation: Installation) -> list[str] | None:
         return argv.supported_methods(install.build_of(installation))
@@ -201,11 +356,11 @@ class LlamaCpp(Engine):
         return git.tools_needed(spec.cmake_args) if spec.git and spec.commit and not installation else {}
 
     def named_files(self) -> list[Path]:
-        return named_files.all_named(self.model, self._flags().after(*implied.variable_words(self.model)))
+        return implied.all_named(self.model, self._flags().after(*implied.variable_words(self.model)))
 
     def from_anywhere(self, words: list[str]) -> list[str]:
         flags = Flags(words, argv.canonical, self.model.label)
-        return named_files.with_whole_paths(flags, lambda path: str(self.model.folder / path)).words
+        return implied.with_whole_paths(flags, lambda path: str(self.model.folder / path)).words
 
     def promised_context(self, knobs: Knobs, sizing: Sizing) -> int | None:
         promised = super().promised_context(knobs, sizing)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from orchestrator.engines.flags import Flags
 from orchestrator.engines.llama_cpp.argv import kv_types_of, slots_of, switch
-from orchestrator.engines.llama_cpp.placement import Placement
+from orchestrator.engines.llama_cpp.devices import Placement
 from orchestrator.engines.sizing import Places, Sizing, span_of, summed
 from orchestrator.host.memory import HOST, Pool
 from orchestrator.units import MIB, round_up

@@ -15,12 +15,11 @@ from msgspec.structs import force_setattr, replace
 from orchestrator import settings
 from orchestrator.causes import Cause
 from orchestrator.errors import BadInput, Failure
-from orchestrator.host import tools
-from orchestrator.host.images import Image
+from orchestrator.host import processes
+from orchestrator.host.containers import Image
 from orchestrator.progress import Progress
 from orchestrator.registry.schema import EngineSpec
-from orchestrator.runs.locks import locked
-from orchestrator.runs.records import fingerprint, read_if_sound, read_record, write_record
+from orchestrator.runs.records import fingerprint, locked, read_if_sound, read_record, write_record
 from orchestrator.secrets import with_bare_urls, without_secrets, words_without_secrets
 
 _ENGINE_FILE = re.compile(
@@ -87,7 +86,7 @@ class Install:
                 if percent := re.match(r"\[ *(\d+)%\]", line):
                     self.progress.working(label, int(percent[1]), 100)
 
-            exit_code = tools.stream(argv, on_line, env)
+            exit_code = processes.stream(argv, on_line, env)
         if exit_code:
             message = f'Engine "{self.spec.name}" ({self.spec.where}) failed while {step}.'
             raise Failure(Cause.INSTALL_FAILED, message, hint, said=first_error or last, log=self.log)

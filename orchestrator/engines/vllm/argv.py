@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from orchestrator.causes import Cause
+from orchestrator.engines.base import Knobs, budget_in_force
 from orchestrator.engines.flags import (
     HUB_TOKEN,
     Flags,
@@ -16,7 +17,6 @@ from orchestrator.engines.flags import (
     user_flags,
     without_thinking,
 )
-from orchestrator.engines.knobs import Knobs, budget_in_force
 from orchestrator.engines.sizing import Allowance
 from orchestrator.errors import BadInput
 from orchestrator.registry.schema import NOTHINK, VECTOR_KINDS, Model

@@ -1,10 +1,21 @@
-"""What each layer of a model keeps between tokens, on one tensor rank, as its config.json tells it."""
+"""What each layer of a model keeps between tokens, on one tensor rank, as its config.json tells it.
+
+A safetensors model as vLLM reads it: the configuration of its language model, and the bytes of its weights.
+
+vLLM's one pool of pages, which holds attention's keys and values and recurrent layers' states alike.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Struct
+
+from orchestrator.causes import Cause
+from orchestrator.errors import BadInput
+from orchestrator.units import round_up
+from orchestrator.weights.files import Weights
+from orchestrator.weights.read import read_json, require_whole_safetensors
 
 Config = dict[str, Any]
 
@@ -123,3 +134,112 @@ def _recurrent_shape(config: Config) -> tuple[int, int, int]:
         keys_in_turn = ("mamba_n_heads", "mamba_d_head", "mamba_d_state", "mamba_n_groups", "mamba_d_conv")
     heads, head_size, state_size, groups, kernel = (config[key] for key in keys_in_turn)
     return heads * head_size + 2 * groups * state_size, kernel, heads * head_size * state_size
+
+
+_NESTED = ("thinker_config", "text_config", "llm_config", "language_config")
+_OLD_NAMES = {
+    "num_hidden_layers": "n_layer",
+    "num_attention_heads": "n_head",
+    "hidden_size": "n_embd",
+    "max_position_embeddings": "n_positions",
+}
+
+
+def text_config(weights: Weights, overrides: dict[str, Any]) -> Config:
+    """With the keys of the whole model behind its own."""
+    config = read_json(weights, "config.json")
+    for key in _NESTED:
+        for inner in (config.get(key), overrides.get(key)):
+            if isinstance(inner, dict):
+                config = config | inner
+    config |= {key: value for key, value in overrides.items() if key not in _NESTED}
+    return {new: config[old] for new, old in _OLD_NAMES.items() if old in config} | config
+
+
+def has_an_encoder(config: Config) -> bool:
+    return any(config.get(key) for key in ("vision_config", "audio_config"))
+
+
+def weights_bytes(weights: Weights, value_bytes: int) -> float:
+    """Quantised weights stay as they are stored. `--dtype` may widen others."""
+    index = read_json(weights, "model.safetensors.index.json")
+    used = set((index.get("weight_map") or {}).values())
+    sizes = {file.name: file.size_bytes for file in weights.files if file.name.endswith(".safetensors")}
+    for name in sorted(used - sizes.keys()):
+        raise BadInput(Cause.MISSING_SHARD, f"{weights.label} lacks the shard {name}.", "Use a revision that has it.")
+    for name in sizes:
+        require_whole_safetensors(weights.folder / name)
+    config = text_config(weights, {})
+    stored_bytes = sum(size for name, size in sizes.items() if name in used or not used or "/" in name)
+    is_16_bit = (config.get("dtype") or config.get("torch_dtype")) in ("bfloat16", "float16")
+    return stored_bytes * value_bytes // 2 if is_16_bit and not config.get("quantization_config") else stored_bytes
+
+
+_NEARLY_EQUAL = 1.5  # kinds whose counts are closer than this share the larger count as their group's size
+
+
+class Share(Struct, frozen=True):
+    kv_bytes: float
+    state_bytes: float
+
+    @property
+    def total_bytes(self) -> float:
+        return self.kv_bytes + self.state_bytes
+
+
+class Paging(Struct, frozen=True, kw_only=True):
+    layers: Counter[Layer]
+    least_block_tokens: int
+    states: int  # pages that each request holds for a recurrent layer
+    context_ranks: int = 1  # which divide a context between them
+
+    @property
+    def block_tokens(self) -> int:
+        """A block grows until one layer's page would hold a recurrent state."""
+        state_bytes = max(layer.state_bytes for layer in self.layers)
+        needed = -(-state_bytes // self._widest_token_bytes) if self._widest_token_bytes else 0
+        return round_up(max(needed, 1), self.least_block_tokens)
+
+    @property
+    def spare_bytes(self) -> int:
+        """A page for every layer: vLLM keeps one block for itself, and another back end may round otherwise."""
+        return self._page_bytes * sum(self._padded_counts().values())
+
+    def request(self, ctx_size: int, in_flight_tokens: int) -> Share:
+        """What one request of this length holds. A window is freed only behind the batch that is being read."""
+        kv_bytes = state_bytes = 0
+        for layer, count in self._padded_counts().items():
+            if layer.state_bytes:
+                state_bytes += count * self.states * self._page_bytes
+            else:
+                kv_bytes += count * self._attention_bytes(layer, ctx_size, in_flight_tokens)
+        return Share(kv_bytes, state_bytes)
+
+    def _attention_bytes(self, layer: Layer, ctx_size: int, in_flight_tokens: int) -> int:
+        block, token_bytes = self.block_tokens, layer.token_bytes
+        if not self._is_uniform:  # all pages are one size, by a longer block or else by padding
+            times, left_over = divmod(self._widest_token_bytes, token_bytes)
+            block, token_bytes = (block, self._widest_token_bytes) if left_over else (block * times, token_bytes)
+        if layer.window:
+            return token_bytes * (round_up(min(layer.window - 1 + in_flight_tokens, ctx_size), block) + block)
+        return token_bytes * round_up(-(-ctx_size // self.context_ranks), block)
+
+    @property
+    def _is_uniform(self) -> bool:
+        return len({(layer.window, layer.state_bytes) for layer in self.layers}) == 1
+
+    @property
+    def _widest_token_bytes(self) -> int:
+        return max(layer.token_bytes for layer in self.layers)
+
+    @property
+    def _page_bytes(self) -> int:
+        return max(self.block_tokens * self._widest_token_bytes, *(layer.state_bytes for layer in self.layers))
+
+    def _padded_counts(self) -> dict[Layer, int]:
+        """Every group has the same number of layers, and a short one is padded."""
+        if self._is_uniform:
+            return self.layers
+        fewest, most = min(self.layers.values()), max(self.layers.values())
+        group_size = most if most < _NEARLY_EQUAL * fewest else fewest
+        return {layer: round_up(count, group_size) for layer, count in self.layers.items()}

@@ -1,14 +1,21 @@
-"""Checks on what the model said."""
+"""Checks on what the model said.
+
+Does the server read the whole of a long prompt? Any working model can find a code in it.
+
+The user's own cases, every one of which must be met.
+"""
 
 import re
 
-from orchestrator.endpoint.reply import ErrorKind, Reply
-from orchestrator.measure.gate.evidence import NOT_REACHED, NOTHING_ANSWERED, Evidence, Finding, Reading, pass_if
-from orchestrator.measure.gate.thinking import ran_out_of_budget
+from orchestrator.endpoint.reply import ErrorKind, Exchange, Reply
+from orchestrator.files import quoted
+from orchestrator.measure.gate.evidence import NOT_REACHED, NOTHING_ANSWERED, Asker, Evidence, Finding, Reading, pass_if
+from orchestrator.measure.gate.text import ran_out_of_budget
 from orchestrator.measure.statistics import wilson_interval
-from orchestrator.measure.suites.asking import Row
 from orchestrator.measure.suites.numbers import read_number
-from orchestrator.textfile import quoted
+from orchestrator.measure.suites.own_cases import OwnCases
+from orchestrator.measure.suites.recall import DEPTHS
+from orchestrator.measure.suites.suite import Miss, Row, ask
 
 
 def all_answered(evidence: Evidence) -> Finding:
@@ -129,3 +136,50 @@ def stream_agreement(evidence: Evidence) -> Finding:
 
 def _in_brief(reply: Reply) -> str:
     return f"{quoted(reply.content, 30)} {'with' if reply.reasoning else 'without'} reasoning"
+
+
+def recall(evidence: Evidence) -> Finding:
+    readings = evidence.readings
+    losses = [f"{reading.label} lost the {_listed(reading.lost_depths)}" for reading in readings if reading.lost_depths]
+    recalled = [reading.label for reading in readings if reading.was_recalled]
+    proof = f"the {_listed(list(DEPTHS))} of {_listed(recalled)}"
+    lost, allowed = sum(len(reading.lost_depths) for reading in readings), evidence.settings.max_lost_codes
+    detail = "; ".join(losses + [f"found {proof}"] * bool(recalled))
+    if lost > allowed:
+        fix = "Suspect RoPE or YaRN flags, a quantised KV cache, or a cut prompt. gate-replies.jsonl has the replies."
+        return Finding("fail", detail, fix)
+    if any(len(reading.found_at) < len(DEPTHS) for reading in readings):  # all_answered says why
+        return Finding("skipped", "the gate stopped before every code was asked for")
+    if lost:
+        return Finding("pass", f"{detail} (lost codes allowed: {allowed})")
+    return Finding("pass", f"found the codes at {proof}")
+
+
+def _listed(words: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+_FAILURES_SHOWN = 5
+
+
+def suite(asker: Asker) -> Finding:
+    evidence, met = asker.evidence, 0
+    if not evidence.settings.suites:
+        return Finding("skipped", "none is given", "Name a file with --suite or gate.suites.")
+    own = OwnCases(evidence.settings)
+    documents = own.documents(asker.client, evidence.facts.ctx_per_slot, asker.progress, for_gate=True)
+    for number, document in enumerate(documents):
+        (case,) = document.cases
+        asker.working(f"case {case.label}", number, len(documents))
+        row = ask(asker.client, document, case, evidence.settings, warm=False)
+        asker.keep(Exchange("suite", case.request, row.reply))
+        if row.score == "correct":
+            met += 1
+        else:
+            evidence.suite_failures.append(Miss.of(case, row))
+        if row.reply.server_is_gone:
+            break
+    lines = [f"{met} of {len(documents)} cases of {own.corpus} are met", *evidence.suite_failures[:_FAILURES_SHOWN]]
+    if len(evidence.suite_failures) > _FAILURES_SHOWN:
+        lines.append(f"and {len(evidence.suite_failures) - _FAILURES_SHOWN} more, in gate.json")
+    return Finding("fail" if evidence.suite_failures else "pass", "\n".join(map(str, lines)))

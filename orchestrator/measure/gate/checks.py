@@ -4,61 +4,46 @@ from collections.abc import Callable
 
 from orchestrator.causes import Cause
 from orchestrator.errors import BadInput, did_you_mean
-from orchestrator.measure.gate import (
-    answers,
-    cache,
-    conversation,
-    counters,
-    fidelity,
-    isolation,
-    own_cases,
-    recall,
-    server,
-    text,
-    thinking,
-    tools,
-)
-from orchestrator.measure.gate.asker import Asker
-from orchestrator.measure.gate.evidence import NOT_REACHED, Evidence, Finding
-from orchestrator.measure.gate.result import Check
-from orchestrator.measure.gate.scope import Scope
+from orchestrator.measure.gate import agent, answers, cache, isolation, serving, text
+from orchestrator.measure.gate.evidence import NOT_REACHED, Asker, Evidence, Finding
+from orchestrator.measure.gate.result import Check, Scope
 from orchestrator.registry.schema import GateSettings
 
 # These judge whatever has been gathered, and so can fail before any document is read.
 SHORT_CHECKS: tuple[Callable[[Evidence], Finding], ...] = (
     answers.all_answered,
-    server.model_identity,
-    server.context,
-    server.gpu_offload,
-    server.headroom,
-    thinking.chat_template,
-    thinking.thinking_switch,
-    thinking.reasoning,
+    serving.model_identity,
+    serving.context,
+    serving.gpu_offload,
+    serving.headroom,
+    text.chat_template,
+    text.thinking_switch,
+    text.reasoning,
     text.think_tags,
     text.degenerate_text,
     answers.stream_agreement,
     answers.dividend_echo,
-    counters.prompt_length,
+    cache.prompt_length,
 )
 # These ask questions of their own, in rounds from the cheapest. A failure ends the gate after its round.
 EXERCISES: tuple[tuple[Callable[[Asker], Finding], ...], ...] = (
-    (conversation.multi_turn, tools.tool_calls),
+    (agent.multi_turn, agent.tool_calls),
     (isolation.isolation,),
-    (fidelity.fidelity,),
-    (own_cases.suite,),
+    (serving.fidelity,),
+    (answers.suite,),
 )
 DOCUMENT_CHECKS: tuple[Callable[[Evidence], Finding], ...] = (
-    server.decode_speed,
-    thinking.reasoning_budget,
-    thinking.empty_at_budget,
+    serving.decode_speed,
+    text.reasoning_budget,
+    text.empty_at_budget,
     answers.empty_answers,
     answers.truncation,
     cache.cold_rows,
     cache.prompt_cache,
-    recall.recall,
+    answers.recall,
     answers.accuracy,
 )
-VECTOR_CHECKS = (server.model_identity, server.gpu_offload, server.headroom)
+VECTOR_CHECKS = (serving.model_identity, serving.gpu_offload, serving.headroom)
 EXERCISE_NAMES = [exercise.__name__ for exercises in EXERCISES for exercise in exercises]
 NAMES = [check.__name__ for checks in (SHORT_CHECKS, *EXERCISES, DOCUMENT_CHECKS) for check in checks]
 

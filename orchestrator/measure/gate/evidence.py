@@ -1,15 +1,29 @@
-"""What the gate is told about a server, and what it gathers from it."""
+"""What the gate is told about a server, and what it gathers from it.
+
+Fixes that depend on whose server it is.
+
+The gate's line to the server, which keeps a record of all that is said on it.
+"""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
 
 from msgspec import Struct
 
-from orchestrator.endpoint.facts import ServerFacts
-from orchestrator.endpoint.reply import Exchange, Reply
-from orchestrator.measure.fidelity.result import Fidelity
-from orchestrator.measure.gate.result import Status
-from orchestrator.measure.gate.scope import WHOLE, Scope
-from orchestrator.measure.suites.asking import Miss, Row
+from orchestrator.endpoint.client import Client
+from orchestrator.endpoint.facts import ServerFacts, Software, render_prompt
+from orchestrator.endpoint.reply import Exchange, Message, Reply
+from orchestrator.measure.fidelity import Fidelity
+from orchestrator.measure.gate.result import WHOLE, Scope, Status
 from orchestrator.measure.suites.recall import DEPTHS
+from orchestrator.measure.suites.suite import Miss, Row, Scorer, request_fields, short_reply_tokens
+from orchestrator.progress import Progress
 from orchestrator.registry.schema import GateSettings, Kind, Switch
+from orchestrator.runs.folders import EntryFolder
+from orchestrator.runs.records import append_row
 from orchestrator.units import figure
 
 
@@ -140,3 +154,114 @@ NOTHING_ANSWERED = Finding("skipped", "no item was answered")
 
 def pass_if(holds: bool, detail: str, fix: str | None = None) -> Finding:
     return Finding("pass", detail) if holds else Finding("fail", detail, fix)
+
+
+class Trouble(Enum):
+    NO_CACHE_COUNTS = auto()
+    NO_REUSE = auto()
+    LEAKED_MARKUP = auto()
+    PROMPT_CUT = auto()
+    TOOLS = auto()
+    CROSSED_REQUESTS = auto()
+
+
+_HOSTED, _ANY = "hosted", "any"
+_FIXES: dict[Trouble, dict[str, str]] = {
+    Trouble.NO_CACHE_COUNTS: {
+        Software.VLLM: "Start vLLM with --enable-prompt-tokens-details.",
+        Software.SGLANG: "Start SGLang with --enable-cache-report.",
+        Software.OLLAMA: "Ollama gives no counts. Raise --prompt-tokens, so that its cache can be timed.",
+        Software.LM_STUDIO: "LM Studio gives no counts. Raise --prompt-tokens, so that its cache can be timed.",
+        _HOSTED: "This API may not report its cache. If that does not matter to you, add --advisory prompt_cache.",
+        _ANY: "Have it report cached tokens, or raise --prompt-tokens, so that its cache can be timed.",
+    },
+    Trouble.NO_REUSE: {
+        Software.LLAMA_CPP: "Take out any --no-cache-prompt, then try a newer pin: some cannot reuse a model's prefix.",
+        Software.VLLM: "Take out any --no-enable-prefix-caching, then try a newer pin.",
+        Software.SGLANG: "Take out any --disable-radix-cache.",
+        _HOSTED: "This API does not cache such prompts. If that does not matter to you, add --advisory prompt_cache.",
+        _ANY: "Check that prompt caching is on and that nothing else uses the server, then try a newer version of it.",
+    },
+    Trouble.LEAKED_MARKUP: {
+        Software.LLAMA_CPP: 'Set reasoning_format = "deepseek", and check that the template is this model\'s.',
+        Software.VLLM: "Set this model's reasoning_parser, and check that the template is its own.",
+        Software.SGLANG: "Start SGLang with this model's --reasoning-parser.",
+        Software.OLLAMA: "Check the TEMPLATE and the stop words in the model's Modelfile.",
+        Software.LM_STUDIO: "Have LM Studio separate reasoning_content from content, in its developer settings.",
+        _ANY: "Check the server's reasoning parser and its template.",
+    },
+    Trouble.PROMPT_CUT: {
+        Software.VLLM: "Look for truncate_prompt_tokens, or a proxy that shortens prompts.",
+        Software.SGLANG: "Take out --allow-auto-truncate, and raise --context-length.",
+        Software.OLLAMA: "Ollama cuts a prompt to its context: raise OLLAMA_CONTEXT_LENGTH, or the model's num_ctx.",
+        Software.LM_STUDIO: "Raise the model's context length, and have it stop at the limit when it overflows.",
+        _ANY: "Raise the server's context, and look for a proxy that shortens prompts.",
+    },
+    Trouble.TOOLS: {
+        Software.LLAMA_CPP: "Use --jinja with a template that has this model's tool format, then try a newer pin.",
+        Software.VLLM: "Start vLLM with --enable-auto-tool-choice and this model's --tool-call-parser.",
+        Software.SGLANG: "Start SGLang with this model's --tool-call-parser.",
+        Software.OLLAMA: "Check that the model's Modelfile has a TEMPLATE with tools.",
+        _ANY: "Check the server's tool parser and its template.",
+    },
+    Trouble.CROSSED_REQUESTS: {
+        Software.LLAMA_CPP: "Set n_parallel = 1, or try another pin or back end.",
+        Software.VLLM: "Set n_parallel = 1, or try another pin or attention back end.",
+        Software.SGLANG: "Start SGLang with --max-running-requests 1, or try another version.",
+        Software.OLLAMA: "Set OLLAMA_NUM_PARALLEL=1, or try another version.",
+        _ANY: "Set the server to take one request at a time, or try another version of it.",
+    },
+}
+
+
+def fix_for(trouble: Trouble, evidence: Evidence) -> str:
+    fixes = _FIXES[trouble]
+    whose = _HOSTED if evidence.claims.hosted else evidence.facts.software
+    return fixes.get(whose or _ANY, fixes[_ANY])
+
+
+@dataclass(frozen=True)
+class Asker:
+    client: Client
+    evidence: Evidence
+    chance: random.Random
+    progress: Progress
+    folder: EntryFolder | None
+    lowest_headroom_mib: Callable[[], float | None]
+
+    def request(self, messages: list[Message], scorer: Scorer | None = None, **fields: Any) -> dict[str, Any]:
+        """A short request, with the gate's settings and the entry's system prompt."""
+        settings = self.evidence.settings
+        usual = request_fields(settings, short_reply_tokens(settings, self.evidence.facts.ctx_per_slot), scorer)
+        return usual | fields | {"messages": self.client.endpoint.with_system_prompt(messages)}
+
+    def ask(self, check: str, messages: list[Message], scorer: Scorer | None = None, **fields: Any) -> Reply:
+        request = self.request(messages, scorer, **fields)
+        reply = self.client.complete(request)
+        self.keep(Exchange(check, request, reply))
+        return reply
+
+    def rendered(self, messages: list[Message], **fields: Any) -> str | None:
+        """The prompt that these messages make. None unless the server shows it, with the user's words in it."""
+        prompt = render_prompt(self.client, messages, **fields) or ""
+        question = next(message["content"] for message in messages if message["role"] == "user")
+        return prompt if question in prompt else None
+
+    def keep(self, exchange: Exchange) -> None:
+        self.evidence.exchanges.append(exchange)
+        if self.folder:
+            append_row(self.folder.gate_replies, exchange)
+
+    def keep_item(self, row: Row) -> None:
+        if self.folder:
+            append_row(self.folder.gate_rows, row)
+
+    def label(self, doing: str) -> str:
+        return f"{self.evidence.model}: gate, {doing}"
+
+    def working(self, doing: str, done: int | None = None, total: int | None = None) -> None:
+        self.progress.working(self.label(doing), done, total)
+
+
+def user(content: str) -> Message:
+    return {"role": "user", "content": content}

@@ -1,4 +1,7 @@
-"""Gather the evidence from a live endpoint, cheapest first, and stop once more of it could not change the verdict."""
+"""The long part of the gate: each document's items, and then the codes that were planted in it.
+
+Gather the evidence from a live endpoint, cheapest first, and stop once more of it could not change the verdict.
+"""
 
 import random
 import time
@@ -6,22 +9,111 @@ from collections.abc import Callable
 
 from msgspec.structs import asdict, replace
 
-from orchestrator.endpoint.address import Endpoint
 from orchestrator.endpoint.client import Client
-from orchestrator.endpoint.facts import read_facts, render_prompt
-from orchestrator.endpoint.listing import require_access, require_reachable
-from orchestrator.endpoint.reply import Reply
-from orchestrator.endpoint.tokens import TokenCounter
-from orchestrator.measure.gate import answers, checks, documents, text, thinking, vectors
-from orchestrator.measure.gate.asker import Asker, user
-from orchestrator.measure.gate.evidence import Claims, Evidence, Finding, Reading
-from orchestrator.measure.gate.result import Check, DocumentResult, GateResult
-from orchestrator.measure.gate.scope import WHOLE, Scope
+from orchestrator.endpoint.facts import (
+    TokenCounter,
+    read_facts,
+    render_prompt,
+    require_access,
+    require_reachable,
+    tokenize,
+)
+from orchestrator.endpoint.reply import Endpoint, Exchange, Reply
+from orchestrator.measure.gate import answers, cache, checks, serving, text
+from orchestrator.measure.gate.evidence import Asker, Claims, Evidence, Finding, Reading, user
+from orchestrator.measure.gate.result import WHOLE, Check, DocumentResult, GateResult, Scope
+from orchestrator.measure.suites import recall, suite_for
 from orchestrator.measure.suites.numbers import NumberScorer
-from orchestrator.measure.suites.speeds import speeds
+from orchestrator.measure.suites.recall import Planted
+from orchestrator.measure.suites.suite import ask, show_reading, speeds
 from orchestrator.progress import SILENT, Progress
 from orchestrator.registry.schema import VECTOR_KINDS, GateSettings
 from orchestrator.runs.folders import EntryFolder
+
+_ERRORS_TO_GIVE_UP = 3
+
+
+def prepare(asker: Asker) -> list[Planted]:
+    """The suite's documents, sized so that the codes fit in too."""
+    settings, context, scope = asker.evidence.settings, asker.evidence.facts.ctx_per_slot, asker.evidence.scope
+    if scope.documents == "none":
+        asker.evidence.expected_items = 0
+        return []
+    room = recall.planted_tokens(TokenCounter(asker.client))
+    if settings.prompt_tokens:
+        settings = replace(settings, prompt_tokens=max(settings.prompt_tokens - room, 1))
+    documents = suite_for(settings).documents(
+        asker.client, context and max(context - room, 1), asker.progress, for_gate=True
+    )
+    documents = scope.cut(documents)
+    asker.evidence.expected_items = sum(len(document.cases) for document in documents)
+    return [recall.plant(document, asker.chance) for document in documents]
+
+
+def read(asker: Asker, planted: Planted) -> None:
+    evidence, document = asker.evidence, planted.document
+    if _documents_stops(evidence):
+        return
+    sent_tokens = len(tokenize(asker.client, document.text) or ()) or None
+    reading = Reading(name=document.name, sent_characters=len(document.text), sent_tokens=sent_tokens)
+    evidence.readings.append(reading)
+    _ask_items(asker, planted, reading)
+    _ask_codes(asker, planted, reading)
+
+
+def _ask_items(asker: Asker, planted: Planted, reading: Reading) -> None:
+    evidence, document = asker.evidence, planted.document
+    for position, case in enumerate(document.cases):
+        if _documents_stops(evidence):
+            return
+        on_prefill = None
+        if position == 0:
+            label, earlier = asker.label(document.name), evidence.replies + evidence.replies_for()
+            on_prefill = show_reading(asker.progress, label, evidence.facts, reading.sent_tokens, earlier)
+        else:
+            asker.working(case.label, len(evidence.rows), evidence.expected_items)
+        row = ask(asker.client, document, case, evidence.settings, warm=position > 0, on_prefill=on_prefill)
+        reading.rows.append(row)
+        reading.question_lengths[row.id] = len(case.question)
+        asker.keep_item(row)
+
+
+def _ask_codes(asker: Asker, planted: Planted, reading: Reading) -> None:
+    evidence = asker.evidence
+    for depth, code in planted.codes.items():
+        asker.working(f"{reading.name} recall, {depth}")
+        for case in code.cases():
+            if _documents_stops(evidence):
+                return
+            row = ask(asker.client, planted.document, case, evidence.settings, warm=True)
+            reading.recall_rows.append(row)
+            reading.question_lengths[row.id] = len(case.question)
+            asked = {"document": reading.name, "depth": depth, "question": case.question, "expected": case.expected}
+            asker.keep(Exchange("recall", asked, row.reply))
+            if row.score == "correct":
+                break
+        if not row.reply.error:
+            reading.found_at[depth] = row.score == "correct"
+
+
+def _documents_stops(evidence: Evidence) -> bool:
+    evidence.stopped_early = _reason_to_stop(evidence)
+    return evidence.stopped_early is not None
+
+
+def _reason_to_stop(evidence: Evidence) -> str | None:
+    replies = [row.reply for reading in evidence.readings for row in reading.rows + reading.recall_rows]
+    failed = [reply for reply in replies if reply.error]
+    if len(failed) >= _ERRORS_TO_GIVE_UP or any(reply.server_is_gone for reply in failed):
+        return "the server is failing requests"
+    if evidence.settings.keep_going:
+        return None
+    if not evidence.waives("prompt_cache") and cache.shows_no_reuse(evidence):
+        return "the prompt cache is not reused"
+    if not evidence.waives("truncation") and answers.truncation(evidence).status == "fail":
+        return "too many answers were cut off"
+    return None
+
 
 _DIVISION = user("What is 81 / 9? Reply with the number only.")
 
@@ -60,7 +152,7 @@ def _interview(asker: Asker) -> None:
     _ask_division(asker)
     if _stops(asker, ["all_answered", "gpu_offload"]):  # with these even short questions are slow, or get no answer
         return
-    planted = documents.prepare(asker)
+    planted = prepare(asker)
     for exercises in checks.EXERCISES:
         for exercise in exercises:
             if evidence.scope.has(exercise.__name__) and not _stops(asker, ["all_answered"]):
@@ -68,7 +160,7 @@ def _interview(asker: Asker) -> None:
         if _stops(asker, checks.NAMES):
             return
     for document in planted:
-        documents.read(asker, document)
+        read(asker, document)
     _count_reasoning(asker.client, evidence)
     evidence.is_complete = evidence.stopped_early is None
 
@@ -127,9 +219,9 @@ def _count_reasoning(client: Client, evidence: Evidence) -> None:
 
 def _vector_gate(asker: Asker, started: float) -> GateResult:
     evidence = asker.evidence
-    scores, reversed_first = vectors.gather(asker.client, evidence.claims.kind)
+    scores, reversed_first = serving.gather(asker.client, evidence.claims.kind)
     evidence.lowest_headroom_mib = asker.lowest_headroom_mib()
-    findings = vectors.judge(scores, reversed_first, evidence.settings.min_accuracy)
+    findings = serving.judge(scores, reversed_first, evidence.settings.min_accuracy)
     findings |= {check.__name__: check(evidence) for check in checks.VECTOR_CHECKS}
     for name in evidence.settings.require:
         findings.setdefault(name, Finding("skipped", "this model generates no text"))
@@ -138,7 +230,7 @@ def _vector_gate(asker: Asker, started: float) -> GateResult:
     if evidence.settings.baseline:
         findings["fidelity"] = Finding("unknown", "this model generates no text", "Take the baseline away.")
     evidence.expected_items, evidence.is_complete = len(scores), True
-    good = vectors.usable(scores)
+    good = serving.usable(scores)
     right = sum(related > unrelated for related, unrelated in good)
     return _result(asker, checks.as_checks(findings, evidence), len(good), right, started)
 
@@ -159,7 +251,7 @@ def _result(asker: Asker, judged: list[Check], answered: int, right: int, starte
         suite_failures=evidence.suite_failures,
         fidelity=evidence.fidelity,
         settings=evidence.settings,
-        template_sha256=thinking.template_sha256(evidence),
+        template_sha256=text.template_sha256(evidence),
         stopped_early=evidence.stopped_early,
         refused_fields=sorted(asker.client.refused_fields),
         wall_s=round(time.monotonic() - started, 1),

@@ -8,11 +8,9 @@ import httpx
 from msgspec import Struct
 
 from orchestrator.endpoint.reply import Exchange, Reply
-from orchestrator.measure.gate.advice import Trouble, fix_for
-from orchestrator.measure.gate.asker import Asker, user
-from orchestrator.measure.gate.evidence import Evidence, Finding
+from orchestrator.files import quoted
+from orchestrator.measure.gate.evidence import Asker, Evidence, Finding, Trouble, fix_for, user
 from orchestrator.measure.suites.recall import Code, rival_codes, short_text
-from orchestrator.textfile import quoted
 
 _REQUESTS = 60
 _CHECK = "isolation"

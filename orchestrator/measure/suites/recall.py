@@ -7,8 +7,8 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from orchestrator.endpoint.facts import TokenCounter
 from orchestrator.endpoint.reply import Reply
-from orchestrator.endpoint.tokens import TokenCounter
 from orchestrator.measure.filler import filler
 from orchestrator.measure.schemas import answer_schema
 from orchestrator.measure.suites.suite import Case, Document, Score, fresh_line

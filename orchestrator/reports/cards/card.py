@@ -7,12 +7,12 @@ from pathlib import Path
 from msgspec import Struct
 
 from orchestrator.errors import BadInput
+from orchestrator.files import TextFile, read_text_file
 from orchestrator.reports import markdown
-from orchestrator.reports.cards import changelog, regions, setups, tables
+from orchestrator.reports.cards import regions, tables
 from orchestrator.reports.cards.material import CardRun, History
-from orchestrator.reports.cards.seal import PLACEHOLDER
+from orchestrator.reports.cards.regions import PLACEHOLDER
 from orchestrator.reports.cards.status import status
-from orchestrator.textfile import TextFile, read_text_file
 from orchestrator.units import MIB
 
 MAX_CARD_BYTES = 16 * MIB
@@ -66,8 +66,8 @@ def blank_card(name: str) -> str:
 
 def regenerate(file: TextFile, history: History) -> CardUpdate:
     text = file.text or blank_card(file.path.stem)
-    changes = setups.changes(history, regions_of(file.path, text).get("serving", ""))
-    cited = changelog.cited_runs(text)
+    changes = tables.changes(history, regions_of(file.path, text).get("serving", ""))
+    cited = regions.cited_runs(text)
     renderers = {
         "status": partial(status, history),
         "identity": partial(tables.identity, history),
@@ -75,16 +75,16 @@ def regenerate(file: TextFile, history: History) -> CardUpdate:
         "results": partial(tables.results, history, changes=changes),
         "decoding": partial(tables.decoding, history),
     }
-    text = changelog.without_our_secrets(regions.rewritten(text, renderers, file.newline))
+    text = regions.without_our_secrets(regions.rewritten(text, renderers, file.newline))
     new_runs = [run for run in history.runs if run.is_whole and run.citation not in cited]
     entries = [(run.date, _changelog_entry(run, changes)) for run in new_runs]
-    return CardUpdate(file, file.storable(changelog.add_entries(text, entries, file.newline)))
+    return CardUpdate(file, file.storable(regions.add_entries(text, entries, file.newline)))
 
 
 def _changelog_entry(run: CardRun, changes: dict[tuple[str, str], str]) -> str:
     """A pin or a change that the twins share is said once."""
     launches = [entry.launch for entry in run.entries if entry.launch]
-    pins = dict.fromkeys(markdown.escape(setups.pin_of(launch)) for launch in launches)
+    pins = dict.fromkeys(markdown.escape(tables.pin_of(launch)) for launch in launches)
     keys = ((run.id, markdown.escape(entry.name)) for entry in run.entries)
     changed = {key[1]: changes[key] for key in keys if key in changes}
     sentences = [markdown.escape(entry.summary) for entry in run.entries]

@@ -5,13 +5,13 @@ from urllib.parse import quote
 
 from orchestrator.causes import Cause
 from orchestrator.errors import BadInput, Failure
-from orchestrator.host import tools
+from orchestrator.host import processes
 from orchestrator.progress import Progress
 from orchestrator.reports import markdown
 from orchestrator.reports.cards import regions, status
 from orchestrator.reports.cards.card import CardUpdate, read_card, regions_of
 from orchestrator.reports.cards.material import NOTHING
-from orchestrator.reports.cards.seal import PLACEHOLDER
+from orchestrator.reports.cards.regions import PLACEHOLDER
 from orchestrator.reports.cards.tables import LOAD, Row
 
 _REGION = "index"
@@ -51,7 +51,7 @@ def regenerate_index(folder: Path, pending: list[CardUpdate], progress: Progress
 def _kept_in_git(folder: Path, paths: list[Path]) -> list[Path]:
     names = [path.name for path in paths]
     try:
-        listed = tools.capture(["git", "-C", folder, "-c", "core.quotePath=off", "check-ignore", "--", *names])
+        listed = processes.capture(["git", "-C", folder, "-c", "core.quotePath=off", "check-ignore", "--", *names])
     except Failure:
         return paths  # no git, so nothing is ignored
     return [path for path in paths if path.name not in listed.stdout.splitlines()]

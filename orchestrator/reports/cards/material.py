@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from orchestrator.measure.probe.dimensions import Dimension
-from orchestrator.measure.suites.speeds import Speeds
+from orchestrator.measure.probe import Dimension
+from orchestrator.measure.suites.suite import Speeds
 from orchestrator.serving.launch import Launch
 from orchestrator.units import figure, format_mib, format_seconds
 

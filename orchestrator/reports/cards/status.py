@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from orchestrator.reports import markdown
 from orchestrator.reports.cards.material import CardEntry, CardRun, History
-from orchestrator.reports.cards.setups import pin_of
+from orchestrator.reports.cards.tables import pin_of
 from orchestrator.runs.folders import RUN_ID, started_at
 
 OUTDATED = "not gated since its set-up changed"

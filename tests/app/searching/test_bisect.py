@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.engines.pins.series import series_of
+from orchestrator.engines.pins.git import series_of
 from orchestrator.progress import SILENT
 from orchestrator.registry.schema import EngineSpec
 from tests.support import fake_engine

@@ -5,10 +5,9 @@ from itertools import pairwise
 import pytest
 
 from orchestrator.errors import BadInput, OrchestratorError
-from orchestrator.measure.suites.extraction import corpus
-from orchestrator.measure.suites.extraction.builtin import COMPANIES
-from orchestrator.measure.suites.extraction.edgar import PINNED_ACCESSIONS, Edgar
-from orchestrator.measure.suites.extraction.xbrl import read_filing
+from orchestrator.measure.suites import filings as corpus
+from orchestrator.measure.suites.edgar import PINNED_ACCESSIONS, Edgar, read_filing
+from orchestrator.measure.suites.filings import COMPANIES
 from orchestrator.progress import SILENT
 from tests.support.filings import annual_report
 from tests.support.http import Files

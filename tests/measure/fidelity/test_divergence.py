@@ -6,8 +6,7 @@ import random
 import pytest
 
 from orchestrator.endpoint.predictions import TOP, Prediction
-from orchestrator.measure.fidelity.divergence import divergence, kl
-from orchestrator.measure.fidelity.script import Passage, default_depth
+from orchestrator.measure.fidelity_script import Passage, default_depth, divergence, kl
 
 
 def softmax(logits):

@@ -7,8 +7,7 @@ import pytest
 from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.facts import read_facts
 from orchestrator.errors import Refused
-from orchestrator.measure.fidelity.baseline import write_baseline
-from orchestrator.measure.fidelity.recording import record
+from orchestrator.measure.fidelity import record, write_baseline
 from orchestrator.measure.gate.evidence import Claims
 from orchestrator.progress import SILENT
 from tests.support.gating import check, gate

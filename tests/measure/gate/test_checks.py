@@ -10,8 +10,7 @@ from orchestrator.endpoint.reply import Reply
 from orchestrator.measure.gate.cache import prompt_cache
 from orchestrator.measure.gate.checks import NAMES
 from orchestrator.measure.gate.evidence import Claims, Evidence, Reading
-from orchestrator.measure.suites.asking import Row
-from orchestrator.measure.suites.speeds import speeds
+from orchestrator.measure.suites.suite import Row, speeds
 from tests.support.gating import check, gate
 from tests.support.project import BASELINE, ROOT, reference, statuses
 from tests.support.scripted import changing, is_division, is_item, is_recall, prompt_of, right_answer, when

@@ -8,7 +8,7 @@ import pytest
 from orchestrator.endpoint.reply import Reply
 from orchestrator.measure.gate.evidence import Claims
 from orchestrator.measure.gate.text import degeneracy
-from orchestrator.measure.suites.extraction.builtin import COMPANIES
+from orchestrator.measure.suites.filings import COMPANIES
 from orchestrator.measure.suites.recall import Code
 from tests.support.gating import check, gate
 from tests.support.scripted import call, changing, is_division, is_item, is_recall, prompt_of, right_answer, when

@@ -6,9 +6,9 @@ import time
 
 import pytest
 
-from orchestrator.endpoint.address import Endpoint
 from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.facts import read_facts
+from orchestrator.endpoint.reply import Endpoint
 from orchestrator.measure.gate.evidence import Claims
 from tests.support.gating import check, gate
 from tests.support.http import Loopback

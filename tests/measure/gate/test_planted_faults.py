@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.app.steps import gate as gate_step
+from orchestrator.app.run import steps
 from tests.support.filings import annual_report
 from tests.support.project import ROOT, Project, detail, statuses
 from tests.support.proxy import Proxy, said_in
@@ -45,7 +45,7 @@ def heard():
 
 @pytest.fixture
 def behind(served, heard, short_isolation, monkeypatch):
-    monkeypatch.setattr(gate_step, "run_gate", partial(gate_step.run_gate, seed=0))
+    monkeypatch.setattr(steps, "run_gate", partial(steps.run_gate, seed=0))
     proxies = []
 
     def gate(*flags, code=1, **fault):

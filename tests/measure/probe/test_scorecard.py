@@ -7,11 +7,10 @@ import time
 import pytest
 
 from orchestrator.endpoint.client import Client
+from orchestrator.measure import speculation
 from orchestrator.measure.handover import GateSummary, Handover
-from orchestrator.measure.probe import speculation
-from orchestrator.measure.probe.arm import measure_arm
-from orchestrator.measure.probe.decoding import probe_decoding
-from orchestrator.measure.probe.dimensions import DIMENSIONS
+from orchestrator.measure.probe import DIMENSIONS, probe_decoding
+from orchestrator.measure.speculation import measure_arm
 from orchestrator.progress import SILENT
 from orchestrator.registry.schema import GateSettings
 from tests.support.scripted import prompt_of, right_answer

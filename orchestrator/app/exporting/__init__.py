@@ -1,1 +1,0 @@
-"""export: the entries that have passed the gate, as a router's configuration."""

@@ -1,1 +1,0 @@
-"""How an engine's program is started: as a process, in a container, or over ssh. No launcher knows an engine."""

@@ -1,1 +1,0 @@
-"""The speed grid, and the rules for comparing two of them."""

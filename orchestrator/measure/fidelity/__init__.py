@@ -1,1 +1,0 @@
-"""Whether a server computes what a trusted one did, by its token probabilities on a fixed text."""

@@ -1,1 +1,0 @@
-"""The decoding scorecard: speculation, structured output, tool calls and samplers."""
