@@ -157,7 +157,7 @@ def _aim(
         return _project(registry), Request(remote=remote, overrides=_differences(settings, GateSettings())), None
     if not isinstance(target, Served):
         raise BadInput(Cause.USAGE, f"{target!r} is not a server.", "Give what `serve` yields, or an Endpoint.")
-    overrides = target._target.overrides | _differences(settings, target._target.model.gate)
+    overrides = target._target.overrides | _differences(settings, target._target.entry.gate)
     return target._project, Request(names=[target._target.name], overrides=overrides), target._server
 
 

@@ -29,7 +29,7 @@ def wrong_verdicts(registry: Path, case: str, seeds: range) -> int:
     with servers.serve(project, target, StartOptions(), SILENT) as server:
         remote = remote_of(target, server)
         for seed in seeds:
-            gate = run_gate(remote.endpoint, remote.claims, target.model.gate, seed=seed)
+            gate = run_gate(remote.endpoint, remote.claims, target.entry.gate, seed=seed)
             lost = sum(not found for document in gate.documents for found in document.recalled.values())
             wrong += gate.blockers != due
             warnings.update(check.name for check in gate.checks if check.status == "warn")

@@ -71,7 +71,7 @@ def _kept_for(project: Project, name: str) -> Path | None:
     """An entry's own, or else a twin's. Twins have the same weights, and the tokens are fed past the template."""
     base = name.removesuffix(NOTHINK)
     names = [name]
-    if model := project.registry.models.get(name) or project.registry.models.get(base):
-        twins = [one.name for one in project.registry.models.values() if model.is_twin_of(one)]
-        names += [*twins, *(twin + NOTHINK for twin in twins if twin + NOTHINK not in project.registry.models)]
+    if model := project.registry.entries.get(name) or project.registry.entries.get(base):
+        twins = [one.name for one in project.registry.entries.values() if model.is_twin_of(one)]
+        names += [*twins, *(twin + NOTHINK for twin in twins if twin + NOTHINK not in project.registry.entries)]
     return next((path for one in names if (path := file_for(project, one)).exists()), None)

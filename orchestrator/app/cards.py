@@ -17,7 +17,7 @@ def update_cards(
     """One update for each card, then the index's. No name means every card that exists."""
     project.add_default_pair()
     registry, folder = project.registry, project.cards
-    card_names = dict.fromkeys(registry.model(name).card_name for name in names or registry.models)
+    card_names = dict.fromkeys(registry.entry(name).card_name for name in names or registry.entries)
     paths = [path for name in card_names if (path := folder / f"{name}.md").exists() or names]
     for path in paths:
         require_card_name(path.stem)

@@ -16,7 +16,7 @@ from orchestrator.host.box import Box, this_box
 from orchestrator.host.containers import ask_runtime
 from orchestrator.host.memory import host_pool
 from orchestrator.host.system import free_bytes
-from orchestrator.registry.schema import EngineSpec, Model
+from orchestrator.registry.schema import EngineSpec, Entry
 from orchestrator.serving.server import running_servers
 from orchestrator.units import GIB, format_bytes, format_mib
 
@@ -30,7 +30,7 @@ class Diagnosis(Struct, frozen=True):
 
 def examine(project: Project) -> list[Diagnosis]:
     box = this_box()
-    by_engine = {_title_of(model): model for model in reversed(project.registry.models.values())}
+    by_engine = {_title_of(model): model for model in reversed(project.registry.entries.values())}
     return [
         _gpu(box),
         _memory(),
@@ -68,15 +68,15 @@ def _disk() -> Diagnosis:
     return Diagnosis("disk", "fail" if free < GIB else "warn", detail, fix)
 
 
-def _title_of(model: Model) -> str:
+def _title_of(model: Entry) -> str:
     return " ".join(filter(None, ["engine", model.engine_spec.name, model.image]))
 
 
-def _engine(model: Model) -> Iterator[Diagnosis]:
+def _engine(model: Entry) -> Iterator[Diagnosis]:
     spec, name = model.engine_spec, _title_of(model)
     try:
         # With no keys of its own, so that a mistake in the entry is not put down to its engine.
-        target = Target(Model(name="doctor", where=model.where, folder=model.folder, engine_spec=spec))
+        target = Target(Entry(name="doctor", where=model.where, folder=model.folder, engine_spec=spec))
         found = target.installation
         if found and found.image:
             target.engine.check_flags(found)  # which starts a container, with this box's devices
@@ -114,7 +114,7 @@ def _runtime(spec: EngineSpec) -> Diagnosis:
 
 def _entries_and_ports(project: Project) -> Iterator[Diagnosis]:
     addresses = set()
-    for model in project.registry.models.values():
+    for model in project.registry.entries.values():
         try:
             target = project.target(model.name)
             addresses.add((target.knobs.host, target.knobs.port))

@@ -71,7 +71,7 @@ def add(project: Project, name: str, *, twin: bool, **given: Any) -> Added:
     models = with_twin(name, keys | {"reasoning": "on"}) if twin and writes_text else {name: keys}
 
     def check(edited: Registry) -> None:
-        target = Target(edited.model(name))
+        target = Target(edited.entry(name))
         if "repo" not in keys:
             target.engine.locate()
 
@@ -92,7 +92,7 @@ def add_command(project: Project, name: str, command: list[str], engine: str | N
 
 
 def found(project: Project) -> FoundModels:
-    paths = {name: find_local(wanted_weights(model)) for name, model in project.registry.models.items()}
+    paths = {name: find_local(wanted_weights(model)) for name, model in project.registry.entries.items()}
     files = {name: path.resolve() for name, path in paths.items() if path}
     return [(one, [name for name in files if files[name] == one.path.resolve()]) for one in found_models()]
 
@@ -102,7 +102,7 @@ def remove(project: Project, names: list[str]) -> Removed:
     registry = project.registry
     going = list(dict.fromkeys(one for name in names for one in _with_its_twin(registry, name)))
     for name in (name for name in names if name not in going):
-        message = f"{name} has no entry: it is {registry.model(name).card_name} with thinking off."
+        message = f"{name} has no entry: it is {registry.entry(name).card_name} with thinking off."
         raise BadInput(Cause.UNKNOWN_MODEL, message, "There is nothing to remove.")
     for server in running_servers():
         if project.owns(server.home) and {server.name, server.name.removesuffix(NOTHINK)} & {*going}:
@@ -115,7 +115,7 @@ def remove(project: Project, names: list[str]) -> Removed:
 
 
 def _with_its_twin(registry: Registry, name: str) -> list[str]:
-    model, namesake = registry.models.get(name), registry.models.get(name + NOTHINK)
+    model, namesake = registry.entries.get(name), registry.entries.get(name + NOTHINK)
     if model is None:
         return []
     return [name, namesake.name] if namesake and namesake.is_twin_of(model) else [name]

@@ -81,13 +81,13 @@ class Export(Struct, kw_only=True):
 
 def wanted_names(project: Project, names: list[str]) -> list[str]:
     """Return the names, or those of all entries, each with its twin."""
-    pairs = ((name, name.removesuffix(NOTHINK) + NOTHINK) for name in names or project.registry.models)
+    pairs = ((name, name.removesuffix(NOTHINK) + NOTHINK) for name in names or project.registry.entries)
     return list(dict.fromkeys(name for pair in pairs for name in pair))
 
 
 def choose(project: Project, names: list[str], everything: bool, export: Export) -> list[Chosen]:
     """Those that are passed over go into `export`. A twin with no entry of its own is taken if it has been gated."""
-    declared, chosen = project.registry.models, []
+    declared, chosen = project.registry.entries, []
     for name in wanted_names(project, names):
         is_implied = name not in declared and name not in names
         try:
@@ -131,7 +131,7 @@ def bare_command(target: Target, allowance: Allowance | None = None) -> Command:
     if command.remote_ranks:
         raise unusable("it spans several machines, which only the guard can start")
     if any(
-        word.startswith("<") and word.endswith(">") and word not in target.model.extra_args for word in command.argv
+        word.startswith("<") and word.endswith(">") and word not in target.entry.extra_args for word in command.argv
     ):
         raise unusable("its command line is not known yet", _PULL)
     return command
@@ -146,7 +146,7 @@ def variables_of(command: Command) -> dict[str, str]:
 
 def secret_variables_of(target: Target) -> dict[str, str]:
     """Return each secret variable that the server needs, and the one in the router's environment that must hold it."""
-    own = {name: name for name, value in target.model.env.items() if is_secret(name, value)}
+    own = {name: name for name, value in target.entry.env.items() if is_secret(name, value)}
     return own | target.engine.key_variables
 
 
@@ -163,7 +163,7 @@ def write_preset(chosen: list[Chosen], export: Export) -> None:
             continue
         first = first or target
         export.include(one)
-        if target.model.system_prompt:
+        if target.entry.system_prompt:
             export.warnings.append(f"{target.name}: a preset cannot carry its system_prompt, so clients must send it")
     if first:
         header = [HEADER, "The router counts models, not memory, and nothing guards it. Start it with:"]
@@ -172,7 +172,7 @@ def write_preset(chosen: list[Chosen], export: Export) -> None:
 
 
 def _arguments(target: Target, first: Target | None) -> list[str]:
-    spec = target.model.engine_spec
+    spec = target.entry.engine_spec
     if not isinstance(target.engine, preset.ENGINE) or spec.container_image:
         raise unusable("a preset is for a llama-server outside a container", "Use --to llama-swap.")
     if first and _router(first) != _router(target):
@@ -220,7 +220,7 @@ def write_llama_swap(
         export.warnings += [f"{target.name}: {text.rstrip('.')}" for text in (*doubts, *_warnings(target))]
     if tables:
         header, matrix = _routing(views, export, guard)
-        slowest_s = max(one.target.model.health_timeout_s for one in chosen)
+        slowest_s = max(one.target.entry.health_timeout_s for one in chosen)
         export.text = llama_swap.file_text([HEADER, _LISTEN, *header], tables, slowest_s) + matrix
 
 
@@ -230,8 +230,8 @@ def _paired(chosen: list[Chosen]) -> list[tuple[Chosen, Chosen | None]]:
     twins = {}
     for name, one in by_name.items():
         if (twin := by_name.get(name + NOTHINK)) and one.target.knobs.reasoning != "off":
-            model = one.target.model
-            if replace(twin.target.model, **{key: getattr(model, key) for key in _FREE_TO_DIFFER}) == model:
+            model = one.target.entry
+            if replace(twin.target.entry, **{key: getattr(model, key) for key in _FREE_TO_DIFFER}) == model:
                 twins[name] = twin
     return [
         (one, twins.get(name))
@@ -255,7 +255,7 @@ def _sized(target: Target, planned: Box | None) -> tuple[View | None, list[str]]
 def _swappable(
     project: Project, target: Target, twin: Chosen | None, view: View | None, remarks: list[str], guard: bool
 ) -> llama_swap.Swappable:
-    prompt, server = target.model.system_prompt, None
+    prompt, server = target.entry.system_prompt, None
     with suppress(*[OrchestratorError] * guard):
         server = _server(target, view)
     return llama_swap.Swappable(
@@ -282,11 +282,11 @@ def _guard(project: Project, target: Target) -> llama_swap.Start:
     argv = python_module("orchestrator", "serve", target.name, "--foreground", *address)
     variables = {name: value for name, value in environment_for(project).items() if name.isupper()}
     # `serve` refuses to start without a key that the entry names. One from this shell must be insisted on here.
-    return llama_swap.Start(argv, variables, {} if target.model.api_key_env else target.engine.key_variables)
+    return llama_swap.Start(argv, variables, {} if target.entry.api_key_env else target.engine.key_variables)
 
 
 def _warnings(target: Target) -> list[str]:
-    model, warnings = target.model, []
+    model, warnings = target.entry, []
     if model.system_prompt:
         where = (
             "it is in the model's metadata"

@@ -111,7 +111,7 @@ def apply_fit(project: Project, question: Question) -> Answer:
     from orchestrator.registry.edit import set_values
 
     (target,) = question.targets
-    if target.model.where == NO_ENTRY:
+    if target.entry.where == NO_ENTRY:
         raise BadInput(Cause.USAGE, f"{target.name} has no entry to write to.", "Run `orchestrator add` first.")
     if target.overrides:
         message = "--apply would write a context that was judged with other settings than the entry has."
@@ -121,10 +121,10 @@ def apply_fit(project: Project, question: Question) -> Answer:
     ctx_size = question.ctx_size or before.advice.max_ctx
     if ctx_size is None or (question.ctx_size and not before.fit.passed):
         return before
-    if Target(replace(target.model, ctx_size=ctx_size)).knobs.ctx_size != ctx_size:
+    if Target(replace(target.entry, ctx_size=ctx_size)).knobs.ctx_size != ctx_size:
         message = f"{target.name} sets its context in extra_args, which would win over ctx_size."
         raise BadInput(
-            Cause.BAD_ARGUMENT, message, f"Take it out of extra_args ({target.model.where}), then apply again."
+            Cause.BAD_ARGUMENT, message, f"Take it out of extra_args ({target.entry.where}), then apply again."
         )
     project.adopt(set_values(project.registry, target.name, {"ctx_size": ctx_size}))
     after = fit(project, replace(question, targets=[project.target(target.name)], ctx_size=None))
@@ -147,7 +147,7 @@ def target_for(project: Project, text: str, overrides: Overrides) -> Target:
     """An entry of that name comes first."""
     registry = project.registry
     names_weights = re.search(r"[/\\]|\.gguf$", text, re.IGNORECASE) or os.path.exists(text)  # noqa: PTH110
-    if text in registry.models or text.removesuffix(NOTHINK) in registry.models or not names_weights:
+    if text in registry.entries or text.removesuffix(NOTHINK) in registry.entries or not names_weights:
         return project.target(text, overrides)
     keys: dict[str, Any] = keys_of(text)
     name = ":".join(filter(None, (keys.get("repo"), keys.get("quant") or Path(keys.get("file", "")).name)))
@@ -163,7 +163,7 @@ def target_for(project: Project, text: str, overrides: Overrides) -> Target:
     if "ctx_size" in overrides:
         return target
     native = target.engine.size(target.weights, None).native_ctx or NEW_CONTEXT
-    return Target(replace(target.model, ctx_size=min(native, NEW_CONTEXT)), target.overrides)
+    return Target(replace(target.entry, ctx_size=min(native, NEW_CONTEXT)), target.overrides)
 
 
 def _is_gguf(keys: dict[str, str]) -> bool:
@@ -177,14 +177,14 @@ def _is_gguf(keys: dict[str, str]) -> bool:
 def fit_or_recommend(project: Project, question: Question) -> tuple[Question, Answer]:
     """For a repository with no quant, the answer is about the one that is recommended, or else the smallest."""
     if not (
-        question.targets and question.targets[0].model.where == NO_ENTRY and question.targets[0].model.quant == LATEST
+        question.targets and question.targets[0].entry.where == NO_ENTRY and question.targets[0].entry.quant == LATEST
     ):
         return question, fit(project, question)
     first, *others = question.targets
     options = fit(project, replace(question, quants=True)).quants
 
     def about(option: Option) -> tuple[Question, Answer]:
-        model = replace(first.model, name=f"{first.model.repo}:{option.name}", file=option.file, quant=None)
+        model = replace(first.entry, name=f"{first.entry.repo}:{option.name}", file=option.file, quant=None)
         asked = replace(question, targets=[Target(model, first.overrides), *others], quants=False)
         return asked, replace(fit(project, asked), quants=options)
 

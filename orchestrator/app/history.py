@@ -121,7 +121,7 @@ def _configuration_then(project: Project, run: Run, name: str) -> str:
     if name in run.portable:
         return _as_held(project, run.portable[name])
     with suppress(BadInput):  # the first release kept only the fingerprint that a resume goes by
-        model = project.target(name).model
+        model = project.target(name).entry
         if run.configuration.get(name) == configuration_of(model, with_gate=True):
             return _as_held(project, portable_configuration_of(model))
     return _as_held(project, _OTHER)
@@ -129,7 +129,7 @@ def _configuration_then(project: Project, run: Run, name: str) -> str:
 
 def _configuration_now(project: Project, name: str) -> str | None:
     with suppress(BadInput):  # a twin that is not there, or an entry that is wrong
-        return _as_held(project, portable_configuration_of(project.target(name).model))
+        return _as_held(project, portable_configuration_of(project.target(name).entry))
     return None
 
 

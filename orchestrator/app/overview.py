@@ -37,7 +37,7 @@ def overview(project: Project) -> list[Overview]:
     running = {server.name for server in running_servers() if project.owns(server.home)}
     with_a_past = _names_with_a_past(project)
     found = []
-    for target in map(project.target, project.registry.models):
+    for target in map(project.target, project.registry.entries):
         weights = target.known_weights()
         downloaded = weights is not None and not any(part.missing for part in weights.parts)
         last_gate = _last_verdict(project, target.name) if target.name in with_a_past else None
@@ -48,7 +48,7 @@ def overview(project: Project) -> list[Overview]:
 def _names_with_a_past(project: Project) -> set[str]:
     """Those that a run or a card's status may have a verdict on."""
     names = {entry.path.name for run in project.state.runs() for entry in run.entries()}
-    for model in project.registry.models.values():
+    for model in project.registry.entries.values():
         with suppress(OSError):
             if b"(run " in (project.cards / f"{model.card_name}.md").read_bytes().replace(b"\0", b""):
                 names.add(model.name)
@@ -72,7 +72,7 @@ class Preview(Struct, frozen=True):
 
 
 def preview(target: Target) -> Preview:
-    spec, notes = target.model.engine_spec, []
+    spec, notes = target.entry.engine_spec, []
     if target.installation is None:
         notes.append(f'Engine "{spec.name}" is not installed yet, so the flags are spelled for a current build.')
         if spec.git and not spec.commit:

@@ -53,7 +53,7 @@ def list_runs(project: Project, name: str | None, limit: int) -> list[PastRun]:
         names = name, name + NOTHINK
         folders = [folder for folder in folders if any(folder.entry(one).path.exists() for one in names)]
         if not folders:
-            project.registry.model(name)  # a misspelt name must not look like a model with no runs
+            project.registry.entry(name)  # a misspelt name must not look like a model with no runs
     return list(map(summary_of, folders[:limit]))
 
 

@@ -20,7 +20,7 @@ from orchestrator.host.box import is_halo
 from orchestrator.measure.suites import SUITES
 from orchestrator.registry.load import resolve
 from orchestrator.registry.overrides import Overrides, dotted, overridden
-from orchestrator.registry.schema import EngineSpec, Model, Registry, Vocabulary
+from orchestrator.registry.schema import EngineSpec, Entry, Registry, Vocabulary
 from orchestrator.registry.source import Source, packaged_registry
 from orchestrator.runs import seen
 from orchestrator.runs.folders import StateFolder
@@ -31,7 +31,7 @@ def named_by(registry: Registry) -> Named:
     """Return the repositories that it names, and the paths that it names among our weights and engines."""
     repos, paths = set(), set()
     weights = settings.models_dir().resolve()
-    for model in registry.models.values():
+    for model in registry.entries.values():
         repos |= repos_of(model)
         for path in paths_written_in(model):
             for place in (path.parent.resolve() / path.name, path.resolve()):  # a link, and its target
@@ -42,7 +42,7 @@ def named_by(registry: Registry) -> Named:
     return Named(sorted(repos), sorted(paths))
 
 
-def repos_of(model: Model) -> set[str]:
+def repos_of(model: Entry) -> set[str]:
     repos = [model.repo]
     with suppress(BadInput):  # its speculation is wrong, which its own commands report
         draft = wanted_draft(model)
@@ -50,7 +50,7 @@ def repos_of(model: Model) -> set[str]:
     return set(filter(None, repos))
 
 
-def paths_written_in(model: Model) -> Iterator[Path]:
+def paths_written_in(model: Entry) -> Iterator[Path]:
     """Yield each file or folder that one of the entry's words could mean."""
     words = [model.file, model.mmproj, model.speculative.draft, *model.extra_args, *model.env.values()]
     for word in filter(None, words):
@@ -149,13 +149,13 @@ class Project:
         return resolve(Source(self.path), vocabulary(), self.packaged)
 
     def target(self, name: str, overrides: Overrides | None = None) -> Target:
-        model = self.registry.model(name)
+        model = self.registry.entry(name)
         if not overrides:
             return Target(model)
         return Target(overridden(self.registry, model, overrides), dotted(overrides))
 
     def add_default_pair(self) -> None:
         """So that `smoke` with no names works, whether or not the user's own registry has the tiny pair."""
-        if DEFAULT_MODEL not in self.registry.models:
+        if DEFAULT_MODEL not in self.registry.entries:
             pair = resolve(Source(packaged_registry(halo=False)), vocabulary()).with_twins([DEFAULT_MODEL])
-            self.registry = replace(self.registry, models={model.name: model for model in pair} | self.registry.models)
+            self.registry = replace(self.registry, models={model.name: model for model in pair} | self.registry.entries)

@@ -106,7 +106,7 @@ class Needed:
 
     def _add_project(self, project: Project) -> None:
         where = "the packaged registry" if project.packaged else project.path
-        for model in project.registry.models.values():
+        for model in project.registry.entries.values():
             self._add_target(project.target(model.name), f"{model.name} in {where} names it")
         for spec in project.registry.engines.values():
             self._add(folders_of(spec), f'engine "{spec.name}" in {where} names it')
@@ -122,7 +122,7 @@ class Needed:
                         self._add_target(target, f"run {folder.id} uses it")
 
     def _add_target(self, target: Target, reason: str) -> None:
-        model, weights = target.model, target.known_weights()
+        model, weights = target.entry, target.known_weights()
         self.repos |= repos_of(model)
         self._add([*paths_written_in(model), *folders_of(model.engine_spec)], reason)
         if weights is None:  # which files it means is not known without the hub

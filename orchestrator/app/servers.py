@@ -57,7 +57,7 @@ def serve(project: Project, target: Target, options: StartOptions, progress: Pro
     with served(target, project.state, folder, replace(options, shared=True), progress) as server:
         if options.detach and (risk := system.logout_risk()):
             progress.warn(risk)
-        if target.model.system_prompt:
+        if target.entry.system_prompt:
             progress.warn(
                 f"the system_prompt of {target.name} goes with our own requests only: other clients must send it"
             )
@@ -93,7 +93,7 @@ def stop(project: Project, names: list[str], everywhere: bool = False) -> Stoppe
 def _require_known(project: Project, name: str, others: list[Elsewhere]) -> None:
     """Refuse a name that this project does not have, so that a mistake does not look like success."""
     try:
-        project.registry.model(name)
+        project.registry.entry(name)
     except BadInput as error:
         for other in others:
             if other.name == name:
@@ -125,7 +125,7 @@ def _last_server(project: Project, name: str) -> Server:
         if server.name == name:
             return server
     raise BadInput(
-        Cause.NO_LOG, f"{project.registry.model(name).name} has never been launched here.", "Give a log's path."
+        Cause.NO_LOG, f"{project.registry.entry(name).name} has never been launched here.", "Give a log's path."
     )
 
 
@@ -213,7 +213,7 @@ def unit_text(project: Project, name: str, assignments: list[str]) -> str:
     """`assignments` are KEY=VALUE, for the unit to pass to --set."""
     target = project.target(name, parse_overrides(assignments))
     target.require_closed()
-    model, api_key_env = target.model, target.engine.api_key_env
+    model, api_key_env = target.entry, target.engine.api_key_env
     if api_key_env and not model.api_key_env:  # it is this shell's, and the unit must not start without it
         assignments = [*assignments, f"api_key_env={api_key_env}"]
     serve = python_module("orchestrator", "serve", name, "--foreground", *(f"--set={one}" for one in assignments))

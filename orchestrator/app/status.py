@@ -84,7 +84,7 @@ def status(project: Project, names: list[str], *, check: bool, everywhere: bool 
     failed = [server for server in meant if server not in running and server.has_failed]
     missing = [name for name in names if all(server.name != name for server in running + failed)]
     for name in missing:
-        project.registry.model(name)  # a misspelt name is bad input, and not a server that is down
+        project.registry.entry(name)  # a misspelt name is bad input, and not a server that is down
 
     recent = [(folder, read_if_sound(folder.record, Run)) for folder in project.state.runs()[-_RECENT_RUNS:]]
     runs, damaged = [], []

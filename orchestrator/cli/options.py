@@ -25,7 +25,7 @@ def complete_name(incomplete: str) -> list[str]:
     from orchestrator.app.project import Project
 
     with suppress(OrchestratorError):
-        return [name for name in Project().registry.models if name.startswith(incomplete)]
+        return [name for name in Project().registry.entries if name.startswith(incomplete)]
     return []
 
 

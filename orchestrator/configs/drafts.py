@@ -23,7 +23,7 @@ from orchestrator.engines.target import KINDS, Target
 from orchestrator.errors import BadInput, did_you_mean
 from orchestrator.host.ports import is_loopback
 from orchestrator.registry.edit import Tables, add_tables, free_ports, with_twin
-from orchestrator.registry.schema import NOTHINK, EngineSettings, EngineSpec, ModelSettings, Registry
+from orchestrator.registry.schema import NOTHINK, EngineSettings, EngineSpec, EntrySettings, Registry
 from orchestrator.secrets import is_secret, setting_holds_a_secret
 
 
@@ -157,7 +157,7 @@ class Drafts:
         keys = line.keys | {"env": line.env, "extra_args": line.flags.words, "port": line.keys.get("port", 1)}
         if engine != defaults.get("engine"):
             keys["engine"] = engine
-        keys = {key: keys[key] for key in ModelSettings.__struct_fields__ if keys.get(key) not in (None, {}, [])}
+        keys = {key: keys[key] for key in EntrySettings.__struct_fields__ if keys.get(key) not in (None, {}, [])}
         would_show = (key for key in defaults if key not in keys or isinstance(keys[key], dict))
         unset = [key for key in would_show if key not in _HARMLESS]
         return keys | {"unset": unset} if unset else keys
@@ -186,11 +186,11 @@ class Drafts:
 
     def _require_loadable(self, models: Tables, engines: Tables) -> None:
         def check(registry: Registry) -> None:
-            for model in map(registry.model, models):
+            for model in map(registry.entry, models):
                 require_usable(model.engine_spec)
                 Target(model)
             name = next(iter(models))
-            if name.endswith(NOTHINK) and Target(replace(registry.model(name), name="other")).knobs.reasoning != "off":
+            if name.endswith(NOTHINK) and Target(replace(registry.entry(name), name="other")).knobs.reasoning != "off":
                 raise BadInput(
                     Cause.NOTHINK_THINKS, f"Its name ends in {NOTHINK}, and no flag of its own stops its thinking."
                 )

@@ -28,7 +28,7 @@ from orchestrator.host.box import Box
 from orchestrator.host.memory import Gpu
 from orchestrator.progress import Progress
 from orchestrator.registry.overrides import Overrides
-from orchestrator.registry.schema import EngineSpec, Model, Switch
+from orchestrator.registry.schema import EngineSpec, Entry, Switch
 from orchestrator.settings import is_usable_key
 from orchestrator.weights.files import Bundle
 from orchestrator.weights.locate import AskHub
@@ -116,7 +116,7 @@ class Engine(ABC):
     computing_routes: ClassVar[tuple[str, ...]] = ("/v1/chat/completions",)  # tried without the key, which must fail
     takes_allowance: ClassVar[bool] = False  # whether its command line depends on the fit
 
-    def __init__(self, model: Model, winning_keys: tuple[str, ...] = ()) -> None:
+    def __init__(self, model: Entry, winning_keys: tuple[str, ...] = ()) -> None:
         """Refuses keys that this engine lacks. Flags in `extra_args` that contradict `winning_keys` are dropped."""
         for key in model.keys_in_use():
             if key not in self.keys and key.partition(".")[0] not in COMMON_KEYS:
@@ -127,17 +127,17 @@ class Engine(ABC):
         for key, flags in self.keys.items():
             if key in winning_keys or key.partition(".")[0] in winning_keys:
                 extra = _give_way(extra, flags, attrgetter(key)(model))
-        self.model = model if extra.words == given.words else replace(model, extra_args=tuple(extra.words))
+        self.entry = model if extra.words == given.words else replace(model, extra_args=tuple(extra.words))
 
     @property
     def api_key_env(self) -> str | None:
         """Return the variable that holds the server's key: the entry's, or the engine's own if this shell sets that."""
-        is_inherited = os.environ.get(self.key_variable) and self.key_variable not in self.model.env
-        return self.model.api_key_env or (self.key_variable if is_inherited else None)
+        is_inherited = os.environ.get(self.key_variable) and self.key_variable not in self.entry.env
+        return self.entry.api_key_env or (self.key_variable if is_inherited else None)
 
     @property
     def has_key(self) -> bool:
-        return bool(self.api_key_env) or is_usable_key(self.model.env.get(self.key_variable, ""))
+        return bool(self.api_key_env) or is_usable_key(self.entry.env.get(self.key_variable, ""))
 
     @property
     def key_variables(self) -> dict[str, str]:
@@ -219,12 +219,12 @@ class Engine(ABC):
     def named_files(self) -> list[Path]:
         """The files that its flags and variables name, such as adapters and a chat template."""
         template = self.resolve_knobs().template_file
-        return [self.model.folder / template] if template else []
+        return [self.entry.folder / template] if template else []
 
     def from_anywhere(self, words: list[str]) -> list[str]:
         """Its command line with whole paths: we start a server in the registry's folder, and a router does not."""
-        folder = self.model.folder
-        relative = {word for word in self.model.extra_args if folder / word in self.named_files()}
+        folder = self.entry.folder
+        relative = {word for word in self.entry.extra_args if folder / word in self.named_files()}
         return [str(folder / word) if word in relative else word for word in words]
 
     def promised_context(self, knobs: Knobs, sizing: Sizing) -> int | None:
@@ -283,11 +283,11 @@ CHOOSES_DEVICES = {
 }
 
 
-def variables_that_choose(model: Model) -> list[str]:
+def variables_that_choose(model: Entry) -> list[str]:
     return [name for names in CHOOSES_DEVICES.values() for name in names if name in model.env]
 
 
-def as_it_sees(model: Model, box: Box) -> Box:
+def as_it_sees(model: Entry, box: Box) -> Box:
     """A planned box with the cards that the entry chooses by number. A choice of none is about another machine."""
     by_index = {str(index): card for index, card in enumerate(box.cards)}
     for variable in variables_that_choose(model) if box.planned else ():

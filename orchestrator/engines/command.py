@@ -17,7 +17,7 @@ from orchestrator import settings
 from orchestrator.causes import Cause
 from orchestrator.errors import Failure
 from orchestrator.host import processes
-from orchestrator.registry.schema import Model
+from orchestrator.registry.schema import Entry
 from orchestrator.secrets import variables_without_secrets, words_without_secrets
 
 
@@ -93,12 +93,12 @@ class Command(Struct, frozen=True, kw_only=True):
 _OPTIONS = ("BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=3", "ServerAliveCountMax=3")
 
 
-def _ssh_argv(model: Model, node: str, remote_argv: list[str]) -> list[str]:
+def _ssh_argv(model: Entry, node: str, remote_argv: list[str]) -> list[str]:
     options = [word for option in _OPTIONS for word in ("-o", option)]
     return ["ssh", *model.ssh_args, *options, "-T", "--", node, shlex.join(remote_argv)]
 
 
-def hold_argv(model: Model, node: str, argv: list[str], env: dict[str, str], runtime: str | None) -> list[str]:
+def hold_argv(model: Entry, node: str, argv: list[str], env: dict[str, str], runtime: str | None) -> list[str]:
     """Run `argv` on the node, under a memory guard, until our heartbeat stops. A container's has its `env` in it."""
     holder = (settings.DATA_DIR / "remote-rank.sh").read_text(encoding="utf-8")
     floor_kib = str(model.memory_floor_mib * 1024)
@@ -106,7 +106,7 @@ def hold_argv(model: Model, node: str, argv: list[str], env: dict[str, str], run
     return _ssh_argv(model, node, ["bash", "-c", holder, "rank", floor_kib, runtime or "", argv[0], *variables, *argv])
 
 
-def ask(model: Model, node: str, *remote_argv: str | Path) -> list[str]:
+def ask(model: Entry, node: str, *remote_argv: str | Path) -> list[str]:
     """The lines that a command on the node prints."""
     lines: list[str] = []
     if processes.stream(_ssh_argv(model, node, list(map(str, remote_argv))), lines.append) == processes.SSH_FAILED:
@@ -115,7 +115,7 @@ def ask(model: Model, node: str, *remote_argv: str | Path) -> list[str]:
     return [line.strip() for line in lines]
 
 
-def host_name(model: Model, node: str) -> str:
+def host_name(model: Entry, node: str) -> str:
     """What ssh would connect to: a node's name may be an alias in the user's configuration."""
     with suppress(Failure):
         settings_in_force = processes.capture(["ssh", *model.ssh_args, "-G", "--", node]).stdout

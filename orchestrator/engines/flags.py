@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from orchestrator.causes import Cause
 from orchestrator.errors import BadInput
-from orchestrator.registry.schema import INNER_TABLES, NOTHINK, Model, ModelSettings, Switch
+from orchestrator.registry.schema import INNER_TABLES, NOTHINK, Entry, EntrySettings, Switch
 from orchestrator.registry.source import fields_of
 from orchestrator.secrets import words_without_secrets
 from orchestrator.weights.files import Weights
@@ -147,7 +147,7 @@ def pairs(values: Mapping[str, object]) -> list[object]:
     return [word for flag, value in values.items() if value is not None for word in (flag, value)]
 
 
-def user_flags(model: Model, canonical: Callable[[str], str]) -> Flags:
+def user_flags(model: Entry, canonical: Callable[[str], str]) -> Flags:
     flags = Flags(model.extra_args, canonical, model.label)
     if "--api-key" in flags or "--api-key-file" in flags:
         hint = 'Put the key in an environment variable and name it: api_key_env = "MY_KEY"'
@@ -157,7 +157,7 @@ def user_flags(model: Model, canonical: Callable[[str], str]) -> Flags:
     return flags
 
 
-def hub_token_variable(model: Model, canonical: Callable[[str], str]) -> dict[str, str]:
+def hub_token_variable(model: Entry, canonical: Callable[[str], str]) -> dict[str, str]:
     """Return the entry's --hf-token as the variable that means the same, which no process list or log shows."""
     token = user_flags(model, canonical).get(HUB_TOKEN)
     return {"HF_TOKEN": token} if token else {}
@@ -174,25 +174,25 @@ def without_thinking(template_kwargs: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in template_kwargs.items() if key not in _THINKING_KEYS}
 
 
-def require_nothink_is_off(model: Model, reasoning: Switch) -> None:
+def require_nothink_is_off(model: Entry, reasoning: Switch) -> None:
     if model.name.endswith(NOTHINK) and reasoning != "off":
         message = f"{model.label} is named as a thinking-off twin, but its reasoning is {reasoning}."
         hint = 'Set reasoning = "off", and take any thinking switch out of its extra_args.'
         raise BadInput(Cause.NOTHINK_THINKS, message, hint)
 
 
-def require_speculation_method(model: Model, supported: list[str]) -> None:
+def require_speculation_method(model: Entry, supported: list[str]) -> None:
     method = model.speculative.method
     if method not in ("off", *supported):
         message = f'{model.name} cannot start: engine "{model.engine_spec.name}" has no {method} speculation.'
         raise BadInput(Cause.UNSUPPORTED_SPECULATION, message, f"Use one of {', '.join(supported)}, or a newer pin.")
 
 
-def wanted_weights(model: Model) -> Wanted:
+def wanted_weights(model: Entry) -> Wanted:
     return Wanted(model.folder, model.repo, model.file, model.quant, model.revision)
 
 
-def wanted_draft(model: Model) -> Wanted | None:
+def wanted_draft(model: Entry) -> Wanted | None:
     method, draft = model.speculative.method, model.speculative.draft
     lacks_a_draft = draft is None and method in ("draft", "dspark", "eagle3")
     if lacks_a_draft or (draft and method == "ngram"):
@@ -244,7 +244,7 @@ class CommandLine:
         if found is None or len(found.words) > 2:
             return
         table, _, inner = key.rpartition(".")
-        annotation, _ = fields_of(INNER_TABLES.get(table, ModelSettings))[inner]
+        annotation, _ = fields_of(INNER_TABLES.get(table, EntrySettings))[inner]
         for strict in (True, False):
             with suppress(ValueError, OverflowError):
                 self.set(key, msgspec.convert(parse(found.value), annotation, strict=strict))

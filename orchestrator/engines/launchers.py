@@ -28,7 +28,7 @@ from orchestrator.engines.pins.store import Installation
 from orchestrator.errors import BadInput
 from orchestrator.host import containers, processes
 from orchestrator.host.containers import Image
-from orchestrator.registry.schema import Model
+from orchestrator.registry.schema import Entry
 from orchestrator.secrets import is_secret
 
 _RDMA = "infiniband"
@@ -229,7 +229,7 @@ def _says_a_version(image: Image) -> bool:
 _ENGINE_VARIABLES = ("GGML_", "CUDA_", "HIP_", "VLLM_", "NCCL_", "OMP_")
 
 
-def command_for(invocation: Invocation, model: Model, installation: Installation | None) -> Command:
+def command_for(invocation: Invocation, model: Entry, installation: Installation | None) -> Command:
     spec = model.engine_spec
     if installation is None and spec.container_image:
         return _in_containers(invocation, images.as_written(spec), model)
@@ -244,7 +244,7 @@ def answer_of(invocation: Invocation, installation: Installation, timeout_s: flo
     return processes.capture(command.argv, command.environment(), timeout_s, invocation.folder)
 
 
-def _command(invocation: Invocation, installation: Installation | None, model: Model | None) -> Command:
+def _command(invocation: Invocation, installation: Installation | None, model: Entry | None) -> Command:
     if installation and installation.image:
         require_sources(installation.image)
         return _in_containers(invocation, installation.image, model)
@@ -264,7 +264,7 @@ def _command(invocation: Invocation, installation: Installation | None, model: M
     )
 
 
-def _in_containers(invocation: Invocation, image: Image, model: Model | None) -> Command:
+def _in_containers(invocation: Invocation, image: Image, model: Entry | None) -> Command:
     entrance = entrance_of(image, invocation.server)
     start = entrance.start_of(invocation.program)
     argvs = [run_argv(image, start, invocation, rank) for rank in invocation.ranks]
@@ -283,7 +283,7 @@ def _in_containers(invocation: Invocation, image: Image, model: Model | None) ->
 
 
 def _remote_ranks(
-    model: Model | None, invocation: Invocation, argvs: list[list[str]], runtime: str | None
+    model: Entry | None, invocation: Invocation, argvs: list[list[str]], runtime: str | None
 ) -> list[RemoteRank]:
     if model is None:
         return []

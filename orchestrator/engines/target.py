@@ -29,7 +29,7 @@ from orchestrator.host.box import Box, this_box
 from orchestrator.host.ports import is_loopback
 from orchestrator.progress import Progress
 from orchestrator.registry.overrides import Overrides
-from orchestrator.registry.schema import Model
+from orchestrator.registry.schema import Entry
 from orchestrator.units import listed
 from orchestrator.weights.files import Bundle
 from orchestrator.weights.locate import AskHub
@@ -55,7 +55,7 @@ def require_closed(engine: Engine, installation: Installation | None) -> None:
     """Refuse a server that strangers could use. What depends on the build is checked once that is installed."""
     if engine.has_key:
         return
-    model = engine.model
+    model = engine.entry
     give_a_key = 'Put a key in a variable and name it, as in api_key_env = "MY_KEY"'
     for variable in engine.other_key_variables:
         if os.environ.get(variable):
@@ -73,7 +73,7 @@ def require_closed(engine: Engine, installation: Installation | None) -> None:
         raise BadInput(Cause.KEYLESS, message, hint)
 
 
-def require_trusted_nodes(model: Model) -> None:
+def require_trusted_nodes(model: Entry) -> None:
     """Refuse to span boxes unless their networks are trusted. PyTorch opens a port there that no key can guard."""
     is_one_box = all(is_loopback(node.rpartition("@")[2]) for node in model.nodes)
     if len(model.nodes) > 1 and not (is_one_box or model.allow_keyless):
@@ -84,7 +84,7 @@ def require_trusted_nodes(model: Model) -> None:
 
 def _hosts(engine: Engine) -> list[str]:
     """Return every host that its flags name, since some builds listen on all of them."""
-    flags = user_flags(engine.model, engine.canonical).items
+    flags = user_flags(engine.entry, engine.canonical).items
     return [engine.resolve_knobs().host, *(flag.value for flag in flags if flag.name == "--host")]
 
 
@@ -94,11 +94,11 @@ class Target:
     The installation and the weights are looked up on first use, since that can take a process or the network.
     """
 
-    def __init__(self, model: Model, overrides: Overrides | None = None) -> None:
+    def __init__(self, model: Entry, overrides: Overrides | None = None) -> None:
         """`model` already holds the values of the `overrides`."""
         self.overrides = overrides or {}
         self.engine = KINDS[model.engine_spec.kind](model, tuple(self.overrides))
-        self.model = self.engine.model
+        self.entry = self.engine.entry
         self.name = model.name
         self.knobs = self.engine.resolve_knobs()
 
@@ -120,13 +120,13 @@ class Target:
 
     def follow_its_tag(self, progress: Progress) -> None:
         """Move to the image that its tag names now."""
-        if self.model.engine_spec.container_image:
-            image.follow(self.model.engine_spec, progress)
+        if self.entry.engine_spec.container_image:
+            image.follow(self.entry.engine_spec, progress)
             self.installation = self.engine.installed()
 
     def read_box(self) -> Box:
         """This machine now, as this entry's server would see it."""
-        return this_box(os.environ | self.model.env, self.engine.devices(self.installation))
+        return this_box(os.environ | self.entry.env, self.engine.devices(self.installation))
 
     def known_weights(self) -> Bundle | None:
         """Its weights, downloaded or not, as far as they can be told without the network."""
@@ -145,15 +145,15 @@ class Target:
     def require_closed(self) -> None:
         """Refuse to start a server that strangers could reach."""
         require_closed(self.engine, self.installation)
-        require_trusted_nodes(self.model)
+        require_trusted_nodes(self.entry)
 
     def command(self, weights: Bundle | None = None, allowance: Allowance | None = None) -> Command:
         """Return what starts its server. Every launch, preview and export gets it here, so none can be left open."""
         require_closed(self.engine, self.installation)
         invocation = self.engine.invocation(weights, self.installation, allowance)
-        command = command_for(invocation, self.model, self.installation)
+        command = command_for(invocation, self.entry, self.installation)
         return replace(command, warnings=self.engine_warnings + command.warnings)
 
     def varied(self, **keys: Any) -> "Target":
         """The same entry with some keys changed, whatever its `extra_args` say."""
-        return Target(replace(self.model, **keys), self.overrides | keys)
+        return Target(replace(self.entry, **keys), self.overrides | keys)

@@ -68,7 +68,7 @@ class WhatIf:
     def exact(self, **keys: object) -> Fit | None:
         """What `fit` would say with these keys in the registry, or None if the engine would refuse them."""
         varied = self.target.varied(**keys)
-        if varied.model == self.target.model:
+        if varied.entry == self.target.entry:
             return self.judged(self.base)
         installation = self.target.installation if self.base.method == "engine" else None
         try:
@@ -78,8 +78,8 @@ class WhatIf:
 
     def overruling(self, key: str, value: int) -> list[str]:
         """The words in `extra_args` that would win over this key in the registry."""
-        kept = self.target.varied(**{key: value}).model.extra_args
-        return list((Counter(self.target.model.extra_args) - Counter(kept)).elements())
+        kept = self.target.varied(**{key: value}).entry.extra_args
+        return list((Counter(self.target.entry.extra_args) - Counter(kept)).elements())
 
     def with_more_weights(self, more_mib: float) -> Fit:
         more = spread(more_mib, "weights", shares(self.base.places, "weights"))
@@ -149,7 +149,7 @@ def advise(what_if: WhatIf) -> Advice:
 
 def other_quants(what_if: WhatIf) -> list[Option]:
     """Every model in the repository by its file sizes, with this entry's caches."""
-    target, wanted = what_if.target, wanted_weights(what_if.target.model)
+    target, wanted = what_if.target, wanted_weights(what_if.target.entry)
     if not wanted.repo:
         raise BadInput(Cause.NO_REPO, f"{target.name} is a local file, so it has no other quants.", "Drop --quants.")
     listed = newest_listing(wanted)

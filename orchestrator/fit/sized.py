@@ -33,7 +33,7 @@ def size_target(target: Target, box: Box, method: SizingMethod | None = None) ->
         target.engine.check_flags(installation)
     sizing = target.engine.size(target.weights, installation, box)
     if method == "engine" and sizing.method != "engine":
-        message = f'Engine "{target.model.engine_spec.name}" is not installed, or has no dry run for these weights.'
+        message = f'Engine "{target.entry.engine_spec.name}" is not installed, or has no dry run for these weights.'
         raise BadInput(
             Cause.NO_ENGINE, message, f"Run `orchestrator pull --engine-only {target.name}`, or drop --method."
         )

@@ -53,7 +53,7 @@ def set_values(
     save: bool = True,
 ) -> Registry:
     """None takes a key away. An implicit twin has no table of its own, so its base entry takes the change."""
-    if name not in registry.models:
+    if name not in registry.entries:
         name = name.removesuffix(NOTHINK)
 
     def change(document: Any, source: Source) -> Change:
@@ -220,7 +220,7 @@ _GOES_WITH_ITS_ENTRIES = "# `remove` takes this away with its last entry"
 
 
 def free_ports(registry: Registry, also_used: Collection[int] = ()) -> Iterator[int]:
-    used = {*(model.port for model in registry.models.values()), *also_used}
+    used = {*(model.port for model in registry.entries.values()), *also_used}
     return (port for port in count(_FIRST_PORT) if port not in used and not is_taken("127.0.0.1", port))
 
 
@@ -236,9 +236,9 @@ def add_tables(
     *,
     save: bool = True,
 ) -> Registry:
-    for taken in sorted(models.keys() & registry.models.keys()):
+    for taken in sorted(models.keys() & registry.entries.keys()):
         raise BadInput(
-            Cause.DUPLICATE, f"{taken} is already at {registry.models[taken].where}.", "Choose another name."
+            Cause.DUPLICATE, f"{taken} is already at {registry.entries[taken].where}.", "Choose another name."
         )
     new = {"models": models, "engines": engines or {}}
     if setting_holds_a_secret([*models.values(), *new["engines"].values()]):
@@ -290,9 +290,9 @@ def remove_tables(registry: Registry, names: list[str]) -> tuple[Registry, str]:
 
     Comments above a table and below its last key stay, since they may be about something else.
     """
-    in_use = {model.engine for name, model in registry.models.items() if name not in names}
+    in_use = {model.engine for name, model in registry.entries.items() if name not in names}
     in_use.add(registry.defaults.get("engine"))
-    engines = {registry.models[name].engine or "" for name in names} - in_use
+    engines = {registry.entries[name].engine or "" for name in names} - in_use
     removed: list[str] = []
 
     def change(document: tomlkit.TOMLDocument, source: Source) -> Change:
@@ -309,9 +309,9 @@ def remove_tables(registry: Registry, names: list[str]) -> tuple[Registry, str]:
         return Change(text, list(going), "".join(removed))
 
     def check(edited: Registry) -> None:
-        for name in edited.models.keys() & names:
+        for name in edited.entries.keys() & names:
             raise BadInput(
-                Cause.USAGE, f"{name} has no table of its own.", f"Edit {edited.models[name].where} by hand."
+                Cause.USAGE, f"{name} has no table of its own.", f"Edit {edited.entries[name].where} by hand."
             )
 
     return edit(registry, change, check), "".join(removed).strip()

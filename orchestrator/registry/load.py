@@ -13,8 +13,8 @@ from orchestrator.registry.schema import (
     BoxSettings,
     EngineSettings,
     EngineSpec,
-    Model,
-    ModelSettings,
+    Entry,
+    EntrySettings,
     Registry,
     Vocabulary,
 )
@@ -28,7 +28,7 @@ _SECTIONS = ("defaults", "engines", "models", "boxes")
 _REPLACES = {"repo": "revision", "quant": "file", "file": "quant", "engine": "image"}
 
 
-class _Entry(ModelSettings, frozen=True):
+class _Entry(EntrySettings, frozen=True):
     extends: str | None = None
     unset: tuple[str, ...] = ()
 
@@ -39,7 +39,7 @@ def resolve(source: Source, vocabulary: Vocabulary, packaged: bool = False) -> R
         if key not in _SECTIONS:
             raise source.error((key,), Cause.UNKNOWN_KEY, f"unknown table {key}.", did_you_mean(key, _SECTIONS))
     check = Checker(vocabulary, source.path.parent, source.error)
-    defaults = check.table(("defaults",), document.get("defaults", {}), ModelSettings)
+    defaults = check.table(("defaults",), document.get("defaults", {}), EntrySettings)
     engines = {}
     for name, (keys, raw) in _named_tables(source, "engines", document, EngineSettings).items():
         engines[name] = EngineSpec(name=name, where=source.where(keys), **check.table(keys, raw, EngineSettings))
@@ -51,8 +51,8 @@ def resolve(source: Source, vocabulary: Vocabulary, packaged: bool = False) -> R
         for link in reversed(_lineage(source, name, entries, merged)):
             own = dict(entries[link][1])
             parent, unset = merged[own.pop("extends", None)], own.pop("unset", ())
-            for key in set(unset) - fields_of(ModelSettings).keys():
-                hint = did_you_mean(key, fields_of(ModelSettings))
+            for key in set(unset) - fields_of(EntrySettings).keys():
+                hint = did_you_mean(key, fields_of(EntrySettings))
                 raise source.error((*entries[link][0], "unset"), Cause.UNKNOWN_KEY, f"unknown key {key}.", hint)
             merged[link] = inherit({key: value for key, value in parent.items() if key not in unset}, own)
     models = {}
@@ -158,12 +158,12 @@ def _merged(parent: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def make_model(name: str, where: str, folder: Path, values: dict[str, Any], engines: dict[str, EngineSpec]) -> Model:
+def make_model(name: str, where: str, folder: Path, values: dict[str, Any], engines: dict[str, EngineSpec]) -> Entry:
     inner: dict[str, Any] = {key: table(**values.get(key, {})) for key, table in INNER_TABLES.items()}
     spec = engines.get(values.get("engine") or "") or EngineSpec(name="llama-server", where=where)
     if values.get("image"):
         spec = spec.with_image(values["image"])
-    return Model(name=name, where=where, folder=folder, engine_spec=spec, **values | inner)
+    return Entry(name=name, where=where, folder=folder, engine_spec=spec, **values | inner)
 
 
 def _check_box(source: Source, keys: Keys, box: BoxSettings) -> None:

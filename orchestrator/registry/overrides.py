@@ -17,7 +17,7 @@ from msgspec.structs import asdict, replace
 from orchestrator.causes import Cause
 from orchestrator.errors import BadInput, did_you_mean
 from orchestrator.registry.load import inherit, make_model
-from orchestrator.registry.schema import INNER_TABLES, GateSettings, Model, ModelSettings, Registry, Vocabulary
+from orchestrator.registry.schema import INNER_TABLES, Entry, EntrySettings, GateSettings, Registry, Vocabulary
 from orchestrator.registry.source import Checker, Keys
 from orchestrator.secrets import setting_holds_a_secret
 
@@ -42,12 +42,12 @@ def value_of(text: str) -> Any:
     return text or None
 
 
-def overridden(registry: Registry, model: Model, overrides: Overrides) -> Model:
+def overridden(registry: Registry, model: Entry, overrides: Overrides) -> Entry:
     own = _checked(overrides, registry.vocabulary, model.folder)
     if own.get("engine") and own["engine"] not in registry.engines:
         message = f"there is no engine {own['engine']}."
         raise _error(("engine",), Cause.UNKNOWN_ENGINE, message, did_you_mean(own["engine"], registry.engines))
-    values = {key: getattr(model, key) for key in (*ModelSettings.__struct_fields__, "reasoning_beats_args")}
+    values = {key: getattr(model, key) for key in (*EntrySettings.__struct_fields__, "reasoning_beats_args")}
     values |= {key: asdict(values[key]) for key in INNER_TABLES}
     changed = make_model(model.name, model.where, model.folder, inherit(values, own), registry.engines)
     if not changed.has_weights:
@@ -55,7 +55,7 @@ def overridden(registry: Registry, model: Model, overrides: Overrides) -> Model:
     return replace(changed, reasoning_beats_args=changed.reasoning_beats_args or "reasoning" in own)
 
 
-def as_written(registry: Registry, model: Model, overrides: Overrides) -> dict[str, Any]:
+def as_written(registry: Registry, model: Entry, overrides: Overrides) -> dict[str, Any]:
     """The same changes as they would stand in a registry: typed, in inner tables, and with paths as they were given."""
     typed = _checked(overrides, registry.vocabulary, model.folder)
     return typed | {key: overrides[key] for key, value in typed.items() if isinstance(value, Path)}
@@ -95,7 +95,7 @@ def _checked(overrides: Overrides, vocabulary: Vocabulary, folder: Path) -> dict
             nested.setdefault(table, {})[inner_key] = value
         else:
             nested[key] = value
-    return Checker(vocabulary, folder, _error, commas_make_lists=True).table((), nested, ModelSettings)
+    return Checker(vocabulary, folder, _error, commas_make_lists=True).table((), nested, EntrySettings)
 
 
 def _error(keys: Keys, cause: Cause, message: str, hint: str) -> BadInput:

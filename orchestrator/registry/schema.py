@@ -100,7 +100,7 @@ class BoxSettings(Table, frozen=True):
     bandwidth_gb_s: Annotated[float, Meta(gt=0, le=10**6)] | None = None
 
 
-class ModelSettings(Table, frozen=True):
+class EntrySettings(Table, frozen=True):
     """The keys of a model's table. None leaves a knob to the engine."""
 
     engine: str | None = None
@@ -176,7 +176,7 @@ class EngineSpec(EngineSettings, frozen=True, kw_only=True):
         return EngineSpec(image=image, **kept)
 
 
-class Model(ModelSettings, frozen=True, kw_only=True):
+class Entry(EntrySettings, frozen=True, kw_only=True):
     """One entry with its inheritance resolved."""
 
     name: str
@@ -197,7 +197,7 @@ class Model(ModelSettings, frozen=True, kw_only=True):
 
     def keys_in_use(self) -> list[str]:
         """The keys that it sets to something other than their default, such as `sampling.temp`."""
-        return _changed_keys(self, ModelSettings())
+        return _changed_keys(self, EntrySettings())
 
     @property
     def slots(self) -> int | None:
@@ -207,7 +207,7 @@ class Model(ModelSettings, frozen=True, kw_only=True):
     def has_weights(self) -> bool:
         return bool(self.repo or self.file)
 
-    def is_twin_of(self, other: "Model") -> bool:
+    def is_twin_of(self, other: "Entry") -> bool:
         """Twins are entries with the same weights and the same port."""
         same_quant = (self.quant or "").lower() == (other.quant or "").lower()
         return same_quant and all(getattr(self, k) == getattr(other, k) for k in ("repo", "file", "revision", "port"))
@@ -234,26 +234,28 @@ class Vocabulary(Struct, frozen=True):
 class Registry(Struct, frozen=True):
     path: Path
     vocabulary: Vocabulary
-    models: dict[str, Model]
+    entries: dict[str, Entry]
     engines: dict[str, EngineSpec]
     packaged: bool = False  # ours, and so not to be edited
     boxes: dict[str, BoxSettings] = {}
     defaults: dict[str, Any] = {}
 
-    def model(self, name: str) -> Model:
-        if name in self.models:
-            return self.models[name]
-        if base := self.models.get(name.removesuffix(NOTHINK)):
+    def entry(self, name: str) -> Entry:
+        if name in self.entries:
+            return self.entries[name]
+        if base := self.entries.get(name.removesuffix(NOTHINK)):
             return replace(base, name=name, reasoning="off", reasoning_beats_args=True, primary=False)
-        raise BadInput(Cause.UNKNOWN_MODEL, f"{self.path} has no model called {name}.", did_you_mean(name, self.models))
+        raise BadInput(
+            Cause.UNKNOWN_MODEL, f"{self.path} has no model called {name}.", did_you_mean(name, self.entries)
+        )
 
-    def with_twins(self, names: list[str]) -> list[Model]:
+    def with_twins(self, names: list[str]) -> list[Entry]:
         """Each name with its declared twins, the primary first. A -nothink name stands alone."""
-        chosen: dict[str, Model] = {}
-        for model in map(self.model, names):
+        chosen: dict[str, Entry] = {}
+        for model in map(self.entry, names):
             twins = [model]
             if not model.name.endswith(NOTHINK):
-                twins += filter(model.is_twin_of, self.models.values())
+                twins += filter(model.is_twin_of, self.entries.values())
             chosen |= {twin.name: twin for twin in sorted(twins, key=lambda twin: not twin.primary)}
         return list(chosen.values())
 
@@ -261,7 +263,7 @@ class Registry(Struct, frozen=True):
 # A key that has its default is left out, so that adding a key changes no fingerprint. Format 1 counted these even at
 # their defaults, and so they always will be. Never add to this list.
 _ALWAYS_COUNTED = {
-    "Model": "kind host port sampling speculative health_timeout_s stall_timeout_s memory_floor_mib drop_page_cache "
+    "Entry": "kind host port sampling speculative health_timeout_s stall_timeout_s memory_floor_mib drop_page_cache "
     "gate reasoning_beats_args",
     "Sampling": "temp top_p top_k min_p",
     "Speculative": "method draft tokens",
@@ -275,7 +277,7 @@ _NO_BEARING = (
 )
 
 
-def configuration_of(model: Model, *, with_gate: bool = False) -> str:
+def configuration_of(model: Entry, *, with_gate: bool = False) -> str:
     """The entry's fingerprint. It covers the template's text, and not the entry's place in its file."""
     counted = _counted(model)
     if not with_gate:
@@ -284,7 +286,7 @@ def configuration_of(model: Model, *, with_gate: bool = False) -> str:
     return fingerprint(counted, template.read_bytes() if template and template.is_file() else None)
 
 
-def portable_configuration_of(model: Model) -> str:
+def portable_configuration_of(model: Entry) -> str:
     """The same in every clone of the project, and blind to the keys that cannot change a verdict. Cards hold it."""
     counted = {key: value for key, value in _counted(model).items() if key not in _NO_BEARING}
     counted["gate"].pop("suites", None)

@@ -120,7 +120,7 @@ def size_for_launch(target: Target, box: Box, force: bool) -> Sized:
 
 
 def require_fit(sized: Sized, box: Box, force: bool) -> Fit:
-    fit, model = judge([sized.sizing], box), sized.target.model
+    fit, model = judge([sized.sizing], box), sized.target.entry
     if fit.may_launch or force:
         return fit
     if fit.verdict == "unknown":

@@ -83,13 +83,13 @@ def differences(launch: Launch, target: Target, loaded_at: float | None = None) 
         found.append("its weights are not on this machine")
     if target.engine.api_key_env and not launch.endpoint.api_key_env:
         found.append(f"it has no API key, and would now get the one in {target.engine.api_key_env}")
-    if not found and launch.configuration != configuration_of(target.model):
+    if not found and launch.configuration != configuration_of(target.entry):
         found.append(f"it was started with {_other_settings(launch, target)}")
     return found
 
 
 def _other_settings(launch: Launch, target: Target) -> str:
-    model, knobs = target.model, target.knobs
+    model, knobs = target.entry, target.knobs
     recorded = {name: value for name, value in model.env.items() if not is_secret(name, value)}
     pairs = {
         "system_prompt": (launch.endpoint.system_prompt, model.system_prompt),

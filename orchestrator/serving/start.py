@@ -23,7 +23,7 @@ from orchestrator.host import containers, ports
 from orchestrator.host.box import Box
 from orchestrator.host.system import drop_page_cache
 from orchestrator.progress import SILENT, Progress
-from orchestrator.registry.schema import ModelSettings, configuration_of
+from orchestrator.registry.schema import EntrySettings, configuration_of
 from orchestrator.runs.folders import EntryFolder, StateFolder
 from orchestrator.runs.records import locked
 from orchestrator.secrets import REMOVED, words_without_secrets
@@ -110,7 +110,7 @@ def _floor_mib(launch: Launch) -> float:
     if launch.files:
         return launch.sizing.floor_mib
     # The first release did not record it. This is the default, or less for a server that ran closer than that.
-    return min(ModelSettings().memory_floor_mib, (launch.headroom_mib or 0) / 2)
+    return min(EntrySettings().memory_floor_mib, (launch.headroom_mib or 0) / 2)
 
 
 def _bring_back(old: _Stopped, timeouts: Timeouts, progress: Progress) -> str:
@@ -167,8 +167,8 @@ def served(
     # Reading these refuses a missing key or a bad setting before any work is done.
     settings.api_key(target.engine.api_key_env)
     target.require_closed()
-    health_s = options.health_timeout_s or settings.health_timeout_s() or target.model.health_timeout_s
-    timeouts = Timeouts(health_s, target.model.stall_timeout_s)
+    health_s = options.health_timeout_s or settings.health_timeout_s() or target.entry.health_timeout_s
+    timeouts = Timeouts(health_s, target.entry.stall_timeout_s)
     if borrowed := _already_serving(target, state, options, progress):
         yield borrowed
         return
@@ -213,7 +213,7 @@ def _already_serving(target: Target, state: StateFolder, options: StartOptions, 
 
 def _servers_to_replace(target: Target, state: StateFolder, options: StartOptions) -> list[Server]:
     """Our servers that must stop first. Raises if something holds the port that we may not stop."""
-    model, host, port = target.model, target.knobs.host, target.knobs.port
+    model, host, port = target.entry, target.knobs.host, target.knobs.port
     if not ports.is_ours(host):
         message = f"{model.name}: {host} is not an address of this machine."
         raise BadInput(Cause.BAD_VALUE, message, f"Correct host at {model.where}.")
@@ -242,7 +242,7 @@ def _clear_leftovers(target: Target, state: StateFolder) -> None:
 def _load(
     sized: Sized, owner: Owner, folder: EntryFolder, force: bool, timeouts: Timeouts, progress: Progress
 ) -> Server:
-    target, model, knobs = sized.target, sized.target.model, sized.target.knobs
+    target, model, knobs = sized.target, sized.target.entry, sized.target.knobs
     wait_for_port(knobs.host, knobs.port, progress)
     target.engine.check_peers(target.weights, target.install(progress), sized.sizing)
     if model.drop_page_cache:
@@ -271,7 +271,7 @@ def _load(
 
 
 def _planned_launch(sized: Sized, command: Command, box: Box, force: bool) -> Launch:
-    target, model, knobs = sized.target, sized.target.model, sized.target.knobs
+    target, model, knobs = sized.target, sized.target.entry, sized.target.knobs
     installation, invocation = target.install(SILENT), command.invocation
     base_url = f"{ports.url_for(knobs.host, knobs.port)}/v1"
     return Launch(

@@ -47,7 +47,7 @@ def sets(*assignments):
 def test_an_override_gives_what_the_same_edit_of_the_registry_gives(project, assignment, keys):
     project.engine("other", bin_dir="bin")
     project.model("m", repo="o/r", file="m.gguf", ctx_size=4096, env={"A": "1"}, gate={"max_tokens": 9})
-    overridden = project.target("m", **parse_overrides([assignment])).model
+    overridden = project.target("m", **parse_overrides([assignment])).entry
     project.model("m", **keys)
     assert overridden == project.entry("m")
 

@@ -13,7 +13,7 @@ import pytest
 
 from orchestrator.measure.bench_rows import BenchRow
 from orchestrator.measure.probe import DIMENSIONS
-from orchestrator.registry.schema import EngineSettings, GateSettings, ModelSettings
+from orchestrator.registry.schema import EngineSettings, EntrySettings, GateSettings
 from tests.engines.test_vllm_argv import QWEN3_8B
 from tests.support import fake_engine
 from tests.support.filings import annual_report
@@ -30,7 +30,7 @@ def blocks(page, language):
 
 @pytest.mark.parametrize(
     ("heading", "table"),
-    [("Model keys", ModelSettings), ("The gate table", GateSettings), ("Engine keys", EngineSettings)],
+    [("Model keys", EntrySettings), ("The gate table", GateSettings), ("Engine keys", EngineSettings)],
 )
 def test_the_registry_reference_has_every_key_with_its_default(heading, table):
     section = (ROOT / "docs/registry.md").read_text().partition(f"## {heading}")[2].partition("\n## ")[0]
@@ -66,7 +66,7 @@ def test_links_lead_somewhere_and_registries_load(page, tmp_path):
     for example in blocks(page, "toml"):
         (tmp_path / "example.toml").write_text(example)
         registry = load_registry(tmp_path / "example.toml")
-        assert registry.models or registry.boxes
+        assert registry.entries or registry.boxes
 
 
 @pytest.fixture
@@ -78,7 +78,7 @@ def stand_ins(project, hub):
         text = (ROOT / name).read_text().replace("drop_page_cache = true\n", "")
         (project.path / name).write_text(text)
     (weights,), config = dense_model(project.path), project.path / "config.json"
-    for model in load_registry(project.registry_path).models.values():
+    for model in load_registry(project.registry_path).entries.values():
         hub.publish(model.repo, {model.file or f"m-{model.quant}.gguf": weights})
     config.write_text(json.dumps(QWEN3_8B))
     hub.publish("Qwen/Qwen3-8B", {"config.json": config, "model.safetensors": weights})

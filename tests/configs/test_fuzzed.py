@@ -83,7 +83,7 @@ def draft_all(project, originals):
     for number, original in enumerate(originals):
         with suppress(BadInput):
             drafts.add(replace(original, name=entry_name(f"{number}{original.name}")))
-    assert drafts.write(save=False).models.keys() == drafts.models.keys()
+    assert drafts.write(save=False).entries.keys() == drafts.entries.keys()
 
 
 @FUZZ

@@ -228,7 +228,7 @@ def test_the_real_recipes_keep_their_flags(project, imported):
 def test_the_real_preset_and_llama_swap_files_keep_their_flags(project, imported):
     folder = reference("configs")
     assert not project.json("import", folder / "preset/models.ini", "--prefix", "p-")["skipped"]
-    assert len(load_registry(project.registry_path).models) == 7
+    assert len(load_registry(project.registry_path).entries) == 7
     expected = """-t 12 -fa on --load-mode none --no-warmup -b 4096 -ub 256 -ctk q4_0 -ctv q4_0 --direct-io
         --cache-prompt --cache-reuse 0 --cache-ram 32768 -ngl 999 -c 128000 --temp 0.6 --top-p 0.95 --top-k 20 --min-p 0
         -m </path/to/models/unsloth-Qwen3.5-397B-A17B/Qwen3.5-397B-A17B-UD-TQ1_0.gguf>

@@ -21,7 +21,7 @@ def test_add_appends_a_pair_with_the_files_own_line_ends(tmp_path):
     registry = add_tables(load_registry(path), with_twin("new.1", {"repo": "o/r", "port": 9000}))
     assert path.read_bytes().startswith(TEXT.encode())
     assert b"\n" not in path.read_bytes().replace(b"\r\n", b"")
-    assert registry.model("new.1-nothink").port == registry.model("new.1").port == 9000
+    assert registry.entry("new.1-nothink").port == registry.entry("new.1").port == 9000
 
 
 @pytest.mark.parametrize(("name", "values"), [("qwen3.5", {"file": "y"}), ("other", {"file": "y", "engine": "none"})])
@@ -36,5 +36,5 @@ def test_an_edit_that_would_not_load_changes_nothing(tmp_path, name, values):
 def test_a_list_that_is_replaced_keeps_the_comments_inside_it(tmp_path):
     path = tmp_path / "models.toml"
     path.write_text('[models.m]\nfile = "x"\nextra_args = [\n  "-ub", "#8",  # tuned\n  # alone\n  "-v",\n]  # after\n')
-    assert set_values(load_registry(path), "m", {"extra_args": ["-v"]}).model("m").extra_args == ("-v",)
+    assert set_values(load_registry(path), "m", {"extra_args": ["-v"]}).entry("m").extra_args == ("-v",)
     assert all(text in path.read_text() for text in ('# "-ub", "#8": tuned', "# alone", "# after"))

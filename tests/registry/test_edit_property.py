@@ -70,7 +70,7 @@ def registries(draw):
 def entries(path):
     return {
         name: (model.system_prompt, model.ctx_size, model.extra_args, model.gate)
-        for name, model in load_registry(path).models.items()
+        for name, model in load_registry(path).entries.items()
     }
 
 
@@ -123,7 +123,7 @@ def test_a_quote_in_a_prompt_does_not_take_the_later_entries_with_it(project):
     project.registry_path.write_text(f'# [models.older]\n[models.a]\nfile = "a"\n{prompt}\n\n{later}')
     project.run("remove", "a")
     assert project.registry_path.read_text() == f"# [models.older]\n\n{later}"
-    assert load_registry(project.registry_path).model("b").where == "models.toml:6"
+    assert load_registry(project.registry_path).entry("b").where == "models.toml:6"
 
 
 @pytest.mark.parametrize("entry", ['a = { file = "a" }', 'a.file = "a"\na.port = 1'])

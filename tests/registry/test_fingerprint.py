@@ -35,7 +35,7 @@ gate = { min_accuracy = 0.9, advisory = ["accuracy"] }
 
 
 def entry(name, text=TEXT):
-    return resolve(Source(Path("/srv/llm/models.toml"), text), vocabulary()).model(name)
+    return resolve(Source(Path("/srv/llm/models.toml"), text), vocabulary()).entry(name)
 
 
 @pytest.mark.parametrize(

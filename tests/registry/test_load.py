@@ -46,7 +46,7 @@ def load(tmp_path):
     ],
 )
 def test_files_as_people_save_them_give_the_clean_result(load, variant):
-    assert load(variant).models == load(CLEAN).models
+    assert load(variant).entries == load(CLEAN).entries
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_a_registry_over_the_limit_is_refused(load):
 
 def test_paths_start_at_the_registry(load, tmp_path):
     registry = load("[engines.e]\nbin_dir = '~/my bin'\n[models.a]\nfile = 'x'\nchat_template_file = 'modèle\\t.jinja'")
-    assert registry.model("a").chat_template_file == tmp_path / "modèle" / "t.jinja"
+    assert registry.entry("a").chat_template_file == tmp_path / "modèle" / "t.jinja"
     assert registry.engines["e"].bin_dir == Path.home() / "my bin"
 
 
@@ -110,7 +110,7 @@ repo = "o/b"
 quant = "Q8_0"
 gate = { min_accuracy = 0.9 }
 """)
-    child = registry.model("b")
+    child = registry.entry("b")
     assert child.gate.max_tokens == 9
     assert child.gate.min_accuracy == 0.9
     assert child.file is None
@@ -127,11 +127,11 @@ def test_a_name_brings_its_declared_twins_primary_first():
     assert names("deepseek-v4-flash") == ["deepseek-v4-flash-nothink", "deepseek-v4-flash"]
     assert names("deepseek-v4-flash-nothink") == ["deepseek-v4-flash-nothink"]
     assert names("gpt-oss-20b") == ["gpt-oss-20b"]
-    assert Target(registry.model("gpt-oss-20b-nothink")).knobs.reasoning == "off"
+    assert Target(registry.entry("gpt-oss-20b-nothink")).knobs.reasoning == "off"
 
 
 def test_the_halo_has_the_sparks_names_and_ports_less_the_deepseeks():
-    spark, halo = (load_registry(ROOT / name).models for name in ("models.toml", "models.halo.toml"))
+    spark, halo = (load_registry(ROOT / name).entries for name in ("models.toml", "models.halo.toml"))
     expected = {name: m.port for name, m in spark.items() if "deepseek" not in name and m.engine != "vllm"}
     assert {name: model.port for name, model in halo.items()} == expected
     assert {(model.ubatch_size, model.mmap) for model in halo.values()} == {(512, False)}

@@ -10,7 +10,7 @@ import typer
 from orchestrator import api, errors
 from orchestrator.cli.main import build_app
 from orchestrator.measure.gate.checks import NAMES
-from orchestrator.registry.schema import EngineSettings, GateSettings, ModelSettings, Sampling, Speculative
+from orchestrator.registry.schema import EngineSettings, EntrySettings, GateSettings, Sampling, Speculative
 from tests.support import fake_engine
 from tests.support.filings import annual_report
 from tests.support.project import free_port
@@ -65,7 +65,7 @@ def verbs_and_flags():
 
 def registry_keys():
     found = []
-    tables = {"": ModelSettings, "gate.": GateSettings, "sampling.": Sampling, "speculative.": Speculative}
+    tables = {"": EntrySettings, "gate.": GateSettings, "sampling.": Sampling, "speculative.": Speculative}
     for prefix, table in (tables | {"engines.": EngineSettings}).items():
         for key, default in msgspec.to_builtins(table()).items():
             if f"{key}." not in tables:

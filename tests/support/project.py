@@ -99,7 +99,7 @@ class Project:
         self.model("tiny", gate=self.tables["models"]["tiny"]["gate"] | {"corpus": "imported", "min_cache_ratio": 0.5})
 
     def entry(self, name):
-        return load_registry(self.registry_path).model(name)
+        return load_registry(self.registry_path).entry(name)
 
     def target(self, name, **overrides):
         return Opened(self.registry_path).target(name, overrides)

@@ -84,7 +84,7 @@ def bisect(project: Project, run: OpenRun, progress: Progress) -> BisectResult:
 
 def _conduct(project: Project, subject: Subject, loader: Loader) -> BisectResult:
     wanted, entry = cast(Bisection, loader.run.plan.bisect), cast(Target, subject.target)
-    own, engines = entry.model.engine_spec, project.registry.engines
+    own, engines = entry.entry.engine_spec, project.registry.engines
     with series_of(own, engines, wanted.good, wanted.bad, wanted.among, loader.progress) as series:
         if len(series.specs) < 2:
             raise BadInput(Cause.BAD_RANGE, "--good and --bad are the same build.", "Give two that differ.")
@@ -164,7 +164,7 @@ class _Search:
 
     def _ask(self, build: str, exam: Exam | None, *, may_skip: bool = False) -> BisectStep:
         entry, name = cast(Target, self.subject.target), f"build-{build[-40:]}-{fingerprint(build)[:4]}"
-        target = Target(replace(entry.model, engine_spec=self.series.specs[build]), entry.overrides)
+        target = Target(replace(entry.entry, engine_spec=self.series.specs[build]), entry.overrides)
         if not self.loader.earlier(name, target):
             try:
                 self._install(build, target)

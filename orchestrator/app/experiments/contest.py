@@ -26,7 +26,7 @@ from orchestrator.measure.gate.result import SCREENING
 from orchestrator.measure.grid import Grid
 from orchestrator.measure.tuning import Contrast, Goal, Side, Variant, contrast, label_of, typical
 from orchestrator.registry.overrides import Overrides, dotted, overridden
-from orchestrator.registry.schema import GateSettings, ModelSettings, configuration_of
+from orchestrator.registry.schema import EntrySettings, GateSettings, configuration_of
 from orchestrator.runs.records import fingerprint
 from orchestrator.serving.launch import Launch
 from orchestrator.units import listed
@@ -47,7 +47,7 @@ class Entrant:
         """A key or a value that no entry could have is the user's mistake, and is raised."""
         name = f"{label_of(changes)[:_NAME_LENGTH]}-{fingerprint(changes, place)[:4]}"
         try:
-            model = overridden(project.registry, project.registry.model(entry), overrides | changes)
+            model = overridden(project.registry, project.registry.entry(entry), overrides | changes)
         except BadInput as error:
             raise BadInput(error.cause, error.message.replace("--set", "--vary", 1), error.hint) from None
         try:
@@ -62,7 +62,7 @@ class Entrant:
     @property
     def weights(self) -> tuple[str | None, ...]:
         """As its entry names them."""
-        model = self.target.model if self.target else ModelSettings()
+        model = self.target.entry if self.target else EntrySettings()
         return model.repo, model.revision, (model.quant or "").lower(), model.file
 
     @property
@@ -94,7 +94,7 @@ class Entrant:
 def _essence(target: Target) -> object:
     """Which of two keys wins shows in the flags, and is otherwise no difference."""
     flags = target.engine.invocation(None, None, None).tuning
-    return configuration_of(replace(target.model, reasoning_beats_args=False)), flags
+    return configuration_of(replace(target.entry, reasoning_beats_args=False)), flags
 
 
 def side_of(entrant: Entrant, goal: Goal, warnings: list[str]) -> Side:
@@ -316,7 +316,7 @@ def _settings_of(entrant: Entrant, goal: Goal) -> dict[str, list[Overrides]]:
 
 def _beyond_the_control(control: Entrant, changes: Overrides) -> Overrides:
     """A later setting may put an earlier one back."""
-    model = cast(Target, control.target).model
+    model = cast(Target, control.target).entry
     return {key: value for key, value in changes.items() if getattr(model, key) != value}
 
 

@@ -52,7 +52,7 @@ def apply(project: Project, contest: Contest, winner: Entrant) -> str | None:
         return f"Nothing was written, since {winner.label} failed the full gate."
     before = project.registry
     project.adopt(_write(project, cast(Target, contest.control.target), winner, save=True))
-    entry = project.target(target.name).model
+    entry = project.target(target.name).entry
     loader.run.update(changed_the_entry=True, portable={entry.name: portable_configuration_of(entry)})
     if not loader.run.plan.overrides:
         _make_it_the_entrys(gated, contest)
@@ -68,22 +68,22 @@ def _make_it_the_entrys(gated: Load, contest: Contest) -> None:
 
 
 def _changed_entries(before: Registry, after: Registry, apart_from: str) -> list[str]:
-    both = [name for name in before.models if name in after.models and name != apart_from]
-    return [name for name in both if configuration_of(before.models[name]) != configuration_of(after.models[name])]
+    both = [name for name in before.entries if name in after.entries and name != apart_from]
+    return [name for name in both if configuration_of(before.entries[name]) != configuration_of(after.entries[name])]
 
 
 def _write(project: Project, control: Target, variant: Entrant, *, save: bool) -> Registry:
     tried = cast(Target, variant.target)
-    values: dict[str, Any] = as_written(project.registry, tried.model, variant.changes)
+    values: dict[str, Any] = as_written(project.registry, tried.entry, variant.changes)
     for key in ("file", "quant", "revision"):  # one way to name the weights displaces another
-        if getattr(control.model, key) and not getattr(tried.model, key):
+        if getattr(control.entry, key) and not getattr(tried.entry, key):
             values[key] = None
-    if "extra_args" in values or tried.model.extra_args != control.model.extra_args:
-        values["extra_args"] = list(tried.model.extra_args)  # less the flags that a varied key overruled
+    if "extra_args" in values or tried.entry.extra_args != control.entry.extra_args:
+        values["extra_args"] = list(tried.entry.extra_args)  # less the flags that a varied key overruled
 
     def require_what_was_tried(edited: Registry) -> None:
-        if not Entrant({}, Target(edited.model(tried.name))).is_same_as(variant):
-            message = f"Writing {variant.label} at {control.model.where} would not give the set-up that is tried."
+        if not Entrant({}, Target(edited.entry(tried.name))).is_same_as(variant):
+            message = f"Writing {variant.label} at {control.entry.where} would not give the set-up that is tried."
             hint = "The entry inherits that key, or has been edited meanwhile. Drop --apply, and write it by hand."
             raise BadInput(Cause.CANNOT_APPLY, message, hint)
 

@@ -93,14 +93,14 @@ def subjects_of(project: Project, plan: Plan) -> list[Subject]:
             target, gate = None, gate_of_a_url(plan.overrides, vocabulary())
         else:
             target = project.target(name, plan.overrides)
-            gate = target.model.gate
+            gate = target.entry.gate
         gate = _with_flags(gate, plan.gate_overrides)
         checks.validate(gate)
         if any(step.is_gate for step in steps_of(plan)) or plan.probe or plan.is_a_search:
             gate = with_its_baseline(project, plan, name if target else None, gate)
         read_cases(gate.suites)
         verb_needs_text = plan.is_a_search or any(one.needs_text and one.name == plan.verb for one in steps_of(plan))
-        if target and target.model.kind in VECTOR_KINDS and verb_needs_text:
+        if target and target.entry.kind in VECTOR_KINDS and verb_needs_text:
             raise BadInput(Cause.WRONG_KIND, f"{name} generates no text.", f"Use `orchestrator gate {name}`.")
         subjects.append(Subject(name, target, gate))
     return subjects
@@ -122,7 +122,7 @@ def open_run(project: Project, plan: Plan, *, resume: bool = False) -> OpenRun:
     configuration = _fingerprints(subjects)
     folder = project.state.new_run(plan.verb)
     run = Run(verb=plan.verb, started=_now(), names=plan.names, plan=plan, configuration=configuration, owner=_me())
-    portable = {one.name: portable_configuration_of(one.target.model) for one in subjects if one.target}
+    portable = {one.name: portable_configuration_of(one.target.entry) for one in subjects if one.target}
     write_record(folder.record, replace(run, portable=portable))
     return OpenRun(folder, plan, subjects)
 
@@ -221,7 +221,7 @@ def handed_over(project: Project, run_dir: Path) -> OpenRun:
 
 
 def _fingerprints(subjects: list[Subject]) -> dict[str, str]:
-    entries = {one.name: configuration_of(one.target.model, with_gate=True) for one in subjects if one.target}
+    entries = {one.name: configuration_of(one.target.entry, with_gate=True) for one in subjects if one.target}
     entries |= {f"{one.name}'s suites": suites_of(one.settings) for one in subjects if one.settings.suites}
     return entries | {f"{one.name}'s baseline": baseline_of(one.settings) for one in subjects if one.settings.baseline}
 

@@ -33,9 +33,9 @@ from orchestrator.units import format_mib
 
 def claims_of(target: Target, launch: Launch) -> Claims:
     knobs, seen = launch.knobs, launch.observed or LogFacts(engine=launch.engine)
-    template = target.model.folder / (knobs.template_file or "")
+    template = target.entry.folder / (knobs.template_file or "")
     return Claims(
-        kind=target.model.kind,
+        kind=target.entry.kind,
         reasoning=knobs.reasoning,
         reasoning_budget=knobs.reasoning_budget,
         ctx_per_slot=target.engine.promised_context(knobs, launch.sizing),
@@ -49,7 +49,7 @@ def claims_of(target: Target, launch: Launch) -> Claims:
         layers_total=seen.layers_total,
         uses_gpu=target.engine.uses_gpu(seen),
         reread_tokens=launch.sizing.reread_tokens,
-        memory_floor_mib=target.model.memory_floor_mib,
+        memory_floor_mib=target.entry.memory_floor_mib,
         span_tokens=launch.sizing.span_tokens,
         configuration=launch.parts,
     )

@@ -72,7 +72,7 @@ def add(
         done = entries.add(project, name, twin=twin, engine=engine, kind=kind, **keys, **served)
 
     def draw() -> None:
-        where = project.registry.model(name).where
+        where = project.registry.entry(name).where
         say(f"Added {' and '.join(done.added)} on port {done.port} ({where}), and {done.card}.")
         for note in done.notes:
             say((f"Note: {note}.", "yellow"))

@@ -25,7 +25,7 @@ def list_models(registry: o.RegistryPath = None, as_json: o.Json = False) -> int
     project = o.open_project(registry)
     listed, rows = [], []
     for found in overview(project):
-        model, knobs, gate = found.target.model, found.target.knobs, found.last_gate
+        model, knobs, gate = found.target.entry, found.target.knobs, found.last_gate
         listed.append(
             {"name": model.name, "engine": model.engine_spec.name, "port": knobs.port, "ctx_size": knobs.ctx_size}
             | {"reasoning": knobs.reasoning, "kind": model.kind, "primary": model.primary}

@@ -8,7 +8,7 @@ from orchestrator.cli.output import Styled, console, say, show_overrides, table,
 from orchestrator.fit.advice import Advice
 from orchestrator.fit.verdict import Fit, PoolFit
 from orchestrator.host.memory import HOST
-from orchestrator.registry.schema import NEW_CONTEXT, EngineSettings, Model
+from orchestrator.registry.schema import NEW_CONTEXT, EngineSettings, Entry
 from orchestrator.runs.records import to_plain
 from orchestrator.units import format_count, format_mib
 
@@ -95,7 +95,7 @@ def show_fit(question: Question, found: Answer, applying: bool) -> None:
     show_overrides(_overrides(question))
     _show_pools(fit)
     say()
-    new = next((target for target in question.targets[:1] if target.model.where == NO_ENTRY), None)
+    new = next((target for target in question.targets[:1] if target.entry.where == NO_ENTRY), None)
     for line in _advice(fit, found.advice, can_apply=not (new or _overrides(question))):
         say(line)
     for heading, options in (("KV type", found.advice.kv_types), ("Quant", found.quants)):
@@ -107,14 +107,14 @@ def show_fit(question: Question, found: Answer, applying: bool) -> None:
             ]
             table((heading, "Weights", "KV", "Headroom", "Verdict"), sizes)
     if new:
-        _show_next(new.model, question, found)
+        _show_next(new.entry, question, found)
     if found.applied_ctx:
-        say(f"\nWrote ctx_size = {found.applied_ctx} ({question.targets[0].model.where}).")
+        say(f"\nWrote ctx_size = {found.applied_ctx} ({question.targets[0].entry.where}).")
     elif applying:
         say("\nNothing was written: it does not fit.")
 
 
-def _show_next(model: Model, question: Question, found: Answer) -> None:
+def _show_next(model: Entry, question: Question, found: Answer) -> None:
     ctx_size = question.ctx_size or model.ctx_size
     context = f"a context of {format_count(ctx_size)}" if ctx_size else "its own context"
     say(f"\nSized for the engine {model.engine_spec.name}, with {context}; --ctx and --set change that.")

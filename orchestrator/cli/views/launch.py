@@ -25,7 +25,7 @@ def preview_json(found: Preview) -> dict[str, object]:
         "env": command.engine_env,
         "reasoning": target.knobs.reasoning,
         "port": target.knobs.port,
-        "engine": target.model.engine_spec.name,
+        "engine": target.entry.engine_spec.name,
         "pin": target.installation and target.installation.pin,
         "request_fields": command.invocation.request_fields,
         "remote_ranks": command.remote_ranks,
@@ -48,7 +48,7 @@ def respond_with_dry_run(plan: "DryRun", as_json: bool) -> int:
     def draw() -> None:
         say(f"For each model in turn: {', '.join(plan.steps)}.")
         for found in plan.previews:
-            size, engine = found.download_bytes, found.target.model.engine_spec.name
+            size, engine = found.download_bytes, found.target.entry.engine_spec.name
             download = "download size unknown"
             if size is not None:
                 download = f"{format_bytes(size)} to download" if size else "downloaded"

@@ -12,7 +12,7 @@ from orchestrator.engines.flags import (
     without_thinking,
 )
 from orchestrator.engines.llama_cpp.flag_table import Build
-from orchestrator.registry.schema import AUTO, NOTHINK, Model, Switch
+from orchestrator.registry.schema import AUTO, NOTHINK, Entry, Switch
 from orchestrator.weights.files import Bundle
 
 ALL_LAYERS = 999
@@ -160,7 +160,7 @@ def is_on(flags: Flags, name: str) -> bool:
     return flag is not None and flag.words[0].replace("_", "-") not in _OPPOSITES
 
 
-def server_flags(model: Model, bundle: Bundle | None, build: Build) -> Flags:
+def server_flags(model: Entry, bundle: Bundle | None, build: Build) -> Flags:
     extra = _extra_flags(model)
     words = [*_files(model, bundle), *_plain(model, build), *_speculation(model, bundle, build), "--jinja"]
     words += {"embedding": ["--embeddings"], "rerank": ["--reranking"]}.get(model.kind, [])
@@ -180,7 +180,7 @@ def server_flags(model: Model, bundle: Bundle | None, build: Build) -> Flags:
     return final
 
 
-def _extra_flags(model: Model) -> Flags:
+def _extra_flags(model: Entry) -> Flags:
     extra = user_flags(model, canonical).without(HUB_TOKEN)
     if not model.reasoning_beats_args:
         return extra
@@ -189,7 +189,7 @@ def _extra_flags(model: Model) -> Flags:
     return extra.without("--reasoning").with_json(KWARGS, without_thinking(extra.json(KWARGS)))
 
 
-def _files(model: Model, bundle: Bundle | None) -> list[object]:
+def _files(model: Entry, bundle: Bundle | None) -> list[object]:
     placeholder = f"<{':'.join(filter(None, [model.repo, model.file or model.quant]))}>"
     named_projector = None if model.mmproj == AUTO else model.mmproj
     values = {
@@ -203,7 +203,7 @@ def _files(model: Model, bundle: Bundle | None) -> list[object]:
     return pairs(values)
 
 
-def _plain(model: Model, build: Build) -> list[object]:
+def _plain(model: Entry, build: Build) -> list[object]:
     values = {flag: getattr(model, key) for key, flag in PLAIN_FLAGS.items()}
     values["-np"] = model.slots
     if values["-ngl"] in ("all", -1):
@@ -220,7 +220,7 @@ def _plain(model: Model, build: Build) -> list[object]:
     return words
 
 
-def _thinking(model: Model, extra: Flags, build: Build) -> tuple[list[object], dict[str, object]]:
+def _thinking(model: Entry, extra: Flags, build: Build) -> tuple[list[object], dict[str, object]]:
     """The flags, and the chat template's arguments, that set how the model thinks."""
     reasoning = model.reasoning
     if reasoning is None and model.name.endswith(NOTHINK) and reasoning_of(extra) == "auto":
@@ -248,7 +248,7 @@ def supported_methods(build: Build) -> list[str]:
     return [method for method, name in SPECULATION_TYPES.items() if name in types or method == "draft"]
 
 
-def _speculation(model: Model, bundle: Bundle | None, build: Build) -> list[object]:
+def _speculation(model: Entry, bundle: Bundle | None, build: Build) -> list[object]:
     method, tokens = model.speculative.method, model.speculative.tokens
     if method == "off":
         return []

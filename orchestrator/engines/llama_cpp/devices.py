@@ -18,7 +18,7 @@ from orchestrator.engines.llama_cpp.install import asking, build_of, holds_text
 from orchestrator.engines.pins.store import Installation
 from orchestrator.host.box import has_gpu
 from orchestrator.host.memory import HOST, Gpu, Pool
-from orchestrator.registry.schema import Model
+from orchestrator.registry.schema import Entry
 
 ALL_CARDS = "Meta()"  # under -sm tensor the cards are one device
 _LISTED = re.compile(r"^ +(\w+): (.*) \((\d+) MiB, (\d+) MiB free\)\s*$", re.MULTILINE)
@@ -38,7 +38,7 @@ def pool_of(buffer: str) -> str:
     return buffer.partition("_")[0] if is_gpu(buffer) else HOST
 
 
-def listed(model: Model, installation: Installation | None) -> list[Gpu] | None:
+def listed(model: Entry, installation: Installation | None) -> list[Gpu] | None:
     """The GPUs that this entry's server would see, or None if its engine cannot be asked."""
     if installation is None:
         return [] if _is_cpu_build(model, None) else None
@@ -66,7 +66,7 @@ def _unfiltered_name(name: str, env: dict[str, str]) -> str:
     return back_end + index
 
 
-def expects_gpu(model: Model, flags: Flags, installation: Installation) -> bool:
+def expects_gpu(model: Entry, flags: Flags, installation: Installation) -> bool:
     if gpu_layers_of(flags) == 0 or flags.get("-dev") == "none":
         return False
     if gpu_layers_of(flags):
@@ -79,7 +79,7 @@ def expects_gpu(model: Model, flags: Flags, installation: Installation) -> bool:
     return (bool(variables) or has_gpu()) and not _is_cpu_build(model, installation)
 
 
-def _is_cpu_build(model: Model, installation: Installation | None) -> bool:
+def _is_cpu_build(model: Entry, installation: Installation | None) -> bool:
     if installation is None:
         return bool(re.search(r"[ =]cpu", str(model.engine_spec.conda)))
     if installation.image:  # its files are not ours to read

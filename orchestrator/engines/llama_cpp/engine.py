@@ -220,14 +220,14 @@ class LlamaCpp(Engine):
     recipe = staticmethod(install.recipe_of)
 
     def _flags(self, bundle: Bundle | None = None, installation: Installation | None = None) -> Flags:
-        return argv.server_flags(self.model, bundle, install.build_of(installation))
+        return argv.server_flags(self.entry, bundle, install.build_of(installation))
 
     def _flags_in_force(self, bundle: Bundle | None = None, installation: Installation | None = None) -> Flags:
         """The command line, after the weaker flags that the engine finds elsewhere."""
-        return self._flags(bundle, installation).after(*implied.implied_words(self.model, installation))
+        return self._flags(bundle, installation).after(*implied.implied_words(self.entry, installation))
 
     def resolve_knobs(self) -> Knobs:
-        return argv.knobs_of(self._flags().after(*implied.variable_words(self.model)))
+        return argv.knobs_of(self._flags().after(*implied.variable_words(self.entry)))
 
     @property
     def smaller_kv_types(self) -> tuple[str, ...]:
@@ -245,16 +245,16 @@ class LlamaCpp(Engine):
         )
 
     def devices(self, installation: Installation | None) -> list[Gpu] | None:
-        return devices.listed(self.model, installation)
+        return devices.listed(self.entry, installation)
 
     def installed(self) -> Installation | None:
-        return install.installed(self.model.engine_spec)
+        return install.installed(self.entry.engine_spec)
 
     def install(self, progress: Progress) -> Installation:
-        return install.install(self.model.engine_spec, progress)
+        return install.install(self.entry.engine_spec, progress)
 
     def locate(self, ask_hub: AskHub = AskHub.IF_NEEDED) -> Bundle:
-        model, extra = self.model, user_flags(self.model, argv.canonical)
+        model, extra = self.entry, user_flags(self.entry, argv.canonical)
         given = extra.after(*implied.implied_words(model, self._installed_if_configured()))
         for flag in filter(given.__contains__, _OTHER_MODEL_SOURCES):
             raise extra.error(f"{flag} would load weights that were never sized.", "Use repo, quant or speculative.")
@@ -279,7 +279,7 @@ class LlamaCpp(Engine):
 
     def _installed_if_configured(self) -> Installation | None:
         """Finding it can take a process, and here it matters only for a config.ini or an image's own variables."""
-        may_imply_flags = self.model.engine_spec.image or implied.config_files(self.model, None)
+        may_imply_flags = self.entry.engine_spec.image or implied.config_files(self.entry, None)
         return self.installed() if may_imply_flags else None
 
     def pull(self, bundle: Bundle, progress: Progress) -> Bundle:
@@ -295,14 +295,14 @@ class LlamaCpp(Engine):
     def size(self, bundle: Bundle, installation: Installation | None, box: Box = NO_CARDS) -> Sizing:
         flags = self._flags_in_force(bundle, installation)
         if box.planned and box.cards:
-            box = as_it_sees(self.model, box)
+            box = as_it_sees(self.entry, box)
             require_named_devices(flags, box.cards)
-        return sizing.Sizer(self.model, flags, box, installation).size(bundle)
+        return sizing.Sizer(self.entry, flags, box, installation).size(bundle)
 
     def invocation(
         self, bundle: Bundle | None, installation: Installation | None, allowance: Allowance | None
     ) -> Invocation:
-        model, flags = self.model, self._flags(bundle, installation)
+        model, flags = self.entry, self._flags(bundle, installation)
         strays = install.stray_variables()
         warnings = []
         if ignored := [name for name in strays if name != self.api_key_env]:
@@ -343,34 +343,34 @@ class LlamaCpp(Engine):
         return sorted(name for name in implied.REACH_FILES_OR_TOOLS if name in flags)
 
     def check_flags(self, installation: Installation) -> None:
-        install.check_flags(self.model, self._flags(None, installation), self.named_files(), installation)
+        install.check_flags(self.entry, self._flags(None, installation), self.named_files(), installation)
 
     def check_peers(self, bundle: Bundle, installation: Installation, sizing: Sizing) -> None:
-        install.check_rpc_workers(self.model, self._flags())
+        install.check_rpc_workers(self.entry, self._flags())
 
     def speculation_methods(self, installation: Installation) -> list[str] | None:
         return argv.supported_methods(install.build_of(installation))
 
     def tools_needed(self, installation: Installation | None) -> dict[str, bool]:
-        spec = self.model.engine_spec
+        spec = self.entry.engine_spec
         return git.tools_needed(spec.cmake_args) if spec.git and spec.commit and not installation else {}
 
     def named_files(self) -> list[Path]:
-        return implied.all_named(self.model, self._flags().after(*implied.variable_words(self.model)))
+        return implied.all_named(self.entry, self._flags().after(*implied.variable_words(self.entry)))
 
     def from_anywhere(self, words: list[str]) -> list[str]:
-        flags = Flags(words, argv.canonical, self.model.label)
-        return implied.with_whole_paths(flags, lambda path: str(self.model.folder / path)).words
+        flags = Flags(words, argv.canonical, self.entry.label)
+        return implied.with_whole_paths(flags, lambda path: str(self.entry.folder / path)).words
 
     def promised_context(self, knobs: Knobs, sizing: Sizing) -> int | None:
         promised = super().promised_context(knobs, sizing)
-        if knobs.ctx_size and knobs.ctx_size == self.model.ctx_size:
+        if knobs.ctx_size and knobs.ctx_size == self.entry.ctx_size:
             # Slots that only extra_args asks for divide a context that the entry promised whole.
-            return max(promised or 0, knobs.ctx_size // (self.model.slots or 1))
+            return max(promised or 0, knobs.ctx_size // (self.entry.slots or 1))
         return promised
 
     def expects_gpu(self, installation: Installation) -> bool:
-        return devices.expects_gpu(self.model, self._flags_in_force(None, installation), installation)
+        return devices.expects_gpu(self.entry, self._flags_in_force(None, installation), installation)
 
     @staticmethod
     def uses_gpu(observed: LogFacts) -> bool | None:

@@ -17,7 +17,7 @@ from orchestrator.engines.llama_cpp.install import holds_text
 from orchestrator.engines.pins.image import variables_in, variables_in_files
 from orchestrator.engines.pins.store import Installation
 from orchestrator.errors import BadInput
-from orchestrator.registry.schema import Model
+from orchestrator.registry.schema import Entry
 from orchestrator.units import MIB, format_bytes
 
 _VARIABLE = "LLAMA_ARG_"
@@ -43,7 +43,7 @@ _WITH_VALUE = {
 _SWITCHES = {"-cmoe", "-cmoed", "--swa-full", "-kvu", "-nkvo", "--no-mmproj-offload", *_REACH_SWITCHES}
 
 
-def implied_words(model: Model, installation: Installation | None) -> list[str]:
+def implied_words(model: Entry, installation: Installation | None) -> list[str]:
     """Weakest first: the files, and then the variables."""
     settings = [setting for path in config_files(model, installation) for setting in read_config(path).items()]
     if installation and installation.image:
@@ -52,7 +52,7 @@ def implied_words(model: Model, installation: Installation | None) -> list[str]:
     return [word for key, value in settings for word in _words(key, value)] + variable_words(model)
 
 
-def variable_words(model: Model) -> list[str]:
+def variable_words(model: Entry) -> list[str]:
     arguments = model.engine_spec.container_args
     variables = variables_in_files(arguments, model.folder) | model.env | variables_in(arguments)
     return [word for name, value in variables.items() if name.startswith(_VARIABLE) for word in _words(name, value)]
@@ -69,7 +69,7 @@ def _words(key: str, value: str) -> list[str]:
     return words if flag in _SWITCHES or (flag in _WITH_VALUE and value) else []
 
 
-def config_files(model: Model, installation: Installation | None) -> list[Path]:
+def config_files(model: Entry, installation: Installation | None) -> list[Path]:
     """The files that this build reads in silence. Nothing turns that off, so they are counted and recorded."""
     is_in_a_container = installation.image if installation else model.engine_spec.container_image
     if is_in_a_container:
@@ -104,7 +104,7 @@ _FOLDERS_AND_OUTPUTS = ("--slot-save-path", "--path", "--media-path", "--log-fil
 _LARGE_BYTES = 256 * MIB
 
 
-def adapters_mib(model: Model, flags: Flags) -> float:
+def adapters_mib(model: Entry, flags: Flags) -> float:
     total = 0
     for flag in flags.items:
         for text in flag.value.split(",") if flag.name in _ADAPTERS else ():
@@ -117,7 +117,7 @@ def adapters_mib(model: Model, flags: Flags) -> float:
     return total / MIB
 
 
-def unsized_files(model: Model, flags: Flags, sized: list[Path]) -> dict[str, float]:
+def unsized_files(model: Entry, flags: Flags, sized: list[Path]) -> dict[str, float]:
     """Each other large file that the server may load: its description, and its MiB."""
     env = without_implied(model.env)
     named = [(flag.name, word) for flag in flags.items if flag.name not in _SIZED_OR_NOT_LOADED for word in flag.words]
@@ -131,7 +131,7 @@ def unsized_files(model: Model, flags: Flags, sized: list[Path]) -> dict[str, fl
     return found
 
 
-def all_named(model: Model, flags: Flags) -> list[Path]:
+def all_named(model: Entry, flags: Flags) -> list[Path]:
     """Every file that it reads, apart from the weights."""
     read = flags.without("-m", "-md", "--mmproj", "--alias", "--log-file").items
     texts = [text for flag in read for text in dict.fromkeys([flag.value, *flag.value.split(",")])]
@@ -159,7 +159,7 @@ def with_whole_paths(flags: Flags, place_of: Callable[[str], str | None]) -> Fla
     return flags.with_values(value_of)
 
 
-def _file(model: Model, text: str) -> Path | None:
+def _file(model: Entry, text: str) -> Path | None:
     """The file that FILE or FILE:SCALE names."""
     paths = model.folder / text, model.folder / text.rpartition(":")[0]
     return next((path for path in paths if os.path.isfile(path)), None)  # noqa: PTH113 - Path's raises on a long name

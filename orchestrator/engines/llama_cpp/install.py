@@ -26,7 +26,7 @@ from orchestrator.engines.pins.store import Installation
 from orchestrator.errors import BadInput, Failure
 from orchestrator.host.processes import executable
 from orchestrator.progress import Progress
-from orchestrator.registry.schema import EngineSpec, Model
+from orchestrator.registry.schema import EngineSpec, Entry
 
 SERVER, FIT_TOOL = "llama-server", "llama-fit-params"
 
@@ -36,7 +36,7 @@ def stray_variables() -> tuple[str, ...]:
     return tuple(sorted(name for name in os.environ if name.startswith("LLAMA_") and name != "LLAMA_CACHE"))
 
 
-def own_variables(model: Model) -> dict[str, str]:
+def own_variables(model: Entry) -> dict[str, str]:
     return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} | model.env  # so that CUDA0 is the card that NVML lists first
 
 
@@ -44,7 +44,7 @@ def binary(installation: Installation, name: str = SERVER) -> Path:
     return executable(installation.bin_dir, name)
 
 
-def asking(*arguments: str, model: Model | None = None, tool: str | None = None) -> Invocation:
+def asking(*arguments: str, model: Entry | None = None, tool: str | None = None) -> Invocation:
     """A call of one of its programs. With a model it has that server's variables, and so sees the same devices."""
     rank = Rank(list(arguments), own_variables(model) if model else {})
     folder = model.folder if model else None
@@ -160,7 +160,7 @@ _REPLACEMENTS = {
 }
 
 
-def check_flags(model: Model, flags: Flags, named_files: list[Path], installation: Installation) -> None:
+def check_flags(model: Entry, flags: Flags, named_files: list[Path], installation: Installation) -> None:
     check = asking(*flags.words, "--version", model=model)
     output = answer_of(replace(check, named_files=named_files), installation)
     if output.exit_code == 0:
@@ -175,7 +175,7 @@ def check_flags(model: Model, flags: Flags, named_files: list[Path], installatio
     raise BadInput(Cause.BAD_ARGUMENT, message, hint, said=said)
 
 
-def _explain(said: str, model: Model, flags: Flags, build: Build) -> tuple[str, str]:
+def _explain(said: str, model: Entry, flags: Flags, build: Build) -> tuple[str, str]:
     named = re.search(r'argument:? "?([^\s"]+)', said)
     flag = named[1] if named else "its command line"
     if kv_type := re.search(r"Unsupported cache type: (\S+)", said):
@@ -195,7 +195,7 @@ def _explain(said: str, model: Model, flags: Flags, build: Build) -> tuple[str, 
     return f"does not accept {flag}", f"Correct it at {model.where}; llama-server --help lists what this build takes."
 
 
-def check_rpc_workers(model: Model, flags: Flags) -> None:
+def check_rpc_workers(model: Entry, flags: Flags) -> None:
     for worker in filter(None, (flags.get("--rpc") or "").split(",")):
         host, _, port = worker.rpartition(":")
         if not (host and port.isdecimal() and int(port) < 2**16):

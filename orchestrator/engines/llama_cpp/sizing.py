@@ -32,7 +32,7 @@ from orchestrator.errors import BadInput, Failure
 from orchestrator.host.box import Box
 from orchestrator.host.memory import HOST
 from orchestrator.host.system import supports_sparse_files
-from orchestrator.registry.schema import VECTOR_KINDS, Model
+from orchestrator.registry.schema import VECTOR_KINDS, Entry
 from orchestrator.units import MIB, format_mib
 from orchestrator.weights.convert import planned_header
 from orchestrator.weights.files import Bundle, Weights
@@ -53,7 +53,7 @@ def has_dry_run(installation: Installation) -> bool:
 
 
 def size_by_dry_run(
-    weights: Weights, flags: Flags, layout: Layout, estimate: Sizing, installation: Installation, model: Model
+    weights: Weights, flags: Flags, layout: Layout, estimate: Sizing, installation: Installation, model: Entry
 ) -> Sizing | None:
     """`estimate` with the engine's own figures in it, or None where no stand-in can be made."""
     tool = build_of(installation, FIT_TOOL)
@@ -121,7 +121,7 @@ def _stand_in(weights: Weights, folder: Path) -> list[Path]:
     return paths
 
 
-def _waiting_for_its_log(model: Model, installation: Installation, folder: Path) -> dict[str, str]:
+def _waiting_for_its_log(model: Entry, installation: Installation, folder: Path) -> dict[str, str]:
     """Return the variables under which the tool finishes its log before it aborts.
 
     The tool aborts on a model that it cannot load, and a thread of its own writes the line that says why. On a busy
@@ -197,7 +197,7 @@ def _is_harmless(error: Failure, role: str) -> bool:
 class Sizer(Struct, frozen=True):
     """Sizes one entry on one box. With no `installation` it uses the formula."""
 
-    model: Model
+    model: Entry
     flags: Flags
     box: Box
     installation: Installation | None

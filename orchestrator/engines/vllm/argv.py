@@ -19,7 +19,7 @@ from orchestrator.engines.flags import (
 )
 from orchestrator.engines.sizing import Allowance
 from orchestrator.errors import BadInput
-from orchestrator.registry.schema import NOTHINK, VECTOR_KINDS, Model
+from orchestrator.registry.schema import NOTHINK, VECTOR_KINDS, Entry
 from orchestrator.units import MIB
 from orchestrator.weights.files import Bundle
 
@@ -133,7 +133,7 @@ def utilisation_of(flags: Flags) -> float | None:
     raise flags.error(f"{UTILISATION} needs a share between 0 and 1, not {text!r}.")
 
 
-def serve_flags(model: Model, bundle: Bundle | None = None) -> Flags:
+def serve_flags(model: Entry, bundle: Bundle | None = None) -> Flags:
     extra = user_flags(model, canonical).without(HUB_TOKEN)
     sampling = {name: getattr(model.sampling, key) for key, name in _SAMPLING.items()}
     sampling = {name: value for name, value in sampling.items() if value is not None}
@@ -165,7 +165,7 @@ def serve_flags(model: Model, bundle: Bundle | None = None) -> Flags:
     return flags
 
 
-def _template_kwargs(model: Model, users: dict[str, Any]) -> dict[str, Any]:
+def _template_kwargs(model: Entry, users: dict[str, Any]) -> dict[str, Any]:
     if model.reasoning_beats_args:
         users = without_thinking(users)
     reasoning = model.reasoning
@@ -195,7 +195,7 @@ def with_memory(flags: Flags, allowance: Allowance | None) -> Flags:
     return flags.then(*pairs({name: value for name, value in planned.items() if name not in flags}))
 
 
-def knobs_of(model: Model, flags: Flags) -> Knobs:
+def knobs_of(model: Entry, flags: Flags) -> Knobs:
     reasoning = thinking_in(flags.json(KWARGS)) or "auto"
     ctx_size = max(flags.number("--max-model-len", human_number) or 0, 0) or None
     method = "off"
@@ -216,11 +216,11 @@ def knobs_of(model: Model, flags: Flags) -> Knobs:
     )
 
 
-def _no_equivalent(model: Model, what: str, hint: str) -> BadInput:
+def _no_equivalent(model: Entry, what: str, hint: str) -> BadInput:
     return BadInput(Cause.NO_EQUIVALENT, f"{model.label}: vLLM has no equivalent of {what}.", hint)
 
 
-def _kv_type(model: Model) -> str | None:
+def _kv_type(model: Entry) -> str | None:
     types = {name.lower() for name in (model.cache_type_k, model.cache_type_v) if name}
     if len(types) > 1:
         raise _no_equivalent(model, "different types for K and V", "Give both the same type.")
@@ -231,14 +231,14 @@ def _kv_type(model: Model) -> str | None:
     return None
 
 
-def _parser(model: Model) -> str | None:
+def _parser(model: Entry) -> str | None:
     if model.reasoning_format in ("auto", "deepseek-legacy") and not model.reasoning_parser:
         raise _no_equivalent(model, f"reasoning_format {model.reasoning_format}", "Name a reasoning_parser instead.")
     by_format = {"deepseek": "deepseek_r1", "none": None}.get(model.reasoning_format or "none", model.reasoning_format)
     return model.reasoning_parser or by_format
 
 
-def _speculation(model: Model, bundle: Bundle | None) -> str | None:
+def _speculation(model: Entry, bundle: Bundle | None) -> str | None:
     method, tokens = model.speculative.method, model.speculative.tokens or 3
     if method == "off":
         return None

@@ -161,24 +161,24 @@ class Vllm(Engine):
     recognises_log = staticmethod(log.recognises)
 
     def resolve_knobs(self) -> Knobs:
-        install.require_listed(self.model)
-        return argv.knobs_of(self.model, argv.serve_flags(self.model))
+        install.require_listed(self.entry)
+        return argv.knobs_of(self.entry, argv.serve_flags(self.entry))
 
     def installed(self) -> Installation | None:
-        return install.installed(self.model.engine_spec)
+        return install.installed(self.entry.engine_spec)
 
     def install(self, progress: Progress) -> Installation:
-        return install.install(self.model.engine_spec, progress)
+        return install.install(self.entry.engine_spec, progress)
 
     def locate(self, ask_hub: AskHub = AskHub.IF_NEEDED) -> Bundle:
-        main, draft = wanted_weights(self.model), wanted_draft(self.model)
+        main, draft = wanted_weights(self.entry), wanted_draft(self.entry)
 
         def find(wanted: Wanted) -> Weights:
             return locate(replace(wanted, prefer_gguf=False), ask_hub)
 
         bundle = Bundle(find(main), find(draft) if draft else None)
         if any(part.format == "gguf" for part in bundle.parts) or (main.file and bundle.main.repo):
-            message = f"{self.model.label}: vLLM is given a whole model, not one file."
+            message = f"{self.entry.label}: vLLM is given a whole model, not one file."
             raise BadInput(Cause.NO_EQUIVALENT, message, "Name a safetensors repo, or a local folder as file.")
         return bundle
 
@@ -187,12 +187,12 @@ class Vllm(Engine):
 
     def size(self, bundle: Bundle, installation: Installation | None, box: Box = NO_CARDS) -> Sizing:
         box = this_box() if box is NO_CARDS else box  # its defaults, and a share of a device, depend on one
-        return sizing.size(self.model, bundle, argv.serve_flags(self.model, bundle), as_it_sees(self.model, box))
+        return sizing.size(self.entry, bundle, argv.serve_flags(self.entry, bundle), as_it_sees(self.entry, box))
 
     def invocation(
         self, bundle: Bundle | None, installation: Installation | None, allowance: Allowance | None
     ) -> Invocation:
-        model, flags = self.model, argv.serve_flags(self.model, bundle)
+        model, flags = self.entry, argv.serve_flags(self.entry, bundle)
         knobs = argv.knobs_of(model, flags)
         weights = str(bundle.main.path) if bundle else f"<{model.repo or model.file}>"
         arguments = ["serve", weights, *argv.with_memory(flags, allowance).words]
@@ -219,7 +219,7 @@ class Vllm(Engine):
         )
 
     def flags_open_to_any_page(self, installation: Installation | None) -> list[str]:
-        flags = argv.serve_flags(self.model)
+        flags = argv.serve_flags(self.entry)
         if '"*"' not in (flags.get(argv.ORIGINS) or ""):
             return []
         return [name for name in argv.REACH_FILES_OR_TOOLS if name in flags]
@@ -228,11 +228,11 @@ class Vllm(Engine):
         """vLLM parses its flags before it loads anything, so only the speculation method is checked ahead."""
         supported = self.speculation_methods(installation)
         if supported is not None:
-            require_speculation_method(self.model, supported)
+            require_speculation_method(self.entry, supported)
 
     def tunables(self, bundle: Bundle, installation: Installation | None, sized: Sizing) -> list[Tunable]:
         knobs = self.resolve_knobs()
-        batch = argv.serve_flags(self.model).number("--max-num-batched-tokens", argv.human_number)
+        batch = argv.serve_flags(self.entry).number("--max-num-batched-tokens", argv.human_number)
         methods = self.speculation_methods(installation) if installation else None
         is_small = knobs.kv_types[0].startswith("fp8")
         return [
@@ -242,21 +242,21 @@ class Vllm(Engine):
         ]
 
     def check_peers(self, bundle: Bundle, installation: Installation, sizing: Sizing) -> None:
-        if self.model.nodes:
-            install.check_nodes(self.model, bundle, installation, sizing)
+        if self.entry.nodes:
+            install.check_nodes(self.entry, bundle, installation, sizing)
 
     def tools_needed(self, installation: Installation | None) -> dict[str, bool]:
         return install.tools_needed(installation)
 
     def named_files(self) -> list[Path]:
         """A chat template, a parser's plug-in, an adapter's folder."""
-        words = (word for flag in argv.serve_flags(self.model).without(*_NAME_NO_FILE).items for word in flag.words)
+        words = (word for flag in argv.serve_flags(self.entry).without(*_NAME_NO_FILE).items for word in flag.words)
         texts = (word.rpartition("=")[2] for word in words)
-        paths = (self.model.folder / text for text in texts if re.search(r"\w[./]|[./]\w", text))
+        paths = (self.entry.folder / text for text in texts if re.search(r"\w[./]|[./]\w", text))
         return [path for path in paths if os.path.exists(path)]  # noqa: PTH110 - Path's raises on a long name
 
     def promised_context(self, knobs: Knobs, sizing: Sizing) -> int | None:
-        if argv.fits_its_own_context(argv.serve_flags(self.model)):
+        if argv.fits_its_own_context(argv.serve_flags(self.entry)):
             return None
         return super().promised_context(knobs, sizing)
 

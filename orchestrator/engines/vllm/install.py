@@ -26,7 +26,7 @@ from orchestrator.errors import BadInput, Failure, Refused, did_you_mean
 from orchestrator.host import ports, processes
 from orchestrator.host.box import nvidia_gpus
 from orchestrator.progress import Progress
-from orchestrator.registry.schema import EngineSpec, Model
+from orchestrator.registry.schema import EngineSpec, Entry
 from orchestrator.secrets import is_secret
 from orchestrator.settings import DATA_DIR
 from orchestrator.units import format_mib
@@ -113,7 +113,7 @@ def _verified(spec: EngineSpec, installation: Installation) -> Installation:
     return installation
 
 
-def head_address(model: Model) -> str:
+def head_address(model: Entry) -> str:
     """Where the other nodes reach this one. Ubuntu maps a machine's own name to a loopback address."""
     given = model.node_env.get(model.nodes[0], {}).get("VLLM_HOST_IP") or model.env.get("VLLM_HOST_IP")
     name = _host_of(model.nodes[0])
@@ -127,13 +127,13 @@ def _host_of(node: str) -> str:
     return node.rpartition("@")[2]
 
 
-def require_listed(model: Model) -> None:
+def require_listed(model: Entry) -> None:
     for node in model.node_env.keys() - set(model.nodes):
         message = f"{model.label}: node_env is for {node}, which is not among its nodes."
         raise BadInput(Cause.BAD_VALUE, message, did_you_mean(node, model.nodes) if model.nodes else "Set nodes.")
 
 
-def check_nodes(model: Model, bundle: Bundle, installation: Installation, sizing: Sizing) -> None:
+def check_nodes(model: Entry, bundle: Bundle, installation: Installation, sizing: Sizing) -> None:
     if not ports.is_ours(head_address(model)):
         message = f"{model.label}: the first node, {model.nodes[0]}, is not this machine."
         raise BadInput(Cause.BAD_VALUE, message, "List this machine first, by the address that the others reach it on.")
@@ -148,7 +148,7 @@ def check_nodes(model: Model, bundle: Bundle, installation: Installation, sizing
             raise Refused(Cause.DOES_NOT_FIT, message, "Stop what runs there, or lower ctx_size.")
 
 
-def _available_mib(model: Model, node: str) -> float:
+def _available_mib(model: Entry, node: str) -> float:
     """The free memory of its cards if it has discrete ones, else of the host."""
     cards = "nvidia-smi --query-gpu=memory.free --format=csv,noheader,nounits 2>/dev/null"
     lines = ask(model, node, "sh", "-c", f"grep MemAvailable /proc/meminfo; {cards}")
@@ -156,7 +156,7 @@ def _available_mib(model: Model, node: str) -> float:
     return sum(int(line) for line in lines if line.isdecimal()) or host
 
 
-def _check_the_way_back(model: Model, node: str) -> None:
+def _check_the_way_back(model: Entry, node: str) -> None:
     """Otherwise every rank would wait for half an hour, and then say only that it had timed out."""
     address = head_address(model)
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
@@ -169,7 +169,7 @@ def _check_the_way_back(model: Model, node: str) -> None:
         raise Failure(Cause.NODE_UNREACHABLE, message, hint, said="".join(said[-1:]))
 
 
-def _check_pin(model: Model, node: str, installation: Installation) -> None:
+def _check_pin(model: Entry, node: str, installation: Installation) -> None:
     if image := installation.image:
         inspect = image.runtime, "image", "inspect", "--format", "present", image.reference
         wanted, found = "present", ask(model, node, *inspect)
@@ -184,7 +184,7 @@ def _check_pin(model: Model, node: str, installation: Installation) -> None:
         raise Failure(Cause.PIN_MISMATCH, message, hint, said="".join(found[-1:]))
 
 
-def _check_files(model: Model, node: str, bundle: Bundle) -> None:
+def _check_files(model: Entry, node: str, bundle: Bundle) -> None:
     wanted = [f"{file.size_bytes} {part.folder / file.name}" for part in bundle.parts for file in part.files]
     found = ask(model, node, "stat", "-L", "-c", "%s %n", *bundle.paths)
     for line in wanted:
@@ -205,7 +205,7 @@ _COMPILER_MIB, _MOST_COMPILERS = 8192, 4
 
 
 def ranks_of(
-    model: Model,
+    model: Entry,
     arguments: list[str],
     key_names: tuple[str, ...],
     installation: Installation | None,
@@ -229,7 +229,7 @@ def ranks_of(
     return ranks
 
 
-def with_key_guard(rank: Rank, installation: Installation | None, model: Model) -> Rank:
+def with_key_guard(rank: Rank, installation: Installation | None, model: Entry) -> Rank:
     """Return the rank with our middleware, which makes the key guard the routes that vLLM leaves open."""
     inherited = dict(os.environ)
     if model.engine_spec.container_image:
@@ -251,7 +251,7 @@ def _compilers(allowance: Allowance | None) -> int:
     return max(1, min(int(spare_mib // _COMPILER_MIB), _MOST_COMPILERS))
 
 
-def _link_of(model: Model) -> dict[str, str]:
+def _link_of(model: Entry) -> dict[str, str]:
     """Gloo would go by the host's name, which Ubuntu maps to a loopback address."""
     address = head_address(model)
     interface = os.environ.get(_INTERFACE) or ports.interface_with(address)

@@ -31,7 +31,7 @@ from orchestrator.engines.vllm.argv import (
 from orchestrator.engines.vllm.layers import Config, Layer, Paging, Precision, Shape, Share
 from orchestrator.errors import BadInput
 from orchestrator.host.box import Box
-from orchestrator.registry.schema import Model
+from orchestrator.registry.schema import Entry
 from orchestrator.units import MIB, MIB_PER_GIB, format_mib
 from orchestrator.weights.files import Bundle
 
@@ -118,7 +118,7 @@ _UNSIZED = {
 }
 
 
-def sizing_unknowns(model: Model, flags: Flags) -> Iterator[str]:
+def sizing_unknowns(model: Entry, flags: Flags) -> Iterator[str]:
     yield from (what for flag, what in _UNSIZED.items() if flag in flags)
     if "--enable-lora" in flags and UTILISATION not in flags:  # a share of the device holds them too
         yield "the adapters of --enable-lora"
@@ -153,7 +153,7 @@ _LEAST_CTX = 1024
 _MOST_EXCESS = 1.1  # the formula errs high, so a pool that the user gives in bytes has its chance
 
 
-def size(model: Model, bundle: Bundle, flags: Flags, box: Box) -> Sizing:
+def size(model: Entry, bundle: Bundle, flags: Flags, box: Box) -> Sizing:
     config = checkpoint.text_config(bundle.main, flags.json("--hf-overrides"))
     draft = checkpoint.text_config(bundle.draft, {}) if bundle.draft else None
     cards = max(_ranks(flags, "tensor", "pipeline", "data") // max(len(model.nodes), 1), 1)
@@ -178,7 +178,7 @@ def _ranks(flags: Flags, *kinds: str) -> int:
     return math.prod(flags.number(f"--{kind}-parallel-size") or 1 for kind in kinds)
 
 
-def _beside_the_pool(model: Model, bundle: Bundle, config: Config, flags: Flags) -> Sizing:
+def _beside_the_pool(model: Entry, bundle: Bundle, config: Config, flags: Flags) -> Sizing:
     """For one card."""
     native = config.get("max_position_embeddings")
     batch_tokens = flags.number("--max-num-batched-tokens", human_number) or _DEFAULT_BATCH_TOKENS
@@ -211,7 +211,7 @@ def _width(config: Config, key: str) -> int:
     return int(max(width) if isinstance(width, list) else width)
 
 
-def _context(model: Model, config: Config, flags: Flags) -> int | None:
+def _context(model: Entry, config: Config, flags: Flags) -> int | None:
     native, asked = config.get("max_position_embeddings"), flags.number("--max-model-len", human_number) or 0
     is_scaled = config.get("rope_scaling") or (config.get("rope_parameters") or {}).get("factor")
     may_exceed = is_scaled or "--hf-overrides" in flags or "VLLM_ALLOW_LONG_MAX_MODEL_LEN" in model.env
