@@ -1,6 +1,7 @@
-"""Prompts made offline from a seed. Each is unique from its first line, so no request finds another's in a cache.
+"""The benchmark, which measures each cell of a grid on an endpoint.
 
-Measure a grid on an endpoint: warm up, every cell, then the first cell again to see how far the machine drifted.
+It warms the server up, measures every cell, and then measures the first cell again to see how far the box drifted.
+Prompts are made offline from a seed. Each has a unique first line, so no request finds another's prompt in a cache.
 """
 
 import random
@@ -18,6 +19,8 @@ from orchestrator.measure.bench_rows import (
     Batch,
     BenchRow,
     CellSpeeds,
+    all_replies,
+    answered_replies,
     clock_dispute,
     fixed_length,
     measured_row,
@@ -32,6 +35,7 @@ from orchestrator.measure.statistics import median
 from orchestrator.progress import Progress
 from orchestrator.runs.records import append_row, read_rows, write_rows
 
+_WARM_UP = Cell(length=256, content="prose", streams=1, output_tokens=16)
 _TEMPLATE_TOKENS = 48  # left for the chat template and the first line
 _TASKS = {
     "prose": "Continue this story at great length.",
@@ -41,25 +45,8 @@ _TASKS = {
 }
 
 
-def seed_for(*parts: object) -> int:
-    return zlib.crc32(repr(parts).encode()) & 0x7FFFFFFF
-
-
-def body(content: str, seed: int, characters: int) -> str:
-    return f"{filler(content, seed, characters)}\n\n{_TASKS[content]}"
-
-
-def prompt(counter: TokenCounter, content: str, tokens: int, seed: int) -> str:
-    """A prompt of about this many tokens. The seed decides all but its first line, which keeps it out of caches."""
-    characters = counter.longest_within(lambda size: body(content, seed, size), tokens - _TEMPLATE_TOKENS)
-    return f"{random.SystemRandom().randrange(10**12):012}\n{body(content, seed, characters)}"
-
-
-_WARM_UP = Cell(256, "prose", 1, 16)
-
-
 class Measured(Struct, frozen=True):
-    """One batch, as stored beside the rows."""
+    """This holds one batch and its place in the grid. It is stored at once, so that a run can be resumed."""
 
     prompt_shape: str
     repeat: int
@@ -69,15 +56,17 @@ class Measured(Struct, frozen=True):
 
 
 class BenchResult(Struct, frozen=True, kw_only=True):
+    """This holds the rows of a benchmark, and all that a reader should know about how they were measured."""
+
     grid: Grid
     rows: list[BenchRow]
-    skipped: dict[str, str]
+    skipped: dict[str, str]  # why each cell that the server cannot hold was left out
     drift: float | None
     errors: int
     first_error: str | None
     sized_by_tokenizer: bool
     speeds: list[CellSpeeds] = []
-    disputes: dict[str, str] = {}  # by cell, see `clock_dispute`
+    disputes: dict[str, str] = {}  # by cell; see `clock_dispute`
     date: str | None = None
     setup: Description | None = None  # None for a server at a URL
 
@@ -85,60 +74,118 @@ class BenchResult(Struct, frozen=True, kw_only=True):
 def run_grid(
     handover: Handover, grid: Grid, requests_path: Path, progress: Progress, timeout_s: float, *, with_drift: bool
 ) -> BenchResult:
-    """Measure every cell. Batches already in `requests_path` are kept, unless a request in them failed."""
-    misfits = {cell.shape: cell.too_large_for(handover.ctx_per_slot, handover.kv_pool_tokens) for cell in grid.cells}
-    skipped = {shape: why for shape, why in misfits.items() if why}
-    cells = [cell for cell in grid.cells if cell.shape not in skipped]
-    if not cells:
-        reasons = "; ".join(f"{shape}: {why}" for shape, why in list(skipped.items())[:3])
-        message = f"No cell fits this server ({reasons})."
-        raise Refused(Cause.CONTEXT_TOO_SMALL, message, "Lower --lengths or --output-tokens.")
-    most, slots = max(cell.streams for cell in cells), handover.slots
-    if slots and most > slots:
-        progress.warn(f"{most} streams on {slots} slot(s): the rest queue, and their wait counts as first-token time")
+    """Measure every cell that the server can hold.
 
-    done = [old for old in read_rows(requests_path, Measured) if not any(reply.error for reply in old.batch.replies)]
-    write_rows(requests_path, done)
-    wanted = [(cell, repeat, False) for cell in cells for repeat in range(grid.repeats)]
-    if with_drift:
-        wanted += [(cells[0], repeat, True) for repeat in range(grid.repeats)]
-    have = {(old.prompt_shape, old.repeat, old.is_drift_repeat) for old in done}
+    Batches that are already in `requests_path` are kept, unless one of their requests failed.
+    """
+    cells, skipped = _cells_that_fit(grid, handover)
+    _warn_of_queueing(cells, handover.slots, progress)
+
+    done = _keep_sound_batches(requests_path)
+    kept = {(measured.prompt_shape, measured.repeat, measured.is_drift_repeat) for measured in done}
+    schedule = _schedule(cells, grid.repeats, with_drift)
     with Client(handover, timeout_s, retries=0) as client:  # a second try would hide the wait before it
         counter = TokenCounter(client)
         progress.working(f"{handover.model}: bench, warming up")
-        _measure(client, counter, handover, _WARM_UP, [grid.seed])
-        for cell, repeat, is_drift in wanted:
-            if (cell.shape, repeat, is_drift) not in have:
-                doing = "drift check" if is_drift else cell.shape
-                progress.working(f"{handover.model}: bench, {doing}", len(done), len(wanted))
-                seeds = [seed_for(grid.seed, cell.shape, repeat, stream) for stream in range(cell.streams)]
-                batch = _measure(client, counter, handover, cell, seeds)
-                done.append(Measured(cell.shape, repeat, is_drift, seeds, batch))
-                append_row(requests_path, done[-1])
+        _measure_cell(client, counter, handover, _WARM_UP, [grid.seed])
+        for cell, repeat, is_drift_repeat in schedule:
+            if (cell.shape, repeat, is_drift_repeat) in kept:
+                continue
+            activity = "drift check" if is_drift_repeat else cell.shape
+            progress.working(f"{handover.model}: bench, {activity}", len(done), len(schedule))
+            seeds = [_seed_for(grid.seed, cell.shape, repeat, stream) for stream in range(cell.streams)]
+            batch = _measure_cell(client, counter, handover, cell, seeds)
+            measured = Measured(cell.shape, repeat, is_drift_repeat, seeds, batch)
+            done.append(measured)
+            append_row(requests_path, measured)
 
-    def batches(cell: Cell, is_drift: bool = False) -> list[Batch]:
-        return [one.batch for one in done if (one.prompt_shape, one.is_drift_repeat) == (cell.shape, is_drift)]
+    drift = _drift(_batches_of(cells[0], done), _batches_of(cells[0], done, is_drift_repeat=True))
+    rows = []
+    speeds = []
+    disputes = {}
+    for cell in cells:
+        batches = _batches_of(cell, done)
+        rows.append(measured_row(cell, batches, handover, drift))
+        speeds.append(speeds_of(cell, batches))
+        if dispute := clock_dispute(batches):
+            disputes[cell.shape] = dispute
 
-    drift = _drift(batches(cells[0]), batches(cells[0], is_drift=True))
-    errors = [reply.error for one in done for reply in one.batch.replies if reply.error]
+    replies = all_replies(measured.batch for measured in done)
+    errors = [reply.error for reply in replies if reply.error]
     return BenchResult(
         grid=grid,
-        rows=[measured_row(cell, batches(cell), handover, drift) for cell in cells],
+        rows=rows,
         skipped=skipped,
         drift=drift,
         errors=len(errors),
-        first_error=next(iter(errors), None),
+        first_error=errors[0] if errors else None,
         sized_by_tokenizer=counter.exact,
-        speeds=[speeds_of(cell, batches(cell)) for cell in cells],
-        disputes={cell.shape: dispute for cell in cells if (dispute := clock_dispute(batches(cell)))},
+        speeds=speeds,
+        disputes=disputes,
         date=datetime.now(UTC).date().isoformat(),
     )
 
 
-def _measure(client: Client, counter: TokenCounter, handover: Handover, cell: Cell, seeds: list[int]) -> Batch:
-    length = cell.length - counter.count(handover.system_prompt or "")
+def _cells_that_fit(grid: Grid, handover: Handover) -> tuple[list[Cell], dict[str, str]]:
+    """Return the cells that the server can hold, and why each other cell is skipped. Raise if none fits."""
+    cells = []
+    skipped = {}
+    for cell in grid.cells:
+        reason = cell.too_large_for(handover.ctx_per_slot, handover.kv_pool_tokens)
+        if reason:
+            skipped[cell.shape] = reason
+        else:
+            cells.append(cell)
+    if not cells:
+        reasons = [f"{shape}: {reason}" for shape, reason in skipped.items()]
+        message = f"No cell fits this server ({'; '.join(reasons[:3])})."
+        raise Refused(Cause.CONTEXT_TOO_SMALL, message, "Lower --lengths or --output-tokens.")
+    return cells, skipped
+
+
+def _warn_of_queueing(cells: list[Cell], slots: int | None, progress: Progress) -> None:
+    streams = max(cell.streams for cell in cells)
+    if slots and streams > slots:
+        progress.warn(
+            f"{streams} streams on {slots} slot(s): the rest queue, and their wait counts as first-token time"
+        )
+
+
+def _keep_sound_batches(requests_path: Path) -> list[Measured]:
+    """Remove each stored batch in which a request failed, and return the others."""
+    sound = []
+    for measured in read_rows(requests_path, Measured):
+        if not any(reply.error for reply in measured.batch.replies):
+            sound.append(measured)
+    write_rows(requests_path, sound)
+    return sound
+
+
+def _schedule(cells: list[Cell], repeats: int, with_drift: bool) -> list[tuple[Cell, int, bool]]:
+    """Return the batches to send, in order: each one's cell, its repeat, and whether it checks the drift."""
+    schedule = []
+    for cell in cells:
+        for repeat in range(repeats):
+            schedule.append((cell, repeat, False))
+    if with_drift:
+        for repeat in range(repeats):
+            schedule.append((cells[0], repeat, True))
+    return schedule
+
+
+def _seed_for(*parts: object) -> int:
+    """Return a 31-bit seed that is the same for the same parts in every run."""
+    return zlib.crc32(repr(parts).encode()) & 0x7FFFFFFF
+
+
+def _measure_cell(client: Client, counter: TokenCounter, handover: Handover, cell: Cell, seeds: list[int]) -> Batch:
+    """Send one batch of this cell, with a request for each seed. Raise if the server is gone."""
+    prompt_tokens = cell.length - counter.count(handover.system_prompt or "")
     fields = fixed_length(cell.output_tokens, handover.hosted)
-    requests = [(prompt(counter, cell.content, length, seed), fields | {"seed": seed}) for seed in seeds]
+    requests = []
+    for seed in seeds:
+        prompt = _prompt(counter, cell.content, prompt_tokens, seed)
+        requests.append((prompt, fields | {"seed": seed}))
     batch = run_batch(client, requests, read_metrics=not handover.hosted)
     if all(reply.server_is_gone for reply in batch.replies) and client.ask("/v1/models") is None:
         message = f"The server stopped answering at {cell.shape}."
@@ -147,11 +194,32 @@ def _measure(client: Client, counter: TokenCounter, handover: Handover, cell: Ce
     return batch
 
 
-def _decode_tps(batches: list[Batch]) -> float | None:
-    return median(reply.decode_tps for batch in batches for reply in batch.replies if not reply.error)
+def _prompt(counter: TokenCounter, content: str, tokens: int, seed: int) -> str:
+    """Return a prompt of about this many tokens.
+
+    The seed decides all but the first line, which is random and so keeps the prompt out of caches.
+    """
+
+    def body(characters: int) -> str:
+        return f"{filler(content, seed, characters)}\n\n{_TASKS[content]}"
+
+    characters = counter.longest_within(body, tokens - _TEMPLATE_TOKENS)
+    first_line = f"{random.SystemRandom().randrange(10**12):012}"
+    return f"{first_line}\n{body(characters)}"
 
 
-def _drift(first: list[Batch], again: list[Batch]) -> float | None:
-    """How much decode speed changed between the start and the end, as a fraction."""
-    before, after = _decode_tps(first), _decode_tps(again)
-    return round(after / before - 1, 4) if before and after else None
+def _batches_of(cell: Cell, done: list[Measured], is_drift_repeat: bool = False) -> list[Batch]:
+    batches = []
+    for measured in done:
+        if measured.prompt_shape == cell.shape and measured.is_drift_repeat == is_drift_repeat:
+            batches.append(measured.batch)
+    return batches
+
+
+def _drift(at_start: list[Batch], at_end: list[Batch]) -> float | None:
+    """Return the fraction by which the decode speed changed between the start and the end."""
+    start_tps = median(reply.decode_tps for reply in answered_replies(at_start))
+    end_tps = median(reply.decode_tps for reply in answered_replies(at_end))
+    if not start_tps or not end_tps:
+        return None
+    return round(end_tps / start_tps - 1, 4)

@@ -1,4 +1,4 @@
-"""Which cells are measured, and which a server cannot hold."""
+"""The grid of a benchmark: the prompt lengths, kinds of content and numbers of streams that it measures."""
 
 from itertools import product
 from typing import Annotated, Literal, get_args
@@ -10,10 +10,13 @@ from orchestrator.units import format_count
 
 Content = Literal["prose", "code", "reasoning", "json"]
 CONTENTS: tuple[Content, ...] = get_args(Content)
+
 _Counts = Annotated[tuple[Positive, ...], Meta(min_length=1)]
 
 
 class Cell(Struct, frozen=True):
+    """A Cell is one point of a grid: `streams` requests at once, each with a prompt of `length` tokens."""
+
     length: int
     content: str
     streams: int
@@ -21,18 +24,23 @@ class Cell(Struct, frozen=True):
 
     @property
     def shape(self) -> str:
-        return f"{format_count(self.length).replace(',', '')}-{self.content}-x{self.streams}-out{self.output_tokens}"
+        """Return the cell's name, such as "8K-prose-x4-out256"."""
+        length = format_count(self.length).replace(",", "")
+        return f"{length}-{self.content}-x{self.streams}-out{self.output_tokens}"
 
     def too_large_for(self, ctx_per_slot: int | None, kv_pool_tokens: int | None) -> str | None:
-        each = self.length + self.output_tokens
-        if ctx_per_slot and each > ctx_per_slot:
+        """Return the arithmetic that shows why a server cannot hold this cell, or None if it can."""
+        request_tokens = self.length + self.output_tokens
+        if ctx_per_slot and request_tokens > ctx_per_slot:
             return f"{self.length:,} + {self.output_tokens:,} > {ctx_per_slot:,} (the context)"
-        if kv_pool_tokens and self.streams * each > kv_pool_tokens:
-            return f"{self.streams} × {each:,} > {kv_pool_tokens:,} (the KV pool)"
+        if kv_pool_tokens and self.streams * request_tokens > kv_pool_tokens:
+            return f"{self.streams} × {request_tokens:,} > {kv_pool_tokens:,} (the KV pool)"
         return None
 
 
 class Grid(Struct, frozen=True, kw_only=True):
+    """A Grid is every combination of some lengths, contents and streams, each measured `repeats` times."""
+
     lengths: _Counts
     contents: Annotated[tuple[Content, ...], Meta(min_length=1)]
     streams: _Counts
@@ -42,8 +50,9 @@ class Grid(Struct, frozen=True, kw_only=True):
 
     @property
     def cells(self) -> list[Cell]:
-        axes = product(sorted(set(self.lengths)), dict.fromkeys(self.contents), sorted(set(self.streams)))
-        return [Cell(length, content, streams, self.output_tokens) for length, content, streams in axes]
+        """Return each cell once, with the shortest prompts first."""
+        combinations = product(sorted(set(self.lengths)), dict.fromkeys(self.contents), sorted(set(self.streams)))
+        return [Cell(length, content, streams, self.output_tokens) for length, content, streams in combinations]
 
 
 PRESETS = {

@@ -1,4 +1,8 @@
-"""The record that travels with a served endpoint: all that another tool needs to use it, and to cite it."""
+"""The record that travels with a served endpoint, and the rule for when two servers answer equally well.
+
+The record holds all that another tool needs to use the endpoint and to cite it. Two servers have *parity* if their
+gates show that they answer equally well. Only then is it fair to compare their speeds.
+"""
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -11,11 +15,12 @@ from orchestrator.measure.gate.result import GateResult
 from orchestrator.runs.records import fingerprint
 from orchestrator.units import listed
 
-PARITY_SHARE = 0.1  # of the gate's items: two of 22, about what one configuration differs from itself by
+# Two scores have parity within this share of the items. That is two of 22, about what a set-up differs from itself by.
+PARITY_SHARE = 0.1
 
 
-class Distance(Struct, frozen=True, kw_only=True):
-    """What a gate's `fidelity` found."""
+class FidelitySummary(Struct, frozen=True, kw_only=True):
+    """This holds how far the gate's `fidelity` check found a server to be from its baseline."""
 
     baseline: str
     baseline_id: str
@@ -24,49 +29,60 @@ class Distance(Struct, frozen=True, kw_only=True):
     deepest: int
     passed: bool
 
+    @classmethod
+    def of(cls, gate: GateResult) -> "FidelitySummary | None":
+        """Return the summary of a gate's fidelity, or None if the gate did not measure it."""
+        fidelity = gate.fidelity
+        if fidelity is None:
+            return None
+        return cls(
+            baseline=fidelity.baseline,
+            baseline_id=fidelity.baseline_id,
+            mean_kl=fidelity.mean_kl,
+            max_kl=fidelity.max_kl,
+            deepest=fidelity.deepest,
+            passed="fidelity" in gate.passed_checks,
+        )
+
     def __str__(self) -> str:
-        limit = f" against a max_kl of {self.max_kl:g}" if self.max_kl else ""
-        return f"KL {self.mean_kl:.4f} to {self.deepest:,} tokens{limit}"
+        text = f"KL {self.mean_kl:.4f} to {self.deepest:,} tokens"
+        if self.max_kl:
+            text += f" against a max_kl of {self.max_kl:g}"
+        return text
 
 
 class GateSummary(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """This holds the part of a gate's result that decides parity."""
+
     passed: bool
     corpus: str
     items: int
     correct: int
     waived: list[str] = []
-    fidelity: Distance | None = None
+    fidelity: FidelitySummary | None = None
 
     @classmethod
     def of(cls, gate: GateResult) -> "GateSummary":
-        distance = None
-        if found := gate.fidelity:
-            distance = Distance(
-                baseline=found.baseline,
-                baseline_id=found.baseline_id,
-                mean_kl=found.mean_kl,
-                max_kl=found.max_kl,
-                deepest=found.deepest,
-                passed="fidelity" in gate.passed_checks,
-            )
         return cls(
             passed=gate.passed,
             corpus=gate.corpus,
             items=gate.items,
             correct=gate.correct,
             waived=gate.waived,
-            fidelity=distance,
+            fidelity=FidelitySummary.of(gate),
         )
 
     def __str__(self) -> str:
-        score = f"{self.correct}/{self.items} right"
+        text = f"{self.correct}/{self.items} right"
         if self.fidelity:
-            score += f", {self.fidelity}"
-        return f"{score}, with {listed(self.waived)} waived" if self.waived else score
+            text += f", {self.fidelity}"
+        if self.waived:
+            text += f", with {listed(self.waived)} waived"
+        return text
 
 
 class Handover(Endpoint, frozen=True, kw_only=True):
-    """An endpoint, with what is known of its server. `configuration` names each part of the launch, for `compare`."""
+    """A Handover is an endpoint together with what is known of its server."""
 
     hosted: bool = False
     ctx_per_slot: int | None = None
@@ -76,23 +92,25 @@ class Handover(Endpoint, frozen=True, kw_only=True):
     weights: str | None = None
     flags: list[str] = []
     speculative: str | None = None
-    configuration: dict[str, str] = {}
+    configuration: dict[str, str] = {}  # the launch in named parts, for `compare`
     gate: GateSummary | None = None
     fingerprint: str = ""
 
     def sealed(self) -> "Handover":
-        return replace(self, fingerprint=fingerprint(replace(self, fingerprint="")))
+        """Return a copy whose `fingerprint` covers all of its other fields."""
+        unsealed = replace(self, fingerprint="")
+        return replace(self, fingerprint=fingerprint(unsealed))
 
 
 def parity_problem(first: GateSummary | None, second: GateSummary | None) -> str | None:
-    """Why two configurations cannot be taken to answer equally well. None if they can."""
+    """Return the reason why two servers cannot be taken to answer equally well, or None if they can."""
     if first is None or second is None:
         return "no gate result"
     if not (first.passed and second.passed):
         return "a gate failed"
-    if rests_on_fidelity(first, second):  # the items' score moves more than that between two runs of one server
+    if rests_on_fidelity(first, second):  # finer evidence than the score, which moves between two runs of one server
         return None
-    if (first.corpus, first.items) != (second.corpus, second.items):
+    if first.corpus != second.corpus or first.items != second.items:
         return "the gates asked different questions"
     if abs(first.correct - second.correct) > PARITY_SHARE * first.items:
         return f"the gates got {first.correct} and {second.correct} of {first.items} right"
@@ -100,23 +118,29 @@ def parity_problem(first: GateSummary | None, second: GateSummary | None) -> str
 
 
 def rests_on_fidelity(first: GateSummary, second: GateSummary) -> bool:
-    a, b = first.fidelity, second.fidelity
-    return bool(a and b and a.passed and b.passed and a.baseline_id == b.baseline_id)
+    """Return True if both gates passed the fidelity check against the same baseline."""
+    if first.fidelity is None or second.fidelity is None:
+        return False
+    both_passed = first.fidelity.passed and second.fidelity.passed
+    return both_passed and first.fidelity.baseline_id == second.fidelity.baseline_id
 
 
 def parity_basis(first: GateSummary, second: GateSummary) -> str:
-    """What the parity of two gates that have it rests on."""
+    """Return, in words, the evidence for the parity of two gates that have it."""
     if first.fidelity and rests_on_fidelity(first, second):
         return f"fidelity to the baseline {first.fidelity.baseline}: {first.fidelity} and {second.fidelity}"
     return f"the gates' {first.items} items alone, since the two did not pass fidelity against one baseline"
 
 
 def is_hosted(endpoint: Endpoint, *, spend: bool, self_hosted: bool) -> bool:
-    """Whether it is a paid API, which is refused without consent. Only the URL is read, so nothing is sent first."""
-    hosted = not (self_hosted or is_private(endpoint.host))
-    if hosted and not (spend and endpoint.api_key_env):
+    """Return True if the endpoint looks like a paid API. Raise if it does and the user has not agreed to pay.
+
+    Only the URL is read, so nothing is sent before the refusal.
+    """
+    if self_hosted or is_private(endpoint.host):
+        return False
+    if not (spend and endpoint.api_key_env):
+        message = f"{endpoint.host} looks like a hosted API, where this run costs money."
         hint = "Give both --api-key-env NAME and --spend; or --self-hosted if the server is your own."
-        raise BadInput(
-            Cause.HOSTED_REFUSED, f"{endpoint.host} looks like a hosted API, where this run costs money.", hint
-        )
-    return hosted
+        raise BadInput(Cause.HOSTED_REFUSED, message, hint)
+    return True

@@ -1,12 +1,7 @@
-"""The scorecard's thirteen dimensions.
+"""The decoding scorecard, and those of its dimensions that need only the server as it stands.
 
-Do the sampling fields act? Engines accept unknown fields with HTTP 200, so only behaviour can tell.
-
-What a JSON schema costs in time and in accuracy, and whether replies really keep to it.
-
-Do tool calls arrive as calls?
-
-The dimensions that need only the server as it stands.
+They cover what a JSON schema costs, whether tool calls arrive as calls, and whether the sampling fields act. The
+dimensions of speculation are in `speculation.py`.
 """
 
 import re
@@ -29,7 +24,7 @@ from orchestrator.measure.leaks import TOOL_MARKUP
 from orchestrator.measure.schemas import is_valid
 from orchestrator.measure.statistics import median, ratio
 from orchestrator.measure.suites import suite_for
-from orchestrator.measure.suites.suite import Row, ask, json_schema, short_reply_tokens
+from orchestrator.measure.suites.suite import Row, ask, count_correct, schema_fields, short_reply_tokens
 from orchestrator.progress import Progress
 from orchestrator.registry.schema import GateSettings
 from orchestrator.runs.records import write_rows
@@ -49,13 +44,44 @@ GROUPS = {
     "tools": ("tool_calls",),
     "samplers": ("samplers",),
 }
-DIMENSIONS = tuple(name for names in GROUPS.values() for name in names)
+DIMENSIONS = (*GROUPS["speculation"], *GROUPS["structured"], *GROUPS["tools"], *GROUPS["samplers"])
+# These dimensions need a second load, with speculation off.
 NEED_A_CONTROL = tuple(name for name in GROUPS["speculation"] if name not in ("spec_acceptance", "spec_methods"))
-NOT_SELECTED = "not selected"
+_STORED_PLACEHOLDER = "not selected"  # a stored scorecard may give this detail to each dimension that --only left out
+
+# Structured output
+_REPEATS = 5
+_TOWN_PROMPT = "Describe a small town as JSON, with its name, its population and whether it is on the coast."
+_NOTICEABLE_MS = 100
+_UNTIMED = "the replies could not be timed"
+
+# Tool calls
+_TEXT = {"type": "string"}
+_GUEST = {"type": "object", "properties": {"name": _TEXT, "email": _TEXT}, "required": ["name", "email"]}
+_TOOL_PARAMETERS: dict[str, dict[str, Any]] = {
+    "get_weather": {"type": "object", "properties": {"city": _TEXT}, "required": ["city"]},
+    "book_room": {
+        "type": "object",
+        "properties": {"guest": _GUEST, "nights": {"type": "integer"}},
+        "required": ["guest", "nights"],
+    },
+}
+_CALL_AS_MARKUP = re.compile(rf'{TOOL_MARKUP.pattern}|"name":\s*"(?:get_weather|book_room)"')
+_CALL_AS_CODE = re.compile(r"(?:get_weather|book_room)\(")
+
+# Samplers
+_STORY_PROMPT = "Invent a strange story about the sea."
+_DRAWS = 5
+_SHORT_TOKENS = 12
+_LONG_TOKENS = 64  # a penalty needs room for words to come round again
+_HOT_FOR_HOSTED: dict[str, Any] = {"temperature": 1.8, "top_p": 1}
+_HOT: dict[str, Any] = _HOT_FOR_HOSTED | {"top_k": 1000, "min_p": 0}
+_KEEP_ONLY_THE_BEST: dict[str, Any] = {"top_k": 1, "top_p": 0.001, "min_p": 1}
+_MUST_CHANGE_GREEDY: dict[str, Any] = {"frequency_penalty": 2, "presence_penalty": 2, "logit_bias": {"1000": 100}}
 
 
 class Dimension(Struct, frozen=True):
-    """One line of the scorecard. `problem` means that the server got something wrong, or slower."""
+    """A Dimension is one line of the scorecard. `problem` means that the server got something wrong, or was slower."""
 
     name: str
     status: Literal["measured", "no-claim"]
@@ -66,206 +92,26 @@ class Dimension(Struct, frozen=True):
 
 
 class ProbeResult(Struct, frozen=True):
+    """A ProbeResult is the scorecard of one server."""
+
     model: str
     dimensions: list[Dimension]
 
     @property
     def selected(self) -> list[Dimension]:
-        return [found for found in self.dimensions if found.detail != NOT_SELECTED]
-
-
-def measured(name: str, detail: str, samples: int, problem: bool = False, **figures: Any) -> Dimension:
-    return Dimension(name, "measured", detail, samples, problem, figures)
-
-
-def no_claim(name: str, reason: str) -> Dimension:
-    return Dimension(name, "no-claim", reason)
-
-
-def select(words: list[str]) -> list[str]:
-    """The dimensions that these words name, alone or by group. No word means all of them."""
-    for word in words:
-        if word not in GROUPS and word not in DIMENSIONS:
-            hint = did_you_mean(word, [*GROUPS, *DIMENSIONS])
-            raise BadInput(Cause.UNKNOWN_DIMENSION, f"There is no dimension {word}.", hint)
-    chosen = {name for word in words for name in GROUPS.get(word, [word])}
-    return [name for name in DIMENSIONS if name in chosen or not words]
-
-
-def scorecard(model: str, found: list[Dimension], selected: list[str]) -> ProbeResult:
-    by_name = {dimension.name: dimension for dimension in found if dimension.name in selected}
-    return ProbeResult(model, [by_name.get(name, no_claim(name, NOT_SELECTED)) for name in DIMENSIONS])
-
-
-_PROMPT = "Invent a strange story about the sea."
-_DRAWS = 5
-_SHORT, _LONG = 12, 64  # a penalty needs room for words to come round again
-_HOT: dict[str, Any] = {"temperature": 1.8, "top_p": 1, "top_k": 1000, "min_p": 0}
-_ONLY_THE_BEST: dict[str, Any] = {"top_k": {"top_k": 1}, "top_p": {"top_p": 0.001}, "min_p": {"min_p": 1}}
-_MUST_CHANGE_GREEDY: dict[str, Any] = {"frequency_penalty": 2, "presence_penalty": 2, "logit_bias": {"1000": 100}}
-
-
-class _Rejected(Exception):
-    pass
-
-
-class _Draws:
-    def __init__(self, client: Client, hosted: bool, progress: Progress) -> None:
-        self._client = client
-        self._hosted = hosted
-        self._progress = progress
-        self.count = 0
-
-    def text(self, tokens: int, **fields: Any) -> str:
-        self.count += 1
-        self._progress.working(f"{self._client.endpoint.model}: probe, samplers ({self.count} requests)")
-        reply = self._client.chat(_PROMPT, **fixed_length(tokens, self._hosted), **fields)
-        if reply.error:
-            raise _Rejected(reply.error)
-        if refused := self._client.refused_fields & fields.keys():
-            raise _Rejected(f"the server refuses {', '.join(sorted(refused))}")
-        return reply.reasoning + reply.content
-
-    def varies(self, seed: int | None = None, **fields: Any) -> bool:
-        """Whether several draws differ. Rounding alone can give two texts, so it takes three."""
-        return len({self.text(_SHORT, seed=seed or draw + 1, **fields) for draw in range(_DRAWS)}) > 2
-
-
-def samplers(client: Client, hosted: bool, progress: Progress) -> Dimension:
-    draws = _Draws(client, hosted, progress)
-    hot = {key: value for key, value in _HOT.items() if not hosted or key in ("temperature", "top_p")}
-    try:
-        hot_varies, cold_varies = draws.varies(**hot), draws.varies(**hot | {"temperature": 0})
-        greedy = {draws.text(_LONG, temperature=0, seed=1) for _ in range(2)}
-    except _Rejected as error:
-        return no_claim("samplers", f"a plain request failed: {error}")
-
-    def verdict(name: str) -> str:
-        if name in _MUST_CHANGE_GREEDY:
-            if len(greedy) > 1:
-                return "cannot tell"
-            acts = draws.text(_LONG, temperature=0, seed=1, **{name: _MUST_CHANGE_GREEDY[name]}) not in greedy
-        elif not hot_varies:
-            return "cannot tell"
-        elif name == "seed":
-            acts = not draws.varies(seed=7, **hot)
-        else:
-            acts = not draws.varies(**hot | _ONLY_THE_BEST[name])
-        return "acts" if acts else "ignored"
-
-    verdicts = {"temperature": "acts" if hot_varies and not cold_varies else "ignored"}
-    for name in (*_ONLY_THE_BEST, "seed", *_MUST_CHANGE_GREEDY):
-        try:
-            verdicts[name] = verdict(name)
-        except _Rejected:
-            verdicts[name] = "rejected"
-    groups = {kind: [name for name in verdicts if verdicts[name] == kind] for kind in dict.fromkeys(verdicts.values())}
-    detail = "; ".join(f"{kind}: {', '.join(names)}" for kind, names in groups.items())
-    return measured("samplers", detail, draws.count, "ignored" in groups, **verdicts)
-
-
-_REPEATS = 5
-_STRUCTURED_PROMPT = "Describe a small town as JSON, with its name, its population and whether it is on the coast."
-_NOTICEABLE_MS = 100
-
-
-def _town_schema(extra_field: str = "coastal") -> dict[str, Any]:
-    properties = {
-        "name": {"type": "string", "maxLength": 24},
-        "population": {"type": "integer", "minimum": 0, "maximum": 99999},
-        extra_field: {"type": "boolean"},
-    }
-    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
-
-
-def _town(client: Client, handover: Handover, schema: dict[str, Any] | None) -> Reply:
-    fields = json_schema(schema) if schema else {}
-    if not handover.hosted:  # a grammar constrains only the answer, so thinking would dilute what is being timed
-        fields["chat_template_kwargs"] = {"enable_thinking": False}
-    return client.chat(_STRUCTURED_PROMPT, max_tokens=64, temperature=0, **fields)
-
-
-def _unusable(replies: list[Reply], schemas: list[dict[str, Any]]) -> str | None:
-    for reply, schema in zip(replies, schemas, strict=True):
-        if reply.error:
-            return f"a request with a schema failed: {reply.error}"
-        if reply.finish_reason == "stop" and not is_valid(reply.content, schema):
-            return "the server does not enforce the schema, so there is nothing to time"
-    return None
-
-
-def overhead(client: Client, handover: Handover) -> Dimension:
-    schema = _town_schema()
-    _town(client, handover, schema)
-    pairs = [(_town(client, handover, schema), _town(client, handover, None)) for _ in range(_REPEATS)]
-    held_ms = median(held.tpot_ms for held, _ in pairs if not held.error)
-    free_ms = median(free.tpot_ms for _, free in pairs if not free.error)
-    problem = _unusable([held for held, _ in pairs], [schema] * _REPEATS)
-    cost = ratio(held_ms, free_ms)
-    if problem or not (cost and held_ms and free_ms):
-        return no_claim("structured_overhead", problem or "the replies could not be timed")
-    detail = f"{held_ms:.1f} ms a token with a schema, {free_ms:.1f} without: {cost}"
-    is_slow = cost.value > 1 and not cost.level
-    return measured("structured_overhead", detail, _REPEATS, is_slow, overhead_ms=round(held_ms - free_ms, 3))
-
-
-def first_use(client: Client, handover: Handover) -> Dimension:
-    _town(client, handover, _town_schema())  # caches the prompt, so that only the schema is new
-    schemas = [_town_schema(f"coastal_{secrets.token_hex(3)}") for _ in range(_REPEATS)]
-    pairs = [(_town(client, handover, schema), _town(client, handover, schema)) for schema in schemas]
-    first_ms = median(first.ttft_ms for first, _ in pairs if not first.error)
-    again_ms = median(again.ttft_ms for _, again in pairs if not again.error)
-    problem = _unusable([first for first, _ in pairs], schemas)
-    if problem or first_ms is None or again_ms is None:
-        return no_claim("structured_first_use", problem or "the replies could not be timed")
-    detail = f"first token after {first_ms:.0f} ms on a schema's first use, {again_ms:.0f} ms on its second"
-    is_slow = first_ms - again_ms > _NOTICEABLE_MS
-    return measured("structured_first_use", detail, _REPEATS, is_slow, first_ms=first_ms, again_ms=again_ms)
-
-
-def quality(client: Client, handover: Handover, settings: GateSettings, progress: Progress) -> Dimension:
-    held: list[Row] = []
-    free: list[Row] = []
-    valid = 0
-    for document in suite_for(settings).documents(client, handover.ctx_per_slot, progress, for_gate=True):
-        for case in document.cases:
-            progress.working(f"{handover.model}: probe, {case.id} with and without a schema")
-            for rows, use_schema in ((held, True), (free, False)):
-                rows.append(ask(client, document, case, replace(settings, json_schema=use_schema), warm=bool(held)))
-                if rows[-1].reply.error:
-                    return no_claim("structured_quality", f"a request failed: {rows[-1].reply.error}")
-            valid += is_valid(held[-1].reply.content, case.scorer.schema or {})
-    held_right, free_right = (sum(row.score == "correct" for row in rows) for rows in (held, free))
-    detail = f"{valid} of {len(held)} replies valid; {held_right} right with the schema, {free_right} without"
-    problem = valid < len(held) or free_right - held_right > PARITY_SHARE * len(held)
-    figures = {"valid": valid, "correct_with": held_right, "correct_without": free_right}
-    return measured("structured_quality", detail, len(held), problem, **figures)
-
-
-def _object(**properties: dict[str, Any]) -> dict[str, Any]:
-    return {"type": "object", "properties": properties, "required": list(properties)}
-
-
-_TEXT = {"type": "string"}
-_PARAMETERS = {
-    "get_weather": _object(city=_TEXT),
-    "book_room": _object(guest=_object(name=_TEXT, email=_TEXT), nights={"type": "integer"}),
-}
-_TOOLS = [
-    {"type": "function", "function": {"name": name, "description": name.replace("_", " "), "parameters": parameters}}
-    for name, parameters in _PARAMETERS.items()
-]
-_MARKUP = re.compile(rf'{TOOL_MARKUP.pattern}|"name":\s*"(?:get_weather|book_room)"')
-_CALL_AS_CODE = re.compile(r"(?:get_weather|book_room)\(")
+        """Return the dimensions that were asked for, without the placeholders that a stored scorecard may hold."""
+        return [dimension for dimension in self.dimensions if dimension.detail != _STORED_PLACEHOLDER]
 
 
 class _ToolCase(Struct, frozen=True):
+    """This holds a prompt, and the names of the tools that the reply should call."""
+
     prompt: str
     calls: tuple[str, ...]
     stream: bool = False
 
 
-_CASES = {
+_TOOL_CASES = {
     "single": _ToolCase("What is the weather in Oslo? Use the tool.", ("get_weather",)),
     "parallel": _ToolCase("Get the weather in Oslo and in Lima, with both calls at once.", ("get_weather",) * 2),
     "nested": _ToolCase("Book a room for 2 nights for the guest Test Guest, guest@example.com.", ("book_room",)),
@@ -274,41 +120,36 @@ _CASES = {
 }
 
 
-def _is_well_formed(call: ToolCall) -> bool:
-    return call.arguments_were_text and call.name in _PARAMETERS and is_valid(call.arguments, _PARAMETERS[call.name])
+def measured(name: str, detail: str, samples: int, problem: bool = False, **figures: Any) -> Dimension:
+    """Return a dimension that was measured."""
+    return Dimension(name, "measured", detail, samples, problem, figures)
 
 
-def outcome(reply: Reply, expected: tuple[str, ...]) -> str:
-    # Reasoning may name a call that it is about to make; markup there counts only if the call never came.
-    hidden = not reply.tool_calls and _MARKUP.search(reply.reasoning)
-    if hidden or _MARKUP.search(reply.content) or _CALL_AS_CODE.search(reply.content):
-        return "leaked"
-    if reply.error or not all(map(_is_well_formed, reply.tool_calls)):
-        return "malformed"
-    made = tuple(call.name for call in reply.tool_calls)
-    if made == expected:
-        return "parsed"
-    return "missed" if len(made) <= len(expected) else "unwanted"
+def no_claim(name: str, reason: str) -> Dimension:
+    """Return a dimension that could not be measured, for this reason."""
+    return Dimension(name, "no-claim", reason)
 
 
-def tool_calls(client: Client, max_tokens: int, replies_path: Path | None) -> Dimension:
-    fields = {"tools": _TOOLS, "parallel_tool_calls": True, "temperature": 0, "max_tokens": max_tokens}
-    requests = {
-        name: fields | {"messages": client.endpoint.messages(case.prompt), "stream": case.stream}
-        for name, case in _CASES.items()
-    }
-    replies = {name: client.complete(request) for name, request in requests.items()}
-    if replies_path:
-        write_rows(replies_path, [Exchange(f"tool_calls, {name}", requests[name], replies[name]) for name in _CASES])
-    if all(reply.error for reply in replies.values()):
-        return no_claim("tool_calls", f"the server refuses tools: {replies['single'].error}")
-    outcomes = {name: outcome(reply, _CASES[name].calls) for name, reply in replies.items()}
-    counts = dict.fromkeys(("parsed", "malformed", "leaked"), 0) | Counter(outcomes.values())
-    wrong = ", ".join(f"{name}: {kind}" for name, kind in outcomes.items() if kind != "parsed")
-    detail = ", ".join(f"{count} {kind}" for kind, count in counts.items())
-    if wrong:
-        detail += f" ({wrong})"
-    return measured("tool_calls", detail, len(outcomes), bool(wrong), cases=outcomes, **counts)
+def select(words: list[str]) -> list[str]:
+    """Return the dimensions that these words name, singly or by group. With no words, return them all."""
+    if not words:
+        return list(DIMENSIONS)
+    names: set[str] = set()
+    for word in words:
+        if word in GROUPS:
+            names.update(GROUPS[word])
+        elif word in DIMENSIONS:
+            names.add(word)
+        else:
+            hint = did_you_mean(word, [*GROUPS, *DIMENSIONS])
+            raise BadInput(Cause.UNKNOWN_DIMENSION, f"There is no dimension {word}.", hint)
+    return [name for name in DIMENSIONS if name in names]
+
+
+def scorecard(model: str, dimensions: list[Dimension], selected: list[str]) -> ProbeResult:
+    """Return the scorecard of the selected dimensions, in their usual order. Of two with one name, the later wins."""
+    by_name = {dimension.name: dimension for dimension in dimensions if dimension.name in selected}
+    return ProbeResult(model, [by_name[name] for name in DIMENSIONS if name in by_name])
 
 
 def probe_decoding(
@@ -319,15 +160,258 @@ def probe_decoding(
     progress: Progress,
     replies_path: Path | None = None,
 ) -> list[Dimension]:
+    """Measure the selected dimensions, except those of speculation. The tool replies are kept in `replies_path`."""
+    max_tokens = short_reply_tokens(settings, handover.ctx_per_slot)
     probes: dict[str, Callable[[], Dimension]] = {
-        "structured_overhead": lambda: overhead(client, handover),
-        "structured_first_use": lambda: first_use(client, handover),
-        "structured_quality": lambda: quality(client, handover, settings, progress),
-        "tool_calls": lambda: tool_calls(client, short_reply_tokens(settings, handover.ctx_per_slot), replies_path),
-        "samplers": lambda: samplers(client, handover.hosted, progress),
+        "structured_overhead": lambda: _structured_overhead(client, handover),
+        "structured_first_use": lambda: _structured_first_use(client, handover),
+        "structured_quality": lambda: _structured_quality(client, handover, settings, progress),
+        "tool_calls": lambda: _tool_calls(client, max_tokens, replies_path),
+        "samplers": lambda: _samplers(client, handover.hosted, progress),
     }
-    found = []
-    for name in filter(probes.__contains__, selected):
-        progress.working(f"{handover.model}: probe, {name}")
-        found.append(probes[name]())
-    return found
+    dimensions = []
+    for name in selected:
+        if name in probes:
+            progress.working(f"{handover.model}: probe, {name}")
+            dimensions.append(probes[name]())
+    return dimensions
+
+
+def _structured_overhead(client: Client, handover: Handover) -> Dimension:
+    """Measure the time for each token with a JSON schema, against the time without one."""
+    name = "structured_overhead"
+    schema = _town_schema()
+    _ask_for_a_town(client, handover, schema)  # the first use of a schema is another dimension
+    constrained = []
+    free = []
+    for _ in range(_REPEATS):
+        constrained.append(_ask_for_a_town(client, handover, schema))
+        free.append(_ask_for_a_town(client, handover, None))
+    if reason := _reason_not_to_time(constrained, [schema] * _REPEATS):
+        return no_claim(name, reason)
+
+    constrained_ms = median(reply.tpot_ms for reply in constrained)
+    free_ms = median(reply.tpot_ms for reply in free if not reply.error)
+    free_speedup = ratio(constrained_ms, free_ms)
+    if not (free_speedup and constrained_ms and free_ms):
+        return no_claim(name, _UNTIMED)
+    detail = f"{constrained_ms:.1f} ms a token with a schema, {free_ms:.1f} without: {free_speedup}"
+    return measured(name, detail, _REPEATS, free_speedup.is_a_gain, overhead_ms=round(constrained_ms - free_ms, 3))
+
+
+def _structured_first_use(client: Client, handover: Handover) -> Dimension:
+    """Measure the time to the first token with a new schema, against the time on that schema's second use."""
+    name = "structured_first_use"
+    _ask_for_a_town(client, handover, _town_schema())  # caches the prompt, so that only the schema is new
+    schemas = [_town_schema(f"coastal_{secrets.token_hex(3)}") for _ in range(_REPEATS)]
+    first_uses = []
+    second_uses = []
+    for schema in schemas:
+        first_uses.append(_ask_for_a_town(client, handover, schema))
+        second_uses.append(_ask_for_a_town(client, handover, schema))
+    if reason := _reason_not_to_time(first_uses, schemas):
+        return no_claim(name, reason)
+
+    first_ms = median(reply.ttft_ms for reply in first_uses)
+    again_ms = median(reply.ttft_ms for reply in second_uses if not reply.error)
+    if first_ms is None or again_ms is None:
+        return no_claim(name, _UNTIMED)
+    detail = f"first token after {first_ms:.0f} ms on a schema's first use, {again_ms:.0f} ms on its second"
+    is_slow = first_ms - again_ms > _NOTICEABLE_MS
+    return measured(name, detail, _REPEATS, is_slow, first_ms=first_ms, again_ms=again_ms)
+
+
+def _structured_quality(client: Client, handover: Handover, settings: GateSettings, progress: Progress) -> Dimension:
+    """Ask the gate's items with and without a schema, and count the valid replies and the right ones."""
+    name = "structured_quality"
+    constrained: list[Row] = []
+    free: list[Row] = []
+    valid = 0
+    for document in suite_for(settings).documents(client, handover.ctx_per_slot, progress, for_gate=True):
+        for case in document.cases:
+            progress.working(f"{handover.model}: probe, {case.id} with and without a schema")
+            for rows, use_schema in ((constrained, True), (free, False)):
+                row = ask(client, document, case, replace(settings, json_schema=use_schema), warm=bool(constrained))
+                if row.reply.error:
+                    return no_claim(name, f"a request failed: {row.reply.error}")
+                rows.append(row)
+            if is_valid(constrained[-1].reply.content, case.scorer.schema or {}):
+                valid += 1
+
+    items = len(constrained)
+    correct_with = count_correct(constrained)
+    correct_without = count_correct(free)
+    detail = f"{valid} of {items} replies valid; {correct_with} right with the schema, {correct_without} without"
+    problem = valid < items or correct_without - correct_with > PARITY_SHARE * items
+    return measured(
+        name, detail, items, problem, valid=valid, correct_with=correct_with, correct_without=correct_without
+    )
+
+
+def _town_schema(last_field: str = "coastal") -> dict[str, Any]:
+    properties = {
+        "name": {"type": "string", "maxLength": 24},
+        "population": {"type": "integer", "minimum": 0, "maximum": 99999},
+        last_field: {"type": "boolean"},
+    }
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+def _ask_for_a_town(client: Client, handover: Handover, schema: dict[str, Any] | None) -> Reply:
+    fields = {}
+    if schema:
+        fields = schema_fields(schema)
+    if not handover.hosted:  # a grammar constrains only the answer, so thinking would dilute what is being timed
+        fields["chat_template_kwargs"] = {"enable_thinking": False}
+    return client.chat(_TOWN_PROMPT, max_tokens=64, temperature=0, **fields)
+
+
+def _reason_not_to_time(replies: list[Reply], schemas: list[dict[str, Any]]) -> str | None:
+    """Return why these replies say nothing about the cost of their schemas, or None if they can be timed."""
+    for reply, schema in zip(replies, schemas, strict=True):
+        if reply.error:
+            return f"a request with a schema failed: {reply.error}"
+        if reply.finish_reason == "stop" and not is_valid(reply.content, schema):
+            return "the server does not enforce the schema, so there is nothing to time"
+    return None
+
+
+def _tool_calls(client: Client, max_tokens: int, replies_path: Path | None) -> Dimension:
+    """Ask for tool calls in several ways, and count those that arrive as well-formed calls."""
+    fields = {"tools": _tools(), "parallel_tool_calls": True, "temperature": 0, "max_tokens": max_tokens}
+    exchanges = []
+    outcomes = {}
+    for name, case in _TOOL_CASES.items():
+        request = fields | {"messages": client.endpoint.messages(case.prompt), "stream": case.stream}
+        reply = client.complete(request)
+        exchanges.append(Exchange(f"tool_calls, {name}", request, reply))
+        outcomes[name] = _tool_outcome(reply, case.calls)
+    if replies_path:
+        write_rows(replies_path, exchanges)
+    if all(exchange.reply.error for exchange in exchanges):
+        return no_claim("tool_calls", f"the server refuses tools: {exchanges[0].reply.error}")
+
+    counts = Counter(parsed=0, malformed=0, leaked=0)  # these three are shown even if they are 0
+    counts.update(outcomes.values())
+    detail = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
+    faults = []
+    for name, outcome in outcomes.items():
+        if outcome != "parsed":
+            faults.append(f"{name}: {outcome}")
+    if faults:
+        detail += f" ({', '.join(faults)})"
+    return measured("tool_calls", detail, len(outcomes), bool(faults), cases=outcomes, **counts)
+
+
+def _tools() -> list[dict[str, Any]]:
+    tools = []
+    for name, parameters in _TOOL_PARAMETERS.items():
+        function = {"name": name, "description": name.replace("_", " "), "parameters": parameters}
+        tools.append({"type": "function", "function": function})
+    return tools
+
+
+def _tool_outcome(reply: Reply, expected_calls: tuple[str, ...]) -> str:
+    """Return "parsed" if the reply makes exactly the expected calls, or else one word for what went wrong."""
+    if _leaks_a_call(reply):
+        return "leaked"
+    if reply.error or not all(map(_is_well_formed, reply.tool_calls)):
+        return "malformed"
+    calls = tuple(call.name for call in reply.tool_calls)
+    if calls == expected_calls:
+        return "parsed"
+    if len(calls) > len(expected_calls):
+        return "unwanted"
+    return "missed"
+
+
+def _leaks_a_call(reply: Reply) -> bool:
+    """Return True if a call shows as text, because the server did not parse it."""
+    if _CALL_AS_MARKUP.search(reply.content) or _CALL_AS_CODE.search(reply.content):
+        return True
+    # Reasoning may name a call that it is about to make, so markup there counts only if the call never came.
+    return not reply.tool_calls and _CALL_AS_MARKUP.search(reply.reasoning) is not None
+
+
+def _is_well_formed(call: ToolCall) -> bool:
+    if not call.arguments_were_text or call.name not in _TOOL_PARAMETERS:
+        return False
+    return is_valid(call.arguments, _TOOL_PARAMETERS[call.name])
+
+
+class _Rejected(Exception):
+    """This is raised when the server refuses a request, or one of the request's sampling fields."""
+
+
+class _StoryWriter:
+    """This asks a server for the same story with different sampling fields, and counts its requests."""
+
+    def __init__(self, client: Client, hosted: bool, progress: Progress) -> None:
+        self._client = client
+        self._hosted = hosted
+        self._progress = progress
+        self.requests = 0
+
+    def greedy_story(self, **fields: Any) -> str:
+        return self._story(_LONG_TOKENS, temperature=0, seed=1, **fields)
+
+    def varies(self, fields: dict[str, Any], fixed_seed: int | None = None) -> bool:
+        """Return True if several draws give different stories. Each draw has its own seed, unless one is fixed.
+
+        Rounding alone can give two different texts, so it takes three.
+        """
+        stories = set()
+        for seed in range(1, _DRAWS + 1):
+            stories.add(self._story(_SHORT_TOKENS, seed=fixed_seed or seed, **fields))
+        return len(stories) > 2
+
+    def _story(self, tokens: int, **fields: Any) -> str:
+        self.requests += 1
+        self._progress.working(f"{self._client.endpoint.model}: probe, samplers ({self.requests} requests)")
+        reply = self._client.chat(_STORY_PROMPT, **fixed_length(tokens, self._hosted), **fields)
+        if reply.error:
+            raise _Rejected(reply.error)
+        if refused := self._client.refused_fields & fields.keys():
+            raise _Rejected(f"the server refuses {', '.join(sorted(refused))}")
+        return reply.reasoning + reply.content
+
+
+def _samplers(client: Client, hosted: bool, progress: Progress) -> Dimension:
+    """Test whether each sampling field acts. Engines accept unknown fields with HTTP 200, so only behaviour tells."""
+    writer = _StoryWriter(client, hosted, progress)
+    hot = _HOT_FOR_HOSTED if hosted else _HOT
+    try:
+        hot_varies = writer.varies(hot)
+        cold_varies = writer.varies(hot | {"temperature": 0})
+        greedy_story = writer.greedy_story()
+        greedy_repeats = writer.greedy_story() == greedy_story
+    except _Rejected as error:
+        return no_claim("samplers", f"a plain request failed: {error}")
+
+    def acts(field: str) -> bool | None:
+        """Return True if the field changes the output as it must, or None if this server's output cannot show it."""
+        if field in _MUST_CHANGE_GREEDY:
+            if not greedy_repeats:
+                return None
+            return writer.greedy_story(**{field: _MUST_CHANGE_GREEDY[field]}) != greedy_story
+        if field == "temperature":
+            return hot_varies and not cold_varies
+        if not hot_varies:
+            return None
+        if field == "seed":
+            return not writer.varies(hot, fixed_seed=7)
+        return not writer.varies(hot | {field: _KEEP_ONLY_THE_BEST[field]})
+
+    words = {True: "acts", False: "ignored", None: "cannot tell"}
+    outcomes = {}
+    fields_by_outcome: dict[str, list[str]] = {}
+    for field in ("temperature", *_KEEP_ONLY_THE_BEST, "seed", *_MUST_CHANGE_GREEDY):
+        try:
+            outcomes[field] = words[acts(field)]
+        except _Rejected:
+            outcomes[field] = "rejected"
+        fields_by_outcome.setdefault(outcomes[field], []).append(field)
+    clauses = []
+    for outcome, fields in fields_by_outcome.items():
+        clauses.append(f"{outcome}: {', '.join(fields)}")
+    return measured("samplers", "; ".join(clauses), writer.requests, "ignored" in fields_by_outcome, **outcomes)

@@ -2,7 +2,8 @@ import random
 
 import pytest
 
-from orchestrator.measure.tuning import Goal, contrast
+from orchestrator.measure.statistics import Band, judge_gain, ratio
+from orchestrator.measure.tuning import Contrast, Goal, contrast
 
 
 def verdicts(gain, between_loads, between_rounds):
@@ -32,3 +33,20 @@ def test_a_real_difference_is_seen(gain, noise, verdict):
 
 def test_less_time_is_better():
     assert contrast([[2, 2]], [[1, 1]], Goal.REQUEST).gain == 2
+
+
+@pytest.mark.parametrize(
+    ("gain", "judgement"), [(0.919, "worse"), (0.92, "level"), (1, "level"), (1.08, "level"), (1.081, "better")]
+)
+def test_a_comparison_is_level_within_eight_per_cent_and_at_its_edges(gain, judgement):
+    assert judge_gain(gain, Band.plus_or_minus(0.08)) == judgement
+    speed_ratio = ratio(gain, 1)
+    assert speed_ratio.is_a_gain == (judgement == "better")
+    assert speed_ratio.is_a_loss == (judgement == "worse")
+
+
+@pytest.mark.parametrize(
+    ("gain", "verdict"), [(0.79, "worse"), (0.81, "inconclusive"), (1.24, "inconclusive"), (1.26, "better")]
+)
+def test_a_trials_band_is_the_same_whichever_set_up_is_the_control(gain, verdict):
+    assert Contrast(gain=gain, spread=0.25, drift=0, noise=0.25).verdict == verdict

@@ -1,10 +1,12 @@
 import json
+import os
 from pathlib import Path
 
 import msgspec
 import pytest
 
 from orchestrator.endpoint.reply import Reply, ToolCall
+from orchestrator.errors import BadInput
 from orchestrator.measure.suites.own_cases import Expect, read_cases
 from tests.support import fake_engine
 from tests.support.project import detail, statuses
@@ -127,6 +129,27 @@ def test_a_bad_line_is_named_before_any_load(project, line, words):
     assert "cases.jsonl:3: " in error["message"]
     assert words in error["message"] + error["hint"]
     assert not project.state.exists()
+
+
+@pytest.mark.parametrize("verb", ["gate", "eval"])
+def test_a_pipe_is_refused_before_any_load(project, verb):
+    fake_engine.install(project)
+    os.mkfifo(project.path / "cases.jsonl")  # nothing writes to it, so opening it would hang
+    error = project.error(verb, "fake", "--suite", "cases.jsonl", code=2)
+    assert error["cause"] == "bad_suite"
+    assert "cases.jsonl is a pipe or a device, not a regular file" in error["message"]
+    assert error["hint"] == "Save the cases to a file, and name that file."
+    assert not project.state.exists()
+
+
+def test_a_link_to_a_suite_is_read_and_a_folder_or_a_missing_file_is_named(tmp_path):
+    (tmp_path / "cases.jsonl").write_text(LINES[0])
+    (tmp_path / "link.jsonl").symlink_to("cases.jsonl")
+    assert list(read_cases((tmp_path / "link.jsonl",))) == ["münchen"]
+    with pytest.raises(BadInput, match="is a folder"):
+        read_cases((tmp_path,))
+    with pytest.raises(BadInput, match=r"Cannot read the suite .*absent"):
+        read_cases((tmp_path / "absent",))
 
 
 @pytest.fixture

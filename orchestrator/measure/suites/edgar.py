@@ -1,8 +1,9 @@
-"""A filing's XHTML as a reader sees it: tables stay rows, and hidden facts are left out.
+"""Fetch 10-Ks from the SEC's EDGAR, and read them into text and true values.
 
-An inline-XBRL 10-K, read into text and true values.
+A 10-K is inline XBRL: an XHTML page in which each reported number is a tagged *fact*. The tags give the true values,
+and the page as a reader sees it gives the text.
 
-10-Ks from the SEC's EDGAR, fetched as its fair-access rules ask.
+This module imports lxml, which is slow to load, so import it only in the function that needs it.
 """
 
 import os
@@ -25,75 +26,148 @@ from orchestrator.errors import BadInput, Failure
 from orchestrator.measure.suites.filings import FIGURES, Filing, Item
 from orchestrator.units import MIB
 
-_UNSEEN = {"head", "script", "style", "header", "hidden"}
-_HIDDEN_STYLE = re.compile(r"display\s*:\s*none")
-_TABLE_EDGE = "\ue001"
-_BLOCKS = ("div", "p", "br", "hr", "li", "h1", "h2", "h3", "h4", "h5", "h6")
-_EDGES = dict.fromkeys(_BLOCKS, "\n") | {"table": f"\n{_TABLE_EDGE}\n"}  # what stands before and after an element
+# A company is fetched by its CIK, the SEC's number for it, because a ticker can move to another company.
+CIKS = {
+    "AAPL": 320193,
+    "MSFT": 789019,
+    "GS": 886982,
+    "XOM": 34088,
+    "PLTR": 1321655,
+    "WMT": 104169,
+    "PG": 80424,
+    "CAT": 18230,
+    "NEE": 753308,
+    "HD": 354950,
+    "INTU": 896878,
+    "STWD": 1465128,
+}
+# The gate's two filings are fixed. For the other companies the latest 10-K is taken once, and kept.
+PINNED_ACCESSIONS = {"AAPL": "0000320193-25-000079", "XOM": "0000034088-26-000045"}
+MAX_FILING_BYTES = 64 * MIB  # the longest 10-Ks are about 25 MiB
 
-
-def readable_text(root: Any) -> str:
-    """One line for each paragraph or table row, and an empty line on each side of a table."""
-    pieces: list[str] = []
-    _collect(root, pieces)
-    lines = (" ".join(line.split()) for line in "".join(pieces).split("\n"))
-    return re.sub(f"(?:\n?{_TABLE_EDGE}\n?)+", "\n\n", "\n".join(filter(None, lines))).strip()
-
-
-def _name(element: Any) -> str:
-    return element.tag.rpartition("}")[2].lower() if isinstance(element.tag, str) else "script"
-
-
-def _is_unseen(element: Any) -> bool:
-    return _name(element) in _UNSEEN or _HIDDEN_STYLE.search(element.get("style", "")) is not None
-
-
-def _collect(element: Any, pieces: list[str]) -> None:
-    if _is_unseen(element):
-        return
-    name = _name(element)
-    if name == "tr":
-        pieces.append(f"\n{_row(element)}\n")
-        return
-    edge = _EDGES.get(name, "")
-    pieces += [edge, (element.text or "").replace("\n", " ")]
-    for child in element:
-        _collect(child, pieces)
-        pieces.append((child.tail or "").replace("\n", " "))
-    pieces.append(edge)
-
-
-def _row(row: Any) -> str:
-    cells = []
-    for cell in row:
-        pieces: list[str] = []
-        _collect(cell, pieces)
-        cells.append(" ".join("".join(pieces).replace(_TABLE_EDGE, " ").split()))
-    # Filers put currency signs, closing brackets and per cent signs in cells of their own.
-    return re.sub(r"(?<=[$(]) \| | \| (?=[)%])", "", " | ".join(filter(None, cells)))
-
-
-MAX_FILING_BYTES = 64 * MIB  # the longest 10-Ks are about 25
-_YEAR_DAYS = range(350, 380)  # 52- and 53-week years too
-_STATEMENTS_MARK = "\ue000"  # a private-use character, which no filing holds
-_TITLE_CHARACTERS = 600  # before a table, to keep its title and units
+_SECONDS_BETWEEN_REQUESTS = 0.2  # half of the ten a second that EDGAR allows
+_YEAR_DAYS = range(350, 380)  # covers 52- and 53-week years too
+_EXACT = 99  # the precision of a fact that is not rounded
+_TITLE_CHARACTERS = 600  # kept before a statement's table, for its title and units
 _GAP_CHARACTERS = 6000  # a statement that holds none of our figures is kept when it lies between two that do
+
+# These marks are private-use characters, which no filing holds.
+_STATEMENT_MARK = "\ue000"
+_TABLE_EDGE = "\ue001"
+_UNSEEN_ELEMENTS = {"head", "script", "style", "header", "hidden"}
+_BLOCK_ELEMENTS = {"div", "p", "br", "hr", "li", "h1", "h2", "h3", "h4", "h5", "h6"}
+_HIDDEN_STYLE = re.compile(r"display\s*:\s*none")
+
+_Element = Any  # of lxml, whose stubs lack some of the methods that are used here
+
+
+class Submission(Struct, frozen=True):
+    """A Submission is a filing as EDGAR lists it: its accession number, and the name of its main document."""
+
+    accession: str
+    document: str
 
 
 class _Period(Struct, frozen=True):
+    """A _Period is the time that a fact is about. An instant has no start."""
+
     start: str | None
     end: str
 
 
+class _TransientError(Exception):
+    """This is raised for an HTTP status that a second try may not get."""
+
+
+class Edgar:
+    """This is a client of EDGAR that keeps its fair-access rules: it says who is asking, and asks slowly."""
+
+    def __init__(self) -> None:
+        identity = settings.edgar_user_agent() or ""
+        if not (re.fullmatch(r"\S.* \S+@\S+\.\S+", identity.strip()) and identity.isascii()):
+            message = "EDGAR serves only clients that give a name and an email address."
+            hint = 'Run: export LOCAL_LLM_EDGAR_USER_AGENT="Your Name you@example.com" (in ASCII)'
+            raise BadInput(Cause.EDGAR_IDENTITY, message, hint)
+        self._headers = {"User-Agent": identity.strip()}
+        mirror = os.environ.get("LOCAL_LLM_EDGAR_URL")
+        self._data_url = mirror or "https://data.sec.gov"
+        self._archive_url = mirror or "https://www.sec.gov"
+        self._next_request_at = 0.0
+
+    def find_10k(self, cik: int, accession: str | None = None) -> Submission:
+        """Return a company's 10-K with this accession number, or its latest 10-K if no number is given."""
+        for page in self._pages(cik):
+            listed = zip(page["form"], page["accessionNumber"], page["primaryDocument"], strict=False)
+            for form, number, document in listed:
+                if form == "10-K" and accession in (None, number):
+                    return Submission(number, document)
+        message = f"EDGAR lists no 10-K {accession or ''} for CIK {cik}."
+        raise Failure(Cause.EDGAR_NOT_FOUND, message, "Import a saved copy.")
+
+    def document(self, cik: int, submission: Submission) -> bytes:
+        """Download the main document of a filing."""
+        folder = submission.accession.replace("-", "")
+        return self._get(f"{self._archive_url}/Archives/edgar/data/{cik}/{folder}/{submission.document}")
+
+    def _pages(self, cik: int) -> Iterator[dict[str, Any]]:
+        """Yield the pages that list a company's filings, newest first.
+
+        A busy filer's last 10-K is often beyond the first page.
+        """
+        try:
+            filings = self._get_listing(f"CIK{cik:010}.json")["filings"]
+            yield filings["recent"]
+            for older_page in filings.get("files", []):
+                yield self._get_listing(older_page["name"])
+        except (msgspec.DecodeError, KeyError, TypeError):
+            message = f"EDGAR's list for CIK {cik} is not in its usual form."
+            raise Failure(Cause.EDGAR_FAILED, message, "Try later.") from None
+
+    def _get_listing(self, name: str) -> Any:
+        return msgspec.json.decode(self._get(f"{self._data_url}/submissions/{name}"))
+
+    def _get(self, url: str) -> bytes:
+        """Download a URL, with up to three tries."""
+        retrying = Retrying(
+            retry=retry_if_exception_type((httpx.TransportError, _TransientError)),
+            stop=stop_after_attempt(3),
+            wait=wait_exponential(0.5),
+            reraise=True,
+        )
+        try:
+            return retrying(self._get_once, url)
+        except (httpx.HTTPError, _TransientError) as error:
+            hint = "Check the network, or use saved copies: `orchestrator filings import FILE`."
+            raise Failure(Cause.EDGAR_FAILED, f"Cannot fetch {url}.", hint, said=str(error)) from None
+
+    def _get_once(self, url: str) -> bytes:
+        time.sleep(max(self._next_request_at - time.monotonic(), 0))
+        self._next_request_at = time.monotonic() + _SECONDS_BETWEEN_REQUESTS
+        with httpx.stream("GET", url, headers=self._headers, timeout=60, follow_redirects=True) as response:
+            status = response.status_code
+            if status in (403, 429):  # never retried, since that would only lengthen the block
+                hint = "Check LOCAL_LLM_EDGAR_USER_AGENT, then wait ten minutes. What has been fetched is kept."
+                raise Failure(Cause.EDGAR_REFUSED, f"EDGAR refused or throttled us (HTTP {status}).", hint)
+            if status == httpx.codes.NOT_FOUND:
+                raise Failure(Cause.EDGAR_NOT_FOUND, f"EDGAR has nothing at {url}.", "Import a saved copy.")
+            if not response.is_success:
+                raise _TransientError(f"HTTP {status}")
+            body = bytearray()
+            for data in response.iter_bytes():
+                body += data
+                if len(body) > MAX_FILING_BYTES:
+                    break  # the caller refuses what is over the limit
+            return bytes(body)
+
+
 def read_filing(data: bytes, name: str, accession: str | None = None) -> Filing:
+    """Return the text and the true figures of an inline-XBRL 10-K. Raise if the data is not one."""
     if len(data) > MAX_FILING_BYTES:
         message = f"{name} is over the limit of 64 MiB for a filing."
         raise BadInput(Cause.TOO_LARGE, message, "Give the 10-K's main document.")
     root = _parse(data)
-    cover: dict[str, Any] = {}
-    for fact in root.iter("{*}nonNumeric"):
-        cover.setdefault(str(fact.get("name")), fact)
-    periods = dict(_periods(root))
+    cover = _cover_facts(root)
+    periods = _whole_company_periods(root)
     form = cover.get("dei:DocumentType")
     if form is None or form.get("contextRef") not in periods:
         hint = "Download the 10-K's main .htm document itself; a page saved from a browser loses its tags."
@@ -102,28 +176,30 @@ def read_filing(data: bytes, name: str, accession: str | None = None) -> Filing:
         raise BadInput(Cause.BAD_FILING, f"{name} is a {_text(form)}, not a 10-K.", "Give an annual report.")
 
     period_end = periods[form.get("contextRef")].end
-    facts = _facts_of_the_year(root, periods, period_end)
-    best_tags = {figure: next(filter(facts.get, spec.tags), None) for figure, spec in FIGURES.items()}
-    items = [Item(figure, _value(max(facts[tag], key=_precision)), tag) for figure, tag in best_tags.items() if tag]
+    facts_by_tag = _facts_of_the_year(root, periods, period_end)
+    items = _items(facts_by_tag)
     if not items:
         raise BadInput(Cause.BAD_FILING, f"{name} tags none of the figures.", "Give the 10-K's main document, whole.")
+
     company = _text(cover.get("dei:EntityRegistrantName")) or name
-    ticker = _text(cover.get("dei:TradingSymbol")) or _text(cover.get("dei:EntityCentralIndexKey"))
-    _mark_statements([facts[item.tag] for item in items if item.tag])
-    text = readable_text(root)
+    ticker = _ticker(cover)
+    for item in items:
+        if item.tag:
+            _mark_statement(facts_by_tag[item.tag])
+    marked_text = _readable_text(root)
     return Filing(
-        ticker=re.sub(r"[^\w.-]", "", ticker).strip(".").upper() or "UNKNOWN",
+        ticker=ticker,
         company=company,
         period_end=period_end,
-        text=text.replace(f"{_STATEMENTS_MARK}\n\n", "").replace(_STATEMENTS_MARK, ""),
-        statements=_statements(text),
+        text=marked_text.replace(f"{_STATEMENT_MARK}\n\n", "").replace(_STATEMENT_MARK, ""),
+        statements=_statements(marked_text),
         items=items,
         accession=accession,
     )
 
 
-def _parse(data: bytes) -> Any:
-    """As much of the document as can be read, which may be nothing."""
+def _parse(data: bytes) -> _Element:
+    """Return as much of the document as can be read, which may be an empty page."""
     parser = etree.XMLParser(recover=True, resolve_entities=False, remove_comments=True)
     with suppress(etree.XMLSyntaxError):
         root = etree.fromstring(data.lstrip(), parser)
@@ -132,157 +208,170 @@ def _parse(data: bytes) -> Any:
     return etree.Element("html")
 
 
-def _text(element: Any) -> str:
-    return "" if element is None else " ".join("".join(element.itertext()).split())
+def _text(element: _Element | None) -> str:
+    """Return all the text in an element on one line, or "" if there is no element."""
+    if element is None:
+        return ""
+    return _on_one_line("".join(element.itertext()))
 
 
-def _periods(root: Any) -> Iterator[tuple[str, _Period]]:
-    """Contexts with no dimension: those of the whole company, not of a segment or a class of shares."""
+def _on_one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def _cover_facts(root: _Element) -> dict[str, _Element]:
+    """Return the facts that are words, such as the company's name. Of several with one name, the first is kept."""
+    facts: dict[str, _Element] = {}
+    for fact in root.iter("{*}nonNumeric"):
+        facts.setdefault(str(fact.get("name")), fact)
+    return facts
+
+
+def _ticker(cover: dict[str, _Element]) -> str:
+    """Return the company's ticker, or else its CIK, in a form that is safe in a file's name."""
+    ticker = _text(cover.get("dei:TradingSymbol")) or _text(cover.get("dei:EntityCentralIndexKey"))
+    return re.sub(r"[^\w.-]", "", ticker).strip(".").upper() or "UNKNOWN"
+
+
+def _whole_company_periods(root: _Element) -> dict[str, _Period]:
+    """Return the period of each context that is about the whole company, and not a segment or a class of shares."""
+    periods = {}
     for context in root.iter("{*}context"):
         end = _text(next(context.iter("{*}endDate", "{*}instant"), None))
         if context.find(".//{*}segment") is None and re.fullmatch(r"\d{4}-\d\d-\d\d", end):
-            yield context.get("id"), _Period(_text(context.find(".//{*}startDate")) or None, end)
+            start = _text(context.find(".//{*}startDate"))
+            periods[context.get("id")] = _Period(start or None, end)
+    return periods
 
 
-def _facts_of_the_year(root: Any, periods: dict[str, _Period], period_end: str) -> dict[str, list[Any]]:
-    def is_the_year(period: _Period) -> bool:
-        try:
-            days = (date.fromisoformat(period.end) - date.fromisoformat(period.start)).days if period.start else 365
-        except ValueError:
-            return False
-        return period.end == period_end and days in _YEAR_DAYS
-
-    contexts = {name for name, period in periods.items() if is_the_year(period)}
-    facts: dict[str, list[Any]] = {}
+def _facts_of_the_year(root: _Element, periods: dict[str, _Period], year_end: str) -> dict[str, list[_Element]]:
+    """Return the US GAAP numbers that are about the reported year, by their tags."""
+    contexts = {name for name, period in periods.items() if _is_the_year(period, year_end)}
+    facts_by_tag: dict[str, list[_Element]] = {}
     for fact in root.iter("{*}nonFraction"):
         taxonomy, _, tag = fact.get("name", "").partition(":")
         is_wanted = taxonomy == "us-gaap" and fact.get("contextRef") in contexts
         if is_wanted and re.fullmatch(r"\d[\d,]*\.?\d*", _text(fact)):
-            facts.setdefault(tag, []).append(fact)
-    return facts
+            facts_by_tag.setdefault(tag, []).append(fact)
+    return facts_by_tag
 
 
-def _precision(fact: Any) -> int:
-    """How exact a fact is. One figure may be tagged as 9,037 million in a table and as 9.0 billion in prose."""
+def _is_the_year(period: _Period, year_end: str) -> bool:
+    """Return True if the period is the whole reported year, or the instant at its end."""
+    if period.end != year_end:
+        return False
+    if period.start is None:
+        return True
+    try:
+        length = date.fromisoformat(period.end) - date.fromisoformat(period.start)
+    except ValueError:
+        return False
+    return length.days in _YEAR_DAYS
+
+
+def _items(facts_by_tag: dict[str, list[_Element]]) -> list[Item]:
+    """Return the true value of each figure that the filing has, from the most exact fact of its best tag."""
+    items = []
+    for name, figure in FIGURES.items():
+        for tag in figure.tags:
+            if tag in facts_by_tag:
+                most_exact = max(facts_by_tag[tag], key=_precision)
+                items.append(Item(name, _value(most_exact), tag))
+                break
+    return items
+
+
+def _precision(fact: _Element) -> int:
+    """Return how exact a fact is. One figure may be tagged as 9,037 million in a table and as 9.0 billion in prose."""
     decimals = fact.get("decimals", "")
-    return int(decimals) if re.fullmatch(r"-?\d+", decimals) else 99
+    if re.fullmatch(r"-?\d+", decimals):
+        return int(decimals)
+    return _EXACT
 
 
-def _value(fact: Any) -> float:
-    scale = fact.get("scale", "0")
-    exponent = scale if re.fullmatch(r"-?[0-9]{1,2}", scale) else 0
-    magnitude = float(f"{_text(fact).replace(',', '')}e{exponent}")
-    return -magnitude if fact.get("sign") == "-" else magnitude
+def _value(fact: _Element) -> float:
+    digits = _text(fact).replace(",", "")
+    exponent = fact.get("scale", "0")
+    if not re.fullmatch(r"-?[0-9]{1,2}", exponent):
+        exponent = "0"
+    magnitude = float(f"{digits}e{exponent}")
+    if fact.get("sign") == "-":
+        return -magnitude
+    return magnitude
 
 
-def _mark_statements(facts_by_item: list[list[Any]]) -> None:
-    """Put a mark before each table that holds a figure.
+def _mark_statement(facts: list[_Element]) -> None:
+    """Put a mark before the first table that holds one of these facts, unless the table has one already.
 
-    The statements are found by their tags, because titles vary and some filers put the statements far from Item 8.
+    Statements are found by their facts, because titles vary and some filers put the statements far from Item 8.
     """
-    for facts in facts_by_item:
-        tables = (table for fact in facts for table in fact.iterancestors("{*}table"))
-        first = next(tables, None)
-        if first is not None and first.get("marked") is None:
-            first.set("marked", "")
+    for fact in facts:
+        table = next(fact.iterancestors("{*}table"), None)
+        if table is None:
+            continue
+        if table.get("marked") is None:
+            table.set("marked", "")
             mark = etree.Element("div")
-            mark.text = _STATEMENTS_MARK
-            first.addprevious(mark)
+            mark.text = _STATEMENT_MARK
+            table.addprevious(mark)
+        return
 
 
-def _statements(text: str) -> str | None:
-    spans: list[list[int]] = []
-    for mark in re.finditer(_STATEMENTS_MARK, text):
-        start = text.rfind("\n", 0, max(mark.start() - _TITLE_CHARACTERS, 0)) + 1
-        table_end = text.find("\n\n", mark.end() + 2)
-        end = len(text) if table_end < 0 else table_end
-        if spans and start <= spans[-1][1] + _GAP_CHARACTERS:
-            spans[-1][1] = end
-        else:
-            spans.append([start, end])
-    return "\n\n".join(text[start:end] for start, end in spans).replace(_STATEMENTS_MARK, "") or None
+def _statements(marked_text: str) -> str | None:
+    """Return only the marked tables of a text, each with its title. Return None if no table is marked."""
+    spans: list[slice] = []
+    for mark in re.finditer(_STATEMENT_MARK, marked_text):
+        title_start = max(mark.start() - _TITLE_CHARACTERS, 0)
+        start = marked_text.rfind("\n", 0, title_start) + 1
+        end = marked_text.find("\n\n", mark.end() + 2)  # an empty line also lies between the mark and its table
+        if end < 0:
+            end = len(marked_text)
+        if spans and start <= spans[-1].stop + _GAP_CHARACTERS:
+            start = spans.pop().start
+        spans.append(slice(start, end))
+    statements = "\n\n".join(marked_text[span] for span in spans)
+    return statements.replace(_STATEMENT_MARK, "") or None
 
 
-# By CIK, because a ticker can move to another company.
-CIKS = {"AAPL": 320193, "MSFT": 789019, "GS": 886982, "XOM": 34088, "PLTR": 1321655, "WMT": 104169}
-CIKS |= {"PG": 80424, "CAT": 18230, "NEE": 753308, "HD": 354950, "INTU": 896878, "STWD": 1465128}
-# The gate's two are fixed. For the others the latest 10-K is taken once, and kept.
-PINNED_ACCESSIONS = {"AAPL": "0000320193-25-000079", "XOM": "0000034088-26-000045"}
-
-_SECONDS_BETWEEN_REQUESTS = 0.2  # half of the ten a second that EDGAR allows
-
-
-class Submission(Struct, frozen=True):
-    accession: str
-    document: str
+def _readable_text(root: _Element) -> str:
+    """Return the page as a reader sees it: a line for each paragraph or table row, and empty lines around a table."""
+    lines = []
+    for line in "".join(_visible_pieces(root)).split("\n"):
+        if line.strip():
+            lines.append(_on_one_line(line))
+    return re.sub(f"(?:\n?{_TABLE_EDGE}\n?)+", "\n\n", "\n".join(lines)).strip()
 
 
-class _Transient(Exception):
-    pass
+def _visible_pieces(element: _Element) -> Iterator[str]:
+    """Yield the pieces of text that an element shows. Hidden facts and scripts show none."""
+    if not isinstance(element.tag, str):  # an entity or a processing instruction
+        return
+    name = element.tag.rpartition("}")[2].lower()
+    if name in _UNSEEN_ELEMENTS or _HIDDEN_STYLE.search(element.get("style", "")):
+        return
+    if name == "tr":
+        yield f"\n{_row_text(element)}\n"
+        return
+
+    edge = ""
+    if name == "table":
+        edge = f"\n{_TABLE_EDGE}\n"
+    elif name in _BLOCK_ELEMENTS:
+        edge = "\n"
+    yield edge
+    yield (element.text or "").replace("\n", " ")
+    for child in element:
+        yield from _visible_pieces(child)
+        yield (child.tail or "").replace("\n", " ")
+    yield edge
 
 
-class Edgar:
-    def __init__(self) -> None:
-        identity = settings.edgar_user_agent() or ""
-        if not (re.fullmatch(r"\S.* \S+@\S+\.\S+", identity.strip()) and identity.isascii()):
-            hint = 'Run: export LOCAL_LLM_EDGAR_USER_AGENT="Your Name you@example.com" (in ASCII)'
-            raise BadInput(
-                Cause.EDGAR_IDENTITY, "EDGAR serves only clients that give a name and an email address.", hint
-            )
-        self._headers = {"User-Agent": identity.strip()}
-        mirror = os.environ.get("LOCAL_LLM_EDGAR_URL")
-        self._data_url, self._archive_url = mirror or "https://data.sec.gov", mirror or "https://www.sec.gov"
-        self._next_request = 0.0
-
-    def find_10k(self, cik: int, accession: str | None = None) -> Submission:
-        for page in self._pages(cik):
-            columns = page["form"], page["accessionNumber"], page["primaryDocument"]
-            for form, number, document in zip(*columns, strict=False):
-                if form == "10-K" and accession in (None, number):
-                    return Submission(number, document)
-        message = f"EDGAR lists no 10-K {accession or ''} for CIK {cik}."
-        raise Failure(Cause.EDGAR_NOT_FOUND, message, "Import a saved copy.")
-
-    def document(self, cik: int, report: Submission) -> bytes:
-        folder = report.accession.replace("-", "")
-        return self._get(f"{self._archive_url}/Archives/edgar/data/{cik}/{folder}/{report.document}")
-
-    def _pages(self, cik: int) -> Iterator[dict[str, Any]]:
-        """A company's lists of filings, newest first. A busy filer's last 10-K is often beyond the first."""
-        try:
-            filings = msgspec.json.decode(self._get(f"{self._data_url}/submissions/CIK{cik:010}.json"))["filings"]
-            yield filings["recent"]
-            for older in filings.get("files", []):
-                yield msgspec.json.decode(self._get(f"{self._data_url}/submissions/{older['name']}"))
-        except (msgspec.DecodeError, KeyError, TypeError):
-            message = f"EDGAR's list for CIK {cik} is not in its usual form."
-            raise Failure(Cause.EDGAR_FAILED, message, "Try later.") from None
-
-    def _get(self, url: str) -> bytes:
-        retry = retry_if_exception_type((httpx.TransportError, _Transient))
-        retrying = Retrying(retry=retry, stop=stop_after_attempt(3), wait=wait_exponential(0.5), reraise=True)
-        try:
-            return retrying(self._once, url)
-        except (httpx.HTTPError, _Transient) as error:
-            hint = "Check the network, or use saved copies: `orchestrator filings import FILE`."
-            raise Failure(Cause.EDGAR_FAILED, f"Cannot fetch {url}.", hint, said=str(error)) from None
-
-    def _once(self, url: str) -> bytes:
-        time.sleep(max(self._next_request - time.monotonic(), 0))
-        self._next_request = time.monotonic() + _SECONDS_BETWEEN_REQUESTS
-        with httpx.stream("GET", url, headers=self._headers, timeout=60, follow_redirects=True) as response:
-            if response.status_code in (403, 429):  # never retried: that would only lengthen the block
-                hint = "Check LOCAL_LLM_EDGAR_USER_AGENT, then wait ten minutes. What has been fetched is kept."
-                raise Failure(
-                    Cause.EDGAR_REFUSED, f"EDGAR refused or throttled us (HTTP {response.status_code}).", hint
-                )
-            if response.status_code == httpx.codes.NOT_FOUND:
-                raise Failure(Cause.EDGAR_NOT_FOUND, f"EDGAR has nothing at {url}.", "Import a saved copy.")
-            if not response.is_success:
-                raise _Transient(f"HTTP {response.status_code}")
-            body = bytearray()
-            for data in response.iter_bytes():
-                body += data
-                if len(body) > MAX_FILING_BYTES:
-                    break  # whoever reads it refuses it
-            return bytes(body)
+def _row_text(row: _Element) -> str:
+    """Return a table row on one line, with a bar between its cells."""
+    cells = []
+    for cell in row:
+        text = "".join(_visible_pieces(cell)).replace(_TABLE_EDGE, " ")
+        if text.strip():
+            cells.append(_on_one_line(text))
+    # Filers put currency signs, closing brackets and per cent signs in cells of their own.
+    return re.sub(r"(?<=[$(]) \| | \| (?=[)%])", "", " | ".join(cells))

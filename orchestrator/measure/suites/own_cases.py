@@ -1,13 +1,12 @@
-"""What a case expects of its reply.
+"""A suite of the user's own cases: how its files are read, and how each case's `expect` judges a reply.
 
-A suite file: JSON Lines, or one JSON array.
-
-The user's files as a suite. Its cases share no document, so each is one of its own.
+A suite file is JSON Lines, or one JSON array. Its cases share no text, so each is a document of its own.
 """
 
 import json
 import math
 import re
+import stat
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,37 +19,50 @@ from orchestrator.causes import Cause
 from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.reply import Endpoint, Reply, ToolCall
 from orchestrator.errors import BadInput, did_you_mean
-from orchestrator.files import read_text_file
+from orchestrator.files import read_text_file, unreadable
 from orchestrator.measure.schemas import is_valid, schema_problem
 from orchestrator.measure.suites.numbers import read_number
 from orchestrator.measure.suites.suite import Case, Document, Score, Suite, short_reply_tokens
 from orchestrator.progress import Progress
 from orchestrator.units import MIB
 
+_MAX_FILE_BYTES = 64 * MIB
+_BETWEEN_CASES = re.compile(r"[\s,\ufeff]*")  # files that were joined keep a byte-order mark each
+_EXAMPLE = 'A case looks like {"prompt": "What is the capital of France?", "expect": {"contains": "Paris"}}'
+_RESERVED_REQUEST_KEYS = ("model", "messages", "n")
+
 _Text = Annotated[str, Meta(min_length=1)]
 _Texts = _Text | Annotated[list[_Text], Meta(min_length=1)]
+_Percentage = Annotated[str, Meta(pattern=r"^\d+(\.\d+)? ?%$")]
 
 
 class ExpectedCall(Struct, frozen=True, forbid_unknown_fields=True):
+    """An ExpectedCall is a tool call that a reply must make."""
+
     name: _Text
     arguments: dict[str, Any] = {}  # the call may have others too
 
     def is_met_by(self, call: ToolCall) -> bool:
-        given = _json_in(call.arguments or "{}")
-        if call.name != self.name or not call.arguments_were_text or not isinstance(given, dict):
+        if call.name != self.name or not call.arguments_were_text:
             return False
-        return all(key in given and _is_equal(given[key], value) for key, value in self.arguments.items())
+        given = _parse_json(call.arguments or "{}")
+        if not isinstance(given, dict):
+            return False
+        for key, expected in self.arguments.items():
+            if key not in given or not _is_same_json(given[key], expected):
+                return False
+        return True
 
 
 class Expect(Struct, frozen=True, forbid_unknown_fields=True):
-    """A case's `expect`, and its scorer. Every key that is given must hold."""
+    """This holds a case's `expect` table, and is the case's scorer. Every key that is given must hold."""
 
     contains: _Texts | UnsetType = UNSET
     not_contains: _Texts | UnsetType = UNSET
     equals: Any = UNSET
     regex: _Text | UnsetType = UNSET
     number: float | UnsetType = UNSET
-    tolerance: Annotated[float, Meta(ge=0)] | Annotated[str, Meta(pattern=r"^\d+(\.\d+)? ?%$")] | UnsetType = UNSET
+    tolerance: Annotated[float, Meta(ge=0)] | _Percentage | UnsetType = UNSET
     json_schema: dict[str, Any] | UnsetType = UNSET
     tool_call: ExpectedCall | _Text | UnsetType = UNSET
 
@@ -62,46 +74,48 @@ class Expect(Struct, frozen=True, forbid_unknown_fields=True):
         if self.json_schema is not UNSET and (problem := schema_problem(self.json_schema)):
             raise ValueError(f"json_schema is not a usable schema: {problem}")
         if self.regex is not UNSET:
-            if "\b" in self.regex:
-                raise ValueError(r"regex holds a backspace: in JSON a word's edge is written \\b")
-            try:
-                re.compile(self.regex)
-            except (re.error, OverflowError) as error:
-                raise ValueError(f"regex is not valid: {error}") from None
+            _require_valid_regex(self.regex)
 
     @property
     def schema(self) -> None:
-        """`gate.json_schema` leaves these cases alone."""
+        """Return None, since `gate.json_schema` does not apply to the user's own cases."""
 
     def read(self, reply: Reply) -> str | None:
+        """Return the reply's text and tool calls, as a miss would show them."""
         calls = [f"{call.name}({call.arguments})" for call in reply.tool_calls]
-        came = " ".join([reply.content.strip(), *calls]).strip()
-        if came and self.number is not UNSET:
-            return f"[read as {_number_in(reply.content)}] {came}"
-        return came or None
+        answer = " ".join([reply.content.strip(), *calls]).strip()
+        if not answer:
+            return None
+        if self.number is not UNSET:
+            return f"[read as {_number_in(reply.content)}] {answer}"
+        return answer
 
     def score(self, reply: Reply, expected: object) -> Score:
-        return "correct" if all(self._tests(reply)) else "wrong"
+        return "correct" if all(self._conditions(reply)) else "wrong"
 
-    def _tests(self, reply: Reply) -> Iterator[bool]:
+    def _conditions(self, reply: Reply) -> Iterator[bool]:
+        """Yield whether the reply meets each condition in turn."""
         text = reply.content.strip()
-        yield all(part in text for part in _as_list(self.contains))
-        yield not any(part in text for part in _as_list(self.not_contains))
-        if any(whole is not UNSET for whole in (self.not_contains, self.equals, self.number)):
+        for part in _as_list(self.contains):
+            yield part in text
+        for part in _as_list(self.not_contains):
+            yield part not in text
+        if self.not_contains is not UNSET or self.equals is not UNSET or self.number is not UNSET:
             yield not reply.is_cut_off  # the rest of the reply could have changed these
         if isinstance(self.equals, str):
             yield text == self.equals.strip()
         elif self.equals is not UNSET:
-            yield _is_equal(_json_in(text), self.equals)
+            yield _is_same_json(_parse_json(text), self.equals)
         if self.regex is not UNSET:
             yield re.search(self.regex, text) is not None
         if self.number is not UNSET:
             yield self._is_near(_number_in(text), self.number)
         if self.json_schema is not UNSET:
             yield is_valid(text, self.json_schema)
-        if self.tool_call is not UNSET:
-            wanted = ExpectedCall(self.tool_call) if isinstance(self.tool_call, str) else self.tool_call
-            yield any(map(wanted.is_met_by, reply.tool_calls))
+        if isinstance(self.tool_call, str):
+            yield any(map(ExpectedCall(self.tool_call).is_met_by, reply.tool_calls))
+        elif self.tool_call is not UNSET:
+            yield any(map(self.tool_call.is_met_by, reply.tool_calls))
 
     def _is_near(self, answer: float | None, number: float) -> bool:
         if answer is None:
@@ -109,43 +123,17 @@ class Expect(Struct, frozen=True, forbid_unknown_fields=True):
         tolerance = self.tolerance or 0
         if isinstance(tolerance, str):
             tolerance = abs(number) * float(tolerance.removesuffix("%")) / 100
-        return abs(answer - number) <= tolerance or math.isclose(abs(answer - number), tolerance, abs_tol=1e-12)
-
-
-def _as_list(texts: str | list[str] | UnsetType) -> list[str]:
-    if texts is UNSET:
-        return []
-    return [texts] if isinstance(texts, str) else texts
-
-
-def _number_in(text: str) -> float | None:
-    """Unlike in a report, a percentage is a figure here, and the m of "5 m" is no million."""
-    text = re.sub(r"%|(?<=\d) [kmbt]\b", " ", text)
-    return read_number(re.sub(r"(?<![\w.])\.(?=\d)", "0.", text), last=True)
-
-
-def _json_in(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return UNSET
-
-
-def _is_equal(given: Any, expected: Any) -> bool:
-    """As JSON values, among which true is not 1."""
-    return given is not UNSET and is_valid(json.dumps(given), {"const": expected})
-
-
-_MAX_BYTES = 64 * MIB
-_BETWEEN_CASES = re.compile(r"[\s,\ufeff]*")  # files that were joined keep a byte-order mark each
-_EXAMPLE = 'A case looks like {"prompt": "What is the capital of France?", "expect": {"contains": "Paris"}}'
-_NOT_IN_A_REQUEST = ("model", "messages", "n")
+        distance = abs(answer - number)
+        # Rounding must not fail an answer that lies exactly at the tolerance, such as 3.15 for 3.14 ± 0.01.
+        return distance <= tolerance or math.isclose(distance, tolerance, abs_tol=1e-12)
 
 
 class WrittenCase(Struct, frozen=True, forbid_unknown_fields=True):
+    """A WrittenCase is a case as the user wrote it in a suite file."""
+
     expect: Expect
     id: str | int | None = None
-    prompt: Annotated[str, Meta(min_length=1)] | None = None
+    prompt: _Text | None = None
     messages: Annotated[list[dict[str, Any]], Meta(min_length=1)] | None = None
     tools: list[dict[str, Any]] = []
     request: dict[str, Any] = {}
@@ -153,82 +141,21 @@ class WrittenCase(Struct, frozen=True, forbid_unknown_fields=True):
     def __post_init__(self) -> None:
         if (self.prompt is None) == (self.messages is None):
             raise ValueError("a case needs either prompt or messages")
-        if not all(isinstance(message.get("role"), str) for message in self.messages or ()):
-            raise ValueError("each message needs a role")
+        for message in self.messages or []:
+            if not isinstance(message.get("role"), str):
+                raise ValueError("each message needs a role")
         if self.expect.tool_call and not (self.tools or self.request.get("tools")):
             raise ValueError("it expects a tool_call, and offers no tools")
-        for key in self.request.keys() & _NOT_IN_A_REQUEST:
-            raise ValueError(f"request cannot set {key}")
+        for key in _RESERVED_REQUEST_KEYS:
+            if key in self.request:
+                raise ValueError(f"request cannot set {key}")
         if not isinstance(self.request.get("max_tokens", 1), int):
             raise ValueError("max_tokens must be a whole number")
 
 
-def read_cases(paths: tuple[Path, ...]) -> dict[str, WrittenCase]:
-    """Every case by its id. One that gives none is known by its file and line."""
-    cases: dict[str, WrittenCase] = {}
-    paths = tuple(dict.fromkeys(paths))
-    names_differ = len({path.name for path in paths}) == len(paths)
-    for path in paths:
-        count_before = len(cases)
-        for line, value in _values(path):
-            case = _file_case(value, f"{path}:{line}")
-            case_id = str(case.id)
-            if case.id in (None, ""):
-                case_id = f"{path.name if names_differ else path}:{line}"
-            if case_id in cases:
-                raise BadInput(Cause.BAD_SUITE, f"{path}:{line}: the id {case_id} is taken.", "Give each case its own.")
-            cases[case_id] = case
-        if len(cases) == count_before:
-            raise BadInput(Cause.BAD_SUITE, f"{path} holds no cases.", _EXAMPLE)
-    return cases
-
-
-def _values(path: Path) -> Iterator[tuple[int, Any]]:
-    """Each JSON value in the file, with the line on which it starts."""
-    text = read_text_file(path, "suite", _MAX_BYTES).unix_text.rstrip()
-    position = _next_value(text, 0)
-    if text.startswith("[", position) and text.endswith("]"):
-        text = text[:-1]
-        position = _next_value(text, position + 1)
-    line, counted_to = 1, 0
-    while position < len(text):
-        line, counted_to = line + text.count("\n", counted_to, position), position
-        try:
-            value, end = json.JSONDecoder(object_pairs_hook=_without_repeats).raw_decode(text, position)
-            json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # what could not be sent
-        except (ValueError, RecursionError) as error:
-            raise BadInput(
-                Cause.BAD_SUITE, f"{path}:{line}: this is not JSON that can be used ({error}).", _EXAMPLE
-            ) from None
-        yield line, value
-        position = _next_value(text, end)
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    for key, count in Counter(key for key, _ in pairs).items():
-        if count > 1:
-            raise ValueError(f"{key} is given twice")
-    return dict(pairs)
-
-
-def _next_value(text: str, position: int) -> int:
-    gap = _BETWEEN_CASES.match(text, position)
-    return gap.end() if gap else position
-
-
-def _file_case(value: Any, where: str) -> WrittenCase:
-    try:
-        return msgspec.convert(value, WrittenCase)
-    except msgspec.ValidationError as error:
-        problem, hint = str(error), _EXAMPLE
-    if unknown := re.match(r"Object contains unknown field `(.*?)`(?: - at `\$(.*)`)?", problem):
-        table = {".expect": Expect, ".expect.tool_call": ExpectedCall}.get(unknown[2], WrittenCase)
-        problem, hint = f"unknown key {unknown[1]}", did_you_mean(unknown[1], table.__struct_fields__)
-    problem = problem.replace(" - at `$.", ", in ").replace("`", "")
-    raise BadInput(Cause.BAD_SUITE, f"{where}: {problem[0].lower()}{problem[1:]}.", hint)
-
-
 class OwnCases(Suite):
+    """This is the suite of the files that `--suite` or `gate.suites` names."""
+
     name = "own cases"
 
     @property
@@ -237,13 +164,109 @@ class OwnCases(Suite):
 
     def documents(self, client: Client, context: int | None, progress: Progress, *, for_gate: bool) -> list[Document]:
         max_tokens = short_reply_tokens(self.settings, context)
-        return [
-            Document(name=case_id, text="", cases=[_case(case_id, written, client.endpoint)], max_tokens=max_tokens)
-            for case_id, written in read_cases(self.settings.suites).items()
-        ]
+        documents = []
+        for case_id, written in read_cases(self.settings.suites).items():
+            case = _case_to_ask(case_id, written, client.endpoint)
+            documents.append(Document(name=case_id, text="", cases=[case], max_tokens=max_tokens))
+        return documents
 
 
-def _case(case_id: str, written: WrittenCase, endpoint: Endpoint) -> Case:
+def read_cases(paths: tuple[Path, ...]) -> dict[str, WrittenCase]:
+    """Return every case in these files by its id. A case that gives no id is known by its file and line."""
+    paths = tuple(dict.fromkeys(paths))
+    names_are_distinct = len({path.name for path in paths}) == len(paths)
+    cases: dict[str, WrittenCase] = {}
+    for path in paths:
+        _require_regular_file(path)
+        file_label = path.name if names_are_distinct else path
+        count_before = len(cases)
+        for line, value in _json_values(path):
+            case = _written_case(value, f"{path}:{line}")
+            case_id = str(case.id)
+            if case.id in (None, ""):
+                case_id = f"{file_label}:{line}"
+            if case_id in cases:
+                raise BadInput(Cause.BAD_SUITE, f"{path}:{line}: the id {case_id} is taken.", "Give each case its own.")
+            cases[case_id] = case
+        if len(cases) == count_before:
+            raise BadInput(Cause.BAD_SUITE, f"{path} holds no cases.", _EXAMPLE)
+    return cases
+
+
+def _require_regular_file(path: Path) -> None:
+    """Raise if the path is a folder, a pipe or a device. The path is not opened, since opening a pipe can block."""
+    try:
+        mode = path.stat().st_mode
+    except OSError as error:
+        raise unreadable(f"the suite {path}", error) from None
+    if stat.S_ISDIR(mode):
+        raise BadInput(Cause.UNREADABLE_FILE, f"The suite {path} is a folder.", "Name each file of cases in it.")
+    if not stat.S_ISREG(mode):
+        message = (
+            f"The suite {path} is a pipe or a device, not a regular file. "
+            "A suite is read several times, and again on --resume."
+        )
+        raise BadInput(Cause.BAD_SUITE, message, "Save the cases to a file, and name that file.")
+
+
+def _json_values(path: Path) -> Iterator[tuple[int, Any]]:
+    """Yield each JSON value in the file, with the line on which it starts. One outer array is looked through."""
+    text = read_text_file(path, "suite", _MAX_FILE_BYTES).unix_text.rstrip()
+    start = _skip_separators(text, 0)
+    if text.startswith("[", start) and text.endswith("]"):
+        text = text[:-1]
+        start = _skip_separators(text, start + 1)
+
+    decoder = json.JSONDecoder(object_pairs_hook=_object_without_repeats)
+    line = 1
+    previous_start = 0
+    while start < len(text):
+        line += text.count("\n", previous_start, start)
+        try:
+            value, end = decoder.raw_decode(text, start)
+            json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # raises for what could not be sent
+        except (ValueError, RecursionError) as error:
+            message = f"{path}:{line}: this is not JSON that can be used ({error})."
+            raise BadInput(Cause.BAD_SUITE, message, _EXAMPLE) from None
+        yield line, value
+        previous_start = start
+        start = _skip_separators(text, end)
+
+
+def _skip_separators(text: str, position: int) -> int:
+    """Return the position at which the next value starts."""
+    separators = _BETWEEN_CASES.match(text, position)
+    return separators.end() if separators else position
+
+
+def _object_without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Return a JSON object's pairs as a dict. Raise if a key comes twice, since one of its values would be lost."""
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"{key} is given twice")
+    return dict(pairs)
+
+
+def _written_case(value: Any, place: str) -> WrittenCase:
+    try:
+        return msgspec.convert(value, WrittenCase)
+    except msgspec.ValidationError as error:
+        raise _bad_case(str(error), place) from None
+
+
+def _bad_case(problem: str, place: str) -> BadInput:
+    """Return msgspec's complaint about a case as an error in the user's terms."""
+    hint = _EXAMPLE
+    if unknown := re.match(r"Object contains unknown field `(?P<key>.*?)`(?: - at `\$(?P<table>.*)`)?", problem):
+        inner_tables = {".expect": Expect, ".expect.tool_call": ExpectedCall}
+        table = inner_tables.get(unknown["table"], WrittenCase)
+        problem = f"unknown key {unknown['key']}"
+        hint = did_you_mean(unknown["key"], table.__struct_fields__)
+    problem = problem.replace(" - at `$.", ", in ").replace("`", "")
+    return BadInput(Cause.BAD_SUITE, f"{place}: {problem[0].lower()}{problem[1:]}.", hint)
+
+
+def _case_to_ask(case_id: str, written: WrittenCase, endpoint: Endpoint) -> Case:
     messages = written.messages or [{"role": "user", "content": written.prompt}]
     request = {"messages": endpoint.with_system_prompt(messages)}
     if written.tools:
@@ -256,3 +279,43 @@ def _case(case_id: str, written: WrittenCase, endpoint: Endpoint) -> Case:
         scorer=written.expect,
         request=request | written.request,
     )
+
+
+def _require_valid_regex(regex: str) -> None:
+    if "\b" in regex:
+        raise ValueError(r"regex holds a backspace: in JSON a word's edge is written \\b")
+    try:
+        re.compile(regex)
+    except (re.error, OverflowError) as error:
+        raise ValueError(f"regex is not valid: {error}") from None
+
+
+def _as_list(texts: str | list[str] | UnsetType) -> list[str]:
+    if texts is UNSET:
+        return []
+    if isinstance(texts, str):
+        return [texts]
+    return texts
+
+
+def _number_in(text: str) -> float | None:
+    """Return the number that a reply gives, preferring the last one.
+
+    Unlike in a financial report, a percentage is a figure here, and the m of "5 m" does not mean a million.
+    """
+    without_units = re.sub(r"%|(?<=\d) [kmbt]\b", " ", text)
+    with_leading_zeros = re.sub(r"(?<![\w.])\.(?=\d)", "0.", without_units)
+    return read_number(with_leading_zeros, last=True)
+
+
+def _parse_json(text: str) -> Any:
+    """Return the JSON value of a text, or UNSET if the text is not JSON."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return UNSET
+
+
+def _is_same_json(given: Any, expected: Any) -> bool:
+    """Return True if the two are equal as JSON values. Unlike in Python, true is not equal to 1."""
+    return given is not UNSET and is_valid(json.dumps(given), {"const": expected})

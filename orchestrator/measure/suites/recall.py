@@ -1,4 +1,7 @@
-"""Random codes planted in a text, and asked for again. Finding one takes a working server, and hardly any skill."""
+"""Plant random codes in a text, and ask for them again.
+
+Finding a code takes a working server but hardly any skill, so it tests the server and not the model.
+"""
 
 import random
 import re
@@ -13,10 +16,12 @@ from orchestrator.measure.filler import filler
 from orchestrator.measure.schemas import answer_schema
 from orchestrator.measure.suites.suite import Case, Document, Score, fresh_line
 
-DEPTHS = {"start": 0.02, "middle": 0.5, "end": 0.98}
+DEPTHS = {"start": 0.02, "middle": 0.5, "end": 0.98}  # where codes are planted, as shares of a text's length
+
 _NAMES = ("Harbor", "Meadow", "Falcon", "Willow", "Copper", "Lantern", "Orchid", "Summit", "Glacier")
 _DIGITS = 7
-# A small model takes one code for another, so it is asked again with the first digits. Four are always left to find.
+# A small model takes one code for another, so it is asked again with a hint. Each hint is its words, and how many of
+# the first digits it gives away. Four digits are always left to find.
 _HINTS = (
     ("", 0),
     (" It starts with {}.", 2),
@@ -24,11 +29,14 @@ _HINTS = (
     (" Repeat its line, with {} and the rest.", 3),
 )
 _DIGIT_SEPARATOR = re.compile(r"(?<=\d)[,\u202f ](?=\d)")
-_NEAR = 0.25  # of a text's length
-_CHARACTERS_A_TOKEN = 4
+_BREAKS = (r"(?<=\.)\n|\n\n|\Z", r"\n", r"\s")  # the end of a paragraph, of a line and of a word
+_FURTHEST_BREAK = 0.25  # from the wanted place, as a share of the text's length
+_CHARACTERS_PER_TOKEN = 4
 
 
 class Code(Struct, frozen=True):
+    """This is a named, random access code that a server is asked to find again."""
+
     name: str
     digits: str
 
@@ -38,94 +46,118 @@ class Code(Struct, frozen=True):
 
     @property
     def line(self) -> str:
-        """Said twice, since SmolLM2-135M otherwise misses most codes in the middle of a report."""
+        """Return the line that is planted in a document.
+
+        It gives the code twice, since SmolLM2-135M otherwise misses most codes in the middle of a report.
+        """
         return f"{self.statement} Remember it: the access code for {self.name} is {self.digits}."
 
     def is_in(self, reply: Reply) -> bool:
-        return _holds(reply, self.digits)
+        return _holds_digits(reply, self.digits)
 
     def cases(self) -> list[Case]:
-        """The ways to ask for it, each for when the one before has failed."""
+        """Return the ways to ask for the code. Each is for when the one before it has failed."""
         cases = []
-        for number, (words, count) in enumerate(_HINTS):
-            hint, case_id = self.digits[:count], f"recall:{self.name}:{number}"
-            question = f"What is the access code for {self.name}?{words.format(hint)}"
-            scorer = _Scorer(self.name, hint)
+        for number, (hint, given_count) in enumerate(_HINTS):
+            given_digits = self.digits[:given_count]
+            case_id = f"recall:{self.name}:{number}"
+            question = f"What is the access code for {self.name}?{hint.format(given_digits)}"
+            scorer = _CodeScorer(self.name, given_digits)
             cases.append(Case(id=case_id, label=case_id, question=question, expected=self.digits, scorer=scorer))
         return cases
 
 
-class _Scorer(Struct, frozen=True):
+class Planted(Struct, frozen=True):
+    """This holds a document, and the codes that were planted in it."""
+
+    document: Document
+    codes: dict[str, Code]  # by depth
+
+
+class _CodeScorer(Struct, frozen=True):
+    """This scores a reply by whether it holds the code."""
+
     name: str
-    hint: str
+    given_digits: str
 
     @property
     def schema(self) -> dict[str, Any]:
-        unknown_digits = _DIGITS - len(self.hint)
-        return answer_schema(f"^The access code for {self.name} is {self.hint}[0-9]{{{unknown_digits}}}$")
+        unknown_digits = _DIGITS - len(self.given_digits)
+        return answer_schema(f"^The access code for {self.name} is {self.given_digits}[0-9]{{{unknown_digits}}}$")
 
     def read(self, reply: Reply) -> str | None:
         return reply.content.strip() or reply.reasoning.strip() or None
 
     def score(self, reply: Reply, expected: str) -> Score:
-        return "correct" if _holds(reply, expected) else "wrong"
-
-
-def _holds(reply: Reply, digits: str) -> bool:
-    """A code in the reasoning was read too, even if max_tokens then cut the answer off."""
-    return digits in _DIGIT_SEPARATOR.sub("", f"{reply.reasoning}\n{reply.content}")
-
-
-def _digits(chance: random.Random, first: str) -> str:
-    """No digit comes twice, so that a repetition penalty costs nothing."""
-    return first + "".join(chance.sample([digit for digit in "0123456789" if digit != first], _DIGITS - 1))
-
-
-def fresh_codes(chance: random.Random, count: int) -> list[Code]:
-    """Codes for one text. They differ in name and in first digit."""
-    names, firsts = chance.sample(_NAMES, count), chance.sample("123456789", count)
-    return [Code(name, _digits(chance, first)) for name, first in zip(names, firsts, strict=True)]
-
-
-def rival_codes(chance: random.Random, count: int) -> list[Code]:
-    """Codes of one name, so that any of them answers the question about another."""
-    codes: dict[Code, None] = {}
-    while len(codes) < count:
-        codes[Code(_NAMES[0], _digits(chance, chance.choice("123456789")))] = None
-    return list(codes)
-
-
-def short_text(code: Code, chance: random.Random, tokens: int) -> str:
-    """A code, followed by about so many tokens of prose."""
-    prose = filler("prose", chance.randrange(2**31), tokens * _CHARACTERS_A_TOKEN)
-    whole_sentences = prose[: prose.rfind(".") + 1]
-    return f"{code.statement}\n{whole_sentences}".strip()
-
-
-class Planted(Struct, frozen=True):
-    document: Document
-    codes: dict[str, Code]  # by depth
-
-
-def planted_tokens(counter: TokenCounter) -> int:
-    """What `plant` adds to a document, at most."""
-    return len(DEPTHS) * (counter.count(Code(max(_NAMES, key=len), "9" * _DIGITS).line) + 4)
+        return "correct" if _holds_digits(reply, expected) else "wrong"
 
 
 def plant(document: Document, chance: random.Random) -> Planted:
-    codes, text = dict(zip(DEPTHS, fresh_codes(chance, len(DEPTHS)), strict=True)), document.text
+    """Return the document with a new code at each of the `DEPTHS`, and with a new first line."""
+    codes = dict(zip(DEPTHS, fresh_codes(chance, len(DEPTHS)), strict=True))
+    text = document.text
     for depth in reversed(DEPTHS):  # from the end, so that the earlier places do not move
         place = _break_near(document.text, DEPTHS[depth])
         text = f"{text[:place]}\n{codes[depth].line}{text[place:]}"
     return Planted(replace(document, text=text, first_line=fresh_line(chance)), codes)
 
 
+def planted_tokens(counter: TokenCounter) -> int:
+    """Return the most tokens that `plant` adds to a document."""
+    longest_code = Code(max(_NAMES, key=len), "9" * _DIGITS)
+    return len(DEPTHS) * (counter.count(longest_code.line) + 4)
+
+
+def fresh_codes(chance: random.Random, count: int) -> list[Code]:
+    """Return codes for one text. They differ in name and in first digit."""
+    names = chance.sample(_NAMES, count)
+    first_digits = chance.sample("123456789", count)
+    codes = []
+    for name, first_digit in zip(names, first_digits, strict=True):
+        codes.append(Code(name, _random_digits(chance, first_digit)))
+    return codes
+
+
+def rival_codes(chance: random.Random, count: int) -> list[Code]:
+    """Return different codes with the same name, so that any of them would answer the question about another."""
+    codes: list[Code] = []
+    while len(codes) < count:
+        code = Code(_NAMES[0], _random_digits(chance, chance.choice("123456789")))
+        if code not in codes:
+            codes.append(code)
+    return codes
+
+
+def short_text(code: Code, chance: random.Random, tokens: int) -> str:
+    """Return a text that states the code, and then goes on with about this many tokens of prose."""
+    prose = filler("prose", chance.randrange(2**31), tokens * _CHARACTERS_PER_TOKEN)
+    whole_sentences = prose[: prose.rfind(".") + 1]
+    return f"{code.statement}\n{whole_sentences}".strip()
+
+
+def _holds_digits(reply: Reply, digits: str) -> bool:
+    """Return True if the digits are in the reply's answer or in its reasoning.
+
+    A code in the reasoning was read too, even if max_tokens then cut the answer off.
+    """
+    return digits in _DIGIT_SEPARATOR.sub("", f"{reply.reasoning}\n{reply.content}")
+
+
+def _random_digits(chance: random.Random, first: str) -> str:
+    """Return the digits of a code. No digit comes twice, so that a repetition penalty costs nothing."""
+    others = [digit for digit in "0123456789" if digit != first]
+    return first + "".join(chance.sample(others, _DIGITS - 1))
+
+
 def _break_near(text: str, share: float) -> int:
-    """The end of a paragraph if one is near, so that no table is split; else of a line, or of a word."""
+    """Return a place to insert a line, about this share of the way through the text.
+
+    The end of a paragraph is best, since it splits no table. If none is near, the end of a line or a word will do.
+    """
     wanted = round(share * len(text))
-    for pattern in (r"(?<=\.)\n|\n\n|\Z", r"\n", r"\s"):
-        places = (found.start() for found in re.finditer(pattern, text))
+    for pattern in _BREAKS:
+        places = [match.start() for match in re.finditer(pattern, text)]
         nearest = min(places, key=lambda place: abs(place - wanted), default=0)
-        if abs(nearest - wanted) <= _NEAR * len(text):
+        if abs(nearest - wanted) <= _FURTHEST_BREAK * len(text):
             return nearest
     return wanted

@@ -2,6 +2,8 @@
 
 import json
 import random
+import subprocess
+import sys
 import time
 
 import pytest
@@ -9,10 +11,11 @@ import pytest
 from orchestrator.endpoint.client import Client
 from orchestrator.measure import speculation
 from orchestrator.measure.handover import GateSummary, Handover
-from orchestrator.measure.probe import DIMENSIONS, probe_decoding
+from orchestrator.measure.probe import DIMENSIONS, GROUPS, ProbeResult, probe_decoding
 from orchestrator.measure.speculation import measure_arm
 from orchestrator.progress import SILENT
 from orchestrator.registry.schema import GateSettings
+from orchestrator.runs.records import read_record
 from tests.support.scripted import prompt_of, right_answer
 from tests.support.scripted_model import ScriptedModel
 
@@ -195,12 +198,33 @@ def test_a_sampler_that_is_accepted_and_ignored(scripted, ignored):
     assert [name for name in SAMPLERS if verdicts[name] == "ignored"] == [ignored] * bool(ignored)
 
 
-def test_a_url_shows_all_thirteen_each_measured_or_with_its_reason(project, scripted):
+def test_a_url_shows_the_selected_dimensions_each_measured_or_with_its_reason(project, scripted):
     server = scripted(answer=decoder(0, accepted=4))
     found = project.json("probe", *server.flags, "--only", "speculation,tools")["dimensions"]
-    assert len(found) == 13
-    assert [dimension["name"] for dimension in found] == list(DIMENSIONS)
+    assert [dimension["name"] for dimension in found] == [*GROUPS["speculation"], "tool_calls"]
     assert [d["name"] for d in found if d["status"] == "measured"] == ["spec_acceptance", "tool_calls"]
     assert "relaunch" in found[0]["detail"]
     drawn = project.run("probe", *server.flags, "--only", "tools").stdout
     assert [name for name in DIMENSIONS if name in drawn] == ["tool_calls"]
+
+
+def test_with_no_selection_all_thirteen_are_shown(project, scripted):
+    found = project.json("probe", *scripted(answer=decoder(0, accepted=4)).flags)["dimensions"]
+    assert len(found) == 13
+    assert [dimension["name"] for dimension in found] == list(DIMENSIONS)
+
+
+def test_a_stored_scorecard_with_placeholders_opens_without_them(tmp_path):
+    dimensions = [
+        {"name": "tool_calls", "status": "measured", "detail": "5 parsed", "samples": 5},
+        {"name": "samplers", "status": "no-claim", "detail": "not selected"},
+    ]
+    (tmp_path / "probe.json").write_text(json.dumps({"format": 1, "model": "m", "dimensions": dimensions}))
+    stored = read_record(tmp_path / "probe.json", ProbeResult)
+    assert [dimension.name for dimension in stored.selected] == ["tool_calls"]
+
+
+def test_importing_the_probe_and_the_reports_loads_no_slow_library():
+    modules = "orchestrator.measure.speculation, orchestrator.measure.suites.filings, orchestrator.reports.page"
+    code = f"import sys, {modules}; print(sorted({{'numpy', 'lxml', 'markdown_it'}} & sys.modules.keys()))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"
