@@ -1,1 +1,1 @@
-"""Cards, comparisons and pages, made from stored results."""
+"""This package makes cards, comparisons and reports from stored results."""

@@ -1,13 +1,9 @@
-"""One side of a comparison, read from whatever was given: rows in a file, an entry's folder, or a run.
+"""Compare two sides, A and B: their speeds, their other figures, and the checks whose status changed.
 
-What two runs show besides speed: the checks that turned, and their figures side by side.
-
-Two runs' speeds, cell by cell, and the rules for when a ratio between them is fair.
-
-Two runs. A ratio is printed only when it is fair; otherwise the reason is.
+A side is read from a file of bench rows, an entry's folder, or a run. A ratio of speeds is given only when it is fair,
+and otherwise the reason is given. Every decision here goes by typed values, never by text that is meant for display.
 """
 
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -18,19 +14,26 @@ from orchestrator.causes import Cause
 from orchestrator.errors import BadInput
 from orchestrator.measure.bench_rows import LIVE, OBSERVED, SPECULATIVE_MODES, VERIFIED, BenchRow, read_bench_rows
 from orchestrator.measure.configuration import Differences, differences
-from orchestrator.measure.gate.evidence import NOT_REACHED
 from orchestrator.measure.gate.result import Check, GateResult, Status
 from orchestrator.measure.handover import GateSummary, Handover, parity_basis, parity_problem, rests_on_fidelity
 from orchestrator.measure.statistics import NOISE_BAND, Ratio, not_comparable, ratio
-from orchestrator.measure.suites.suite import EvalResult, Speeds
+from orchestrator.measure.suites.suite import EvalResult
 from orchestrator.reports.cards.tables import short_pin
 from orchestrator.runs.folders import EntryFolder, RunFolder
 from orchestrator.runs.records import read_record
 from orchestrator.serving.launch import Launch
 from orchestrator.units import figure, format_mib, format_seconds
 
+_GATE_BAND = 0.2  # a gate's speeds are rough, since its replies are short and it reads each document once
+_PROMPT_TOKEN_SLACK = 0.01
+_DOCUMENT_SLACK = 0.05
+_FIRST_TOKEN_JITTER_MS = 20
+_LONGEST_HEADING = 26
+
 
 class Side(Struct, frozen=True, kw_only=True):
+    """A Side is one of the two things that are compared: all that is stored about one load."""
+
     name: str
     source: str = ""  # the run's id, or the file's name
     configuration: dict[str, str] = {}
@@ -41,141 +44,52 @@ class Side(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def of_rows(cls, rows: list[BenchRow], source: str = "") -> "Side":
+        """Return a side of which only its bench rows are known."""
         return cls(name=rows[0].model_id, source=source, configuration=rows[0].configuration, rows=rows)
 
     @property
     def gate_summary(self) -> GateSummary | None:
+        """Return the gate that the bench rows cite or, if there are no rows, the stored gate."""
         if self.rows:
             return self.rows[0].gate
-        return GateSummary.of(self.gate) if self.gate else None
-
-
-def paired(a: Path, b: Path) -> list[tuple[Side, Side]]:
-    """Runs with several entries are paired by name."""
-    firsts, seconds = _sides_in(a), _sides_in(b)
-    benchmarked = [side for side in firsts if side.rows], [side for side in seconds if side.rows]
-    for ours, theirs in ((firsts, seconds), benchmarked):
-        if len(ours) == len(theirs) == 1:
-            return [(ours[0], theirs[0])]
-    pairs = [(first, second) for first in firsts for second in seconds if first.name == second.name]
-    if not pairs:
-        path, several = (a, firsts) if len(firsts) > 1 else (b, seconds)
-        choices = " or ".join(str(RunFolder(path).entry(side.name).path) for side in several)
-        raise BadInput(Cause.BAD_RECORD, f"{path} holds {len(several)} entries.", f"Name one: {choices}")
-    return pairs
-
-
-def _sides_in(path: Path) -> list[Side]:
-    if not path.is_dir():
-        return [Side.of_rows(read_bench_rows(path), path.name)]
-    own = _side_in(EntryFolder(path))
-    sides = [own] if own else list(filter(None, map(_side_in, RunFolder(path).entries())))
-    if not sides:
-        hint = "Give a run that gated or measured a server, or the folder of one load in a trial."
-        raise BadInput(Cause.BAD_RECORD, f"{path} holds no result.", hint)
-    return sides
-
-
-def _side_in(folder: EntryFolder) -> Side | None:
-    rows = read_bench_rows(folder.bench_rows) if folder.bench_rows.exists() else []
-    gate, handover = read_record(folder.result("gate"), GateResult), read_record(folder.endpoint, Handover)
-    launch = read_record(folder.launch, Launch)
-    if rows:
-        name, configuration = rows[0].model_id, rows[0].configuration
-    elif handover:
-        name, configuration = handover.model, handover.configuration
-    elif gate:
-        name, configuration = gate.model, launch.parts if launch else {}
-    else:
+        if self.gate:
+            return GateSummary.of(self.gate)
         return None
-    is_inner = folder.path.parent != folder.run.path
-    return Side(
-        name=name,
-        source=folder.path.name if is_inner else folder.run.id,
-        configuration=configuration,
-        rows=rows,
-        gate=gate,
-        evaluation=read_record(folder.result("eval"), EvalResult),
-        launch=launch,
-    )
+
+    @property
+    def passed_gate(self) -> bool:
+        return self.gate_summary is not None and self.gate_summary.passed
+
+    @property
+    def failed_gate(self) -> bool:
+        return self.gate_summary is not None and not self.gate_summary.passed
+
+    @property
+    def memory_mib(self) -> float | None:
+        if self.launch is None:
+            return None
+        return self.launch.memory_mib
+
+    @property
+    def kl(self) -> float | None:
+        gate = self.gate_summary
+        if gate is None or gate.fidelity is None:
+            return None
+        return gate.fidelity.mean_kl
 
 
-class Turn(Struct, frozen=True, kw_only=True):
+class ChangedCheck(Struct, frozen=True, kw_only=True):
+    """A ChangedCheck is a check of the gate that has another status on B than on A."""
+
     name: str
     a: Status
     b: Status
-    detail: str  # of B's
+    detail: str  # what B's check said
     is_regression: bool
 
 
-def turned(a: GateResult | None, b: GateResult | None) -> list[Turn]:
-    """A check that a gate never reached has not turned."""
-    before, after = ({one.name: one for one in gate.checks if _was_asked(one)} if gate else {} for gate in (a, b))
-    return [
-        Turn(
-            name=name, a=old.status, b=new.status, detail=new.detail.splitlines()[0], is_regression=_regressed(old, new)
-        )
-        for name, old in before.items()
-        if (new := after.get(name)) and new.status != old.status
-    ]
-
-
-def _was_asked(check: Check) -> bool:
-    return check.detail != NOT_REACHED.detail
-
-
-def _regressed(old: Check, new: Check) -> bool:
-    """It fails now, or it proved a use of the server and no longer does."""
-    if new.blocks or old.status != "pass":
-        return new.blocks and not old.blocks
-    if new.name == "fidelity":  # which is skipped where there is no baseline
-        return new.status == "warn"
-    return new.name in ("tool_calls", "multi_turn") and not new.advisory
-
-
-def _gate(side: Side) -> str | None:
-    gate = side.gate_summary
-    return f"{'passed' if gate.passed else 'FAILED'}, {gate.correct}/{gate.items} right" if gate else None
-
-
-def _fidelity(side: Side) -> str | None:
-    found = side.gate_summary.fidelity if side.gate_summary else None
-    return f"KL {found.mean_kl:.4f} from {found.baseline_id}" if found else None
-
-
-def _recall(side: Side) -> str | None:
-    return f"{figure(side.gate.longest_prompt_tokens, ',')} tokens" if side.gate and side.gate.documents else None
-
-
-def _evaluation(side: Side) -> str | None:
-    found = side.evaluation
-    return f"{found.correct}/{found.items} right on {found.corpus}" if found else None
-
-
-_FIGURES: dict[str, Callable[[Side], str | None]] = {
-    "gate": _gate,
-    "fidelity": _fidelity,
-    "recalled": _recall,
-    "eval": _evaluation,
-    "memory": lambda side: format_mib(side.launch.memory_mib) if side.launch else None,
-    "KV cache": lambda side: format_mib(side.launch.kv_mib) if side.launch else None,
-    "load time": lambda side: format_seconds(side.launch.load_s) if side.launch and side.launch.load_s else None,
-}
-
-
-def figures(a: Side, b: Side) -> dict[str, tuple[str | None, str | None]]:
-    both = {label: (of(a), of(b)) for label, of in _FIGURES.items()}
-    return {label: pair for label, pair in both.items() if any(pair)}
-
-
-GATE_BAND = 0.2  # a gate's replies are short, and it reads each document once
-_PROMPT_TOKEN_SLACK = 0.01
-_DOCUMENT_SLACK = 0.05
-_JITTER_MS = 20
-
-
-class Figures(Struct, frozen=True, kw_only=True):
-    """In tokens a second, and the first token in milliseconds."""
+class SideSpeeds(Struct, frozen=True, kw_only=True):
+    """This holds one side's speeds in one cell. `first_token` is in milliseconds, and the rest in tokens a second."""
 
     decode: float | None
     prefill: float | None
@@ -184,226 +98,457 @@ class Figures(Struct, frozen=True, kw_only=True):
 
 
 class Pair(Struct, frozen=True, kw_only=True):
-    """One cell on both sides. A ratio above 1 means that B is the faster."""
+    """This holds one cell's speeds on both sides, with either their ratios or the reason why no ratio is fair.
+
+    A ratio above 1 means that B is faster.
+    """
 
     prompt_shape: str
     refusal: str | None = None
-    a: Figures | None = None
-    b: Figures | None = None
+    a: SideSpeeds | None = None
+    b: SideSpeeds | None = None
     decode: Ratio | None = None
     prefill: Ratio | None = None
     first_token: Ratio | None = None
     aggregate: Ratio | None = None
     speculation: str | None = None
-    more_errors: int = 0  # requests that failed on B, beyond those on A
+    more_errors: int = 0  # requests that failed on B, beyond those that failed on A
 
     @property
     def losses(self) -> list[str]:
-        ratios = {name.replace("_", " "): getattr(self, name) for name in Figures.__struct_fields__}
-        if self.a and self.b and (self.b.first_token or 0) - (self.a.first_token or 0) < _JITTER_MS:
-            del ratios["first token"]
-        losses = [f"{name} at {found}" for name, found in ratios.items() if found and found.is_a_loss]
-        if self.more_errors:
-            losses.append(f"{self.more_errors} more failed requests")
-        return [f"{self.prompt_shape}: {loss}" for loss in losses]
+        """Return a line for each way in which B did worse than A in this cell."""
+        ratios = {"decode": self.decode, "prefill": self.prefill}
+        if self._first_token_delay_ms >= _FIRST_TOKEN_JITTER_MS:
+            ratios["first token"] = self.first_token
+        ratios["aggregate"] = self.aggregate
 
-    def judged(self, refusal: str | None, band: float) -> "Pair":
-        a, b = self.a, self.b
-        if refusal or a is None or b is None:
-            return replace(self, refusal=not_comparable(refusal or "nothing was timed"))
+        losses = []
+        for name, speed_ratio in ratios.items():
+            if speed_ratio and speed_ratio.is_a_loss:
+                losses.append(f"{self.prompt_shape}: {name} at {speed_ratio}")
+        if self.more_errors:
+            losses.append(f"{self.prompt_shape}: {self.more_errors} more failed requests")
+        return losses
+
+    @property
+    def _first_token_delay_ms(self) -> float:
+        if self.a is None or self.b is None:
+            return 0
+        return (self.b.first_token or 0) - (self.a.first_token or 0)
+
+    def refused(self, reason: str) -> "Pair":
+        """Return the pair with the reason why it gets no ratios."""
+        return replace(self, refusal=not_comparable(reason))
+
+    def with_ratios(self, band: float) -> "Pair":
+        """Return the pair with its ratios, which are level within ±`band`."""
+        if self.a is None or self.b is None:
+            return self.refused("nothing was timed")
         return replace(
             self,
-            decode=ratio(b.decode, a.decode, band),
-            prefill=ratio(b.prefill, a.prefill, band),
-            first_token=ratio(a.first_token, b.first_token, band),
-            aggregate=ratio(b.aggregate, a.aggregate, band),
+            decode=ratio(self.b.decode, self.a.decode, band),
+            prefill=ratio(self.b.prefill, self.a.prefill, band),
+            first_token=ratio(self.a.first_token, self.b.first_token, band),
+            aggregate=ratio(self.b.aggregate, self.a.aggregate, band),
         )
 
 
-def gate_pair(a: Side, b: Side, band: float) -> Pair:
-    """For runs of which one or both have no benchmark."""
-    ours, theirs = (_of_a_suite(side.gate or side.evaluation) for side in (a, b))
-    refusal = None
-    if problem := parity_problem(a.gate_summary, b.gate_summary):
-        refusal = f"quality parity not verified: {problem}"
-    elif not (a.gate and b.gate):
-        refusal = "one side has only a benchmark, and the other none"
-    elif not _read_the_same(a.gate, b.gate):
-        refusal = "the gates read documents of different lengths"
-    return Pair(prompt_shape="gate" if a.gate or b.gate else "eval", a=ours, b=theirs).judged(refusal, band)
-
-
-def _of_a_suite(speeds: Speeds | None) -> Figures | None:
-    if speeds is None or speeds.cold_ttft_ms is None:
-        return None
-    return Figures(decode=speeds.decode_tps, prefill=speeds.cold_prefill_tps, first_token=speeds.cold_ttft_ms)
-
-
-def _read_the_same(a: GateResult, b: GateResult) -> bool:
-    ours, theirs = (sum(document.prompt_tokens or 0 for document in gate.documents) for gate in (a, b))
-    return not (ours and theirs) or abs(ours / theirs - 1) <= _DOCUMENT_SLACK
-
-
-def cell_pairs(a_rows: list[BenchRow], b_rows: list[BenchRow], band: float) -> list[Pair]:
-    a, b = _by_shape(a_rows), _by_shape(b_rows)
-    return [_cell_pair(shape, a.get(shape), b.get(shape), band) for shape in a | b]
-
-
-def cell_warnings(pairs: list[Pair], a_rows: list[BenchRow], b_rows: list[BenchRow]) -> Iterator[str]:
-    for shape in (pair.prompt_shape for pair in pairs if not pair.refusal):
-        a, b = _by_shape(a_rows)[shape], _by_shape(b_rows)[shape]
-        if a.prompt_tokens and b.prompt_tokens and abs(a.prompt_tokens / b.prompt_tokens - 1) > _PROMPT_TOKEN_SLACK:
-            yield f"{shape}: prompt token counts differ, {a.prompt_tokens:,} against {b.prompt_tokens:,}"
-        if a.errors or b.errors:
-            yield f"{shape}: {a.errors + b.errors} failed requests are left out"
-
-
-def _by_shape(rows: list[BenchRow]) -> dict[str, BenchRow]:
-    by_shape: dict[str, BenchRow] = {}
-    for row in rows:
-        if by_shape.setdefault(row.prompt_shape, row) != row:
-            message = f"One side has two different rows for {row.prompt_shape}."
-            raise BadInput(Cause.BAD_RECORD, message, "Give each side the rows of one benchmark.")
-    return by_shape
-
-
-def _is_live(row: BenchRow) -> bool:
-    return (row.measurement, row.speed_provenance) == (LIVE, OBSERVED)
-
-
-def _refusal(a: BenchRow, b: BenchRow) -> str | None:
-    if not (_is_live(a) and _is_live(b)):
-        return "not a live measurement"
-    if any(row.speculative not in SPECULATIVE_MODES for row in (a, b)):
-        return "missing speculative label"
-    # The label alone could have been typed in, so the gate results behind it decide.
-    problem = parity_problem(a.gate, b.gate)
-    if problem or any(row.quality_parity != VERIFIED for row in (a, b)):
-        return f"quality parity not verified: {problem or 'a row is marked so'}"
-    return None if a.ttft_ms and b.ttft_ms else "no request succeeded"
-
-
-def _of_a_row(row: BenchRow | None) -> Figures | None:
-    if row is None or not _is_live(row):
-        return None
-    speeds = {"decode": row.output_toks_per_s, "prefill": row.prefill_toks_per_s, "aggregate": row.aggregate_toks_per_s}
-    return Figures(first_token=row.ttft_ms, **speeds)
-
-
-def _cell_pair(shape: str, a: BenchRow | None, b: BenchRow | None, band: float) -> Pair:
-    pair = Pair(prompt_shape=shape, a=_of_a_row(a), b=_of_a_row(b))
-    if a is None or b is None:
-        return pair.judged(f"prompt shape missing from {'B' if a else 'A'}", band)
-    if refusal := _refusal(a, b):
-        return pair.judged(refusal, band)
-    modes = [
-        f"{side} {row.speculative}, acceptance {row.accepted_token_ratio}"
-        for side, row in (("A", a), ("B", b))
-        if row.speculative != "off"
-    ]
-    pair = replace(pair, speculation="; ".join(modes) or None, more_errors=max(b.errors - a.errors, 0))
-    return pair.judged(None, band)
-
-
-_LONGEST_HEADING = 26
-
-
 class Comparison(Struct, frozen=True, kw_only=True):
+    """A Comparison is all that `compare` finds between two sides."""
+
     comparable: bool
     a: str
     b: str
-    headings: tuple[str, str]  # what tells the two apart
+    headings: tuple[str, str]  # short names that tell the two apart
     band: float
     pairs: list[Pair]
     figures: Differences
     memory_mib: tuple[float | None, float | None]
     kl: tuple[float | None, float | None]
-    turned: list[Turn]
+    turned: list[ChangedCheck]
     regressions: list[str]
     is_a_repair: bool  # A failed its gate, and B passed
     differences: Differences
     warnings: list[str]
-    parity: Literal["fidelity", "items"] | None = None  # what it rests on, if the two have it
+    parity: Literal["fidelity", "items"] | None = None  # what parity rests on, if the two have it
     parity_basis: str | None = None  # the same, in words
-    others: list["Comparison"] = []  # of the runs' other entries
+    others: list["Comparison"] = []  # the comparisons of the runs' other entries
 
     def exit_code(self, *, check: bool) -> int:
-        fails = not self.comparable
-        if check:
-            fails = bool(self.regressions) or (fails and not self.is_a_repair)
-        return max([int(fails), *(other.exit_code(check=check) for other in self.others)])
+        """Return 1 if any two sides are not comparable, and otherwise 0.
+
+        With `check`, a regression also gives 1, and a repair gives 0 although it has no parity.
+        """
+        if any(other.exit_code(check=check) for other in self.others):
+            return 1
+        if check and self.regressions:
+            return 1
+        if self.comparable or (check and self.is_a_repair):
+            return 0
+        return 1
+
+
+def paired(a: Path, b: Path) -> list[tuple[Side, Side]]:
+    """Return the sides at two paths, in pairs to compare. Runs with several entries are paired by name."""
+    a_sides = _sides_in(a)
+    b_sides = _sides_in(b)
+    if len(a_sides) == len(b_sides) == 1:
+        return [(a_sides[0], b_sides[0])]
+    a_benchmarked = [side for side in a_sides if side.rows]
+    b_benchmarked = [side for side in b_sides if side.rows]
+    if len(a_benchmarked) == len(b_benchmarked) == 1:
+        return [(a_benchmarked[0], b_benchmarked[0])]
+
+    pairs = []
+    for a_side in a_sides:
+        for b_side in b_sides:
+            if a_side.name == b_side.name:
+                pairs.append((a_side, b_side))
+    if pairs:
+        return pairs
+    if len(a_sides) > 1:
+        raise _ambiguous_run(a, a_sides)
+    raise _ambiguous_run(b, b_sides)
 
 
 def compare(a: Side, b: Side, band: float = NOISE_BAND) -> Comparison:
-    differing, gates = differences(a.configuration, b.configuration), (a.gate_summary, b.gate_summary)
-    warnings = list(_gate_warnings(*gates))
+    """Compare two sides by their benchmarks or, if either has none, by the speeds in their gates.
+
+    Ratios are level within ±`band`. The band widens to the benchmarks' drift, or to what a gate's speeds can show.
+    """
+    differing = differences(a.configuration, b.configuration)
+    warnings = []
     if len(differing) > 1:
-        warnings.insert(0, f"{len(differing)} things differ, so no ratio can be put down to one of them")
+        warnings.append(f"{len(differing)} things differ, so no ratio can be put down to one of them")
+    warnings += _gate_warnings("A", a.gate_summary)
+    warnings += _gate_warnings("B", b.gate_summary)
+
     if a.rows and b.rows:
-        band = max(band, *(abs(row.drift or 0) for row in a.rows + b.rows))
-        pairs = cell_pairs(a.rows, b.rows, band)
-        warnings += cell_warnings(pairs, a.rows, b.rows)
+        widest_drift = max(abs(row.drift or 0) for row in a.rows + b.rows)
+        band = max(band, widest_drift)
+        pairs, cell_warnings = _compare_cells(a.rows, b.rows, band)
+        warnings += cell_warnings
     else:
-        band = max(band, GATE_BAND)
-        pairs = [gate_pair(a, b, band)]
-    turns = turned(a.gate, b.gate)
-    verdicts = tuple(gate.passed if gate else None for gate in gates)
-    regressions = [f"{turn.name} went from {turn.a} to {turn.b}" for turn in turns if turn.is_regression]
-    if verdicts == (True, False) and not regressions:
-        regressions.append("the gate failed")
-    found = Comparison(
-        comparable=not any(pair.refusal for pair in pairs),
+        band = max(band, _GATE_BAND)
+        pairs = [_gate_pair(a, b, band)]
+
+    changed_checks = _changed_checks(a.gate, b.gate)
+    comparison = Comparison(
+        comparable=all(pair.refusal is None for pair in pairs),
         a=a.name,
         b=b.name,
         headings=_headings(a, b, differing),
         band=band,
         pairs=pairs,
-        figures=figures(a, b),
-        memory_mib=(_memory_mib(a), _memory_mib(b)),
-        kl=(_kl(gates[0]), _kl(gates[1])),
-        turned=turns,
-        regressions=regressions + [loss for pair in pairs for loss in pair.losses],
-        is_a_repair=verdicts == (False, True),
+        figures=_figures_side_by_side(a, b),
+        memory_mib=(a.memory_mib, b.memory_mib),
+        kl=(a.kl, b.kl),
+        turned=changed_checks,
+        regressions=_regressions(a, b, changed_checks, pairs),
+        is_a_repair=a.failed_gate and b.passed_gate,
         differences=differing,
         warnings=warnings,
     )
-    return _with_parity(found, *gates)
+    return _with_parity(comparison, a.gate_summary, b.gate_summary)
 
 
-def _memory_mib(side: Side) -> float | None:
-    return side.launch.memory_mib if side.launch else None
+def _sides_in(path: Path) -> list[Side]:
+    """Return the side in a file of rows or in one load's folder, or each side in a run's folder."""
+    if not path.is_dir():
+        return [Side.of_rows(read_bench_rows(path), path.name)]
+    if side := _read_side(EntryFolder(path)):
+        return [side]
+    sides = []
+    for folder in RunFolder(path).entries():
+        if side := _read_side(folder):
+            sides.append(side)
+    if not sides:
+        hint = "Give a run that gated or measured a server, or the folder of one load in a trial."
+        raise BadInput(Cause.BAD_RECORD, f"{path} holds no result.", hint)
+    return sides
 
 
-def _kl(gate: GateSummary | None) -> float | None:
-    return gate.fidelity.mean_kl if gate and gate.fidelity else None
+def _read_side(folder: EntryFolder) -> Side | None:
+    """Return the side that is stored in one load's folder, or None if the folder holds no result."""
+    rows = []
+    if folder.bench_rows.exists():
+        rows = read_bench_rows(folder.bench_rows)
+    gate = read_record(folder.result("gate"), GateResult)
+    handover = read_record(folder.endpoint, Handover)
+    launch = read_record(folder.launch, Launch)
+    if rows:
+        name = rows[0].model_id
+        configuration = rows[0].configuration
+    elif handover:
+        name = handover.model
+        configuration = handover.configuration
+    elif gate:
+        name = gate.model
+        configuration = launch.parts if launch else {}
+    else:
+        return None
+    is_one_of_several_loads = folder.path.parent != folder.run.path
+    return Side(
+        name=name,
+        source=folder.path.name if is_one_of_several_loads else folder.run.id,
+        configuration=configuration,
+        rows=rows,
+        gate=gate,
+        evaluation=read_record(folder.result("eval"), EvalResult),
+        launch=launch,
+    )
+
+
+def _ambiguous_run(path: Path, sides: list[Side]) -> BadInput:
+    choices = " or ".join(str(RunFolder(path).entry(side.name).path) for side in sides)
+    return BadInput(Cause.BAD_RECORD, f"{path} holds {len(sides)} entries.", f"Name one: {choices}")
+
+
+def _compare_cells(a_rows: list[BenchRow], b_rows: list[BenchRow], band: float) -> tuple[list[Pair], list[str]]:
+    """Return a pair for each cell that either side measured, and the warnings about the cells that got ratios."""
+    a_by_shape = _rows_by_shape(a_rows)
+    b_by_shape = _rows_by_shape(b_rows)
+    pairs = []
+    warnings = []
+    for shape in a_by_shape | b_by_shape:
+        pair = _cell_pair(shape, a_by_shape.get(shape), b_by_shape.get(shape), band)
+        pairs.append(pair)
+        if pair.refusal is None:
+            warnings += _cell_warnings(a_by_shape[shape], b_by_shape[shape])
+    return pairs, warnings
+
+
+def _rows_by_shape(rows: list[BenchRow]) -> dict[str, BenchRow]:
+    by_shape: dict[str, BenchRow] = {}
+    for row in rows:
+        shape = row.prompt_shape
+        if shape in by_shape and by_shape[shape] != row:
+            message = f"One side has two different rows for {shape}."
+            raise BadInput(Cause.BAD_RECORD, message, "Give each side the rows of one benchmark.")
+        by_shape[shape] = row
+    return by_shape
+
+
+def _cell_pair(shape: str, a: BenchRow | None, b: BenchRow | None, band: float) -> Pair:
+    pair = Pair(prompt_shape=shape, a=_row_speeds(a), b=_row_speeds(b))
+    if a is None:
+        return pair.refused("prompt shape missing from A")
+    if b is None:
+        return pair.refused("prompt shape missing from B")
+    if reason := _reason_not_to_compare_rows(a, b):
+        return pair.refused(reason)
+    modes = []
+    for letter, row in (("A", a), ("B", b)):
+        if row.speculative != "off":
+            modes.append(f"{letter} {row.speculative}, acceptance {row.accepted_token_ratio}")
+    pair = replace(pair, speculation="; ".join(modes) or None, more_errors=max(b.errors - a.errors, 0))
+    return pair.with_ratios(band)
+
+
+def _is_live(row: BenchRow) -> bool:
+    return row.measurement == LIVE and row.speed_provenance == OBSERVED
+
+
+def _row_speeds(row: BenchRow | None) -> SideSpeeds | None:
+    if row is None or not _is_live(row):
+        return None
+    return SideSpeeds(
+        decode=row.output_toks_per_s,
+        prefill=row.prefill_toks_per_s,
+        first_token=row.ttft_ms,
+        aggregate=row.aggregate_toks_per_s,
+    )
+
+
+def _reason_not_to_compare_rows(a: BenchRow, b: BenchRow) -> str | None:
+    if not (_is_live(a) and _is_live(b)):
+        return "not a live measurement"
+    if a.speculative not in SPECULATIVE_MODES or b.speculative not in SPECULATIVE_MODES:
+        return "missing speculative label"
+    # A row's parity label could have been typed in, so the gate results behind it must agree too.
+    if problem := parity_problem(a.gate, b.gate):
+        return f"quality parity not verified: {problem}"
+    if a.quality_parity != VERIFIED or b.quality_parity != VERIFIED:
+        return "quality parity not verified: a row is marked so"
+    if not (a.ttft_ms and b.ttft_ms):
+        return "no request succeeded"
+    return None
+
+
+def _cell_warnings(a: BenchRow, b: BenchRow) -> list[str]:
+    shape = a.prompt_shape
+    warnings = []
+    if _counts_differ(a.prompt_tokens, b.prompt_tokens, _PROMPT_TOKEN_SLACK):
+        warnings.append(f"{shape}: prompt token counts differ, {a.prompt_tokens:,} against {b.prompt_tokens:,}")
+    if a.errors or b.errors:
+        warnings.append(f"{shape}: {a.errors + b.errors} failed requests are left out")
+    return warnings
+
+
+def _counts_differ(a_tokens: int | None, b_tokens: int | None, slack: float) -> bool:
+    """Return True if both counts are known, and differ by more than this share."""
+    if not a_tokens or not b_tokens:
+        return False
+    return abs(a_tokens / b_tokens - 1) > slack
+
+
+def _gate_pair(a: Side, b: Side, band: float) -> Pair:
+    """Return the pair of the speeds that the two sides showed in their gates, or in `eval` if they have no gate."""
+    shape = "gate" if a.gate or b.gate else "eval"
+    pair = Pair(prompt_shape=shape, a=_suite_speeds(a), b=_suite_speeds(b))
+    if problem := parity_problem(a.gate_summary, b.gate_summary):
+        return pair.refused(f"quality parity not verified: {problem}")
+    if a.gate is None or b.gate is None:
+        return pair.refused("one side has only a benchmark, and the other none")
+    if _counts_differ(_document_tokens(a.gate), _document_tokens(b.gate), _DOCUMENT_SLACK):
+        return pair.refused("the gates read documents of different lengths")
+    return pair.with_ratios(band)
+
+
+def _suite_speeds(side: Side) -> SideSpeeds | None:
+    speeds = side.gate or side.evaluation
+    if speeds is None or speeds.cold_ttft_ms is None:
+        return None
+    return SideSpeeds(decode=speeds.decode_tps, prefill=speeds.cold_prefill_tps, first_token=speeds.cold_ttft_ms)
+
+
+def _document_tokens(gate: GateResult) -> int:
+    return sum(document.prompt_tokens or 0 for document in gate.documents)
+
+
+def _changed_checks(a: GateResult | None, b: GateResult | None) -> list[ChangedCheck]:
+    """Return the checks that both gates reached, and whose status differs."""
+    if a is None or b is None:
+        return []
+    b_checks = _reached_checks(b)
+    changed = []
+    for name, before in _reached_checks(a).items():
+        after = b_checks.get(name)
+        if after is None or after.status == before.status:
+            continue
+        changed.append(
+            ChangedCheck(
+                name=name,
+                a=before.status,
+                b=after.status,
+                detail=after.detail.partition("\n")[0],
+                is_regression=_has_regressed(before, after),
+            )
+        )
+    return changed
+
+
+def _reached_checks(gate: GateResult) -> dict[str, Check]:
+    """Return a gate's checks by name, without those that it may have skipped only because it never came to them.
+
+    A gate that read a document has come to every check. One that read none cannot judge `all_answered`, and if it
+    stopped early, any of its skipped checks may have been next in line.
+    """
+    checks = {}
+    for check in gate.checks:
+        may_be_unreached = not gate.documents and (gate.stopped_early is not None or check.name == "all_answered")
+        if check.status != "skipped" or not may_be_unreached:
+            checks[check.name] = check
+    return checks
+
+
+def _has_regressed(before: Check, after: Check) -> bool:
+    """Return True if the check now blocks the gate, or if it proved a use of the server and no longer does."""
+    if after.blocks:
+        return not before.blocks
+    if before.status != "pass":
+        return False
+    if after.name == "fidelity":
+        return after.status == "warn"  # a skip only means that there is no baseline
+    return after.name in ("tool_calls", "multi_turn") and not after.advisory
+
+
+def _regressions(a: Side, b: Side, changed_checks: list[ChangedCheck], pairs: list[Pair]) -> list[str]:
+    """Return a line for each way in which B is worse than A."""
+    regressions = []
+    for check in changed_checks:
+        if check.is_regression:
+            regressions.append(f"{check.name} went from {check.a} to {check.b}")
+    if a.passed_gate and b.failed_gate and not regressions:
+        regressions.append("the gate failed")
+    for pair in pairs:
+        regressions += pair.losses
+    return regressions
+
+
+def _figures_side_by_side(a: Side, b: Side) -> Differences:
+    """Return both sides' text for each figure that either side has."""
+    b_figures = _figures(b)
+    side_by_side = {}
+    for label, a_text in _figures(a).items():
+        b_text = b_figures[label]
+        if a_text or b_text:
+            side_by_side[label] = (a_text, b_text)
+    return side_by_side
+
+
+def _figures(side: Side) -> dict[str, str | None]:
+    """Return a side's figures other than its speeds, as text by label. A figure that it lacks is None."""
+    labels = ("gate", "fidelity", "longest prompt proven", "eval", "memory", "KV cache", "load time")
+    figures: dict[str, str | None] = dict.fromkeys(labels)
+    if gate := side.gate_summary:
+        outcome = "passed" if gate.passed else "FAILED"
+        figures["gate"] = f"{outcome}, {gate.correct}/{gate.items} right"
+        if gate.fidelity:
+            figures["fidelity"] = f"KL {gate.fidelity.mean_kl:.4f} from {gate.fidelity.baseline_id}"
+    if side.gate and side.gate.documents:
+        figures["longest prompt proven"] = f"{figure(side.gate.longest_prompt_tokens, ',')} tokens"
+    if evaluation := side.evaluation:
+        figures["eval"] = f"{evaluation.correct}/{evaluation.items} right on {evaluation.corpus}"
+    if launch := side.launch:
+        figures["memory"] = format_mib(launch.memory_mib)
+        figures["KV cache"] = format_mib(launch.kv_mib)
+        if launch.load_s:
+            figures["load time"] = format_seconds(launch.load_s)
+    return figures
 
 
 def _headings(a: Side, b: Side, differing: Differences) -> tuple[str, str]:
-    """The first of their names, their differing parts and their sources that is short and not the same."""
-    parts = [(old or f"no {part}", new or f"no {part}") for part, (old, new) in differing.items()]
+    """Return column headings that tell the sides apart.
+
+    They are the first that are short and differ of: the names, the pins, any other part of the set-up, and the sources.
+    """
+    candidates = [(a.name, b.name)]
     if "engine" in differing:
-        parts.insert(0, _words_apart(*(short_pin(pin or "") for pin in differing["engine"])))
-    for first, second in [(a.name, b.name), *parts, (a.source, b.source)]:
-        if first != second and max(len(first), len(second)) <= _LONGEST_HEADING:
-            return f"A: {first}", f"B: {second}"
+        a_pin, b_pin = differing["engine"]
+        candidates.append(_first_differing_words(short_pin(a_pin or ""), short_pin(b_pin or "")))
+    for part, (a_words, b_words) in differing.items():
+        candidates.append((a_words or f"no {part}", b_words or f"no {part}"))
+    candidates.append((a.source, b.source))
+
+    for a_heading, b_heading in candidates:
+        if a_heading != b_heading and max(len(a_heading), len(b_heading)) <= _LONGEST_HEADING:
+            return f"A: {a_heading}", f"B: {b_heading}"
     return "A", "B"
 
 
-def _words_apart(first: str, second: str) -> tuple[str, str]:
-    """The first word in which two pins differ, such as a version."""
-    pairs = zip(first.split(), second.split(), strict=False)
-    return next(((ours, theirs) for ours, theirs in pairs if ours != theirs), (first, second))
+def _first_differing_words(a_pin: str, b_pin: str) -> tuple[str, str]:
+    """Return the first words in which two pins differ, such as their versions, or else the whole pins."""
+    for a_word, b_word in zip(a_pin.split(), b_pin.split(), strict=False):
+        if a_word != b_word:
+            return a_word, b_word
+    return a_pin, b_pin
 
 
-def _gate_warnings(a: GateSummary | None, b: GateSummary | None) -> Iterator[str]:
-    for side, gate in (("A", a), ("B", b)):
-        if gate and gate.passed and gate.waived:
-            yield f"{side} passed its gate at {gate}"
-        elif gate and gate.passed and gate.fidelity and not gate.fidelity.passed:
-            yield f"{side}'s fidelity check warned, at {gate.fidelity}"
+def _gate_warnings(letter: str, gate: GateSummary | None) -> list[str]:
+    """Return a warning if the side passed its gate only with a waiver, or with doubtful fidelity."""
+    if gate is None or not gate.passed:
+        return []
+    if gate.waived:
+        return [f"{letter} passed its gate at {gate}"]
+    if gate.fidelity and not gate.fidelity.passed:
+        return [f"{letter}'s fidelity check warned, at {gate.fidelity}"]
+    return []
 
 
-def _with_parity(found: Comparison, a: GateSummary | None, b: GateSummary | None) -> Comparison:
+def _with_parity(comparison: Comparison, a: GateSummary | None, b: GateSummary | None) -> Comparison:
+    """Return the comparison with what the parity of its sides rests on, if they have parity."""
     if a is None or b is None or parity_problem(a, b):
-        return found
-    return replace(found, parity="fidelity" if rests_on_fidelity(a, b) else "items", parity_basis=parity_basis(a, b))
+        return comparison
+    parity = "fidelity" if rests_on_fidelity(a, b) else "items"
+    return replace(comparison, parity=parity, parity_basis=parity_basis(a, b))

@@ -1,13 +1,15 @@
-"""A trial in words, a table and charts, which the terminal, the card and the report share.
+"""The results of trials and bisections in words, tables and charts.
 
-A bisection, written as an issue for the engine's own tracker.
+The terminal, the card and the written report share them. A bisection's report is laid out as an issue for the
+engine's own tracker.
 """
 
 import shlex
 
+from orchestrator.measure.configuration import Description
 from orchestrator.measure.statistics import Spread
 from orchestrator.measure.tuning import BisectResult, Goal, Side, TrialResult, Variant
-from orchestrator.reports import bench_report
+from orchestrator.reports.bench_report import CHART_TITLES, chart_by_depth
 from orchestrator.reports.cards.material import NOTHING
 from orchestrator.reports.document import (
     Block,
@@ -25,10 +27,30 @@ from orchestrator.reports.document import (
 from orchestrator.reports.page import COLOURS
 from orchestrator.units import counted, figure, format_count, format_mib, format_seconds, listed
 
-_GOAL_HEADINGS = {Goal.REQUEST: "Request", Goal.THROUGHPUT: "Throughput"}  # the others have a column anyway
+_GOAL_HEADINGS = {Goal.REQUEST: "Request", Goal.THROUGHPUT: "Throughput"}  # the other goals have a column anyway
+_MOST_CHARTED_VARIANTS = len(COLOURS) - 1  # the control takes one colour
+
+
+def trial_document(trial: TrialResult) -> Document:
+    """Return the report of a trial."""
+    blocks: list[Block] = [trial_headline(trial), trial_table(trial), legend(trial), Bullets(findings(trial))]
+    if trial.control:
+        blocks += [
+            Heading("Speed by depth, and against fidelity"),
+            _trial_charts(trial, trial.control),
+            Heading("The control"),
+            setup_facts(trial.date, trial.control.setup),
+            Heading("The variants"),
+            Bullets(_changes_of_variants(trial.control, trial.variants)),
+            Heading("Method"),
+            _how_it_was_measured(trial),
+            _how_it_was_judged(trial),
+        ]
+    return Document(f"A trial of {trial.name}, {trial.date}", blocks)
 
 
 def trial_headline(trial: TrialResult) -> str:
+    """Return a trial's conclusion in one line."""
     best = trial.best
     if trial.is_inconclusive:
         return "Inconclusive: this box was too noisy to tell. Quiet it, or raise --output-tokens, and try again."
@@ -42,11 +64,14 @@ def trial_headline(trial: TrialResult) -> str:
 
 
 def evidence(trial: TrialResult, variant: Variant) -> str:
-    goal, found, control = trial.goal, variant.contrast, trial.control
+    """Return the measurements behind a variant's verdict, in words."""
+    goal = trial.goal
+    contrast = variant.contrast
     clauses = []
-    if found and control:
-        change = f"from {goal.show(control.figure)} to {goal.show(variant.figure)}"
-        clauses.append(f"{goal.in_words} went {change}, a gain of {found.gain:.2f}x with noise of {found.noise:.0%}")
+    if contrast and trial.control:
+        change = f"from {goal.show(trial.control.figure)} to {goal.show(variant.figure)}"
+        gain = f"a gain of {contrast.gain:.2f}x with noise of {contrast.noise:.0%}"
+        clauses.append(f"{goal.in_words} went {change}, {gain}")
     clauses.append(f"KL {figure(variant.kl, '.4f')}")
     if variant.recalled_tokens:
         clauses.append(f"recall at {variant.recalled_tokens:,} tokens")
@@ -54,131 +79,195 @@ def evidence(trial: TrialResult, variant: Variant) -> str:
 
 
 def trial_table(trial: TrialResult) -> Table:
-    own = [_GOAL_HEADINGS[trial.goal]] if trial.goal in _GOAL_HEADINGS else []
-    headings = ("Set-up", "Verdict", "Gain", "Noise", *own, "Decode", "Prefill", "Memory", "KL")
+    """Return a table with a row for the control and for each variant."""
+    headings = ["Set-up", "Verdict", "Gain", "Noise"]
+    if trial.goal in _GOAL_HEADINGS:
+        headings.append(_GOAL_HEADINGS[trial.goal])
+    headings += ["Decode", "Prefill", "Memory", "KL"]
 
-    def figures(side: Side) -> list[str]:
-        speeds = figure(side.decode_tps), figure(side.prefill_tps, ",.0f")
-        cells = [*(trial.goal.show(side.figure) for _ in own), *speeds, format_mib(side.memory_mib)]
-        return [cell.replace("unknown", NOTHING) for cell in (*cells, figure(side.kl, ".4f"))]
-
-    rows = [[trial.control.label, NOTHING, NOTHING, NOTHING, *figures(trial.control)]] if trial.control else []
+    rows = []
+    if trial.control:
+        rows.append([trial.control.label, NOTHING, NOTHING, NOTHING, *_measured_cells(trial.control, trial.goal)])
     for variant in trial.variants:
-        found = variant.contrast
-        against = [f"{found.gain:.2f}x", f"{found.noise:.0%}"] if found else [NOTHING] * 2
-        rows.append([variant.label, variant.verdict, *against, *figures(variant)])
-    return Table(headings, rows)
-
-
-def findings(trial: TrialResult) -> list[str]:
-    """Why a variant has its verdict, where the table does not show it."""
-    lines = [f"{variant.label}: {variant.reason}" for variant in trial.variants if variant.reason]
-    lines += [f"{side.label}: {warning}" for side in _sides(trial) for warning in side.warnings]
-    return lines + trial.notes
+        gain = NOTHING
+        noise = NOTHING
+        if variant.contrast:
+            gain = f"{variant.contrast.gain:.2f}x"
+            noise = f"{variant.contrast.noise:.0%}"
+        rows.append([variant.label, variant.verdict, gain, noise, *_measured_cells(variant, trial.goal)])
+    return Table(tuple(headings), rows)
 
 
 def legend(trial: TrialResult) -> str:
-    reference = f"KL is from {trial.reference}." if trial.reference else "Fidelity was not compared."
+    """Return the sentences that explain the columns of a trial's table."""
+    reference = "Fidelity was not compared."
+    if trial.reference:
+        reference = f"KL is from {trial.reference}."
     return f"Gain is in {trial.goal.in_words}; above 1x is better. Decode and prefill are in tokens/s. {reference}"
 
 
-def trial_document(trial: TrialResult) -> Document:
-    blocks: list[Block] = [trial_headline(trial), trial_table(trial), legend(trial), Bullets(findings(trial))]
-    if trial.control:
-        blocks += [Heading("Speed by depth, and against fidelity"), _charts(trial, trial.control)]
-        blocks += [Heading("The control"), setup_facts(trial.date, trial.control.setup)]
-        blocks += [Heading("The variants"), Bullets(_changes(trial.control, trial.variants))]
-        blocks += [Heading("Method"), *_method(trial)]
-    return Document(f"A trial of {trial.name}, {trial.date}", blocks)
-
-
-def _sides(trial: TrialResult) -> list[Side]:
-    changed = [variant for variant in trial.variants if not variant.is_the_control]
-    return [trial.control, *changed] if trial.control else []
-
-
-def _charts(trial: TrialResult, control: Side) -> Charts:
-    """As many as there are colours: the control, and the variants that did best."""
-    measured = [variant for variant in trial.variants if variant.contrast and not variant.is_the_control]
-    measured.sort(key=lambda variant: -variant.contrast.gain if variant.contrast else 0)
-    shown = [control, *measured][: len(COLOURS)]
-    series = {side.label: side.cells for side in shown}
-    measures = ["prefill_tps", "decode_tps", *["aggregate_tps"] * (trial.goal is Goal.THROUGHPUT)]
-    against_kl = [_against_kl(measure, shown) for measure in ("prefill_tps", "decode_tps")]
-    return Charts([*(bench_report.by_depth(measure, series) for measure in measures), *against_kl])
-
-
-def _against_kl(measure: str, sides: list[Side]) -> Chart:
-    series = {}
-    for side in sides:
-        speed = getattr(side, measure)
-        if speed and side.kl is not None:
-            series[side.label] = {side.kl: Spread(speed, speed, speed)}
-    return Chart(title=f"{bench_report.TITLES[measure]} against KL", across="Mean KL (nats)", series=series)
-
-
-def _changes(control: Side, variants: list[Variant]) -> list[str]:
+def findings(trial: TrialResult) -> list[str]:
+    """Return what a trial's table does not show: the reasons for verdicts, then warnings, then notes."""
     lines = []
-    for variant in variants:
-        if not (variant.setup and control.setup):
-            continue
-        ours, theirs = ([one.pin, one.weights, *one.settings] for one in (variant.setup, control.setup))
-        gained = [one for one in ours if one not in theirs]
-        lost = [one for one in control.setup.settings if one not in ours]
-        clauses = [f"{word} {listed(parts)}" for word, parts in (("with", gained), ("without", lost)) if parts]
-        lines.append(f"{variant.label}: {'; '.join(clauses) or 'the same pin, weights and flags'}")
-    return lines
+    for variant in trial.variants:
+        if variant.reason:
+            lines.append(f"{variant.label}: {variant.reason}")
+    if trial.control:
+        loaded_variants = [variant for variant in trial.variants if not variant.is_the_control]
+        for measured in [trial.control, *loaded_variants]:
+            for warning in measured.warnings:
+                lines.append(f"{measured.label}: {warning}")
+    return lines + trial.notes
 
 
-def _method(trial: TrialResult) -> list[str]:
-    grid = trial.grid
-    lengths = listed([format_count(length) for length in grid.lengths])
-    measured = (
-        f"Each load was asked {counted(grid.repeats, 'round')} of generated prose, at {lengths} prompt tokens, for "
-        f"{grid.output_tokens} tokens on {counted(grid.streams[0], 'stream')}. A point is a median, and its whisker "
-        f"spans all requests. The charts show at most {len(COLOURS) - 1} variants. "
-        f"The trial took {counted(trial.loads, 'load')} and {format_seconds(trial.wall_s)}."
-    )
-    judged = (
-        "Each variant first had to pass the short checks, recall and fidelity. It is better or worse only beyond the "
-        "noise: the spread between rounds, plus the drift between loads of one set-up."
-    )
-    if found := trial.best and trial.best.contrast:
-        judged += f" For the best variant the spread was {found.spread:.1%}, and the drift {found.drift:.1%}."
-    return [measured, judged]
+def bisect_document(bisection: BisectResult, log_lines: list[str]) -> Document:
+    """Return the report of a bisection. `log_lines` is the end of the first bad build's log."""
+    good = bisection.step_of(bisection.last_good)
+    bad = bisection.step_of(bisection.first_bad)
+    command = shlex.join(map(public, bad.command or good.command))
+    blocks: list[Block] = [
+        bisect_headline(bisection),
+        Facts({"Good": good.pin or good.build, "Bad": bad.pin or bad.build, "What goes wrong": bad.reason or ""}),
+        Heading("To reproduce"),
+        Code(command),
+        f"Each build was tested for {bisection.test}.",
+    ]
+    if log_lines:
+        blocks += [Heading("The end of the bad build's log"), Code("\n".join(log_lines))]
+    blocks += [
+        Heading("The set-up, at the good end"),
+        setup_facts(bisection.date, bisection.setup),
+        Heading("Builds"),
+        f"{len(bisection.steps)} of {counted(bisection.builds, 'build')} were tried, in this order.",
+        bisect_table(bisection),
+        Bullets(bisection.notes),
+    ]
+    return Document(f"{bisection.name}: good on {bisection.last_good}, bad on {bisection.first_bad}", blocks)
 
 
-def bisect_headline(found: BisectResult) -> str:
-    good, bad = found.last_good, found.first_bad
-    story = {True: f"It broke between {good} and {bad}.", False: f"It was fixed between {bad} and {good}."}
+def bisect_headline(bisection: BisectResult) -> str:
+    """Return a bisection's conclusion in one line."""
+    good = bisection.last_good
+    bad = bisection.first_bad
     text = f"Last good: {good}. First bad: {bad}."
-    if found.bad_is_newer is not None:
-        text += f" {story[found.bad_is_newer]}"
-    if found.untested:
-        text += f" The change may be in {listed(found.untested)}, which could not be installed."
+    if bisection.bad_is_newer is True:
+        text += f" It broke between {good} and {bad}."
+    elif bisection.bad_is_newer is False:
+        text += f" It was fixed between {bad} and {good}."
+    if bisection.untested:
+        text += f" The change may be in {listed(bisection.untested)}, which could not be installed."
     return text
 
 
-def bisect_table(found: BisectResult) -> Table:
-    """In the order in which they were tried."""
-    columns = {"Build": [step.build for step in found.steps], "Verdict": [step.verdict for step in found.steps]}
-    if any(step.kl is not None for step in found.steps):
-        columns["KL"] = [NOTHING if step.kl is None else figure(step.kl, ".4f") for step in found.steps]
-    if goal := found.goal:
-        columns[goal.in_words.capitalize()] = [
-            goal.show(step.figure) if step.figure else NOTHING for step in found.steps
-        ]
-    return Table(tuple(columns), [list(row) for row in zip(*columns.values(), strict=True)])
+def bisect_table(bisection: BisectResult) -> Table:
+    """Return a table of the builds, in the order in which they were tried."""
+    goal = bisection.goal
+    has_kl = any(step.kl is not None for step in bisection.steps)
+    headings = ["Build", "Verdict"]
+    if has_kl:
+        headings.append("KL")
+    if goal:
+        headings.append(goal.in_words.capitalize())
+
+    rows = []
+    for step in bisection.steps:
+        row = [step.build, step.verdict]
+        if has_kl:
+            row.append(_number_cell(step.kl, ".4f"))
+        if goal:
+            row.append(goal.show(step.figure) if step.figure else NOTHING)
+        rows.append(row)
+    return Table(tuple(headings), rows)
 
 
-def bisect_document(found: BisectResult, log_lines: list[str]) -> Document:
-    good, bad = found.step_of(found.last_good), found.step_of(found.first_bad)
-    neighbours = {"Good": good.pin or good.build, "Bad": bad.pin or bad.build, "What goes wrong": bad.reason or ""}
-    blocks: list[Block] = [bisect_headline(found), Facts(neighbours), Heading("To reproduce")]
-    blocks += [Code(shlex.join(map(public, bad.command or good.command))), f"Each build was tested for {found.test}."]
-    if log_lines:
-        blocks += [Heading("The end of the bad build's log"), Code("\n".join(log_lines))]
-    blocks += [Heading("The set-up, at the good end"), setup_facts(found.date, found.setup)]
-    tried = f"{len(found.steps)} of {counted(found.builds, 'build')} were tried, in this order."
-    blocks += [Heading("Builds"), tried, bisect_table(found), Bullets(found.notes)]
-    return Document(f"{found.name}: good on {found.last_good}, bad on {found.first_bad}", blocks)
+def _measured_cells(measured: Side, goal: Goal) -> list[str]:
+    """Return the cells of a trial's table that hold one set-up's own figures."""
+    cells = []
+    if goal in _GOAL_HEADINGS:
+        cells.append(NOTHING if measured.figure is None else goal.show(measured.figure))
+    cells.append(_number_cell(measured.decode_tps, ",.1f"))
+    cells.append(_number_cell(measured.prefill_tps, ",.0f"))
+    cells.append(NOTHING if measured.memory_mib is None else format_mib(measured.memory_mib))
+    cells.append(_number_cell(measured.kl, ".4f"))
+    return cells
+
+
+def _number_cell(value: float | None, spec: str) -> str:
+    if value is None:
+        return NOTHING
+    return format(value, spec)
+
+
+def _trial_charts(trial: TrialResult, control: Side) -> Charts:
+    """Return the charts of the control and of the variants that did best, as many as there are colours."""
+    compared = [variant for variant in trial.variants if variant.contrast and not variant.is_the_control]
+    compared.sort(key=_gain, reverse=True)
+    shown = [control, *compared[:_MOST_CHARTED_VARIANTS]]
+    series = {measured.label: measured.cells for measured in shown}
+
+    charts = [chart_by_depth("prefill_tps", series), chart_by_depth("decode_tps", series)]
+    if trial.goal is Goal.THROUGHPUT:
+        charts.append(chart_by_depth("aggregate_tps", series))
+    charts.append(_chart_against_kl("prefill_tps", shown))
+    charts.append(_chart_against_kl("decode_tps", shown))
+    return Charts(charts)
+
+
+def _gain(variant: Variant) -> float:
+    if variant.contrast is None:
+        return 0
+    return variant.contrast.gain
+
+
+def _chart_against_kl(speed: str, shown: list[Side]) -> Chart:
+    """Return a chart with one point for each set-up: its speed against its distance from the reference."""
+    series = {}
+    for measured in shown:
+        tps = getattr(measured, speed)
+        if tps and measured.kl is not None:
+            series[measured.label] = {measured.kl: Spread(tps, tps, tps)}
+    return Chart(title=f"{CHART_TITLES[speed]} against KL", across="Mean KL (nats)", series=series)
+
+
+def _changes_of_variants(control: Side, variants: list[Variant]) -> list[str]:
+    lines = []
+    for variant in variants:
+        if variant.setup and control.setup:
+            lines.append(f"{variant.label}: {_describe_change(control.setup, variant.setup)}")
+    return lines
+
+
+def _describe_change(control: Description, variant: Description) -> str:
+    """Return what a variant's set-up has that the control's lacks, and which of the control's settings it drops."""
+    control_parts = [control.pin, control.weights, *control.settings]
+    variant_parts = [variant.pin, variant.weights, *variant.settings]
+    added = [part for part in variant_parts if part not in control_parts]
+    dropped = [setting for setting in control.settings if setting not in variant_parts]
+    clauses = []
+    if added:
+        clauses.append(f"with {listed(added)}")
+    if dropped:
+        clauses.append(f"without {listed(dropped)}")
+    return "; ".join(clauses) or "the same pin, weights and flags"
+
+
+def _how_it_was_measured(trial: TrialResult) -> str:
+    grid = trial.grid
+    lengths = listed([format_count(length) for length in grid.lengths])
+    return (
+        f"Each load was asked {counted(grid.repeats, 'round')} of generated prose, at {lengths} prompt tokens, for "
+        f"{grid.output_tokens} tokens on {counted(grid.streams[0], 'stream')}. A point is a median, and its whisker "
+        f"spans all requests. The charts show at most {_MOST_CHARTED_VARIANTS} variants. "
+        f"The trial took {counted(trial.loads, 'load')} and {format_seconds(trial.wall_s)}."
+    )
+
+
+def _how_it_was_judged(trial: TrialResult) -> str:
+    text = (
+        "Each variant first had to pass the short checks, recall and fidelity. It is better or worse only beyond the "
+        "noise: the spread between rounds, plus the drift between loads of one set-up."
+    )
+    if trial.best and trial.best.contrast:
+        contrast = trial.best.contrast
+        text += f" For the best variant the spread was {contrast.spread:.1%}, and the drift {contrast.drift:.1%}."
+    return text

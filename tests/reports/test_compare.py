@@ -9,6 +9,8 @@ from orchestrator.measure.handover import GateSummary
 from orchestrator.reports.comparison import Side, compare
 from orchestrator.runs.records import encode, write_rows
 from tests.support import fake_engine
+from tests.support.gating import gate
+from tests.support.scripted import prompt_of, when
 
 GATE = GateSummary(passed=True, corpus="builtin", items=22, correct=21)
 ROW = BenchRow(
@@ -98,3 +100,23 @@ def test_gates_are_compared_by_their_ids_twin_by_twin(project):
     project.run("compare", first, slow)
     assert re.search(r"recall +pass +fail", project.run("compare", first, broken, code=1).stdout)
     project.run("compare", broken, f"{first}/fake", "--check")
+
+
+def changed_checks(a, b):
+    comparison = compare(Side(name="a", gate=a), Side(name="b", gate=b))
+    return [(check.name, check.a, check.b, check.is_regression) for check in comparison.turned]
+
+
+@pytest.mark.parametrize("wording", [None, "not reached", "any other words"])
+def test_the_wording_of_a_check_does_not_decide_whether_it_changed(scripted, wording):
+    def reworded(result):
+        return replace(result, checks=[replace(check, detail=wording or check.detail) for check in result.checks])
+
+    sound = reworded(gate(scripted()))
+    stopped = reworded(gate(scripted(answer=when(lambda body: "81 / 9" in prompt_of(body), content="81"))))
+    assert stopped.stopped_early
+    assert changed_checks(sound, stopped) == [("dividend_echo", "pass", "fail", True)]
+    assert changed_checks(stopped, sound) == [("dividend_echo", "fail", "pass", False)]
+
+    checks = [replace(check, status="skipped") if check.name == "multi_turn" else check for check in sound.checks]
+    assert changed_checks(sound, replace(sound, checks=checks)) == [("multi_turn", "pass", "skipped", True)]

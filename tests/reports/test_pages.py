@@ -9,8 +9,10 @@ from html import unescape
 from pathlib import Path
 
 import pytest
+from lxml import html
 
-from orchestrator.reports.document import public
+from orchestrator.reports.document import Bullets, Code, Document, Facts, Heading, Table, public
+from orchestrator.reports.page import as_page
 from tests.support import fake_engine
 
 HOSTILE = "<img src=x onerror=alert(1)> | *"
@@ -91,3 +93,39 @@ def test_a_trials_and_a_benchmarks_pages_render_on_a_phone_and_on_a_desk(project
 )
 def test_what_is_private_is_left_out(text, shown):
     assert public(text) == shown
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        HOSTILE,
+        "<script>alert(1)</script>",
+        "![a](x.png) [b](y) <z@example.com>",
+        "**a** _b_ `c` ~~d~~ &amp; q8_0",
+        r"a\|b",
+        "# a #",
+        "- a",
+        "+ a",
+        "1. a",
+        "2) a",
+        "---",
+        "> a",
+        "```",
+    ],
+)
+def test_a_name_stays_text_in_every_block_of_a_page(text):
+    blocks = [text, Heading(text), Bullets([text]), Facts({text: text}), Table((text,), [[text]]), Code(text)]
+    page = html.document_fromstring(as_page(Document(text, blocks)))
+    shown = [(element.tag, element.text_content().strip()) for element in page.body.iterdescendants()]
+    assert [(tag, words) for tag, words in shown if tag not in ("div", "ul", "table", "thead", "tbody", "tr")] == [
+        ("h1", text),
+        ("p", text),
+        ("h2", text),
+        ("li", text),
+        ("li", f"{text}: {text}"),
+        ("strong", f"{text}:"),
+        ("th", text),
+        ("td", text),
+        ("pre", text),
+        ("code", text),
+    ]
