@@ -1,6 +1,7 @@
-"""Host memory, within the limits of this process's control group. The guard polls this, so it stays cheap.
+"""Pools of memory, how much of the host's is free, and the files in /dev/shm that take some of it.
 
-Files in /dev/shm that a killed engine leaves behind. They hold RAM until someone removes them.
+The guard polls `host_pool`, so it has to stay cheap. psutil is imported only where it is used, since `list` needs the
+types here and should not wait for that import.
 """
 
 import os
@@ -10,17 +11,18 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-import psutil
 from msgspec import Struct
 
 from orchestrator.units import MIB
 
 HOST = "memory"  # the name of the host's pool
-_NO_LIMIT = 2**60
+
+_NO_LIMIT_BYTES = 2**60  # cgroup v1 writes "no limit" as a number above this
+_SHARED_MEMORY = Path("/dev/shm")
 
 
 class Pool(Struct, frozen=True):
-    """The host's memory, or a device's under the engine's name for it."""
+    """A Pool is one store of memory: the host's, or a device's under the engine's name for that device."""
 
     name: str
     total_mib: float
@@ -30,93 +32,132 @@ class Pool(Struct, frozen=True):
     hint: str | None = None  # how to make it larger
 
     def is_same_as(self, other: "Pool") -> bool:
+        """Return True if both are one store of memory, going by their ids or, without those, by their names."""
         if self.id and other.id:
             return self.id == other.id
         return self.name == other.name
 
     def borrows_mib(self, need_mib: float) -> float:
-        """How much of this need the host has to give."""
-        return 0 if self.own_mib is None else max(need_mib - self.own_mib, 0)
+        """Return how much of this need has to come out of the host's memory."""
+        if self.own_mib is None:
+            return 0
+        return max(need_mib - self.own_mib, 0)
 
 
 class Gpu(Struct, frozen=True):
-    """One GPU. `pool` is None if the host's memory is all that it has and all that limits it, as on a GB10."""
+    """A Gpu is one graphics device.
+
+    `pool` is None if the host's memory is all that the device has and all that limits it, as on a GB10.
+    """
 
     description: str
     pool: Pool | None
 
 
-class CgroupLimit(Struct, frozen=True):
+class _CgroupLimit(Struct, frozen=True):
+    """This holds the memory limit of one control group, and the file that says how much the group uses."""
+
     limit_bytes: int
     usage_file: Path
 
     def available_bytes(self) -> int:
-        stat = dict(line.split() for line in self.usage_file.with_name("memory.stat").read_text().splitlines())
-        # The group's usage counts page cache, which the kernel gives back before it kills anything.
-        cached = sum(int(stat.get(f"total_{key}", stat.get(key, 0))) for key in ("active_file", "inactive_file"))
-        return self.limit_bytes - int(self.usage_file.read_text()) + cached
+        """Return how much more the group may take.
 
-
-@cache
-def cgroup_limits(root: Path = Path("/")) -> tuple[CgroupLimit, ...]:
-    """The limit of our own group and of every group above it, under cgroup v2 or v1."""
-    membership = root / "proc/self/cgroup"
-    limits = []
-    for line in membership.read_text().splitlines() if membership.exists() else []:
-        _, controllers, group = line.split(":", 2)
-        if not controllers:
-            mount, limit_name, usage_name = "sys/fs/cgroup", "memory.max", "memory.current"
-        elif "memory" in controllers.split(","):
-            mount, limit_name, usage_name = "sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes"
-        else:
-            continue
-        relative = Path(group.lstrip("/"))
-        for folder in (root / mount / level for level in (relative, *relative.parents)):
-            limit = (folder / limit_name).read_text().strip() if (folder / limit_name).exists() else ""
-            if limit.isdigit() and int(limit) < _NO_LIMIT:
-                limits.append(CgroupLimit(int(limit), folder / usage_name))
-    return tuple(limits)
+        Its usage counts page cache, which the kernel gives back before it kills anything, so that counts as free.
+        """
+        lines = self.usage_file.with_name("memory.stat").read_text().splitlines()
+        counters = dict(line.split() for line in lines)
+        cached_bytes = 0
+        for name in ("active_file", "inactive_file"):
+            # Under cgroup v1, only the `total_` counters include the groups beneath this one.
+            cached_bytes += int(counters.get(f"total_{name}", counters.get(name, 0)))
+        used_bytes = int(self.usage_file.read_text())
+        return self.limit_bytes - used_bytes + cached_bytes
 
 
 def host_pool(root: Path = Path("/")) -> Pool:
-    import psutil  # here, since `list` needs this module's types and not the time that this takes
+    """Return the host's memory as it is now, within the limits of this process's control groups."""
+    import psutil
 
-    memory, limits = psutil.virtual_memory(), cgroup_limits(root)
-    total = min([memory.total, *(limit.limit_bytes for limit in limits)])
-    available = min([memory.available, *(limit.available_bytes() for limit in limits)])
-    return Pool(HOST, total / MIB, max(available, 0) / MIB)
-
-
-_SHM = Path("/dev/shm")
+    memory = psutil.virtual_memory()
+    total_bytes = memory.total
+    available_bytes = memory.available
+    for limit in _cgroup_limits(root):
+        total_bytes = min(total_bytes, limit.limit_bytes)
+        available_bytes = min(available_bytes, limit.available_bytes())
+    return Pool(HOST, total_bytes / MIB, max(available_bytes, 0) / MIB)
 
 
 def existing_shared_memory() -> dict[int, Path]:
-    """The files in /dev/shm, by inode: a semaphore is mapped under one name and then linked to another."""
+    """Return the files in /dev/shm by their inodes.
+
+    A name would not identify one, since a semaphore is mapped under one name and then linked to another.
+    """
     files = {}
-    for path in _SHM.glob("*"):
+    for path in _SHARED_MEMORY.glob("*"):
         with suppress(OSError):
             files[path.stat().st_ino] = path
     return files
 
 
 def shared_memory_of(pids: Iterable[int]) -> set[int]:
-    """A container may have a /dev/shm of its own, whose inodes mean other files here."""
+    """Return the inodes of the files in /dev/shm that these processes have mapped."""
     if sys.platform != "linux":
         return set()
     inodes = set()
     for pid in pids:
         with suppress(OSError), Path(f"/proc/{pid}/maps").open("rb") as maps:
-            device = _SHM.stat().st_dev
-            ours = f" {os.major(device):02x}:{os.minor(device):02x} ".encode()
-            inodes |= {int(line.split()[4]) for line in maps if b" /dev/shm/" in line and ours in line}
+            # A container may have a /dev/shm of its own, whose inodes mean other files here.
+            device = _SHARED_MEMORY.stat().st_dev
+            our_device = f" {os.major(device):02x}:{os.minor(device):02x} ".encode()
+            for line in maps:
+                if b" /dev/shm/" in line and our_device in line:
+                    inodes.add(int(line.split()[4]))
     return inodes
 
 
-def remove_abandoned_shared_memory(ours: set[int]) -> None:
-    """Remove those of our files that no living process has mapped."""
-    if not ours:
+def remove_abandoned_shared_memory(inodes: set[int]) -> None:
+    """Remove the files in /dev/shm that have these inodes, except any that a living process has mapped.
+
+    A killed engine leaves such files behind, and they hold RAM until someone removes them.
+    """
+    if not inodes:
         return
+    import psutil
+
     files = existing_shared_memory()
-    for inode in (ours & files.keys()) - shared_memory_of(psutil.pids()):
+    in_use = shared_memory_of(psutil.pids())
+    for inode in (inodes & files.keys()) - in_use:
         with suppress(OSError):
             files[inode].unlink()
+
+
+@cache
+def _cgroup_limits(root: Path) -> tuple[_CgroupLimit, ...]:
+    """Return the limits of this process's control group and of every group above it, under cgroup v2 or v1."""
+    membership = root / "proc/self/cgroup"
+    if not membership.exists():
+        return ()
+    limits = []
+    for line in membership.read_text().splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers:
+            limits += _limits_up_from(group, root / "sys/fs/cgroup", "memory.max", "memory.current")
+        elif "memory" in controllers.split(","):
+            mount = root / "sys/fs/cgroup/memory"
+            limits += _limits_up_from(group, mount, "memory.limit_in_bytes", "memory.usage_in_bytes")
+    return tuple(limits)
+
+
+def _limits_up_from(group: str, mount: Path, limit_name: str, usage_name: str) -> list[_CgroupLimit]:
+    """Return the limits that are set on a group and on its parents, in the hierarchy at `mount`."""
+    own_level = Path(group.lstrip("/"))
+    limits = []
+    for level in (own_level, *own_level.parents):
+        limit_file = mount / level / limit_name
+        if not limit_file.exists():
+            continue
+        limit = limit_file.read_text().strip()
+        if limit.isdigit() and int(limit) < _NO_LIMIT_BYTES:
+            limits.append(_CgroupLimit(int(limit), mount / level / usage_name))
+    return limits

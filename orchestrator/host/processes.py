@@ -1,10 +1,7 @@
-"""Windows holds processes together in jobs. OpenSSH puts each login in one, and kills all of it when the login ends.
+"""Finding, running and ending processes, on each operating system.
 
-Processes, known by pid and start time so that a reused pid is never signalled.
-
-Make the operating system hold a process tree together, so that not even kill -9 leaves an orphan.
-
-Other programs that we run to completion. Arguments never pass through a shell.
+A process is known by its pid and its start time, so that a reused pid is never signalled. The operating system is made
+to hold a process tree together, so that not even kill -9 leaves an orphan. Arguments never pass through a shell.
 """
 
 import ctypes
@@ -25,48 +22,27 @@ from msgspec import Struct
 from orchestrator.causes import Cause
 from orchestrator.errors import Failure
 
-_EXTENDED_LIMIT_INFORMATION = 9
-_LIMIT_WORDS, _FLAGS_AT = 36, 4  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION on 64-bit Windows, and its LimitFlags
+SSH_FAILED = 255  # ssh's exit code when the link failed, and not the remote command
 
+# Linux
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_START_TIME_FIELD = 19  # in /proc/PID/stat, counted from the field after the program's name
 
-class Limits(IntFlag):
-    BREAKAWAY_OK = 0x800
-    SILENT_BREAKAWAY_OK = 0x1000
-    KILL_ON_JOB_CLOSE = 0x2000
-
-    @property
-    def lets_children_leave(self) -> bool:
-        return bool(self & (Limits.BREAKAWAY_OK | Limits.SILENT_BREAKAWAY_OK))
-
-
-def limits_of_our_job() -> Limits:
-    """None at all outside a job, and on other systems."""
-    limits = (ctypes.c_uint32 * _LIMIT_WORDS)()
-    if sys.platform == "win32":
-        query = ctypes.WinDLL("kernel32").QueryInformationJobObject
-        query(None, _EXTENDED_LIMIT_INFORMATION, limits, ctypes.sizeof(limits), None)
-    return Limits(limits[_FLAGS_AT])
-
-
-def join_one_that_dies_with_us() -> None:
-    if sys.platform == "win32":
-        kernel = ctypes.WinDLL("kernel32", use_last_error=True)
-        kernel.CreateJobObjectW.restype = kernel.GetCurrentProcess.restype = ctypes.c_void_p
-        job = ctypes.c_void_p(kernel.CreateJobObjectW(None, None))
-        limits = (ctypes.c_uint32 * _LIMIT_WORDS)()
-        limits[_FLAGS_AT] = Limits.KILL_ON_JOB_CLOSE
-        if not (
-            kernel.SetInformationJobObject(job, _EXTENDED_LIMIT_INFORMATION, limits, ctypes.sizeof(limits))
-            and kernel.AssignProcessToJobObject(job, ctypes.c_void_p(kernel.GetCurrentProcess()))
-        ):
-            raise ctypes.WinError(ctypes.get_last_error())
+# JOBOBJECT_EXTENDED_LIMIT_INFORMATION on 64-bit Windows: its class, its size in 32-bit words, and its word LimitFlags.
+_JOB_LIMITS_CLASS = 9
+_JOB_LIMITS_WORDS = 36
+_JOB_LIMIT_FLAGS_INDEX = 4
 
 
 class ProcessId(Struct, frozen=True):
+    """A ProcessId names one process for good, even after its pid has been reused."""
+
     pid: int
     started: str
 
     def find(self) -> psutil.Process | None:
+        """Return the process, or None if it has ended."""
         with suppress(psutil.Error):
             process = psutil.Process(self.pid)
             if identify(self.pid) == self and not _has_exited(process):
@@ -78,17 +54,59 @@ class ProcessId(Struct, frozen=True):
         return self.find() is not None
 
 
-def _has_exited(process: psutil.Process) -> bool:
-    # A process shows as a zombie once its first thread ends, while the others may still hold its memory and port.
-    return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
+class Activity(Struct, frozen=True):
+    """This holds the memory that some processes occupy, and the reading and computing that they have done."""
+
+    resident_bytes: int = 0
+    read_bytes: int = 0
+    cpu_s: float = 0
+    mapped_bytes: int = 0  # the part of the resident memory that files back
+
+
+class ProgramOutput(Struct, frozen=True):
+    """This holds what a program printed, and how it ended."""
+
+    exit_code: int
+    stdout: str
+    stderr: str
+
+    @property
+    def text(self) -> str:
+        """Return stdout, followed by stderr."""
+        return f"{self.stdout}\n{self.stderr}"
+
+    @property
+    def last_line(self) -> str:
+        return self.text.strip().rpartition("\n")[2].strip()
+
+
+class Limits(IntFlag):
+    """These are the limit flags of a Windows job, which is how Windows holds processes together.
+
+    OpenSSH puts each login in a job, and kills all of that job when the login ends.
+    """
+
+    BREAKAWAY_OK = 0x800
+    SILENT_BREAKAWAY_OK = 0x1000
+    KILL_ON_JOB_CLOSE = 0x2000
+
+    @property
+    def lets_children_leave(self) -> bool:
+        return bool(self & (Limits.BREAKAWAY_OK | Limits.SILENT_BREAKAWAY_OK))
+
+
+# Finding processes
 
 
 def identify(pid: int) -> ProcessId | None:
+    """Return the identity of the process that has this pid now, or None if there is no such process."""
     try:
         if sys.platform == "linux":
-            # Ticks since boot: psutil's wall-clock start time moves when NTP steps the clock.
-            ticks = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19].decode()
-            return ProcessId(pid, f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}:{ticks}")
+            # Ticks since boot, because psutil's wall-clock start time moves when NTP steps the clock.
+            fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+            ticks = fields[_START_TIME_FIELD].decode()
+            boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+            return ProcessId(pid, f"{boot_id}:{ticks}")
         return ProcessId(pid, f"{psutil.Process(pid).create_time():.2f}")
     except (OSError, IndexError, psutil.Error):
         return None
@@ -99,60 +117,133 @@ def this_process() -> ProcessId:
 
 
 def running_with(*words: str) -> dict[ProcessId, list[str]]:
-    """This user's processes that have these words in a row on their command line, each with the words after them."""
-    user, found, parents = psutil.Process().username(), {}, {}
+    """Return this user's processes whose command lines have these words in a row, each with the words that follow."""
+    user = psutil.Process().username()
+    parent_of = {}
+    arguments_of = {}
     for process in psutil.process_iter():
-        with suppress(psutil.Error, OSError):  # it has just ended
-            argv = process.cmdline()
-            at = argv.index(words[0]) if words[0] in argv else len(argv)
-            if tuple(argv[at : at + len(words)]) == words and process.username() == user:
-                parents[process.pid] = process.ppid()
-                found[process.pid] = argv[at + len(words) :]
-    # A child has its parent's command line until it has started its own program.
-    ids = {pid: identify(pid) for pid in found if parents[pid] not in found}
-    return {known: found[pid] for pid, known in ids.items() if known}
+        with suppress(psutil.Error, OSError):  # the process has just ended
+            arguments = _words_after(words, process.cmdline())
+            if arguments is not None and process.username() == user:
+                parent_of[process.pid] = process.ppid()
+                arguments_of[process.pid] = arguments
 
-
-def is_suspended(target: ProcessId) -> bool:
-    with suppress(psutil.Error):
-        process = target.find()
-        return process is not None and process.status() == psutil.STATUS_STOPPED
-    return False
+    matches = {}
+    for pid, arguments in arguments_of.items():
+        if parent_of[pid] in arguments_of:
+            continue  # a child has its parent's command line until it has started its own program
+        if process_id := identify(pid):
+            matches[process_id] = arguments
+    return matches
 
 
 def descendants(root: ProcessId) -> list[ProcessId]:
-    with suppress(psutil.Error):
-        if process := root.find():
-            return [found for child in process.children(recursive=True) if (found := identify(child.pid))]
-    return []
+    """Return the children of a process, their children, and so on."""
+    process = root.find()
+    if process is None:
+        return []
+    try:
+        children = process.children(recursive=True)
+    except psutil.Error:
+        return []
+    process_ids = []
+    for child in children:
+        if process_id := identify(child.pid):
+            process_ids.append(process_id)
+    return process_ids
 
 
 def family(roots: Iterable[ProcessId]) -> list[ProcessId]:
-    """The processes in `roots` that are alive, and all of their descendants."""
-    members = {member for root in roots for member in (root, *descendants(root))}
+    """Return the processes in `roots` that are alive, and all of their descendants."""
+    members = set()
+    for root in roots:
+        members.add(root)
+        members.update(descendants(root))
     return [member for member in members if member.alive]
 
 
-def send(target: ProcessId, *, kill: bool = False) -> None:
+def is_suspended(process_id: ProcessId) -> bool:
+    """Return True if the process has been stopped, as by Ctrl-Z or SIGSTOP."""
+    process = process_id.find()
+    try:
+        return process is not None and process.status() == psutil.STATUS_STOPPED
+    except psutil.Error:
+        return False
+
+
+def activity(members: Iterable[ProcessId]) -> Activity:
+    """Return the activity of these processes, added together."""
+    resident_bytes = 0
+    mapped_bytes = 0
+    read_bytes = 0
+    cpu_s = 0.0
+    for member in members:
+        process = member.find()
+        if process is None:
+            continue
+        with suppress(psutil.Error, AttributeError):  # macOS has no I/O counters
+            memory = process.memory_info()
+            resident_bytes += memory.rss
+            mapped_bytes += getattr(memory, "shared", 0)
+            times = process.cpu_times()
+            cpu_s += times.user + times.system
+            read_bytes += process.io_counters().read_bytes
+    return Activity(resident_bytes, read_bytes, cpu_s, mapped_bytes)
+
+
+def oom_kill_count() -> int | None:
+    """Return how many processes the kernel has killed for memory since boot, or None if it does not say."""
+    try:
+        lines = Path("/proc/vmstat").read_text().splitlines()
+        counters = dict(line.split() for line in lines)
+        return int(counters["oom_kill"])
+    except (OSError, KeyError):
+        return None
+
+
+def _has_exited(process: psutil.Process) -> bool:
+    # A process shows as a zombie once its first thread ends, while the others may still hold its memory and port.
+    return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
+
+
+def _words_after(words: tuple[str, ...], argv: list[str]) -> list[str] | None:
+    """Return the rest of a command line after these words, or None if it does not have them in a row."""
+    if words[0] not in argv:
+        return None
+    start = argv.index(words[0])
+    stop = start + len(words)
+    if tuple(argv[start:stop]) != words:
+        return None
+    return argv[stop:]
+
+
+# Ending processes
+
+
+def send(process_id: ProcessId, *, kill: bool = False) -> None:
+    """Ask a process to end, or kill it, without waiting."""
+    process = process_id.find()
+    if process is None:
+        return
     with suppress(psutil.Error):
-        if process := target.find():
-            send_signal = process.kill if kill else process.terminate
-            send_signal()
-            if is_suspended(target):  # or it would never act on the signal
-                process.resume()
+        if kill:
+            process.kill()
+        else:
+            process.terminate()
+        if is_suspended(process_id):  # or it would never act on the signal
+            process.resume()
 
 
-def wait_until(condition: Callable[[], object], timeout_s: float, interval_s: float = 0.02) -> bool:
-    deadline = time.monotonic() + timeout_s
-    while not condition():
-        if time.monotonic() >= deadline:
-            return False
-        time.sleep(interval_s)
-    return True
+def end(process_id: ProcessId, grace_s: float) -> bool:
+    """Ask a process to end, and kill it after `grace_s`. Return True once it is gone."""
+    return end_all(lambda: [process_id] if process_id.alive else [], grace_s)
 
 
 def end_all(find_members: Callable[[], list[ProcessId]], grace_s: float, timeout_s: float = 120) -> bool:
-    """Ask processes to end, then kill them. They are looked up afresh each time, since a dying parent can fork."""
+    """Ask processes to end, and kill them after `grace_s`. Return True once they are all gone.
+
+    They are looked up afresh each time, since a dying parent can fork.
+    """
     if grace_s:
         for member in find_members():
             send(member)
@@ -167,12 +258,21 @@ def end_all(find_members: Callable[[], list[ProcessId]], grace_s: float, timeout
     return wait_until(all_killed, timeout_s)
 
 
-def end(target: ProcessId, grace_s: float) -> bool:
-    return end_all(lambda: [target] if target.alive else [], grace_s)
+def wait_until(condition: Callable[[], object], timeout_s: float, interval_s: float = 0.02) -> bool:
+    """Poll the condition until it holds. Return False if the time runs out first."""
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(interval_s)
+    return True
+
+
+# Signals, and which processes live and die together
 
 
 def detached() -> dict[str, Any]:
-    """Popen arguments for a child that the terminal's Ctrl-C and hang-up do not reach."""
+    """Return the Popen arguments for a child that the terminal's Ctrl-C and hang-up do not reach."""
     if sys.platform == "win32":
         flags = subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW
         if limits_of_our_job().lets_children_leave:  # asking where it is not allowed is an error
@@ -182,6 +282,7 @@ def detached() -> dict[str, Any]:
 
 
 def ignore_hangup() -> None:
+    """Let this process live on when its terminal closes."""
     if sys.platform != "win32":
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
@@ -194,53 +295,24 @@ def on_termination(handler: Callable[[int, Any], object]) -> None:
         signal.signal(signal.SIGHUP, handler)
 
 
-class Activity(Struct, frozen=True):
-    resident_bytes: int = 0
-    read_bytes: int = 0
-    cpu_s: float = 0
-    mapped_bytes: int = 0  # the part of the resident memory that files back
-
-
-def activity(members: Iterable[ProcessId]) -> Activity:
-    resident, read, cpu, mapped = 0, 0, 0.0, 0
-    for member in members:
-        with suppress(psutil.Error, AttributeError):  # macOS has no I/O counters
-            if process := member.find():
-                memory = process.memory_info()
-                resident += memory.rss
-                mapped += getattr(memory, "shared", 0)
-                cpu += sum(process.cpu_times()[:2])
-                read += process.io_counters().read_bytes
-    return Activity(resident, read, cpu, mapped)
-
-
-def oom_kill_count() -> int | None:
-    """How many processes the kernel has killed for memory since boot."""
-    with suppress(OSError, KeyError):
-        return int(dict(line.split() for line in Path("/proc/vmstat").read_text().splitlines())["oom_kill"])
-    return None
-
-
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-
-
 def adopt_descendants() -> None:
-    """Keep every descendant under this process."""
-    join_one_that_dies_with_us()
+    """Keep every descendant under this process, even after its own parent has died."""
+    _join_job_that_dies_with_us()
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def dying_with_us(*, gently: bool) -> Callable[[], None] | None:
-    """The `preexec_fn` for a child that must end when this process does."""
+    """Return the `preexec_fn` for a child that must end when this process does. Only Linux has one."""
     if sys.platform != "linux":
         return None
-    prctl, parent = ctypes.CDLL(None).prctl, os.getpid()
-    number = signal.SIGTERM if gently else signal.SIGKILL
+    prctl = ctypes.CDLL(None).prctl
+    parent_pid = os.getpid()
+    death_signal = signal.SIGTERM if gently else signal.SIGKILL
 
     def bind_to_parent() -> None:
-        prctl(_PR_SET_PDEATHSIG, int(number), 0, 0, 0)
-        if os.getppid() != parent:  # it died before the line above
+        prctl(_PR_SET_PDEATHSIG, int(death_signal), 0, 0, 0)
+        if os.getppid() != parent_pid:  # the parent died before the line above
             os._exit(1)
         with suppress(OSError):  # if the kernel must choose, it should take the engine and leave sshd
             Path("/proc/self/oom_score_adj").write_text("500")
@@ -248,27 +320,40 @@ def dying_with_us(*, gently: bool) -> Callable[[], None] | None:
     return bind_to_parent
 
 
-SSH_FAILED = 255  # ssh's exit code when the link failed, and not the remote command
+def limits_of_our_job() -> Limits:
+    """Return the limits of the Windows job that this process is in. Outside a job, and off Windows, no flag is set."""
+    limits = (ctypes.c_uint32 * _JOB_LIMITS_WORDS)()
+    if sys.platform == "win32":
+        kernel = ctypes.WinDLL("kernel32")
+        kernel.QueryInformationJobObject(None, _JOB_LIMITS_CLASS, limits, ctypes.sizeof(limits), None)
+    return Limits(limits[_JOB_LIMIT_FLAGS_INDEX])
 
 
-class ProgramOutput(Struct, frozen=True):
-    exit_code: int
-    stdout: str
-    stderr: str
+def _join_job_that_dies_with_us() -> None:
+    """On Windows, put this process in a new job, whose members are all killed when this process ends."""
+    if sys.platform == "win32":
+        kernel = ctypes.WinDLL("kernel32", use_last_error=True)
+        kernel.CreateJobObjectW.restype = ctypes.c_void_p
+        kernel.GetCurrentProcess.restype = ctypes.c_void_p
+        job = ctypes.c_void_p(kernel.CreateJobObjectW(None, None))
+        limits = (ctypes.c_uint32 * _JOB_LIMITS_WORDS)()
+        limits[_JOB_LIMIT_FLAGS_INDEX] = Limits.KILL_ON_JOB_CLOSE
+        if not kernel.SetInformationJobObject(job, _JOB_LIMITS_CLASS, limits, ctypes.sizeof(limits)):
+            raise ctypes.WinError(ctypes.get_last_error())
+        if not kernel.AssignProcessToJobObject(job, ctypes.c_void_p(kernel.GetCurrentProcess())):
+            raise ctypes.WinError(ctypes.get_last_error())
 
-    @property
-    def text(self) -> str:
-        return f"{self.stdout}\n{self.stderr}"
 
-    @property
-    def last_line(self) -> str:
-        return self.text.strip().rpartition("\n")[2].strip()
+# Running other programs to completion
 
 
 def capture(
     argv: Sequence[str | Path], env: Mapping[str, str] | None = None, timeout_s: float = 60, cwd: Path | None = None
 ) -> ProgramOutput:
-    """A short command's output, whatever its exit code. Engines go through here, so it also works on Windows."""
+    """Run a short command and return its output, whatever its exit code.
+
+    Engines are run through here, so it uses `subprocess`, which also works on Windows.
+    """
     try:
         done = subprocess.run(argv, cwd=cwd, env=env, timeout=timeout_s, stdin=subprocess.DEVNULL, capture_output=True)
     except OSError as error:
@@ -279,8 +364,8 @@ def capture(
 
 
 def stream(argv: Sequence[str | Path], on_line: Callable[[str], object], env: Mapping[str, str] | None = None) -> int:
-    """Run a long command such as a build, handing over each line as it comes. Returns the exit code."""
-    if sys.platform == "win32":  # which `sh` does not support
+    """Run a long command such as a build, hand over each line as it comes, and return the exit code."""
+    if sys.platform == "win32":  # `sh` does not support Windows, so there the lines all come at the end
         output = capture(argv, env, timeout_s=6 * 3600)
         for line in output.text.splitlines(keepends=True):
             on_line(line)
@@ -315,11 +400,17 @@ def stream(argv: Sequence[str | Path], on_line: Callable[[str], object], env: Ma
 
 
 def executable(folder: Path, name: str) -> Path:
-    return folder / (f"{name}.exe" if sys.platform == "win32" else name)
+    """Return the path of a program in a folder, with the suffix that this operating system gives programs."""
+    if sys.platform == "win32":
+        return folder / f"{name}.exe"
+    return folder / name
 
 
 def python_module(module: str, *arguments: str | Path) -> list[str]:
-    """The command for one of our own modules. -P keeps a folder called `orchestrator` here from shadowing it."""
+    """Return the command that runs one of our own modules.
+
+    -P keeps a folder called `orchestrator` in the working directory from shadowing the package.
+    """
     return [sys.executable, "-P", "-m", module, *map(str, arguments)]
 
 
