@@ -1,8 +1,7 @@
-"""Model files, whether they are here yet or not.
+"""The files that make up a model, and how names pick them out.
 
-Which of a repository's files make up the model that an entry names.
-
-Weights as people name them on a command line, turned into registry keys. Nothing here asks the hub.
+An entry picks its files from a repository by quant or by file name. A person names weights on a command line by a
+path, a repository or the address of a page, which becomes registry keys here. Nothing here asks the hub.
 """
 
 import os
@@ -10,7 +9,7 @@ import re
 from collections import Counter
 from pathlib import Path, PurePosixPath
 from typing import Literal
-from urllib.parse import parse_qs, unquote, urlsplit
+from urllib.parse import SplitResult, parse_qs, unquote, urlsplit
 
 from msgspec import Struct
 
@@ -20,13 +19,46 @@ from orchestrator.files import quoted, unreadable
 
 Format = Literal["gguf", "safetensors"]
 
+LATEST = "latest"  # llama.cpp's tag for the quant that -hf takes when it is given none
 
-def has_size(path: Path, size_bytes: int) -> bool:
-    return path.is_file() and path.stat().st_size == size_bytes
+_USUAL_QUANTS = ("Q4_K_M", "Q8_0")  # what LATEST means, in order of preference
+_MOST_NAMES_SHOWN = 12
+
+# The names of files
+_SHARD = re.compile(r"-\d{5}-of-(?P<count>\d{5})(?=\.(?:gguf|safetensors)$)", re.IGNORECASE)
+_QUANT = re.compile(
+    r"""
+    (?<![A-Z0-9])
+    (?:UD-)?  # Unsloth's dynamic quants
+    (?: [IT]?Q\d\w* | [MN][XV]FP4\w* | BF16 | F16 | F32 )
+    (?![A-Z0-9])
+    """,
+    re.VERBOSE,
+)
+_NOT_A_MODEL = re.compile(r"mmproj|(?:^|[-_./])imatrix(?:_\w+)?\.gguf$", re.IGNORECASE)
+_DRAFTING_METHOD = re.compile(r"(?:^|[-_./])(mtp|eagle3|dflash|dspark)(?=[-_./])", re.IGNORECASE)
+_SIDE_FILE_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
+# These folders hold the modules of a sentence-transformers model, such as 1_Pooling, and further chat templates.
+_FOLDER_OF_THE_MODEL = re.compile(r"(?:(?:[a-z]+_)?\d+_[A-Za-z]\w*|additional_chat_templates)/")
+
+# Addresses on the hub
+_HUB_PREFIX = re.compile(r"(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co|hf-mirror\.com)/|hf://", re.IGNORECASE)
+_REPOSITORY = re.compile(
+    r"""
+    (?P<repo> \w[\w.-]{0,95} / \w[\w.-]{0,95} )
+    (?: : (?P<quant> [\w.-]+ ) | / (?P<path> .+ ) )?
+    """,
+    re.VERBOSE | re.ASCII,
+)
+_PAGE_OF_A_COMMIT = re.compile(r"(?:tree|blob|resolve|raw)/(?P<revision>refs/pr/\d+|[^/]+)/?(?P<path>.*)")
+_NOT_OWNERS = ("datasets", "spaces", "collections")  # sections of the hub that hold no models
 
 
 class WeightFile(Struct, frozen=True):
-    """One file. `name` is relative to its repository or folder, and `sha256` is the hub's if it gives one."""
+    """A WeightFile is one file of a model.
+
+    `name` is relative to its repository or folder, and `sha256` is the hub's if the hub gives one.
+    """
 
     name: str
     size_bytes: int
@@ -34,6 +66,8 @@ class WeightFile(Struct, frozen=True):
 
 
 class Weights(Struct, frozen=True):
+    """This holds a model's files and the folder where they belong, whether they have been downloaded yet or not."""
+
     format: Format
     folder: Path
     files: tuple[WeightFile, ...]
@@ -44,8 +78,10 @@ class Weights(Struct, frozen=True):
 
     @property
     def path(self) -> Path:
-        """What an engine is given: the first shard, or the folder of a safetensors model."""
-        return self.folder / self.files[0].name if self.format == "gguf" else self.folder
+        """Return what an engine is given: the first shard of a GGUF, or the folder of a safetensors model."""
+        if self.format == "gguf":
+            return self.folder / self.files[0].name
+        return self.folder
 
     @property
     def paths(self) -> list[Path]:
@@ -56,20 +92,26 @@ class Weights(Struct, frozen=True):
         return sum(file.size_bytes for file in self.files)
 
     def has(self, file: WeightFile) -> bool:
+        """Return True if this file is in the folder, with the right size."""
         return has_size(self.folder / file.name, file.size_bytes)
 
     @property
     def missing(self) -> list[WeightFile]:
+        """Return the files that are not in the folder, or that have the wrong size."""
         return [file for file in self.files if not self.has(file)]
 
     @property
     def label(self) -> str:
-        name = Path(self.files[0].name).name if self.format == "gguf" else "safetensors"
-        return f"{self.repo}@{(self.revision or '')[:12]} {name}" if self.repo else self.path.name
+        """Return a short name for people: the repository, commit and file, or the name of a local file or folder."""
+        if not self.repo:
+            return self.path.name
+        commit = (self.revision or "")[:12]
+        name = self.path.name if self.format == "gguf" else "safetensors"
+        return f"{self.repo}@{commit} {name}"
 
 
 class Bundle(Struct, frozen=True):
-    """All that one server loads."""
+    """A Bundle is all the weights that one server loads."""
 
     main: Weights
     draft: Weights | None = None
@@ -81,170 +123,252 @@ class Bundle(Struct, frozen=True):
 
     @property
     def paths(self) -> list[Path]:
-        return [path for part in self.parts for path in part.paths]
+        paths = []
+        for part in self.parts:
+            paths += part.paths
+        return paths
 
 
-LATEST = "latest"  # llama.cpp's tag for the quant that -hf takes when it is given none
-_USUAL_QUANTS = ("Q4_K_M", "Q8_0")
-_SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.(?:gguf|safetensors)$)", re.IGNORECASE)
-_QUANT = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d\w*|[MN][XV]FP4\w*|BF16|F16|F32)(?![A-Z0-9])")
-_NO_MODEL = re.compile(r"mmproj|(?:^|[-_./])imatrix(?:_\w+)?\.gguf$", re.IGNORECASE)
-_DRAFTER = re.compile(r"(?:^|[-_./])(mtp|eagle3|dflash|dspark)(?=[-_./])", re.IGNORECASE)
-_SIDE_FILES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
-# The modules of a sentence-transformers model, such as 1_Pooling, and further chat templates.
-_FOLDER_OF_THE_MODEL = re.compile(r"(?:(?:[a-z]+_)?\d+_[A-Za-z]\w*|additional_chat_templates)/")
+# What a file is
+
+
+def has_size(path: Path, size_bytes: int) -> bool:
+    """Return True if there is a file of this size at the path."""
+    return path.is_file() and path.stat().st_size == size_bytes
+
+
+def is_gguf(path: Path) -> bool:
+    """Return True if the file begins as a GGUF does, whatever its name."""
+    try:
+        with path.open("rb") as file:
+            return file.read(4) == b"GGUF"
+    except OSError as error:
+        raise unreadable(path, error) from None
 
 
 def shard_names(name: str) -> list[str]:
+    """Return the names of all the shards of the model that this file belongs to. An unsharded file is its only one."""
     shard = _SHARD.search(name)
     if not shard:
         return [name]
-    return [_SHARD.sub(f"-{index:05}-of-{shard[2]}", name) for index in range(1, int(shard[2]) + 1)] or [name]
+    count = shard["count"]
+    names = [_SHARD.sub(f"-{number:05}-of-{count}", name) for number in range(1, int(count) + 1)]
+    return names or [name]
 
 
 def quant_of(name: str) -> str:
+    """Return the quant that a GGUF's name gives, in capitals. If it gives none, return the name without its suffix."""
     stem = _SHARD.sub("", name).upper().removesuffix(".GGUF")
-    return str((_QUANT.findall(stem) or [PurePosixPath(stem).name])[-1])
+    quants: list[str] = _QUANT.findall(stem)
+    if quants:
+        return quants[-1]
+    return PurePosixPath(stem).name
 
 
 def bits_of(name: str) -> int:
-    """Of a weight, roughly, by the name of its quant. 0 if that does not say."""
-    number = re.search(r"\d+", "".join(_QUANT.findall(quant_of(name))))
-    return int(number[0]) if number else 0
+    """Return roughly how many bits each weight takes, by the name of the file's quant, or 0 if that does not say."""
+    quant = _QUANT.search(quant_of(name))
+    if quant is None:
+        return 0
+    return int(re.findall(r"\d+", quant[0])[0])
 
 
-def projector_among(names: list[str], model: str) -> str | None:
-    """The one whose precision is nearest to the model's, as llama.cpp chooses."""
-    projectors = sorted(name for name in names if "mmproj" in name.lower() and name.lower().endswith(".gguf"))
-    return min(projectors, key=lambda name: abs(bits_of(name) - bits_of(model)), default=None)
+# Choosing among a repository's files
 
 
 def gguf_models(files: list[WeightFile], *, drafting: bool = False) -> list[str]:
-    """The first shard of each model. A drafter that lies beside its model is listed only for `drafting`."""
+    """Return the name of the first shard of each GGUF model among these files.
+
+    A drafter that lies beside its model is listed only for `drafting`.
+    """
     sizes: Counter[str] = Counter()
     for file in files:
-        if file.name.lower().endswith(".gguf") and not _NO_MODEL.search(file.name):
-            sizes[shard_names(file.name)[0]] += file.size_bytes
-    smallest_model = min((size for name, size in sizes.items() if not _DRAFTER.search(name)), default=None)
+        if file.name.lower().endswith(".gguf") and not _NOT_A_MODEL.search(file.name):
+            first_shard = shard_names(file.name)[0]
+            sizes[first_shard] += file.size_bytes
 
-    def is_drafter(name: str) -> bool:
-        if smallest_model is None or not _DRAFTER.search(name):
-            return False
-        # Further into a name, "MTP" may also mark a whole model that has kept that layer.
-        return bool(_DRAFTER.match(PurePosixPath(name).name)) or sizes[name] < smallest_model / 2
-
-    return sorted(name for name in sizes if drafting or not is_drafter(name))
-
-
-def _narrowed_to(method: str, names: list[str]) -> list[str]:
-    """The drafters of this method of speculation, or all of the names if there is none."""
-    return [name for name in names if method.lower() in map(str.lower, _DRAFTER.findall(name))] or names
+    main_sizes = [size for name, size in sizes.items() if not _DRAFTING_METHOD.search(name)]
+    if drafting or not main_sizes:
+        return sorted(sizes)
+    smallest_main_bytes = min(main_sizes)
+    models = []
+    for name in sorted(sizes):
+        if not _is_drafter(name, sizes[name], smallest_main_bytes):
+            models.append(name)
+    return models
 
 
 def choose_gguf(
     repo: str, files: list[WeightFile], name: str | None, quant: str | None, drafts_by: str | None = None
 ) -> tuple[WeightFile, ...]:
-    """`drafts_by` is the method of speculation, if the file is wanted as a drafter."""
+    """Return the shards of the one GGUF model that a file name or a quant picks out. Raise unless there is just one.
+
+    `drafts_by` is the method of speculation, if the model is wanted as a drafter.
+    """
     by_name = {file.name: file for file in files}
-    candidates = gguf_models(files, drafting=drafts_by is not None)
+    models = gguf_models(files, drafting=drafts_by is not None)
     if name:
-        in_any_folder = [path for path in by_name if PurePosixPath(path).name.lower() == name.lower()]
-        matches = [name] if name in by_name else in_any_folder
+        matches = _files_named(name, list(by_name))
         if not matches:
-            raise BadInput(Cause.MISSING_FILE, f"{repo} has no file {name}.", did_you_mean(name, candidates))
+            raise BadInput(Cause.MISSING_FILE, f"{repo} has no file {name}.", did_you_mean(name, models))
     elif quant == LATEST:
-        usual = ([n for n in candidates if quant_of(n) == wanted] for wanted in _USUAL_QUANTS)
-        matches = next(filter(None, usual), candidates)[:1]
+        matches = _usual_models(models)[:1]
     elif quant:
-        word = re.compile(rf"(?:^|[-._/]){re.escape(quant)}(?:$|[-./])", re.IGNORECASE)
-        matches = [n for n in candidates if quant_of(n) == quant.upper()] or [n for n in candidates if word.search(n)]
+        matches = _models_of_quant(quant, models)
         if not matches:
-            known = ", ".join(sorted(set(map(quant_of, candidates)))) or "no GGUF files"
-            raise BadInput(Cause.MISSING_QUANT, f"{repo} has no quant {quant}.", f"It has {known}.")
+            known_quants = ", ".join(sorted({quant_of(model) for model in models})) or "no GGUF files"
+            raise BadInput(Cause.MISSING_QUANT, f"{repo} has no quant {quant}.", f"It has {known_quants}.")
     else:
-        matches = candidates
+        matches = models
     if drafts_by:
-        matches = _narrowed_to(drafts_by, matches)
+        matches = _drafters_by(drafts_by, matches) or matches
+
     if len(matches) != 1:
         message = f"{len(matches)} models in {repo} match {name or quant or 'an entry with no quant or file'}."
-        raise BadInput(Cause.AMBIGUOUS_QUANT, message, f"Set file to one of: {', '.join(matches[:12])}")
+        raise BadInput(Cause.AMBIGUOUS_QUANT, message, f"Set file to one of: {', '.join(matches[:_MOST_NAMES_SHOWN])}")
+    shards = []
     for shard in shard_names(matches[0]):
         if shard not in by_name:
-            raise BadInput(
-                Cause.MISSING_SHARD, f"{repo} lacks the shard {shard}.", "Pin a revision that has every shard."
-            )
-    return tuple(by_name[shard] for shard in shard_names(matches[0]))
+            hint = "Pin a revision that has every shard."
+            raise BadInput(Cause.MISSING_SHARD, f"{repo} lacks the shard {shard}.", hint)
+        shards.append(by_name[shard])
+    return tuple(shards)
 
 
 def choose_safetensors(where: str, files: list[WeightFile]) -> tuple[WeightFile, ...]:
-    top = [file for file in files if "/" not in file.name]
-    tensors = [file for file in top if file.name.endswith(".safetensors")]
+    """Return the files of a safetensors model: its tensors first, then its configuration and its other parts."""
+    top_level = [file for file in files if "/" not in file.name]
+    tensors = [file for file in top_level if file.name.endswith(".safetensors")]
+    has_config = any(file.name == "config.json" for file in top_level)
+    if not (tensors and has_config):
+        hint = "It needs config.json with .safetensors files, or a GGUF for llama.cpp."
+        raise BadInput(Cause.NO_WEIGHTS, f"{where} holds no model that this engine can load.", hint)
+
     # Mistral's repositories hold the same weights twice.
     tensors = [file for file in tensors if not file.name.startswith("consolidated")] or tensors
-    if not tensors or not any(file.name == "config.json" for file in top):
-        message = f"{where} holds no model that this engine can load."
-        raise BadInput(
-            Cause.NO_WEIGHTS, message, "It needs config.json with .safetensors files, or a GGUF for llama.cpp."
-        )
-    return (*tensors, *(file for file in top if file.name.endswith(_SIDE_FILES)), *_in_folders(files))
+    side_files = [file for file in top_level if file.name.endswith(_SIDE_FILE_SUFFIXES)]
+    return (*tensors, *side_files, *_needed_in_folders(files))
 
 
-def _in_folders(files: list[WeightFile]) -> list[WeightFile]:
-    """Without its pooling and its dense layers, an embedding model gives vectors that are plausible and wrong."""
-    inner = [file for file in files if _FOLDER_OF_THE_MODEL.match(file.name)]
-    names = {file.name for file in inner}
-
-    def is_needed(name: str) -> bool:
-        folder, _, base = name.rpartition("/")
-        is_the_only_copy = base == "pytorch_model.bin" and f"{folder}/model.safetensors" not in names
-        return is_the_only_copy or name.endswith((".safetensors", *_SIDE_FILES))
-
-    return [file for file in inner if is_needed(file.name)]
+def projector_among(names: list[str], model: str) -> str | None:
+    """Return the projector whose precision is nearest to that of the model's file, as llama.cpp chooses, or None."""
+    projectors = sorted(name for name in names if "mmproj" in name.lower() and name.lower().endswith(".gguf"))
+    return min(projectors, key=lambda name: abs(bits_of(name) - bits_of(model)), default=None)
 
 
-_HUB = re.compile(r"(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co|hf-mirror\.com)/|hf://", re.IGNORECASE)
-_REPOSITORY = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::([\w.-]+)|/(.+))?", re.ASCII)
-_PAGE_OF_A_COMMIT = re.compile(r"(?:tree|blob|resolve|raw)/(refs/pr/\d+|[^/]+)/?(.*)")
-_NO_OWNERS = ("datasets", "spaces", "collections")
+def _is_drafter(name: str, size_bytes: int, smallest_main_bytes: int) -> bool:
+    if not _DRAFTING_METHOD.search(name):
+        return False
+    if _DRAFTING_METHOD.match(PurePosixPath(name).name):
+        return True
+    # Further into a name, "MTP" may also mark a whole model that has kept that layer.
+    return size_bytes < smallest_main_bytes / 2
+
+
+def _files_named(name: str, paths: list[str]) -> list[str]:
+    """Return the path that is exactly this name, or else the files of that name in any folder and in any case."""
+    if name in paths:
+        return [name]
+    return [path for path in paths if PurePosixPath(path).name.lower() == name.lower()]
+
+
+def _usual_models(models: list[str]) -> list[str]:
+    """Return the models of the most usual quant that there is, or all the models if none has a usual quant."""
+    for quant in _USUAL_QUANTS:
+        matches = [model for model in models if quant_of(model) == quant]
+        if matches:
+            return matches
+    return models
+
+
+def _models_of_quant(quant: str, models: list[str]) -> list[str]:
+    """Return the models of exactly this quant, or else the models that have it as a whole word in their names."""
+    exact = [model for model in models if quant_of(model) == quant.upper()]
+    if exact:
+        return exact
+    whole_word = re.compile(rf"(?:^|[-._/]){re.escape(quant)}(?:$|[-./])", re.IGNORECASE)
+    return [model for model in models if whole_word.search(model)]
+
+
+def _drafters_by(method: str, models: list[str]) -> list[str]:
+    """Return the models whose names have this method of speculation."""
+    return [model for model in models if method.lower() in _DRAFTING_METHOD.findall(model.lower())]
+
+
+def _needed_in_folders(files: list[WeightFile]) -> list[WeightFile]:
+    """Return the files that a safetensors model needs from its folders.
+
+    Without its pooling and its dense layers, an embedding model gives vectors that are plausible and wrong.
+    """
+    names = {file.name for file in files}
+    needed = []
+    for file in files:
+        if not _FOLDER_OF_THE_MODEL.match(file.name):
+            continue
+        folder, _, base_name = file.name.rpartition("/")
+        is_the_only_copy = base_name == "pytorch_model.bin" and f"{folder}/model.safetensors" not in names
+        if is_the_only_copy or file.name.endswith((".safetensors", *_SIDE_FILE_SUFFIXES)):
+            needed.append(file)
+    return needed
+
+
+# Weights as people name them
 
 
 def keys_of(text: str) -> dict[str, str]:
-    """For a file, a folder, OWNER/REPO[:QUANT] or a page of the hub."""
-    is_a_path = text.startswith(("/", ".", "~")) or (text.lower().endswith(".gguf") and text.count("/") < 2)
-    if is_a_path or os.path.exists(text):  # noqa: PTH110 - Path's raises on a long name
-        return {"file": str(model_at(Path(os.path.expanduser(text))))}  # noqa: PTH111 - and on ~nobody
+    """Return the registry keys for a file, a folder, OWNER/REPO[:QUANT] or the address of a page on the hub."""
+    is_a_local_gguf = text.lower().endswith(".gguf") and text.count("/") < 2
+    # The methods of Path would raise here: `exists` on a very long name, and `expanduser` on ~nobody.
+    if text.startswith(("/", ".", "~")) or is_a_local_gguf or os.path.exists(text):  # noqa: PTH110
+        path = Path(os.path.expanduser(text))  # noqa: PTH111
+        return {"file": str(model_at(path))}
     return hub_keys(text)
 
 
 def hub_keys(text: str) -> dict[str, str]:
-    on_the_hub = _HUB.match(text.strip())
-    address = urlsplit("/" + text.strip()[on_the_hub.end() :].lstrip("/")) if on_the_hub else None
-    found = _REPOSITORY.fullmatch(unquote(address.path).strip("/") if address else text.strip())
-    if not found or found[1].partition("/")[0] in _NO_OWNERS:
+    """Return the registry keys for OWNER/REPO[:QUANT], OWNER/REPO/FILE.gguf or the address of a page on the hub."""
+    name = text.strip()
+    address = _hub_address(name)
+    if address:
+        name = unquote(address.path).strip("/")
+    match = _REPOSITORY.fullmatch(name)
+    if not match or match["repo"].partition("/")[0] in _NOT_OWNERS:
         hint = "Write OWNER/REPO or OWNER/REPO:QUANT, or paste the address of a model's page."
         raise BadInput(Cause.BAD_REPO, f"{quoted(text, 120)} names no model on the hub.", hint)
-    repo, quant, path = found[1], found[2], found[3] or ""
-    revision = None
-    if page := _PAGE_OF_A_COMMIT.fullmatch(path):
-        revision, path = page.groups()
+
+    path = match["path"] or ""
+    page = _PAGE_OF_A_COMMIT.fullmatch(path)
+    if page:
+        path = page["path"]
     if address:
         path = parse_qs(address.query).get("show_file_info", [path])[0]
-    file = shard_names(path)[0] if path.lower().endswith(".gguf") else None
-    if path and not file and not address:
+
+    quant = match["quant"]
+    file = None
+    if path.lower().endswith(".gguf"):
+        file = shard_names(path)[0]
+    elif path and not address:
         raise BadInput(Cause.MISSING_FILE, f"There is no file or folder {text}.", "Check the path.")
-    if page and path and not file and "." not in path:  # a large quant has a folder of its own
+    elif page and path and "." not in path:  # a large quant has a folder of its own
         quant = path.rpartition("/")[2]
-    keys = {"repo": repo, "quant": quant, "file": file, "revision": None if revision == "main" else revision}
-    return {key: value for key, value in keys.items() if value}
+
+    keys = {"repo": match["repo"]}
+    if quant:
+        keys["quant"] = quant
+    if file:
+        keys["file"] = file
+    if page and page["revision"] != "main":
+        keys["revision"] = page["revision"]
+    return keys
 
 
 def model_at(path: Path) -> Path:
-    """The GGUF or the safetensors folder that a path means."""
+    """Return the first shard of the GGUF, or the safetensors folder, that a path means."""
     path = path.absolute()
     if not path.exists():
         raise BadInput(Cause.MISSING_FILE, f"There is no file or folder {path}.", "Check the path.")
     if path.is_dir():
-        return _model_in(path)
+        return _model_in_folder(path)
     if path.suffix in (".safetensors", ".json") and (path.parent / "config.json").is_file():
         return path.parent
     if not is_gguf(path):
@@ -254,25 +378,31 @@ def model_at(path: Path) -> Path:
     return path.with_name(shard_names(path.name)[0])
 
 
-def is_gguf(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            return file.read(4) == b"GGUF"
-    except OSError as error:
-        raise unreadable(path, error) from None
+def files_in_folder(folder: Path) -> list[WeightFile]:
+    """Return the files in a local folder and in the folders directly inside it."""
+    files = []
+    for path in sorted([*folder.glob("*"), *folder.glob("*/*")]):
+        if path.is_file():
+            files.append(WeightFile(path.relative_to(folder).as_posix(), path.stat().st_size))
+    return files
 
 
-def _model_in(folder: Path) -> Path:
-    found = [path for pattern in ("*", "*/*") for path in folder.glob(pattern) if path.is_file()]
-    names = gguf_models([WeightFile(path.relative_to(folder).as_posix(), path.stat().st_size) for path in found])
+def _hub_address(text: str) -> SplitResult | None:
+    """Return the path and query of an address on the hub, or None if the text is not such an address."""
+    prefix = _HUB_PREFIX.match(text)
+    if not prefix:
+        return None
+    return urlsplit("/" + text[prefix.end() :].lstrip("/"))
+
+
+def _model_in_folder(folder: Path) -> Path:
     if (folder / "config.json").is_file() and any(folder.glob("*.safetensors")):
         return folder
-    if not names:
-        raise BadInput(
-            Cause.NO_WEIGHTS, f"{folder} holds no model.", "It needs a GGUF, or config.json with safetensors."
-        )
-    if len(names) > 1:
-        raise BadInput(
-            Cause.AMBIGUOUS_QUANT, f"{folder} holds {len(names)} models.", f"Name one: {', '.join(names[:12])}"
-        )
-    return model_at(folder / names[0])
+    models = gguf_models(files_in_folder(folder))
+    if not models:
+        hint = "It needs a GGUF, or config.json with safetensors."
+        raise BadInput(Cause.NO_WEIGHTS, f"{folder} holds no model.", hint)
+    if len(models) > 1:
+        hint = f"Name one: {', '.join(models[:_MOST_NAMES_SHOWN])}"
+        raise BadInput(Cause.AMBIGUOUS_QUANT, f"{folder} holds {len(models)} models.", hint)
+    return model_at(folder / models[0])

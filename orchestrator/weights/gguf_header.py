@@ -1,13 +1,13 @@
-"""A GGUF header, read without the weights behind it.
+"""Reading a GGUF header without the weights behind it.
 
-`gguf.GGUFReader` needs the whole file and seconds for a vocabulary. This reader skips long arrays, and takes each
-tensor's size from the offsets, so it also reads the tensor types of forks.
+`gguf.GGUFReader` needs the whole file, and takes seconds over a vocabulary. This reader skips long arrays. It takes
+each tensor's size from the offsets, so it also reads the tensor types of forks.
 """
 
 import math
 import struct
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -16,16 +16,21 @@ from orchestrator.errors import BadInput
 from orchestrator.units import MIB, round_up
 
 MAX_HEADER_BYTES = 64 * MIB  # the largest vocabularies take about 16
-_MAX_ENTRIES = 100_000
+_MAX_TENSORS_OR_KEYS = 100_000
 _MAX_KEPT_ITEMS = 1024  # per-layer arrays are kept; longer ones are vocabularies
 _MAX_DIMENSIONS = 4
+_DEFAULT_ALIGNMENT = 32
 
-_STRING, _ARRAY = 8, 9
-_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-_LENGTH = struct.Struct("<Q")
+# GGUF's types of value. Each scalar type has its format for `struct`.
+_SCALAR_FORMATS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING_TYPE = 8
+_ARRAY_TYPE = 9
+_STRING_LENGTH = struct.Struct("<Q")
 
 
 class Tensor(Struct, frozen=True):
+    """This describes one tensor. Its size includes the padding that follows it."""
+
     name: str
     shape: tuple[int, ...]
     type_id: int
@@ -33,10 +38,14 @@ class Tensor(Struct, frozen=True):
 
 
 class SkippedArray(Struct, frozen=True):
+    """This stands in the metadata for an array that was too long to keep."""
+
     length: int
 
 
 class Header(Struct, frozen=True):
+    """A Header is a GGUF file's metadata and its list of tensors. `raw` holds the bytes that they were read from."""
+
     metadata: dict[str, Any]
     tensors: list[Tensor]
     raw: bytes = b""
@@ -46,12 +55,21 @@ class Header(Struct, frozen=True):
         return str(self.metadata.get("general.architecture", "unknown"))
 
     def get(self, key: str, default: Any = None) -> Any:
-        """A value under this model's architecture, such as `block_count`."""
+        """Return a value that is filed under this model's architecture, such as `block_count`."""
         return self.metadata.get(f"{self.architecture}.{key}", default)
 
     @property
     def tensor_bytes(self) -> int:
         return sum(tensor.size_bytes for tensor in self.tensors)
+
+
+class _PlacedTensor(NamedTuple):
+    """This is a tensor as the header lists it. These sort by their offsets in the file's data."""
+
+    offset: int
+    name: str
+    shape: tuple[int, ...]
+    type_id: int
 
 
 def read_header(chunks: Iterator[bytes], file_bytes: int, name: str) -> Header:
@@ -62,93 +80,133 @@ def read_header(chunks: Iterator[bytes], file_bytes: int, name: str) -> Header:
     version, tensor_count, key_count = cursor.unpack("IQQ")
     if version not in (2, 3):
         raise cursor.refusal(f"is GGUF version {version}, and only little-endian versions 2 and 3 are known")
-    if max(tensor_count, key_count) > _MAX_ENTRIES:
+    if max(tensor_count, key_count) > _MAX_TENSORS_OR_KEYS:
         raise cursor.refusal(f"claims {tensor_count:,} tensors and {key_count:,} keys")
+
     metadata = {}
     for _ in range(key_count):
         key = cursor.string()
-        metadata[key] = cursor.value(*cursor.unpack("I"))
+        (value_type,) = cursor.unpack("I")
+        metadata[key] = cursor.value(value_type)
     placed = sorted(cursor.tensor() for _ in range(tensor_count))
-    alignment = metadata.get("general.alignment", 32)
+
+    alignment = metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
     if not isinstance(alignment, int) or alignment <= 0:
         raise cursor.refusal(f"has the alignment {alignment!r}")
-    ends = [*(offset for offset, *_ in placed[1:]), file_bytes - round_up(cursor.position, alignment)]
-    tensors = [
-        Tensor(label, shape, type_id, end - offset)
-        for (offset, label, shape, type_id), end in zip(placed, ends, strict=False)
-    ]
+    data_bytes = file_bytes - round_up(cursor.position, alignment)
+    tensors = _sized_tensors(placed, data_bytes)
     if tensors and tensors[-1].size_bytes < _least_size_of_last(tensors, alignment):
         raise cursor.refusal("is cut short: it ends before its last tensor does")
-    return Header(metadata, tensors, bytes(memoryview(cursor.data)[: cursor.position]))
+    return Header(metadata, tensors, cursor.bytes_read())
+
+
+def _sized_tensors(placed: list[_PlacedTensor], data_bytes: int) -> list[Tensor]:
+    """Give each tensor its size: it ends where the next one begins, and the last one ends with the file."""
+    ends = [tensor.offset for tensor in placed[1:]]
+    ends.append(data_bytes)
+    tensors = []
+    for tensor, end in zip(placed, ends, strict=False):
+        tensors.append(Tensor(tensor.name, tensor.shape, tensor.type_id, end - tensor.offset))
+    return tensors
 
 
 def _least_size_of_last(tensors: list[Tensor], alignment: int) -> float:
-    """The fewest bytes that the last tensor can take, judged by the other tensors of its type."""
+    """Return the fewest bytes that the last tensor can take, judged by the other tensors of its type."""
     *others, last = tensors
-    rates = [(t.size_bytes - alignment) / max(math.prod(t.shape), 1) for t in others if t.type_id == last.type_id]
-    return max(1, min(rates, default=0) * math.prod(last.shape))
+    bytes_per_weight = []
+    for tensor in others:
+        if tensor.type_id == last.type_id:
+            weight_count = max(math.prod(tensor.shape), 1)
+            bytes_per_weight.append((tensor.size_bytes - alignment) / weight_count)
+    return max(1, min(bytes_per_weight, default=0) * math.prod(last.shape))
 
 
 class _Cursor:
+    """A Cursor reads the fields of a header in order, and draws a further chunk only when it needs one."""
+
     def __init__(self, chunks: Iterator[bytes], file_bytes: int, name: str) -> None:
         self._chunks = chunks
         self._file_bytes = file_bytes
         self._name = name
-        self.data = bytearray()
+        self._data = bytearray()
         self.position = 0
 
     def refusal(self, problem: str) -> BadInput:
+        """Return the error that says what is wrong with this file."""
         hint = "Download it again, or check that it is the right file."
         return BadInput(Cause.BAD_GGUF, f"{self._name} {problem}.", hint)
 
-    def _reach(self, end: int) -> None:
-        if end > MAX_HEADER_BYTES:
-            raise self.refusal(f"claims a header over the limit of {MAX_HEADER_BYTES // MIB} MiB")
-        while len(self.data) < end:
-            if end > self._file_bytes or not (chunk := next(self._chunks, b"")):
-                raise self.refusal("is cut short inside its header")
-            self.data += chunk
+    def bytes_read(self) -> bytes:
+        return bytes(memoryview(self._data)[: self.position])
 
     def take(self, size: int) -> bytearray:
-        self._reach(self.position + size)
+        """Read this many bytes."""
+        start = self.position
+        self._draw_up_to(start + size)
         self.position += size
-        return self.data[self.position - size : self.position]
+        return self._data[start : self.position]
 
     def unpack(self, layout: str) -> tuple[Any, ...]:
-        return struct.unpack(f"<{layout}", self.take(struct.calcsize(f"<{layout}")))
+        """Read little-endian fields, laid out as `struct` describes them."""
+        layout = f"<{layout}"
+        return struct.unpack(layout, self.take(struct.calcsize(layout)))
 
     def string(self) -> str:
-        return self.take(*self.unpack("Q")).decode(errors="replace")
+        (length,) = self.unpack("Q")
+        return self.take(length).decode(errors="replace")
 
-    def value(self, kind: int) -> Any:
-        if kind in _SCALARS:
-            return self.unpack(_SCALARS[kind])[0]
-        if kind == _STRING:
+    def value(self, value_type: int) -> Any:
+        """Read one value of the metadata."""
+        if value_type in _SCALAR_FORMATS:
+            return self.unpack(_SCALAR_FORMATS[value_type])[0]
+        if value_type == _STRING_TYPE:
             return self.string()
-        item_kind, length = self.unpack("IQ") if kind == _ARRAY else (kind, 0)
-        if item_kind not in (*_SCALARS, _STRING):
-            raise self.refusal(f"has a value of the unknown type {item_kind}")
-        if length <= _MAX_KEPT_ITEMS and self.position < MAX_HEADER_BYTES // 4:
-            return [self.value(item_kind) for _ in range(length)]
-        if item_kind == _STRING:
-            self._skip_strings(length)
-        else:
-            self.position += length * struct.calcsize(_SCALARS[item_kind])
-        self._reach(self.position)
-        return SkippedArray(length)
+        if value_type == _ARRAY_TYPE:
+            return self._array()
+        raise self.refusal(f"has a value of the unknown type {value_type}")
 
-    def _skip_strings(self, count: int) -> None:
-        self._reach(self.position + count * _LENGTH.size)
-        data, position, length_at = self.data, self.position, _LENGTH.unpack_from
-        for _ in range(count):
-            if position + 8 > len(data):
-                self._reach(position + 8)
-            position += 8 + length_at(data, position)[0]
-        self.position = position
-
-    def tensor(self) -> tuple[int, str, tuple[int, ...], int]:
-        name, (dimensions,) = self.string(), self.unpack("I")
+    def tensor(self) -> _PlacedTensor:
+        """Read the description of one tensor."""
+        name = self.string()
+        (dimensions,) = self.unpack("I")
         if dimensions > _MAX_DIMENSIONS:
             raise self.refusal(f"gives a tensor {dimensions} dimensions")
         *shape, type_id, offset = self.unpack(f"{dimensions}QIQ")
-        return offset, name, tuple(shape), type_id
+        return _PlacedTensor(offset, name, tuple(shape), type_id)
+
+    def _array(self) -> list[Any] | SkippedArray:
+        item_type, length = self.unpack("IQ")
+        if item_type not in _SCALAR_FORMATS and item_type != _STRING_TYPE:
+            raise self.refusal(f"has a value of the unknown type {item_type}")
+        # Far into a header even short arrays are skipped, so that very many of them cannot fill the memory.
+        if length <= _MAX_KEPT_ITEMS and self.position < MAX_HEADER_BYTES // 4:
+            return [self.value(item_type) for _ in range(length)]
+        if item_type == _STRING_TYPE:
+            self._skip_strings(length)
+        else:
+            self.position += length * struct.calcsize(_SCALAR_FORMATS[item_type])
+        self._draw_up_to(self.position)
+        return SkippedArray(length)
+
+    def _skip_strings(self, count: int) -> None:
+        length_bytes = _STRING_LENGTH.size
+        self._draw_up_to(self.position + count * length_bytes)
+        # The loop runs once for each token of a vocabulary, so it works on local names.
+        data = self._data
+        position = self.position
+        length_at = _STRING_LENGTH.unpack_from
+        for _ in range(count):
+            if position + length_bytes > len(data):
+                self._draw_up_to(position + length_bytes)
+            position += length_bytes + length_at(data, position)[0]
+        self.position = position
+
+    def _draw_up_to(self, end: int) -> None:
+        """Draw chunks until the file's first `end` bytes are here."""
+        if end > MAX_HEADER_BYTES:
+            raise self.refusal(f"claims a header over the limit of {MAX_HEADER_BYTES // MIB} MiB")
+        while len(self._data) < end:
+            chunk = next(self._chunks, b"") if end <= self._file_bytes else b""
+            if not chunk:
+                raise self.refusal("is cut short inside its header")
+            self._data += chunk

@@ -1,4 +1,4 @@
-"""From the names in a registry entry to files: on this disk if they are here, else as the hub lists them."""
+"""From the names in an entry to its files: on this disk if they are here, and otherwise as the hub lists them."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -22,13 +22,19 @@ from orchestrator.weights.files import (
     Weights,
     choose_gguf,
     choose_safetensors,
+    files_in_folder,
     gguf_models,
     projector_among,
     shard_names,
 )
 
+_NAME_ON_THE_HUB = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?::(?P<quant>[\w-]+)|/(?P<file>.+\.gguf))?")
+_TOKENIZER_FILE_PREFIXES = ("tokenizer.", "vocab.", "tekken.", "tiktoken.")
+
 
 class Wanted(Struct, frozen=True):
+    """This holds the names by which an entry asks for some weights."""
+
     base: Path  # where a relative `file` starts
     repo: str | None = None
     file: str | None = None
@@ -39,125 +45,176 @@ class Wanted(Struct, frozen=True):
 
     @property
     def choice(self) -> str:
-        """The same for every entry that names the same weights."""
-        quant = self.quant and self.quant.upper()
+        """Return a fingerprint that is the same for every entry that names the same weights."""
+        quant = self.quant
+        if quant:
+            quant = quant.upper()
         return fingerprint(self.repo, self.revision, self.file, quant, self.drafts_by, self.prefer_gguf)
 
 
 class AskHub(Enum):
+    """This says when `locate` may ask the hub what a repository holds."""
+
     NEVER = auto()
     IF_NEEDED = auto()  # a model that has been downloaded stays at its commit
     ALWAYS = auto()
 
 
 def wanted_from(text: str, base: Path) -> Wanted:
-    """A local path, OWNER/REPO, OWNER/REPO:QUANT or OWNER/REPO/FILE.gguf."""
-    hub = re.fullmatch(r"(\w[\w.-]*/[\w.-]+)(?::([\w-]+)|/(.+\.gguf))?", text)
-    if not hub or hub[1].endswith(".gguf") or find_local(Wanted(base, file=text)):
-        return Wanted(base, file=text)
-    return Wanted(base, repo=hub[1], quant=hub[2], file=hub[3])
-
-
-def find_local(wanted: Wanted) -> Path | None:
-    if not wanted.file:
-        return None
-    places = [wanted.base, settings.models_dir(), settings.models_dir() / (wanted.repo or "")]
-    return next((path for place in places if (path := local_path(wanted.file, place)).exists()), None)
+    """Return the weights that a local path, OWNER/REPO, OWNER/REPO:QUANT or OWNER/REPO/FILE.gguf asks for."""
+    as_a_path = Wanted(base, file=text)
+    on_the_hub = _NAME_ON_THE_HUB.fullmatch(text)
+    if not on_the_hub or on_the_hub["repo"].endswith(".gguf") or find_local(as_a_path):
+        return as_a_path
+    return Wanted(base, repo=on_the_hub["repo"], quant=on_the_hub["quant"], file=on_the_hub["file"])
 
 
 def locate(wanted: Wanted, ask_hub: AskHub = AskHub.IF_NEEDED) -> Weights:
-    """Find the files. Downloads none of them."""
+    """Return the weights that are asked for, without downloading any of their files."""
     if path := find_local(wanted):
-        return local_weights(path)
-    if not wanted.repo:
-        hint = f"Put it in {wanted.base} or {settings.models_dir()}, or correct file."
-        raise BadInput(Cause.MISSING_FILE, f"There is no file {wanted.file}.", hint)
+        return _local_weights(path)
     repo = wanted.repo
+    if not repo:
+        hint = f"Put it in {wanted.base} or {settings.models_dir()}, or correct the entry's file."
+        raise BadInput(Cause.MISSING_FILE, f"There is no file {wanted.file}.", hint)
     if ask_hub is AskHub.ALWAYS:
         return from_listing(wanted, caches.listing_from_hub(repo, wanted.revision))
-    held = caches.held_commit(wanted.choice)
-    revision = held or wanted.revision
-    known = list(filter(None, (caches.recorded_listings(repo, revision), caches.last_listing(repo, revision))))
-    for weights in _choices(wanted, known):
-        if held or not weights.missing:
+
+    held_commit = caches.held_commit(wanted.choice)
+    revision = held_commit or wanted.revision
+    listings = _known_listings(repo, revision)
+    for weights in _in_listings(wanted, listings):
+        if held_commit or not weights.missing:
             return weights
+
     try:
         if ask_hub is AskHub.NEVER:
             raise Failure(Cause.HUB_UNREACHABLE, f"{repo} has not been downloaded.", "Pull it.")
         return from_listing(wanted, caches.listing_from_hub(repo, revision))
     except Failure:
-        # A model that is only listed comes last: it can still be sized, from the headers that were kept.
-        for weights in (*_in_other_caches(wanted, revision), *_choices(wanted, reversed(known))):
-            return weights
+        if offline_weights := _without_the_hub(wanted, revision, listings):
+            return offline_weights
         raise
 
 
-def projector_of(model: Weights) -> str | None:
-    """The `file` of the projector in a model's repository, or else in its folder."""
-    if listed := model.repo and caches.recorded_listings(model.repo, model.revision):
-        return projector_among([file.name for file in listed.files], model.files[0].name)
-    name = projector_among([path.name for path in model.folder.glob("*")], model.files[0].name)
-    return name and str(model.folder / name)
+def find_local(wanted: Wanted) -> Path | None:
+    """Return the local file or folder that `wanted.file` names, or None if there is none."""
+    if not wanted.file:
+        return None
+    folders = [wanted.base, settings.models_dir(), settings.models_dir() / (wanted.repo or "")]
+    for folder in folders:
+        path = local_path(wanted.file, folder)
+        if path.exists():
+            return path
+    return None
+
+
+def from_listing(wanted: Wanted, listing: Listing) -> Weights:
+    """Return the weights that are asked for among the files of one commit.
+
+    They belong in our own folder, but a whole copy of that commit in another tool's cache is used where it lies.
+    """
+    repo = str(wanted.repo)
+    weights_format: Format
+    if wanted.prefer_gguf and (wanted.file or wanted.quant or gguf_models(listing.files)):
+        weights_format = "gguf"
+        files = choose_gguf(repo, listing.files, wanted.file, wanted.quant, wanted.drafts_by)
+    else:
+        weights_format = "safetensors"
+        files = choose_safetensors(repo, listing.files)
+
+    own_folder = store.folder_of(repo, listing.commit)
+    weights = Weights(weights_format, own_folder, files, repo, listing.commit, listing.licence, wanted.choice)
+    for folder in (own_folder, *caches.snapshot_folders(repo, listing.commit)):
+        copy = replace(weights, folder=folder)
+        if not copy.missing:
+            return copy
+    return weights
 
 
 def newest_listing(wanted: Wanted) -> Listing:
-    repo, revision = str(wanted.repo), wanted.revision
+    """Return the hub's listing of the repository, or the newest recorded listing if the hub cannot be reached."""
+    repo = str(wanted.repo)
     try:
-        return caches.listing_from_hub(repo, revision)
+        return caches.listing_from_hub(repo, wanted.revision)
     except Failure:
-        if known := caches.last_listing(repo, revision) or caches.recorded_listings(repo, revision):
-            return known
+        if recorded := caches.last_listing(repo, wanted.revision) or caches.recorded_listing(repo, wanted.revision):
+            return recorded
         raise
 
 
-def _choices(wanted: Wanted, known: Iterable[Listing]) -> Iterator[Weights]:
-    for listing in known:
-        with suppress(BadInput):  # this commit does not have it
+def projector_of(weights: Weights) -> str | None:
+    """Return the `file` of the projector in a model's repository, or else in its folder. Return None if it has none."""
+    model_file = weights.files[0].name
+    if weights.repo and (listing := caches.recorded_listing(weights.repo, weights.revision)):
+        return projector_among([file.name for file in listing.files], model_file)
+    projector = projector_among([path.name for path in weights.folder.glob("*")], model_file)
+    if projector is None:
+        return None
+    return str(weights.folder / projector)
+
+
+def _local_weights(path: Path) -> Weights:
+    """Return the weights of a local safetensors folder, or of a local GGUF with all its shards."""
+    if path.is_dir():
+        return Weights("safetensors", path, choose_safetensors(str(path), files_in_folder(path)))
+    files = []
+    for name in shard_names(path.name):
+        shard = path.with_name(name)
+        if not shard.is_file():
+            raise BadInput(Cause.MISSING_SHARD, f"The shard {shard} is missing.", "Put every shard in the same folder.")
+        files.append(WeightFile(name, shard.stat().st_size))
+    return Weights("gguf", path.parent, tuple(files))
+
+
+def _known_listings(repo: str, revision: str | None) -> list[Listing]:
+    """Return the recorded listings of a revision, with the one that the hub gave most recently last."""
+    listings = (caches.recorded_listing(repo, revision), caches.last_listing(repo, revision))
+    return [listing for listing in listings if listing]
+
+
+def _in_listings(wanted: Wanted, listings: Iterable[Listing]) -> Iterator[Weights]:
+    """Yield the wanted weights from each listing that has them."""
+    for listing in listings:
+        with suppress(BadInput):
             yield from_listing(wanted, listing)
 
 
-def _in_other_caches(wanted: Wanted, revision: str | None) -> Iterator[Weights]:
+def _without_the_hub(wanted: Wanted, revision: str | None, listings: list[Listing]) -> Weights | None:
+    """Return the best weights that this machine can offer when the hub cannot be asked, or None."""
+    for weights in _in_listings(wanted, caches.snapshots(str(wanted.repo), revision)):
+        if weights.format == "gguf" or _is_whole_safetensors_model(weights):
+            return weights
+    may_be_any_commit = not revision  # the flat cache does not say which commit a file is from
+    if wanted.prefer_gguf and may_be_any_commit and (flat_weights := _in_flat_cache(wanted)):
+        return flat_weights
+    # A model that is only listed comes last: it can still be sized, from the headers that were kept.
+    return next(_in_listings(wanted, reversed(listings)), None)
+
+
+def _in_flat_cache(wanted: Wanted) -> Weights | None:
+    """Return the wanted GGUF from llama.cpp's flat cache, or None if it is not there."""
     repo = str(wanted.repo)
-    for weights in _choices(wanted, caches.snapshots(repo, revision)):
-        if weights.format == "gguf" or _is_whole_model([file.name for file in weights.files]):
-            yield weights
-    flat = caches.flat_files(repo) if wanted.prefer_gguf and not revision else []
+    paths = caches.flat_files(repo)
     if wanted.file:
-        shards = tuple(f"_{caches.flat_name(name)}" for name in shard_names(wanted.file))
-        flat = [path for path in flat if path.name.endswith(shards)]
-    by_name = {path.name.removeprefix(f"{caches.flat_name(repo)}_"): path for path in flat}
+        endings = tuple(f"_{caches.flat_name(shard)}" for shard in shard_names(wanted.file))
+        paths = [path for path in paths if path.name.endswith(endings)]
+    if not paths:
+        return None
+
+    prefix = f"{caches.flat_name(repo)}_"
+    by_name = {path.name.removeprefix(prefix): path for path in paths}
     files = [WeightFile(name, path.stat().st_size) for name, path in by_name.items()]
-    with suppress(BadInput):
-        name = files[0].name if files and wanted.file else None
-        yield local_weights(by_name[choose_gguf(repo, files, name, wanted.quant, wanted.drafts_by)[0].name])
+    flat_file_name = files[0].name if wanted.file else None
+    try:
+        shards = choose_gguf(repo, files, flat_file_name, wanted.quant, wanted.drafts_by)
+        return _local_weights(by_name[shards[0].name])
+    except BadInput:
+        return None
 
 
-def _is_whole_model(names: list[str]) -> bool:
-    """A cache holds only the files that someone asked for."""
-    has_tokenizer = any(name.startswith(("tokenizer.", "vocab.", "tekken.", "tiktoken.")) for name in names)
-    return has_tokenizer and all(shard in names for name in names for shard in shard_names(name))
-
-
-def from_listing(wanted: Wanted, listed: Listing) -> Weights:
-    repo = str(wanted.repo)
-    kind: Format
-    if wanted.prefer_gguf and (wanted.file or wanted.quant or gguf_models(listed.files)):
-        kind, files = "gguf", choose_gguf(repo, listed.files, wanted.file, wanted.quant, wanted.drafts_by)
-    else:
-        kind, files = "safetensors", choose_safetensors(repo, listed.files)
-    own = Weights(kind, store.folder_of(repo, listed.commit), files, repo, listed.commit, listed.licence, wanted.choice)
-    # A whole copy of this commit in another tool's cache is used where it lies.
-    elsewhere = [replace(own, folder=folder) for folder in caches.snapshot_folders(repo, listed.commit)]
-    return next((copy for copy in (own, *elsewhere) if not copy.missing), own)
-
-
-def local_weights(path: Path) -> Weights:
-    if path.is_dir():
-        found = [file for file in sorted([*path.glob("*"), *path.glob("*/*")]) if file.is_file()]
-        files = [WeightFile(file.relative_to(path).as_posix(), file.stat().st_size) for file in found]
-        return Weights("safetensors", path, choose_safetensors(str(path), files))
-    shards = [path.with_name(name) for name in shard_names(path.name)]
-    for shard in shards:
-        if not shard.is_file():
-            raise BadInput(Cause.MISSING_SHARD, f"The shard {shard} is missing.", "Put every shard in the same folder.")
-    return Weights("gguf", path.parent, tuple(WeightFile(shard.name, shard.stat().st_size) for shard in shards))
+def _is_whole_safetensors_model(weights: Weights) -> bool:
+    """Return True if a tokenizer and every shard are there. A cache holds only the files that someone asked for."""
+    names = {file.name for file in weights.files}
+    has_tokenizer = any(name.startswith(_TOKENIZER_FILE_PREFIXES) for name in names)
+    return has_tokenizer and all(names.issuperset(shard_names(name)) for name in names)

@@ -12,9 +12,8 @@ import truststore
 from orchestrator.errors import Failure
 from orchestrator.progress import SILENT
 from orchestrator.units import MIB
-from orchestrator.weights import hub as retries
 from orchestrator.weights.bookkeeping import PartialFile
-from orchestrator.weights.hub import download
+from orchestrator.weights.hub import download, http_client
 
 CONTENT = random.Random(0).randbytes(18 * MIB + 5)
 
@@ -35,7 +34,7 @@ def fetch(hub, tmp_path):
 
 @pytest.fixture
 def no_back_off(monkeypatch):
-    monkeypatch.setattr(retries, "_BACK_OFF", lambda _: 0)
+    monkeypatch.setattr("orchestrator.weights.hub._BACK_OFF", lambda _: 0)
 
 
 @pytest.mark.parametrize("size_bytes", [len(CONTENT), None])
@@ -105,6 +104,6 @@ def test_a_record_of_spans_that_cannot_be_true_is_not_believed(tmp_path, spans):
 def test_downloads_trust_the_systems_certificates(monkeypatch):
     made = []
     monkeypatch.setattr(httpx, "Client", lambda **options: made.append(options["verify"]))
-    retries.http_client()
+    http_client()
     assert isinstance(made[0], truststore.SSLContext)
     assert made[0].verify_mode == ssl.CERT_REQUIRED
