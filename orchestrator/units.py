@@ -1,4 +1,4 @@
-"""Sizes, token counts and durations. GB is 10^9 bytes and GiB is 2^30, and neither is ever guessed."""
+"""Reading and writing sizes, counts and durations. GB is 10^9 bytes and GiB is 2^30, and neither is ever guessed."""
 
 import re
 
@@ -6,7 +6,8 @@ MIB = 2**20
 GIB = 2**30
 MIB_PER_GIB = 1024
 
-_BYTES = {
+_BYTES_PER_UNIT = {
+    "": 1,
     "b": 1,
     "kb": 10**3,
     "mb": 10**6,
@@ -17,73 +18,101 @@ _BYTES = {
     "gib": GIB,
     "tib": 2**40,
 }
-_NUMBER = r"(\d{1,3}(?:,\d{3})+|\d[\d_]{0,20}(?:\.\d+)?)"
+_COUNT_PER_SUFFIX = {"": 1, "k": 2**10, "m": 2**20}
+_SECONDS_PER_UNIT = {"h": 3600, "m": 60, "s": 1}
+
+_NUMBER = r"\d{1,3}(?:,\d{3})+|\d[\d_]{0,20}(?:\.\d+)?"  # 131,072 or 131_072 or 96.8
+_SIZE = re.compile(rf"(?P<digits>{_NUMBER})\s*(?P<unit>[a-z]*)")
+_COUNT = re.compile(rf"(?P<digits>-?(?:{_NUMBER}))\s*(?P<suffix>[km]?)")
+_TIME_UNIT = r"h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?"
+_DURATION_PART = rf"(\d{{1,6}}(?:\.\d+)?)\s*({_TIME_UNIT})\s*"  # the "1h" or the "30m" of "1h30m"
 
 
 def parse_size(text: str) -> int:
-    """Bytes from "96.8GB", "3 GiB" or a plain byte count."""
-    match = re.fullmatch(rf"{_NUMBER}\s*([a-z]*)", text.strip().lower())
-    if not match or (match[2] and match[2] not in _BYTES):
+    """Return the bytes in "96.8GB", "3 GiB" or a plain byte count."""
+    match = _SIZE.fullmatch(text.strip().lower())
+    if not match or match["unit"] not in _BYTES_PER_UNIT:
         raise ValueError(f"{text!r} is not a size; write it like 96.8GB or 90GiB")
-    number = float(re.sub("[,_]", "", match[1]))
-    if not match[2] and 0 < number < MIB:
+    number = _to_float(match["digits"])
+    if not match["unit"] and 0 < number < MIB:
         raise ValueError(f"{text!r} has no unit; write {text}GB or {text}GiB")
-    return round(number * _BYTES[match[2] or "b"])
+    return round(number * _BYTES_PER_UNIT[match["unit"]])
 
 
 def parse_count(text: str) -> int:
-    """A count from "4096", "131,072" or "128K", where K is 1,024 as on model cards."""
-    match = re.fullmatch(rf"(-?){_NUMBER}\s*([km]?)", text.strip().lower())
-    if not match or ("." in match[2] and not match[3]):  # 1.5K is a count, and 1.5 is not
+    """Return the count in "4096", "131,072" or "128K", where K is 1,024 as on model cards."""
+    match = _COUNT.fullmatch(text.strip().lower())
+    if not match or ("." in match["digits"] and not match["suffix"]):  # 1.5K is a count, and 1.5 is not
         raise ValueError(f"{text!r} is not a whole number; write it like 4096 or 128K")
-    sign, digits, suffix = match.groups()
-    return round(float(sign + re.sub("[,_]", "", digits)) * {"": 1, "k": 2**10, "m": 2**20}[suffix])
+    return round(_to_float(match["digits"]) * _COUNT_PER_SUFFIX[match["suffix"]])
 
 
 def parse_duration(text: str) -> float:
-    """Seconds from "90s", "45 min" or "1h30m"."""
-    part = r"(\d{1,6}(?:\.\d+)?)\s*(h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)\s*"
-    words = text.strip().lower()
-    if not re.fullmatch(f"(?:{part})+", words):
+    """Return the seconds in "90s", "45 min" or "1h30m"."""
+    duration = text.strip().lower()
+    if not re.fullmatch(f"(?:{_DURATION_PART})+", duration):
         raise ValueError(f"{text!r} is not a time; write it like 45m or 2h")
-    return sum(float(number) * {"h": 3600, "m": 60, "s": 1}[unit[0]] for number, unit in re.findall(part, words))
+    parts = re.findall(_DURATION_PART, duration)
+    return sum(float(number) * _SECONDS_PER_UNIT[unit[0]] for number, unit in parts)
 
 
 def round_up(value: int, step: int) -> int:
-    return -(-value // step) * step
+    """Return the smallest multiple of `step` that is at least `value`."""
+    return value + -value % step
 
 
 def format_mib(mib: float | None) -> str:
+    """Return a size as "512 MiB" or "1.5 GiB", or "unknown" if it was not measured."""
     if mib is None:
         return "unknown"
-    return f"{mib / MIB_PER_GIB:,.1f} GiB" if abs(mib) >= MIB_PER_GIB else f"{mib:,.0f} MiB"
+    if abs(mib) >= MIB_PER_GIB:
+        return f"{mib / MIB_PER_GIB:,.1f} GiB"
+    return f"{mib:,.0f} MiB"
 
 
 def format_bytes(size: float) -> str:
+    """Return a number of bytes as "512 MiB" or "1.5 GiB"."""
     return format_mib(size / MIB)
 
 
 def format_count(count: int) -> str:
-    return f"{count // 1024}K" if count and count % 1024 == 0 else f"{count:,}"
+    """Return a count as "128K" if it is a multiple of 1,024, and otherwise as "1,000"."""
+    if count and count % 1024 == 0:
+        return f"{count // 1024}K"
+    return f"{count:,}"
 
 
 def format_seconds(seconds: float) -> str:
+    """Return a duration in the unit that suits its length, as "1.5 s", "45 min" or "2.5 h"."""
     if seconds < 10:
         return f"{seconds:.1f} s"
     if seconds < 120:
         return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
-
-
-def listed(words: list[str]) -> str:
-    """Such as "a, b and c"."""
-    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+    if seconds < 7200:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h"
 
 
 def figure(value: float | None, spec: str = ",.1f") -> str:
-    """A number as text, or "unknown" if it was not measured."""
-    return "unknown" if value is None else f"{value:{spec}}"
+    """Return a number as text, or "unknown" if it was not measured."""
+    if value is None:
+        return "unknown"
+    return format(value, spec)
+
+
+def counted(count: int, noun: str) -> str:
+    """Return a count with its noun, as "1 core" or "2 cores"."""
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count} {noun}s"
+
+
+def listed(words: list[str]) -> str:
+    """Return the words joined as in a sentence: "a, b and c"."""
+    if len(words) < 2:
+        return "".join(words)
+    return f"{', '.join(words[:-1])} and {words[-1]}"
+
+
+def _to_float(digits: str) -> float:
+    return float(re.sub("[,_]", "", digits))

@@ -1,1 +1,1 @@
-"""The state folder: paths, atomic writes and format versions."""
+"""What is stored between commands: where it lies, its format, and the locks that guard it."""

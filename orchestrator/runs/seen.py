@@ -1,6 +1,6 @@
 """The projects that have been worked in: where their servers' records are, and whose weights must stay.
 
-Each is recorded in the cache and beside the weights, since several caches may share one folder of weights.
+Each project is recorded in the cache and beside the weights, since several caches may share one folder of weights.
 """
 
 import os
@@ -15,18 +15,21 @@ from orchestrator.runs.records import fingerprint, read_if_sound, write_record
 
 
 class Named(Struct, frozen=True):
-    """What a registry names. A path among the weights is relative to their folder."""
+    """This holds the repositories and the files that a registry names.
+
+    A path inside the folder of weights is relative to that folder.
+    """
 
     repos: list[str]
     paths: list[Path]
 
 
 class SeenProject(Struct, frozen=True):
-    """`named` is what its registry named when it was last read, which counts once that registry is gone."""
+    """A SeenProject is the record of one project that a command has run in."""
 
     path: Path  # of its state folder
     registry: Path | None = None
-    named: Named | None = None
+    named: Named | None = None  # what its registry named when last read, which counts once that registry is gone
     inode: int | None = None  # of its registry's folder
 
     @property
@@ -34,42 +37,56 @@ class SeenProject(Struct, frozen=True):
         """Return True if its registry is no longer there, or if another project has taken its folder's name."""
         if self.registry is None:
             return False
-        return not os.path.exists(self.registry) or self.inode not in (None, _inode_of(self.registry))  # noqa: PTH110
+        if not os.path.exists(self.registry):  # noqa: PTH110 - Path.exists raises in a folder that we may not read
+            return True
+        return self.inode not in (None, _folder_inode(self.registry))
 
     @property
     def state(self) -> StateFolder:
         return StateFolder(self.path, self.registry)
 
 
-def _inode_of(registry: Path | None) -> int | None:
-    return registry.parent.stat().st_ino if registry else None
-
-
-def _cache_folder() -> Path:
-    return settings.cache_dir() / "projects"
-
-
-def _folders() -> list[Path]:
-    return [_cache_folder(), settings.models_records_dir() / "projects"]
-
-
 def remember(state: StateFolder, named: Named) -> None:
-    for folder in _folders():
+    """Record a project and what its registry names. No command fails because this cannot be written."""
+    for folder in _record_folders():
         path = folder / f"{fingerprint(state)}.json"
-        with suppress(OSError):  # no command fails for this
+        with suppress(OSError):
             earlier = read_if_sound(path, SeenProject)
-            project = SeenProject(state.path, state.registry, named, _inode_of(state.registry))
+            project = SeenProject(state.path, state.registry, named, _folder_inode(state.registry))
             if earlier and earlier.is_gone:
+                # The project that had this path may only have moved, so its record is kept under another name.
                 write_record(path.with_suffix(f".{earlier.inode}.json"), earlier)
             if earlier != project:
                 write_record(path, project)
 
 
 def records() -> dict[Path, SeenProject | None]:
-    """Return every record by its path, with None for one that is damaged."""
-    return {path: read_if_sound(path, SeenProject) for folder in _folders() for path in sorted(folder.glob("*.json"))}
+    """Return every project's record by its path, with None for a record that is damaged."""
+    projects = {}
+    for folder in _record_folders():
+        for path in sorted(folder.glob("*.json")):
+            projects[path] = read_if_sound(path, SeenProject)
+    return projects
 
 
 def states() -> list[StateFolder]:
     """Return this user's state folders. The records beside the weights may be other users', and are left out."""
-    return [project.state for path, project in records().items() if project and path.parent == _cache_folder()]
+    folders = []
+    for path, project in records().items():
+        if project and path.parent == _folder_in_cache():
+            folders.append(project.state)
+    return folders
+
+
+def _record_folders() -> list[Path]:
+    return [_folder_in_cache(), settings.models_records_dir() / "projects"]
+
+
+def _folder_in_cache() -> Path:
+    return settings.cache_dir() / "projects"
+
+
+def _folder_inode(registry: Path | None) -> int | None:
+    if registry is None:
+        return None
+    return registry.parent.stat().st_ino
