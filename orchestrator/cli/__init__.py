@@ -1,1 +1,1 @@
-"""The command line: parses, calls, renders. The only code that prints or exits."""
+"""The command line. It parses flags, calls `app` and shows the result, and is the only code that prints or exits."""

@@ -1,27 +1,93 @@
-"""Options that several verbs share."""
+"""The options that several verbs share, and how their text becomes values.
 
+Options that belong together are the fields of one `OptionGroup`. A verb takes the group as one parameter, and
+`expand_groups` shows typer its fields instead:
+
+    def probe(*, server: ServerOptions, gate: Annotated[GateOptions, only("max_tokens", "regate")]) -> int:
+"""
+
+import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import typer
+from msgspec import Struct, structs
 
 from orchestrator.causes import Cause
-from orchestrator.errors import BadInput, OrchestratorError
+from orchestrator.cli.output import say
+from orchestrator.errors import BadInput, OrchestratorError, did_you_mean
 from orchestrator.measure.suites import SUITES
 from orchestrator.units import parse_count, parse_size
 
 if TYPE_CHECKING:
     from orchestrator.app.project import Project
+    from orchestrator.app.run.plan import Remote, Request, Workload
     from orchestrator.host.box import Box
+    from orchestrator.measure.grid import Grid
+    from orchestrator.serving.start import StartOptions
 
 T = TypeVar("T")
 
-_NAME_HELP = "As `orchestrator list` shows it, or that with -nothink."
+_NAME_HELP = "An entry from `orchestrator list`. Add -nothink to turn its thinking off."
+_MOST_STREAMS = 256
+_LARGEST_COUNT = 2**24
 
 
-def complete_name(incomplete: str) -> list[str]:
+class OptionGroup(Struct, frozen=True):
+    """An OptionGroup holds options that belong together. Each field is annotated as a typer parameter."""
+
+
+def only(*fields: str) -> tuple[str, ...]:
+    """Name the fields of a group that a verb offers. The other fields keep their defaults."""
+    return fields
+
+
+def expand_groups(verb: Callable[..., int]) -> Callable[..., int]:
+    """Return a function for typer that takes each field of the verb's option groups as a parameter of its own."""
+    parameters: list[inspect.Parameter] = []
+    groups: dict[str, tuple[type[OptionGroup], tuple[str, ...]]] = {}
+    for parameter in inspect.signature(verb).parameters.values():
+        kind = parameter.annotation
+        offered = None
+        if get_origin(kind) is Annotated:
+            kind, offered = get_args(kind)
+        if isinstance(kind, type) and issubclass(kind, OptionGroup):
+            fields = inspect.signature(kind).parameters
+            offered = offered or tuple(fields)
+            groups[parameter.name] = (kind, offered)
+            parameters += [fields[name].replace(kind=parameter.KEYWORD_ONLY) for name in offered]
+        else:
+            parameters.append(parameter)
+
+    def call_with_groups(**values: Any) -> int:
+        filled = {}
+        for name, (group, field_names) in groups.items():
+            filled[name] = group(**{field: values.pop(field) for field in field_names})
+        return verb(**filled, **values)
+
+    call_with_groups.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    call_with_groups.__doc__ = verb.__doc__
+    return call_with_groups
+
+
+def option(flag: str, help_text: str, metavar: str | None = None) -> Any:
+    """Declare a switch, or an option whose value --help shows as `metavar`."""
+    return typer.Option(flag, help=help_text, metavar=metavar, show_default=False)
+
+
+def count_option(flag: str, help_text: str, least: int = 1, most: int | None = None) -> Any:
+    """Declare an option whose value is a whole number."""
+    return typer.Option(flag, help=help_text, metavar="N", min=least, max=most, show_default=False)
+
+
+def name_argument(metavar: str, help_text: str = _NAME_HELP) -> Any:
+    """Declare an argument that the shell completes with the names of the registry's entries."""
+    return typer.Argument(metavar=metavar, help=help_text, autocompletion=_complete_name)
+
+
+def _complete_name(incomplete: str) -> list[str]:
     from orchestrator.app.project import Project
 
     with suppress(OrchestratorError):
@@ -29,125 +95,327 @@ def complete_name(incomplete: str) -> list[str]:
     return []
 
 
-def _flag(name: str, help_text: str, metavar: str | None = None) -> Any:
-    return typer.Option(name, help=help_text, metavar=metavar, show_default=False)
+Name = Annotated[str, name_argument("NAME")]
+OptionalName = Annotated[str | None, name_argument("[NAME]")]
+Names = Annotated[list[str] | None, name_argument("[NAME]...")]
+
+Json = Annotated[bool, option("--json", "Print one JSON object.")]
+Assignments = Annotated[
+    list[str] | None, option("--set", "Override a registry key for this command; repeatable.", "KEY=VALUE")
+]
+Force = Annotated[bool, option("--force", "Go on even if it does not fit or fails the gate. This can freeze the box.")]
+StopFirst = Annotated[bool, option("--replace", "Stop your server that holds the port. It is not started again.")]
+Resume = Annotated[bool, option("--resume", "Continue the latest run of this kind, skipping what is done.")]
+Junit = Annotated[Path | None, option("--junit", "Also write the checks as JUnit XML.", "FILE")]
+Lengths = Annotated[str | None, option("--lengths", "The prompt lengths to time, in tokens.", "1K,8K")]
+OutputTokens = Annotated[int | None, count_option("--output-tokens", "Tokens for each request to generate.", least=2)]
 
 
-def _count(name: str, help_text: str, least: int = 1) -> Any:
-    return typer.Option(name, help=help_text, metavar="N", min=least, show_default=False)
+class CommonOptions(OptionGroup, frozen=True):
+    """These say which registry a verb uses, and whether it prints JSON."""
+
+    registry: Annotated[
+        Path | None, option("--registry", "The registry to use, in place of the nearest models.toml.", "FILE")
+    ] = None
+    as_json: Json = False
+
+    def find_project(self) -> "Project":
+        """Return the project without reading its registry or recording its use.
+
+        This is for a verb that must work whatever the registry holds, or that must change nothing.
+        """
+        from orchestrator.app.project import Project
+
+        project = Project(self.registry)
+        if project.is_above:
+            say((f"Using {project.path}", "dim"), stderr=True)
+        return project
+
+    def open_project(self) -> "Project":
+        """Return the project, and raise if its registry has a mistake."""
+        project = self.find_project()
+        project.registry  # noqa: B018 - read now, so that every verb reports a mistake in it
+        return project.remember()
 
 
-Name = Annotated[str, typer.Argument(metavar="NAME", help=_NAME_HELP, autocompletion=complete_name)]
-OptionalName = Annotated[str | None, typer.Argument(metavar="[NAME]", help=_NAME_HELP, autocompletion=complete_name)]
-Names = Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", help=_NAME_HELP, autocompletion=complete_name)]
+class BoxOptions(OptionGroup, frozen=True):
+    """These describe a box to plan for, in place of this machine."""
 
-Json = Annotated[bool, _flag("--json", "Print one JSON object.")]
-RegistryPath = Annotated[Path | None, _flag("--registry", "The registry, in place of the nearest models.toml.", "FILE")]
-Set = Annotated[list[str] | None, _flag("--set", "Override a registry key for this command; repeatable.", "KEY=VALUE")]
+    box_name: Annotated[
+        str | None, option("--box", "Plan for another box: gb10, halo, rtx5090 or one in the registry.", "NAME")
+    ] = None
+    memory: Annotated[str | None, option("--memory", "Plan for this much available memory.", "SIZE")] = None
+    gpus: Annotated[
+        list[str] | None, option("--gpu", "Plan for a GPU with this much memory; repeat for more GPUs.", "SIZE")
+    ] = None
+    host_memory: Annotated[
+        str | None, option("--host-memory", "Plan for this much system memory beside the GPUs.", "SIZE")
+    ] = None
 
-BoxName = Annotated[str | None, _flag("--box", "Plan for gb10, halo, rtx5090 or [boxes.NAME].", "NAME")]
-Memory = Annotated[str | None, _flag("--memory", "Plan for this much available memory.", "SIZE")]
-Gpus = Annotated[list[str] | None, _flag("--gpu", "Plan for this card; repeat for more.", "SIZE")]
-HostMemory = Annotated[str | None, _flag("--host-memory", "And for this much beside it.", "SIZE")]
+    def planned_box(self, project: "Project") -> "Box | None":
+        """Return the box that the options describe, or None if none of them is given."""
+        from orchestrator.app.fit import planned_box
 
-Force = Annotated[bool, _flag("--force", "Go on though the fit or the gate says no. This can freeze the box.")]
-IgnoreGate = Annotated[bool, _flag("--ignore-gate", "Go on though the gate says no; the fit still applies.")]
-Replace = Annotated[bool, _flag("--replace", "Swap out our server on that port; a failed load brings it back.")]
-HealthTimeout = Annotated[int | None, _count("--health-timeout", "Seconds to wait for the load.")]
-Resume = Annotated[bool, _flag("--resume", "Carry on the latest such run, skipping what is done.")]
-Detach = Annotated[bool, _flag("--detach", "Run in the background; follow it with status.")]
-CarryOn = Annotated[Path | None, typer.Option("--carry-on", hidden=True)]  # for the process that --detach starts
-
-Url = Annotated[str | None, _flag("--url", "Any OpenAI-compatible server, ending in /v1.", "URL")]
-ModelId = Annotated[str | None, _flag("--model", "The model's id at that URL, if it lists several.", "ID")]
-ApiKeyEnv = Annotated[str | None, _flag("--api-key-env", "The variable that holds the API key.", "VARIABLE")]
-Spend = Annotated[bool, _flag("--spend", "Accept that a hosted API charges for this.")]
-SelfHosted = Annotated[bool, _flag("--self-hosted", "The public address in --url is your own server.")]
-Reasoning = Annotated[Literal["on", "off", "auto"], _flag("--reasoning", "What the server at --url should do.")]
-
-CorpusName = Annotated[str | None, _flag("--corpus", "Which documents to ask about.", "|".join(SUITES))]
-PromptTokens = Annotated[str | None, _flag("--prompt-tokens", "Length of the built-in documents, such as 16K.", "N")]
-MaxTokens = Annotated[int | None, _count("--max-tokens", "The limit on each answer.")]
-Advisory = Annotated[list[str] | None, _flag("--advisory", "Checks that only warn.", "A,B")]
-Require = Annotated[list[str] | None, _flag("--require", "Checks that must pass, not warn or be skipped.", "A,B")]
-Suites = Annotated[list[Path] | None, _flag("--suite", "Your own cases, as JSON Lines; repeatable.", "FILE")]
-Baseline = Annotated[str | None, _flag("--baseline", "What `fidelity` holds the server to.", "NAME|FILE")]
-KeepGoing = Annotated[bool, _flag("--keep-going", "Read the long documents though a check has already failed.")]
-Regate = Annotated[bool, _flag("--regate", "Gate the server again, though this process has passed.")]
-JsonSchema = Annotated[bool, _flag("--json-schema", "Hold answers to a JSON schema.")]
-RequestTimeout = Annotated[int | None, _count("--timeout", "Seconds that a reply may make no progress.")]
-Junit = Annotated[Path | None, _flag("--junit", "Also write the checks as JUnit XML.", "FILE")]
-
-Preset = Annotated[Literal["quick", "full"] | None, _flag("--preset", "The grid to start from; quick by default.")]
-Lengths = Annotated[str | None, _flag("--lengths", "Prompt lengths.", "1K,8K")]
-Contents = Annotated[str | None, _flag("--contents", "Of prose, code, reasoning, json.", "A,B")]
-Streams = Annotated[str | None, _flag("--streams", "Requests in flight at once.", "1,4")]
-Repeats = Annotated[int | None, _count("--repeats", "Batches for each cell.")]
-OutputTokens = Annotated[int | None, _count("--output-tokens", "Tokens for each request to generate.", 2)]
+        return planned_box(
+            project,
+            self.box_name,
+            memory_bytes=_optional_size("--memory", self.memory),
+            gpu_bytes=[parse_value("--gpu", size, parse_size) for size in self.gpus or []],
+            host_bytes=_optional_size("--host-memory", self.host_memory),
+        )
 
 
-def find_project(registry: Path | None) -> "Project":
-    """For a verb that must work whatever the registry holds, or that may change nothing."""
-    from orchestrator.app.project import Project
-    from orchestrator.cli.output import say
+class ServerOptions(OptionGroup, frozen=True):
+    """These say which server to measure: an entry's, or any server at a URL."""
 
-    project = Project(registry)
-    if project.is_above:
-        say((f"Using {project.path}", "dim"), stderr=True)
-    return project
+    name: OptionalName = None
+    url: Annotated[
+        str | None, option("--url", "In place of NAME: any OpenAI-compatible server, ending in /v1.", "URL")
+    ] = None
+    model: Annotated[str | None, option("--model", "The model's id at --url, if it lists several.", "ID")] = None
+    api_key_env: Annotated[
+        str | None, option("--api-key-env", "The environment variable that holds the key for --url.", "VARIABLE")
+    ] = None
+    spend: Annotated[bool, option("--spend", "Accept that a hosted API at --url charges for this.")] = False
+    self_hosted: Annotated[bool, option("--self-hosted", "The public address in --url is your own server.")] = False
+
+    def remote(self, speculative: str | None = None, **claimed: Any) -> "Remote | None":
+        """Return the server at --url, or None if an entry is named instead.
+
+        `claimed` is what the user says about that server, as fields of `Claims`.
+        """
+        from orchestrator.app.run.plan import Remote
+        from orchestrator.endpoint.reply import endpoint_at
+        from orchestrator.measure.gate.evidence import Claims
+
+        claims = Claims(**claimed)
+        if self.url and not self.name:
+            remote = Remote(endpoint=endpoint_at(self.url, self.model or "", self.api_key_env), claims=claims)
+            return remote.for_measuring(spend=self.spend, self_hosted=self.self_hosted, speculative=speculative)
+        if not self.name or self.url or self.model:
+            raise BadInput(Cause.USAGE, "Give either NAME or --url.", "`orchestrator list` shows the names.")
+        if self.api_key_env or claims != Claims():
+            hint = f"For {self.name}, set it in the registry."
+            raise BadInput(Cause.USAGE, "That option describes a server at --url.", hint)
+        return None
 
 
-def open_project(registry: Path | None) -> "Project":
-    project = find_project(registry)
-    project.registry  # noqa: B018 - read now, so that every verb reports a mistake in it
-    return project.remember()
+class GateOptions(OptionGroup, frozen=True):
+    """These change what the gate asks and how it judges, and say when it runs."""
+
+    corpus: Annotated[str | None, option("--corpus", "Which documents to ask about.", "|".join(SUITES))] = None
+    prompt_tokens: Annotated[
+        str | None, option("--prompt-tokens", "The length of the built-in documents, such as 16K.", "N")
+    ] = None
+    max_tokens: Annotated[int | None, count_option("--max-tokens", "The most tokens that an answer may take.")] = None
+    json_schema: Annotated[bool, option("--json-schema", "Have the server constrain answers to a JSON schema.")] = False
+    suites: Annotated[
+        list[Path] | None, option("--suite", "Your own test cases, as JSON Lines; repeatable.", "FILE")
+    ] = None
+    baseline: Annotated[
+        str | None, option("--baseline", "The recorded baseline that the fidelity check compares with.", "NAME|FILE")
+    ] = None
+    advisory: Annotated[list[str] | None, option("--advisory", "Checks that only warn when they fail.", "A,B")] = None
+    require: Annotated[
+        list[str] | None, option("--require", "Checks that must pass, and may not warn or be skipped.", "A,B")
+    ] = None
+    keep_going: Annotated[
+        bool, option("--keep-going", "Go on to the long documents even if a check has already failed.")
+    ] = False
+    timeout: Annotated[int | None, count_option("--timeout", "Seconds to wait for a reply that has stalled.")] = None
+    ignore_gate: Annotated[bool, option("--ignore-gate", "Go on even if the gate fails. It must still fit.")] = False
+    regate: Annotated[bool, option("--regate", "Run the gate again, even if this server has passed it.")] = False
+
+    def changed_settings(self) -> dict[str, Any]:
+        """Return the keys of the entry's gate table that these options override."""
+        from orchestrator.app import baselines
+
+        settings: dict[str, Any] = {}
+        if self.corpus:
+            if self.corpus not in SUITES:
+                raise BadInput(Cause.USAGE, f"There is no corpus {self.corpus}.", did_you_mean(self.corpus, SUITES))
+            settings["corpus"] = self.corpus
+        if self.prompt_tokens:
+            settings["prompt_tokens"] = _positive_count("--prompt-tokens", self.prompt_tokens)
+        if self.max_tokens:
+            settings["max_tokens"] = self.max_tokens
+        if self.json_schema:
+            settings["json_schema"] = True
+        if self.suites:  # absolute, since the run may be resumed from another folder
+            settings["suites"] = [str(path.expanduser().absolute()) for path in self.suites]
+        if self.baseline == "":
+            hint = "Give an entry's name or a file, or leave the flag out."
+            raise BadInput(Cause.USAGE, "--baseline is empty.", hint)
+        if self.baseline:
+            settings["baseline"] = baselines.from_here(self.baseline)
+        if self.advisory:
+            settings["advisory"] = split_commas(",".join(self.advisory))
+        if self.require:
+            settings["require"] = split_commas(",".join(self.require))
+        if self.keep_going:
+            settings["keep_going"] = True
+        if self.timeout:
+            settings["request_timeout_s"] = self.timeout
+        return settings
 
 
-def planned_box(
-    project: "Project", name: str | None, memory: str | None, gpus: list[str] | None, host_memory: str | None
-) -> "Box | None":
-    from orchestrator.app import fit
+class LaunchOptions(OptionGroup, frozen=True):
+    """These say how an entry's server is started."""
 
-    return fit.planned_box(
-        project,
-        name,
-        memory_bytes=optional_size("--memory", memory),
-        gpu_bytes=[parsed("--gpu", size, parse_size) for size in gpus or []],
-        host_bytes=optional_size("--host-memory", host_memory),
+    replace: Annotated[
+        bool, option("--replace", "Stop your server that holds the port. If this load fails, it is started again.")
+    ] = False
+    force: Force = False
+    health_timeout: Annotated[
+        int | None, count_option("--health-timeout", "Seconds to wait for the model to load.")
+    ] = None
+    assignments: Assignments = None
+
+    def start_options(self, detach: bool = False) -> "StartOptions":
+        from orchestrator.serving.start import StartOptions
+
+        return StartOptions(force=self.force, replace=self.replace, detach=detach, health_timeout_s=self.health_timeout)
+
+
+# A verb that only measures a server takes the time that a load may need from the registry.
+LaunchToMeasure = Annotated[LaunchOptions, only("replace", "force", "assignments")]
+
+
+class LongRunOptions(OptionGroup, frozen=True):
+    """These let a long run go on in the background, or after a break."""
+
+    detach: Annotated[bool, option("--detach", "Run in the background; follow it with `status`.")] = False
+    resume: Resume = False
+    # The run's folder. Only the process that --detach starts is given this option.
+    carry_on: Annotated[Path | None, typer.Option("--carry-on", hidden=True)] = None
+
+
+class GridOptions(OptionGroup, frozen=True):
+    """These say which speeds a benchmark measures."""
+
+    preset: Annotated[
+        Literal["quick", "full"] | None, option("--preset", "The speed grid to start from; quick by default.")
+    ] = None
+    lengths: Lengths = None
+    contents: Annotated[
+        str | None, option("--contents", "The kinds of prompt: prose, code, reasoning or json.", "A,B")
+    ] = None
+    streams: Annotated[str | None, option("--streams", "How many requests to send at once.", "1,4")] = None
+    repeats: Annotated[int | None, count_option("--repeats", "How many times to measure each combination.")] = None
+    output_tokens: OutputTokens = None
+
+    def grid(self, seed: int | None = None) -> "Grid | None":
+        """Return the grid that the options describe, or None if none of them is given."""
+        from orchestrator.measure.grid import CONTENTS, PRESETS
+
+        contents = tuple(split_commas(self.contents))
+        for content in contents:
+            if content not in CONTENTS:
+                raise BadInput(Cause.USAGE, f"There is no content {content}.", did_you_mean(content, CONTENTS))
+        changes = _given(
+            lengths=_positive_counts("--lengths", self.lengths),
+            contents=contents,
+            streams=_positive_counts("--streams", self.streams, _MOST_STREAMS),
+            repeats=self.repeats,
+            output_tokens=self.output_tokens,
+            seed=seed,
+        )
+        if not self.preset and not changes:
+            return None
+        return structs.replace(PRESETS[self.preset or "quick"], **changes)
+
+
+class WorkloadOptions(OptionGroup, frozen=True):
+    """These say which requests a trial or a bisection times."""
+
+    lengths: Lengths = None
+    streams: Annotated[
+        int | None, count_option("--streams", "How many requests to send at once.", most=_MOST_STREAMS)
+    ] = None
+    repeats: Annotated[int | None, count_option("--repeats", "Rounds of requests in each load.", least=2)] = None
+    output_tokens: OutputTokens = None
+
+    def workload(self, goal: str | None) -> "Workload":
+        from orchestrator.app.run.plan import Workload
+        from orchestrator.measure.tuning import Goal
+
+        changes = _given(
+            lengths=_positive_counts("--lengths", self.lengths),
+            streams=self.streams,
+            repeats=self.repeats,
+            output_tokens=self.output_tokens,
+        )
+        return Workload(goal=Goal(goal or Goal.REQUEST), **changes)
+
+
+def build_request(
+    *names: str | None, launch: LaunchOptions, gate: GateOptions, remote: "Remote | None" = None
+) -> "Request":
+    """Return the request that a run starts from. A name that was not given is None, and is left out."""
+    from orchestrator.app.run.plan import Request
+
+    return Request(
+        names=[name for name in names if name],
+        remote=remote,
+        gate_overrides=gate.changed_settings(),
+        overrides=overrides_from(launch.assignments),
+        ignore_gate=gate.ignore_gate,
+        regate=gate.regate,
+        start=launch.start_options(),
     )
 
 
 def overrides_from(assignments: list[str] | None) -> dict[str, Any]:
+    """Return the registry keys and values that --set gives."""
     from orchestrator.registry.overrides import parse_overrides
 
     return parse_overrides(assignments or [])
 
 
-def words(text: str | None) -> list[str]:
+def require_names(names: list[str] | None) -> list[str]:
+    """Return the names, and raise if there is none."""
+    if not names:
+        raise BadInput(Cause.USAGE, "Which model?", "Give a NAME from `orchestrator list`.")
+    return names
+
+
+def split_commas(text: str | None) -> list[str]:
+    """Return the words of a list such as "a, B", in lower case."""
     return [word.strip().lower() for word in (text or "").split(",") if word.strip()]
 
 
-def parsed(flag: str, text: str, parse: Callable[[str], T]) -> T:
+def parse_value(flag: str, text: str, parse: Callable[[str], T]) -> T:
+    """Return the parsed text, or raise BadInput that names the flag."""
     try:
         return parse(text)
     except ValueError as error:
         raise BadInput(Cause.USAGE, f"{flag}: {error}.") from None
 
 
-def total_size(flag: str, texts: list[str] | None) -> int | None:
-    return sum(parsed(flag, text, parse_size) for text in texts) if texts else None
-
-
-def optional_size(flag: str, text: str | None) -> int | None:
-    return parsed(flag, text, parse_size) if text else None
-
-
 def optional_count(flag: str, text: str | None) -> int | None:
-    return positive_count(flag, text) if text else None
+    """Return a positive count such as 16K, or None if the flag was not given."""
+    if not text:
+        return None
+    return _positive_count(flag, text)
 
 
-def positive_count(flag: str, text: str, most: int = 2**24) -> int:
-    count = parsed(flag, text, parse_count)
+def _optional_size(flag: str, text: str | None) -> int | None:
+    if not text:
+        return None
+    return parse_value(flag, text, parse_size)
+
+
+def _positive_count(flag: str, text: str, most: int = _LARGEST_COUNT) -> int:
+    count = parse_value(flag, text, parse_count)
     if not 0 < count <= most:
         raise BadInput(Cause.USAGE, f"{flag} cannot be {text}.", f"Give a number from 1 to {most:,}.")
     return count
+
+
+def _positive_counts(flag: str, text: str | None, most: int = _LARGEST_COUNT) -> tuple[int, ...]:
+    return tuple(_positive_count(flag, word, most) for word in split_commas(text))
+
+
+def _given(**values: Any) -> dict[str, Any]:
+    """Return the values that the user gave, leaving out None and empty tuples."""
+    return {name: value for name, value in values.items() if value not in (None, ())}

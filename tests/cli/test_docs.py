@@ -1,6 +1,5 @@
 """The manual, held to the code."""
 
-import ast
 import json
 import re
 import shlex
@@ -11,6 +10,7 @@ import sys
 import msgspec
 import pytest
 
+from orchestrator.causes import Cause
 from orchestrator.measure.bench_rows import BenchRow
 from orchestrator.measure.probe import DIMENSIONS
 from orchestrator.registry.schema import EngineSettings, EntrySettings, GateSettings
@@ -21,7 +21,8 @@ from tests.support.models import dense_model
 from tests.support.project import ROOT, load_registry
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SOURCE = [path.read_text() for path in (ROOT / "orchestrator").rglob("*.py")]
+SOURCE = "".join(path.read_text() for path in (ROOT / "orchestrator").rglob("*.py"))
+VARIABLES = set(re.findall(r"LOCAL_LLM_\w+", SOURCE)) - {"LOCAL_LLM_ENDPOINT_RECORD"}  # we set that one, for `run`
 
 
 def blocks(page, language):
@@ -40,21 +41,26 @@ def test_the_registry_reference_has_every_key_with_its_default(heading, table):
     assert documented == {key: json.dumps(v) if isinstance(v, str | int | float) else "" for key, v in defaults.items()}
 
 
-def test_every_cause_variable_field_and_dimension_is_documented():
-    makers = ("BadInput", "Failure", "Refused", "Cause", "_sign")
-    calls = [node for text in SOURCE for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Call)]
-    causes = [
-        c.args[0].value for c in calls if getattr(c.func, "id", "") in makers and isinstance(c.args[0], ast.Constant)
-    ]
-    variables = set(re.findall(r"LOCAL_LLM_\w+", "".join(SOURCE))) - {"LOCAL_LLM_ENDPOINT_RECORD"}
-    pages = {
-        "troubleshooting": causes,
-        "registry": variables,
-        "benchmark": BenchRow.__struct_fields__,
-        "probe": DIMENSIONS,
-    }
-    for page, names in pages.items():
-        assert [name for name in names if f"`{name}`" not in (ROOT / f"docs/{page}.md").read_text()] == []
+def test_every_cause_has_one_row_in_troubleshooting_and_no_row_has_another():
+    first_cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
+    documented = re.findall(r"`(.*?)`", " ".join(first_cells))
+    assert "does_not_fit" in documented
+    assert sorted(documented) == sorted(cause.value for cause in Cause)
+
+
+@pytest.mark.parametrize(
+    ("page", "names", "known_name"),
+    [
+        ("registry", VARIABLES, "LOCAL_LLM_CACHE_DIR"),
+        ("benchmark", BenchRow.__struct_fields__, "ttft_ms"),
+        ("probe", DIMENSIONS, "spec_speedup"),
+    ],
+    ids=["variables", "fields", "dimensions"],
+)
+def test_every_variable_field_and_dimension_is_documented(page, names, known_name):
+    assert known_name in names
+    text = (ROOT / f"docs/{page}.md").read_text()
+    assert [name for name in names if f"`{name}`" not in text] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -42,7 +42,7 @@ def test_the_readmes_command_passes_from_nothing_and_leaves_the_clone_clean(clon
     monkeypatch.delenv("LOCAL_LLM_STATE_DIR")
     done = subprocess.run(["scripts/spark-new-models-smoke.sh"], cwd=clone, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert len(re.findall(r"PASS +7\d\d +0\.9\d +22/22", done.stdout)) == 2, done.stdout + done.stderr
+    assert len(re.findall(r"PASS +7\d\d +9\d% +22/22", done.stdout)) == 2, done.stdout + done.stderr
     assert (clone / "cards/smollm2-135m.md").exists()
     assert subprocess.check_output(["git", "status", "--porcelain"], cwd=clone) == b""
 

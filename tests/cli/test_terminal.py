@@ -1,11 +1,14 @@
 import json
 import os
 import pty
+import re
 import subprocess
+import sys
 from contextlib import suppress
 
 import pytest
 
+from orchestrator.cli.main import _VERBS
 from tests.support import fake_engine
 from tests.support.project import COMMAND, ROOT
 
@@ -48,22 +51,22 @@ def test_init_then_add_gives_an_entry_a_twin_a_port_and_a_card(project):
     assert (project.path / "cards/new-7b.md").read_text().startswith("# new-7b")
 
 
-def in_a_terminal(project, *arguments, **env):
-    ours, theirs = pty.openpty()
+def in_a_terminal(project, *arguments, program=COMMAND, **env):
+    reader, terminal = pty.openpty()
     plain = {name: value for name, value in os.environ.items() if "COLOR" not in name}
     with subprocess.Popen(
-        [*COMMAND, *arguments],
+        [*program, *arguments],
         cwd=project.path,
         env=plain | {"TERM": "xterm", "COLUMNS": "80"} | env,
-        stdout=theirs,
-        stderr=theirs,
+        stdout=terminal,
+        stderr=terminal,
     ):
-        os.close(theirs)
+        os.close(terminal)
         output = b""
         with suppress(OSError):
-            while data := os.read(ours, 4096):
+            while data := os.read(reader, 4096):
                 output += data
-    os.close(ours)
+    os.close(reader)
     return output.decode()
 
 
@@ -77,6 +80,54 @@ def test_colour_only_in_a_terminal_and_never_with_no_color(project):
 def test_a_note_clears_the_live_line_before_it_prints(project):
     fake_engine.install(project)
     assert "\x1b[2Kfake: ready in" in in_a_terminal(project, "serve", "fake")
+
+
+SHOW_PROGRESS = """
+import time
+from orchestrator.cli.output import show_progress
+
+with show_progress() as progress:
+    progress.working("fetching [red]weights", 1, 4)
+    time.sleep(1.5)
+    progress.working("waiting for it")
+    time.sleep(1)
+"""
+
+
+def test_progress_is_a_bar_in_a_terminal_and_plain_lines_in_a_log(project):
+    program = [sys.executable, "-c", SHOW_PROGRESS]
+    drawn = in_a_terminal(project, program=program, NO_COLOR="1", PYTHONPATH=str(ROOT))
+    assert re.search(r"0:00:01 ━━━ +fetching \[red\]weights", drawn)  # a quarter of twelve cells
+    assert re.search(r"0:00:00 \S.* waiting for it", drawn)  # the clock starts again
+    logged = subprocess.run(program, capture_output=True, text=True, cwd=ROOT).stderr
+    assert re.fullmatch(r"  fetching \[red\]weights \[25%, \d\.\d s\]", logged.splitlines()[0])
+
+
+def test_add_refuses_any_kind_beside_a_command(project):
+    project.run("init")
+    refused = project.run("add", "x", "--kind", "chat", "--", "llama-server", "-hf", "o/r", code=2)
+    assert "Give only --engine before --." in refused.stderr
+
+
+def test_smoke_says_its_figures_in_plain_words(project):
+    fake_engine.install(project)
+    printed = project.run("smoke", "fake").stdout
+    assert "Not tested: " in printed
+    assert re.search(r"Longest prompt proven +Cache reuse +Answered.*\nfake +PASS +[\d,]+ +9\d% +22/22", printed)
+
+
+def test_the_help_gives_each_verb_one_line(project):
+    project.env["COLUMNS"] = "80"
+    sections = project.run("--help").stdout.partition("Try a new model:\n")[2]
+    assert re.findall(r"^  +(\S+)", sections, re.MULTILINE) == list(_VERBS)
+
+
+@pytest.mark.parametrize("line", ["--help", "gate --help", "list"])
+def test_a_quick_command_imports_no_slow_library(project, line):
+    project.env["PYTHONPROFILEIMPORTTIME"] = "1"
+    imported = set(re.findall(r"\| +(\w+)$", project.run_apart(*line.split()).stderr, re.MULTILINE))
+    assert "typer" in imported
+    assert imported & {"httpx", "numpy", "gguf", "yaml", "lxml", "jsonschema", "huggingface_hub", "tenacity"} == set()
 
 
 def test_the_shell_completes_verbs_and_model_names(project):

@@ -1,1 +1,5 @@
-"""The verbs. Each imports what is heavy only when it runs, so that --help and list stay quick."""
+"""One module for each verb, with its options, its call into `app` and its own view.
+
+A module's function of the same name is the verb. Its docstring is the verb's help, and it returns the exit code.
+Everything beneath `cli` that is slow to import is imported inside a function, so that `--help` stays quick.
+"""

@@ -1,0 +1,90 @@
+"""The verb `import`: turn the models in another tool's file into entries."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from orchestrator.cli.options import CommonOptions, option
+from orchestrator.cli.output import exit_code_for, print_json, say
+from orchestrator.cli.views import JsonObject
+
+if TYPE_CHECKING:
+    from orchestrator.app.entries import Imported
+
+
+def import_(
+    *,
+    file: Annotated[
+        Path,
+        typer.Argument(metavar="FILE", help="llama-swap's YAML, a llama.cpp preset, or a sparkrun or eugr recipe."),
+    ],
+    dry_run: Annotated[bool, option("--dry-run", "Show the entries, and write nothing.")] = False,
+    prefix: Annotated[str, option("--prefix", "Put this before every name.", "TEXT")] = "",
+    engine: Annotated[str | None, option("--engine", "Use this engine, not the file's own.", "NAME")] = None,
+    common: CommonOptions,
+) -> int:
+    """Register the models of a llama-swap file, a preset or a recipe.
+
+    Nothing in the file is run, and no entry is overwritten.
+    """
+    from orchestrator.app import entries
+
+    result = entries.import_file(common.open_project(), file, prefix=prefix, engine=engine, dry_run=dry_run)
+    if common.as_json:
+        print_json(_import_json(result))
+    else:
+        _show_import(result)
+    return exit_code_for(bool(result.imported or result.existing))
+
+
+def _show_import(result: "Imported") -> None:
+    if result.dry_run and result.toml:
+        say(result.toml)
+    action = "would add" if result.dry_run else "added"
+    for entry in result.entries:
+        names = entry.name
+        if entry.twin:
+            names += f" and {entry.twin}"
+        if entry.original != entry.name:
+            names += f" (was {entry.original})"
+        say((action, "green"), f" {names}")
+        for note in entry.notes:
+            say(f"  Note: {note}.")
+        if entry.left_out:
+            say(f"  Left out: {', '.join(entry.left_out)}.")
+
+    for skipped in result.skipped:
+        say(("skipped", "yellow"), f" {skipped.name}\n  {skipped.reason}")
+    if result.left_out:
+        say(f"Left out of the whole file: {', '.join(result.left_out)}.")
+    if result.existing:
+        say("No entry is overwritten; --prefix imports under other names.")
+    if result.dry_run or not result.imported:
+        say("Nothing was written.")
+    else:
+        say(f"Next: orchestrator smoke {result.imported[0]}")
+
+
+def _import_json(result: "Imported") -> JsonObject:
+    entries = []
+    for entry in result.entries:
+        entries.append(
+            {
+                "name": entry.name,
+                "original": entry.original,
+                "twin": entry.twin,
+                "notes": entry.notes,
+                "left_out": entry.left_out,
+            }
+        )
+    return {
+        "format": result.format,
+        "dry_run": result.dry_run,
+        "imported": result.imported,
+        "entries": entries,
+        "skipped": [{"name": skipped.name, "reason": skipped.reason} for skipped in result.skipped],
+        "existing": result.existing,
+        "left_out": result.left_out,
+        "toml": result.toml,
+    }

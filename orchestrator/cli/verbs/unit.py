@@ -1,0 +1,24 @@
+"""The verb `unit`: print a systemd unit for an entry."""
+
+import typer
+
+from orchestrator.cli.options import Assignments, CommonOptions, Name
+from orchestrator.cli.output import print_json, show_warning
+
+
+def unit(*, name: Name, assignments: Assignments = None, common: CommonOptions) -> int:
+    """Print a systemd unit that serves a model from boot.
+
+    \b
+      orchestrator unit qwen3-8b | sudo tee /etc/systemd/system/qwen3-8b.service
+    """
+    from orchestrator.app.servers import left_behind_warnings, unit_text
+
+    text = unit_text(common.open_project(), name, assignments or [])
+    for warning in left_behind_warnings():
+        show_warning(warning, stderr=True)
+    if common.as_json:
+        print_json({"unit": text})
+    else:
+        typer.echo(text, nl=False)
+    return 0
