@@ -1,6 +1,6 @@
-"""A command line as flags with values, so that a later flag can replace an earlier one however each is spelled.
+"""Command lines as named flags, and the rules about an entry's flags and weights that all engines share.
 
-A server's command line that someone else wrote, on its way to becoming a registry entry.
+Every spelling of a flag has one name here, so a later flag can replace an earlier one however each is spelled.
 """
 
 import json
@@ -23,113 +23,320 @@ from orchestrator.weights.files import Weights
 from orchestrator.weights.locate import Wanted, wanted_from
 
 HUB_TOKEN = "--hf-token"
+
+_FLAG_START = re.compile(r"--?[A-Za-z]")  # so that a negative number is a value
+_DOTTED_FLAG = re.compile(r"--[\w-]+(?:\.[\w-]+)+\+?")
 _THINKING_KEYS = ("enable_thinking", "thinking")
+_METHODS_WITH_A_DRAFT = ("draft", "dspark", "eagle3")
+_DRAFT_HINT = "speculative.draft is a file, OWNER/REPO or OWNER/REPO:QUANT."
 
 
 class Flag(Struct, frozen=True):
+    """A Flag is one option of a command line, with the words that follow it."""
+
     name: str  # the same for every spelling
-    words: tuple[str, ...]
+    words: tuple[str, ...]  # as they were written, the flag's own spelling first
 
     @property
     def value(self) -> str:
-        spelling, *values = self.words
-        return values[0] if values else spelling.partition("=")[2]
+        """Return the next word, or else the text after an equals sign. A switch has the value ""."""
+        if len(self.words) > 1:
+            return self.words[1]
+        return self.words[0].partition("=")[2]
 
 
 class Flags:
+    """This holds a command line as a list of flags. A method that changes the flags returns a new object.
+
+    `canonical` gives the one name for any spelling of a flag. `where` tells, in errors, whose flags these are.
+    """
+
     def __init__(self, words: Iterable[object], canonical: Callable[[str], str], where: str) -> None:
-        self._canonical, self._where = canonical, where
+        self._canonical = canonical
+        self._where = where
         self.items: list[Flag] = []
         for word in map(str, words):
-            if re.match(r"--?[A-Za-z]", word) or not self.items:
-                self.items.append(Flag(canonical(word.partition("=")[0]), (word,)))
+            if _FLAG_START.match(word) or not self.items:
+                spelling = word.partition("=")[0]
+                self.items.append(Flag(canonical(spelling), (word,)))
             else:
-                self.items[-1] = Flag(self.items[-1].name, (*self.items[-1].words, word))
-
-    def _like(self, words: Iterable[object]) -> "Flags":
-        return Flags(words, self._canonical, self._where)
+                last = self.items[-1]
+                self.items[-1] = Flag(last.name, (*last.words, word))
 
     @property
     def words(self) -> list[str]:
-        return [word for flag in self.items for word in flag.words]
+        words: list[str] = []
+        for flag in self.items:
+            words += flag.words
+        return words
 
     def __contains__(self, name: str) -> bool:
         return self.find(name) is not None
 
     def find(self, name: str) -> Flag | None:
-        return next((flag for flag in reversed(self.items) if flag.name == name), None)
+        """Return the last flag of this name, since the last is the one in force."""
+        for flag in reversed(self.items):
+            if flag.name == name:
+                return flag
+        return None
 
     def get(self, name: str) -> str | None:
+        """Return a flag's value, or None if the flag is not given."""
         flag = self.find(name)
-        return flag.value if flag else None
+        if flag is None:
+            return None
+        return flag.value
 
     def number(self, name: str, parse: Callable[[str], int] = int) -> int | None:
+        """Return a flag's value as a whole number, or None if the flag is not given."""
         value = self.get(name)
+        if value is None:
+            return None
         try:
-            return None if value is None else parse(value)
+            return parse(value)
         except ValueError:
             raise self.error(f"{name} needs a whole number, not {value!r}.") from None
 
     def json(self, name: str) -> dict[str, Any]:
-        try:
-            found = json.loads(self.get(name) or "{}")
-        except ValueError:
-            found = None
-        if not isinstance(found, dict):
-            raise self.error(f"{name} needs a JSON object, not {self.get(name)!r}.")
-        return found
+        """Return a flag's value as a JSON object, which is empty if the flag is not given."""
+        text = self.get(name)
+        with suppress(ValueError):
+            fields = json.loads(text or "{}")
+            if isinstance(fields, dict):
+                return fields
+        raise self.error(f"{name} needs a JSON object, not {text!r}.")
 
     def without(self, *names: str) -> "Flags":
-        return self._like(word for flag in self.items if flag.name not in names for word in flag.words)
+        words: list[str] = []
+        for flag in self.items:
+            if flag.name not in names:
+                words += flag.words
+        return self._from_words(words)
 
     def then(self, *words: object) -> "Flags":
-        """These flags followed by others, which replace any of the same name."""
-        later = self._like(words)
-        return self._like([*self.without(*(flag.name for flag in later.items)).words, *later.words])
+        """Return these flags followed by others, which replace any of the same name."""
+        later = self._from_words(words)
+        kept = self.without(*(flag.name for flag in later.items))
+        return self._from_words([*kept.words, *later.words])
 
     def after(self, *words: object) -> "Flags":
-        """These flags with others before them, which count only where these are silent or where flags add up."""
-        return self._like([*words, *self.words])
+        """Return these flags with others before them.
+
+        The earlier flags count only where none of these has the same name, or where the engine adds flags up.
+        """
+        return self._from_words([*words, *self.words])
 
     def with_values(self, value_of: Callable[[str, str], str]) -> "Flags":
-        """With the first value of each flag replaced by `value_of(name, value)`."""
+        """Return these flags with the first value of each replaced by `value_of(name, value)`."""
         words = []
         for flag in self.items:
             spelling, *values = flag.words
-            words += [spelling, *(value_of(flag.name, value) for value in values[:1]), *values[1:]]
-        return self._like(words)
+            if values:
+                values[0] = value_of(flag.name, values[0])
+            words += [spelling, *values]
+        return self._from_words(words)
 
     def with_json(self, name: str, value: dict[str, Any]) -> "Flags":
-        return self.then(name, json.dumps(value)) if value else self.without(name)
+        """Return these flags with one of them set to a JSON object. An empty object removes that flag."""
+        if not value:
+            return self.without(name)
+        return self.then(name, json.dumps(value))
 
     def folded(self) -> "Flags":
-        """With each dotted flag, such as --config.key=1, laid over the JSON of the flag before its first dot."""
-        flags = self.without(*(flag.name for flag in self.items if _is_dotted(flag)))
-        for flag in filter(_is_dotted, self.items):
-            name, *keys = flag.name.removesuffix("+").split(".")
-            whole = inner = flags.json(name)
-            for key in keys[:-1]:
-                inner = inner.setdefault(key, {})
-                if not isinstance(inner, dict):
-                    raise self.error(f"{flag.name} is inside {key}, which is no JSON object.")
-            if flag.name.endswith("+"):
-                inner[keys[-1]] = [*inner.get(keys[-1], ()), *flag.value.split(",")]
-            else:
-                inner[keys[-1]] = _json_or_text(flag.value)
-            flags = flags.with_json(name, whole)
+        """Return these flags with each dotted flag, such as --config.key=1, merged into the JSON of --config."""
+        dotted_flags = [flag for flag in self.items if _DOTTED_FLAG.fullmatch(flag.name)]
+        flags = self.without(*(flag.name for flag in dotted_flags))
+        for flag in dotted_flags:
+            flags = flags._with_field(flag)
         return flags
 
     def tuning(self, *apart_from: str) -> dict[str, str]:
-        """The flags that shape a run, by name, with no secret and no path of this machine."""
-        kept = self.without("--host", "--port", *apart_from).items
-        return {flag.name: " ".join(map(_without_folder, words_without_secrets(flag.words))) for flag in kept}
+        """Return the flags that shape a run, by name, with no secret and no path of this machine."""
+        tuning = {}
+        for flag in self.without("--host", "--port", *apart_from).items:
+            public_words = words_without_secrets(flag.words)
+            tuning[flag.name] = " ".join(map(_without_folder, public_words))
+        return tuning
 
     def error(self, message: str, hint: str = "Correct it in extra_args.") -> BadInput:
+        """Return an error about these flags that says whose they are."""
         return BadInput(Cause.BAD_ARGUMENT, f"{self._where}: {message}", hint)
 
+    def _from_words(self, words: Iterable[object]) -> "Flags":
+        return Flags(words, self._canonical, self._where)
 
-def _is_dotted(flag: Flag) -> bool:
-    return re.fullmatch(r"--[\w-]+(?:\.[\w-]+)+\+?", flag.name) is not None
+    def _with_field(self, dotted: Flag) -> "Flags":
+        """Return these flags with the JSON field that a dotted flag sets. A final + adds to a list."""
+        name, *outer_keys, field = dotted.name.removesuffix("+").split(".")
+        whole = self.json(name)
+        inner = whole
+        for key in outer_keys:
+            inner = inner.setdefault(key, {})
+            if not isinstance(inner, dict):
+                raise self.error(f"{dotted.name} is inside {key}, which is no JSON object.")
+        if dotted.name.endswith("+"):
+            inner[field] = [*inner.get(field, ()), *dotted.value.split(",")]
+        else:
+            inner[field] = _json_or_text(dotted.value)
+        return self.with_json(name, whole)
+
+
+class CommandLine:
+    """A CommandLine is a server's command that someone else wrote, on its way to becoming an entry.
+
+    An engine moves flags into `keys`, and the flags that are left become the entry's `extra_args`. `place_of` gives
+    a path as this machine knows it, or None for a path that only a container has.
+    """
+
+    def __init__(self, name: str, flags: Flags, env: dict[str, str], place_of: Callable[[str], str | None]) -> None:
+        self.name = name
+        self.flags = flags
+        self.env = env
+        self.place_of = place_of
+        self.keys: dict[str, Any] = {}
+        self.notes: list[str] = []
+
+    def pop(self, flag: str) -> str | None:
+        """Remove a flag and return its value, or None if it is not given."""
+        value = self.flags.get(flag)
+        self.flags = self.flags.without(flag)
+        return value
+
+    def drop_if(self, flag: str, *words: str) -> bool:
+        """Remove a flag if its last word is one of these, and return True if it was removed."""
+        given = self.flags.find(flag)
+        if given is None or given.words[-1] not in words:
+            return False
+        self.pop(flag)
+        return True
+
+    def take(self, key: str, flag: str, parse: Callable[[str], object] = str) -> None:
+        """Move a flag's value into a key. A value that the key cannot hold stays with its flag."""
+        given = self.flags.find(flag)
+        if given is None or len(given.words) > 2:
+            return
+        table, _, field = key.rpartition(".")
+        annotation, _ = fields_of(INNER_TABLES.get(table, EntrySettings))[field]
+        for strict in (True, False):  # the second try lets text become a number
+            with suppress(ValueError, OverflowError):
+                self.set(key, msgspec.convert(parse(given.value), annotation, strict=strict))
+                self.pop(flag)
+                return
+
+    def set(self, key: str, value: object) -> None:
+        """Set a key of the entry. A dotted key, such as sampling.temp, goes into its inner table."""
+        table, _, field = key.rpartition(".")
+        if table:
+            self.keys.setdefault(table, {})[field] = value
+        else:
+            self.keys[field] = value
+
+    def path(self, text: str) -> str:
+        """Return where some weights are on this machine. Raise if only a container has them, since we size them."""
+        place = self.place_of(text)
+        if place is None:
+            raise unusable(f"{text} is inside the container, and on no folder that the command mounts")
+        return place
+
+
+def unusable(reason: str, hint: str | None = None) -> BadInput:
+    """Return the error for a model that cannot be imported or exported. `reason` is a clause with no full stop."""
+    return BadInput(Cause.NOT_IMPORTABLE, f"{reason[0].upper()}{reason[1:]}.", hint)
+
+
+def pairs(values: Mapping[str, object]) -> list[object]:
+    """Return each flag followed by its value, leaving out the flags whose value is None."""
+    words: list[object] = []
+    for flag, value in values.items():
+        if value is not None:
+            words += [flag, value]
+    return words
+
+
+def user_flags(entry: Entry, canonical: Callable[[str], str]) -> Flags:
+    """Return the entry's `extra_args` as flags. Raise if they give an API key."""
+    flags = Flags(entry.extra_args, canonical, entry.label)
+    if "--api-key" in flags or "--api-key-file" in flags:
+        message = "extra_args cannot give the key, which the gate needs too and no process list may show."
+        raise flags.error(message, 'Put the key in an environment variable and name it: api_key_env = "MY_KEY"')
+    return flags
+
+
+def hub_token_variable(entry: Entry, canonical: Callable[[str], str]) -> dict[str, str]:
+    """Return the entry's --hf-token as the variable that means the same, which no process list or log shows."""
+    token = user_flags(entry, canonical).get(HUB_TOKEN)
+    if not token:
+        return {}
+    return {"HF_TOKEN": token}
+
+
+def thinking_in(template_kwargs: dict[str, Any]) -> Switch | None:
+    """Return whether a chat template's arguments turn thinking on or off, or None if they do neither."""
+    for key in _THINKING_KEYS:
+        if key not in template_kwargs:
+            continue
+        if template_kwargs[key] is None:
+            return None
+        return "on" if template_kwargs[key] else "off"
+    return None
+
+
+def without_thinking(template_kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return a chat template's arguments without those that switch thinking."""
+    return {key: value for key, value in template_kwargs.items() if key not in _THINKING_KEYS}
+
+
+def require_nothink_is_off(entry: Entry, reasoning: Switch) -> None:
+    """Raise if an entry is named as a thinking-off twin and its reasoning is not off."""
+    if entry.name.endswith(NOTHINK) and reasoning != "off":
+        message = f"{entry.label} is named as a thinking-off twin, but its reasoning is {reasoning}."
+        hint = 'Set reasoning = "off", and take any thinking switch out of its extra_args.'
+        raise BadInput(Cause.NOTHINK_THINKS, message, hint)
+
+
+def require_speculation_method(entry: Entry, supported: list[str]) -> None:
+    """Raise if the entry speculates by a method that its engine lacks."""
+    method = entry.speculative.method
+    if method != "off" and method not in supported:
+        message = f'{entry.name} cannot start: engine "{entry.engine_spec.name}" has no {method} speculation.'
+        raise BadInput(Cause.UNSUPPORTED_SPECULATION, message, f"Use one of {', '.join(supported)}, or a newer pin.")
+
+
+def wanted_weights(entry: Entry) -> Wanted:
+    """Return the main weights that the entry asks for."""
+    return Wanted(entry.folder, entry.repo, entry.file, entry.quant, entry.revision)
+
+
+def wanted_draft(entry: Entry) -> Wanted | None:
+    """Return the draft model that the entry asks for, if any. Raise if it does not suit the method of speculation."""
+    method = entry.speculative.method
+    draft = entry.speculative.draft
+    if draft is None and method in _METHODS_WITH_A_DRAFT:
+        message = f"{entry.label}: speculation by {method} takes a draft model."
+        raise BadInput(Cause.BAD_SPECULATION, message, _DRAFT_HINT)
+    if not draft or method == "off":
+        return None
+    if method == "ngram":
+        message = f"{entry.label}: speculation by {method} takes no draft model."
+        raise BadInput(Cause.BAD_SPECULATION, message, _DRAFT_HINT)
+    return replace(wanted_from(draft, entry.folder), drafts_by=method)
+
+
+def paths_of(*parts: Weights) -> list[Path]:
+    """Return the paths that a container must see to load these weights.
+
+    A GGUF is given file by file, since its folder may be the user's home.
+    """
+    paths: set[Path] = set()
+    for weights in parts:
+        if weights.format == "gguf":
+            paths.update(weights.paths)
+            continue
+        paths.add(weights.folder)
+        for path in weights.paths:
+            if path.is_symlink():  # a hub cache's files are links into a folder beside them
+                paths.add(path.resolve().parent)
+    return sorted(paths)
 
 
 def _json_or_text(text: str) -> Any:
@@ -139,125 +346,5 @@ def _json_or_text(text: str) -> Any:
 
 
 def _without_folder(word: str) -> str:
-    return PurePath(word).name if PurePath(word).is_absolute() else word
-
-
-def pairs(values: Mapping[str, object]) -> list[object]:
-    """The words for those flags that have a value."""
-    return [word for flag, value in values.items() if value is not None for word in (flag, value)]
-
-
-def user_flags(model: Entry, canonical: Callable[[str], str]) -> Flags:
-    flags = Flags(model.extra_args, canonical, model.label)
-    if "--api-key" in flags or "--api-key-file" in flags:
-        hint = 'Put the key in an environment variable and name it: api_key_env = "MY_KEY"'
-        raise flags.error(
-            "extra_args cannot give the key, which the gate needs too and no process list may show.", hint
-        )
-    return flags
-
-
-def hub_token_variable(model: Entry, canonical: Callable[[str], str]) -> dict[str, str]:
-    """Return the entry's --hf-token as the variable that means the same, which no process list or log shows."""
-    token = user_flags(model, canonical).get(HUB_TOKEN)
-    return {"HF_TOKEN": token} if token else {}
-
-
-def thinking_in(template_kwargs: dict[str, Any]) -> Switch | None:
-    found = next((template_kwargs[key] for key in _THINKING_KEYS if key in template_kwargs), None)
-    if found is None:
-        return None
-    return "on" if found else "off"
-
-
-def without_thinking(template_kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in template_kwargs.items() if key not in _THINKING_KEYS}
-
-
-def require_nothink_is_off(model: Entry, reasoning: Switch) -> None:
-    if model.name.endswith(NOTHINK) and reasoning != "off":
-        message = f"{model.label} is named as a thinking-off twin, but its reasoning is {reasoning}."
-        hint = 'Set reasoning = "off", and take any thinking switch out of its extra_args.'
-        raise BadInput(Cause.NOTHINK_THINKS, message, hint)
-
-
-def require_speculation_method(model: Entry, supported: list[str]) -> None:
-    method = model.speculative.method
-    if method not in ("off", *supported):
-        message = f'{model.name} cannot start: engine "{model.engine_spec.name}" has no {method} speculation.'
-        raise BadInput(Cause.UNSUPPORTED_SPECULATION, message, f"Use one of {', '.join(supported)}, or a newer pin.")
-
-
-def wanted_weights(model: Entry) -> Wanted:
-    return Wanted(model.folder, model.repo, model.file, model.quant, model.revision)
-
-
-def wanted_draft(model: Entry) -> Wanted | None:
-    method, draft = model.speculative.method, model.speculative.draft
-    lacks_a_draft = draft is None and method in ("draft", "dspark", "eagle3")
-    if lacks_a_draft or (draft and method == "ngram"):
-        message = f"{model.label}: speculation by {method} takes {'no' if draft else 'a'} draft model."
-        raise BadInput(Cause.BAD_SPECULATION, message, "speculative.draft is a file, OWNER/REPO or OWNER/REPO:QUANT.")
-    if not draft or method == "off":
-        return None
-    return replace(wanted_from(draft, model.folder), drafts_by=method)
-
-
-def paths_of(*parts: Weights) -> list[Path]:
-    """What a container must see of these weights: no more of a folder than it must, since that may be a home."""
-    paths: set[Path] = set()
-    for part in parts:
-        if part.format == "gguf":
-            paths |= set(part.paths)
-        else:  # a hub cache's files are links into a folder beside them
-            targets = {path.resolve().parent for path in part.paths if path.is_symlink()}
-            paths |= {part.folder, *targets}
-    return sorted(paths)
-
-
-def unusable(reason: str, hint: str | None = None) -> BadInput:
-    return BadInput(Cause.NOT_IMPORTABLE, f"{reason[0].upper()}{reason[1:]}.", hint)
-
-
-class CommandLine:
-    """Flags move into `keys`. Those that are left at the end are the entry's `extra_args`."""
-
-    def __init__(self, name: str, flags: Flags, env: dict[str, str], place_of: Callable[[str], str | None]) -> None:
-        """`place_of` gives a path as this machine knows it, or None for one that only a container has."""
-        self.name, self.flags, self.env, self.place_of = name, flags, env, place_of
-        self.keys: dict[str, Any] = {}
-        self.notes: list[str] = []
-
-    def pop(self, flag: str) -> str | None:
-        value = self.flags.get(flag)
-        self.flags = self.flags.without(flag)
-        return value
-
-    def drop_if(self, flag: str, *words: str) -> bool:
-        """Drop a flag whose last word is one of these."""
-        found = self.flags.find(flag)
-        return found is not None and found.words[-1] in words and self.pop(flag) is not None
-
-    def take(self, key: str, flag: str, parse: Callable[[str], object] = str) -> None:
-        """A value that the key cannot hold stays with its flag."""
-        found = self.flags.find(flag)
-        if found is None or len(found.words) > 2:
-            return
-        table, _, inner = key.rpartition(".")
-        annotation, _ = fields_of(INNER_TABLES.get(table, EntrySettings))[inner]
-        for strict in (True, False):
-            with suppress(ValueError, OverflowError):
-                self.set(key, msgspec.convert(parse(found.value), annotation, strict=strict))
-                self.pop(flag)
-                return
-
-    def set(self, key: str, value: object) -> None:
-        table, _, inner = key.rpartition(".")
-        (self.keys.setdefault(table, {}) if table else self.keys)[inner] = value
-
-    def path(self, text: str) -> str:
-        """Of weights, which must be on this machine to be sized."""
-        place = self.place_of(text)
-        if place is None:
-            raise unusable(f"{text} is inside the container, and on no folder that the command mounts")
-        return place
+    path = PurePath(word)
+    return path.name if path.is_absolute() else word

@@ -89,6 +89,27 @@ def test_a_switch_in_a_variable(project, name, value, words):
     assert implied.variable_words(project.entry("m")) == words
 
 
+def with_help(project, text):
+    """Give the scripted engine a --help that lists these flags."""
+    server = project.path / "fake-bin/llama-server"
+    server.write_text(server.read_text().replace('echo "version', f'echo "{text}"; echo "version'))
+
+
+@pytest.mark.parametrize("keys", [{"extra_args": "--window 2048"}, {"env": {"LLAMA_ARG_TOKENS": "2048"}}])
+def test_a_spelling_or_a_variable_that_only_the_build_has_is_counted(project, keys):
+    fake_engine.install(project, ctx_size=None, **keys)
+    with_help(project, "-c, --window N   the context (env: LLAMA_ARG_TOKENS)")
+    assert project.json("fit", "fake")["kv_mib"] == 2
+
+
+@pytest.mark.parametrize("keys", [{"extra_args": "--helper large.gguf"}, {"env": {"LLAMA_ARG_SMALL": "large.gguf"}}])
+def test_weights_under_a_spelling_that_only_the_build_has_make_a_lower_bound(project, keys):
+    fake_engine.install(project, **keys)
+    dense_model(project.path, "large", layers=30, width=8192)
+    with_help(project, "-md, --helper FILE   the drafter (env: LLAMA_ARG_SMALL)")
+    assert "large.gguf" in project.json("fit", "fake", *SMALL_BOX, code=1)["unknowns"][0]
+
+
 def test_an_underscore_in_a_flag_reaches_the_dry_run(real):
     needs = [
         real.json("fit", "tiny", "--set", f"extra_args={flag} 2048")["compute_mib"]

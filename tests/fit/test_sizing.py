@@ -1,5 +1,6 @@
 import json
 import shutil
+import struct
 
 import pytest
 
@@ -8,7 +9,7 @@ from orchestrator.engines.logs import LogFacts
 from orchestrator.engines.sizing import Sizing
 from orchestrator.fit.verdict import audit
 from orchestrator.weights.files import Bundle, WeightFile, Weights
-from tests.support.models import dense_model, write_sparse
+from tests.support.models import dense_model, safetensors_model, write_sparse
 from tests.support.project import reference
 
 
@@ -126,6 +127,36 @@ def test_each_cache_layout_gives_what_llama_server_allocates(project, architectu
     assert sizing.state_mib == state_mib
 
 
+@pytest.mark.parametrize("key", ["block_count", "nextn_predict_layers", "attention.shared_kv_layers"])
+@pytest.mark.parametrize(("type_id", "packed"), [(4, ("I", 2**31)), (5, ("i", -(2**31))), (6, ("f", 2.0**31))])
+def test_a_header_with_an_impossible_number_of_layers_is_refused(project, key, type_id, packed):
+    shape = {"block_count": 2, "embedding_length": 4096, "vocab_size": 1024, "attention.head_count": 32, key: 1}
+    path = write_sparse(project.path / "m.gguf", "llama", shape, {"output_norm.weight": (32,)})
+    data = bytearray(path.read_bytes())
+    struct.pack_into(f"<I{packed[0]}", data, data.index(key.encode()) + len(key), type_id, packed[1])
+    path.write_bytes(data)
+    project.model("m", file=path, speculative="mtp")
+    error = project.error("fit", "m", "--box", "gb10", code=2)
+    assert error["cause"] == "bad_gguf"
+    assert f"m.gguf claims {packed[1]} layers in {key}" in error["message"]
+
+
+def test_a_config_json_with_an_impossible_number_of_layers_is_refused(project):
+    config = {"model_type": "llama", "num_hidden_layers": 2**31, "num_attention_heads": 8, "hidden_size": 512}
+    config |= {"max_position_embeddings": 4096, "intermediate_size": 512, "vocab_size": 64, "rms_norm_eps": 1e-5}
+    project.model("m", file=safetensors_model(project.path / "deep", config))
+    error = project.error("fit", "m", "--box", "gb10", code=2)
+    assert error["cause"] == "not_convertible"
+    assert "2147483648 layers" in error["message"]
+
+
+def test_a_list_where_a_number_belongs_is_not_repeated_by_a_huge_count(project):
+    metadata = DELTA_NET | {"block_count": 4, "ssm.state_size": [128] * 1024, "ssm.group_count": 2**31}
+    sizing = formula_for(project, "qwen35", metadata, ctx_size=4096)
+    assert sizing.state_mib is None
+    assert sizing.unknowns == ("the caches of the architecture qwen35",)
+
+
 def test_an_unknown_architecture_is_a_lower_bound_by_formula_and_a_refusal_by_engine(real):
     real.model("m", engine="cpu", file=dense_model(real.path, architecture="novel")[0])
     fit = real.json("fit", "m", "--box", "gb10", code=1)
@@ -195,5 +226,5 @@ def test_a_card_that_holds_more_than_predicted_is_flagged_though_the_sum_is_righ
 
 def test_a_dry_run_that_prints_crlf_still_gives_each_device():
     facts = LogFacts(engine="", kv_parts_mib=[90], by_device={"compute": {"Vulkan0": 19, "Vulkan_Host": 5}})
-    places = dry_run._places(facts, "Vulkan0 37 90 19 \r\nHost 95 0 5 \r\n", Sizing(method="formula"))
+    places = dry_run._reported_places(facts, "Vulkan0 37 90 19 \r\nHost 95 0 5 \r\n", Sizing(method="formula"))
     assert places["Vulkan0"] == {"weights": 37.5, "kv": 90, "compute": 19}

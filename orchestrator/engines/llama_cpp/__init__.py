@@ -1,1 +1,1 @@
-"""llama.cpp's llama-server."""
+"""The engine llama.cpp, whose server is llama-server."""

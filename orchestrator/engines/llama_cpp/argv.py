@@ -1,4 +1,4 @@
-"""A registry entry, spelled as one build of llama-server wants it."""
+"""Spell an entry as the command line that one build of llama-server wants, and read the settings back from flags."""
 
 from orchestrator.engines.base import Knobs, budget_in_force
 from orchestrator.engines.flags import (
@@ -11,13 +11,21 @@ from orchestrator.engines.flags import (
     user_flags,
     without_thinking,
 )
-from orchestrator.engines.llama_cpp.flag_table import Build
+from orchestrator.engines.llama_cpp.flag_table import FALSE_WORDS, TRUE_WORDS, Build, is_on
+from orchestrator.engines.llama_cpp.flag_table import canonical as canonical
 from orchestrator.registry.schema import AUTO, NOTHINK, Entry, Switch
 from orchestrator.weights.files import Bundle
 
-ALL_LAYERS = 999
-KWARGS = "--chat-template-kwargs"
-ORIGINS, LOCAL_PAGES = "--cors-origins", "localhost"
+ORIGINS = "--cors-origins"
+LOCAL_PAGES = "localhost"
+LOG_LEVEL = "4"  # the lowest at which newer builds log their sizes
+DEFAULT_BATCH = 2048
+DEFAULT_UBATCH = 512
+_ALL_LAYERS = 999
+_TEMPLATE_KWARGS = "--chat-template-kwargs"
+_NGRAM_LOOKUP_TOKENS = 12
+
+# Each of our methods of speculation, and the engine's --spec-type for it.
 SPECULATION_TYPES = {
     "draft": "draft-simple",
     "mtp": "draft-mtp",
@@ -25,8 +33,7 @@ SPECULATION_TYPES = {
     "eagle3": "draft-eagle3",
     "ngram": "ngram-simple",
 }
-
-# Keys whose value goes to one flag as it is.
+# The registry keys whose value goes to one flag as it is.
 PLAIN_FLAGS = {
     "ctx_size": "-c",
     "n_parallel": "-np",
@@ -41,276 +48,79 @@ PLAIN_FLAGS = {
     "cache_ram_mib": "--cache-ram",
 }
 SAMPLING_FLAGS = {"temp": "--temp", "top_p": "--top-p", "top_k": "--top-k", "min_p": "--min-p"}
-KEYS = {  # see `Engine.keys`
+# Every registry key that this engine handles, with a pattern for the flags that set the same thing. See `Engine.keys`.
+KEYS = {
     **PLAIN_FLAGS,
     **{f"sampling.{key}": flag for key, flag in SAMPLING_FLAGS.items()},
-    **dict.fromkeys(("repo", "file", "quant"), "-m"),
-    **{key: f"--{key}" for key in ("mmproj", "host", "port", "rpc")},
+    "repo": "-m",
+    "file": "-m",
+    "quant": "-m",
+    "mmproj": "--mmproj",
+    "host": "--host",
+    "port": "--port",
+    "rpc": "--rpc",
     "allowed_origins": ORIGINS,
     "mmap": "--load-mode",
-    "reasoning": "",  # see `Model.reasoning_beats_args`
+    "reasoning": "",  # `Entry.reasoning_beats_args` settles this one
     "reasoning_budget": "--reasoning-budget",
     "reasoning_format": "--reasoning-format",
-    "reasoning_effort": f"{KWARGS} reasoning_effort",
+    "reasoning_effort": f"{_TEMPLATE_KWARGS} reasoning_effort",
     "chat_template_file": "--chat-template(-file)?",
     "speculative.method": "--spec-.*|--draft.*|-md",
     "speculative.draft": "-md",
     "speculative.tokens": "--spec-draft-n-max|--draft(-max|-n)?|--spec-ngram.*-size-m",
 }
+# Advice for the registry keys that this engine lacks.
 INSTEAD_OF = {
     "nodes": "Use rpc.",
     "reasoning_parser": "Use reasoning_format.",
     "tool_parser": "llama.cpp chooses one by the chat template.",
 }
-FLAG_GROUPS = {"speculative": r"spec|draft|^-md$", "reasoning": r"reasoning(?:-budget)?$|template-kwargs"}
-FLAG_WORDS = {
-    "-c": "a context of {} tokens",
-    "-np": "parallel slots: {}",
-    "-ngl": "up to {} layers on the GPU",
-    "-ncmoe": "the experts of {} layers on the CPU",
-    "-cmoe": "all experts on the CPU",
-    "-fa": "flash attention {}",
-    "-b": "a batch of {} tokens",
-    "-ub": "a micro-batch of {} tokens",
-    "-ctk": "K cache in {}",
-    "-ctv": "V cache in {}",
-    "--threads": "CPU threads: {}",
-    "--cache-ram": "{} MiB of host prompt cache",
-    "--reasoning": "thinking {}",
-    "--reasoning-budget": "a thinking budget of {} tokens",
-    "--chat-template-file": "the chat template {}",
-    "--spec-type": "speculation by {}",
-    "-md": "the drafter {}",
-    "--spec-draft-n-max": "drafts of up to {} tokens",
-    "--temp": "temperature {}",
-    "--jinja": "",
-    "--fit": "",
-}
-
-_NGRAM_LOOKUP_TOKENS = 12
-_SPELLINGS = {
-    "-m": "--model",
-    "-md": "--model-draft --spec-draft-model",
-    "--mmproj": "-mm",
-    "--mmproj-auto": "--no-mmproj --no-mmproj-auto",
-    "--hf-repo": "-hf -hfr",
-    "--hf-file": "-hff",
-    "--hf-token": "-hft",
-    "--model-url": "-mu",
-    "--mmproj-url": "-mmu",
-    "--hf-repo-draft": "-hfd -hfrd --spec-draft-hf",
-    "--alias": "-a",
-    "-c": "--ctx-size",
-    "-np": "--parallel",
-    "-ngl": "--gpu-layers --n-gpu-layers",
-    "-fa": "--flash-attn",
-    "-b": "--batch-size",
-    "-ub": "--ubatch-size",
-    "-ctk": "--cache-type-k",
-    "-ctv": "--cache-type-v",
-    "-kvu": "--kv-unified -no-kvu --no-kv-unified",
-    "-nkvo": "--no-kv-offload -kvo --kv-offload",
-    "--no-mmproj-offload": "--mmproj-offload",
-    "-dev": "--device",
-    "-sm": "--split-mode",
-    "-ts": "--tensor-split",
-    "-mg": "--main-gpu",
-    "-ngld": "--spec-draft-ngl --gpu-layers-draft --n-gpu-layers-draft",
-    "-devd": "--spec-draft-device --device-draft",
-    "-ctkd": "--spec-draft-type-k --cache-type-k-draft --spec-draft-cache-type-k",
-    "-ctvd": "--spec-draft-type-v --cache-type-v-draft --spec-draft-cache-type-v",
-    "-otd": "--spec-draft-override-tensor --override-tensor-draft",
-    "-cmoed": "--spec-draft-cpu-moe --cpu-moe-draft",
-    "-ncmoed": "--spec-draft-n-cpu-moe --spec-draft-ncmoe --n-cpu-moe-draft",
-    "-ot": "--override-tensor",
-    "-cmoe": "--cpu-moe",
-    "-ncmoe": "--n-cpu-moe",
-    "--threads": "-t",
-    "--cache-ram": "-cram",
-    "--ctx-checkpoints": "-ctxcp --swa-checkpoints",
-    "--load-mode": "-lm --mmap --no-mmap",
-    "--fit": "-fit",
-    "--reasoning": "-rea",
-    "--temp": "--temperature",
-    "--jinja": "--no-jinja",
-    "--embeddings": "--embedding",
-    "--reranking": "--rerank",
-    "-lv": "--verbosity --log-verbosity -v --verbose --log-verbose",
-}
-_CANONICAL = {other: name for name, others in _SPELLINGS.items() for other in others.split()}
-_OPPOSITES = ("-no-kvu", "--no-kv-unified", "-kvo", "--kv-offload", "--mmproj-offload")
-_SWITCHES: dict[str, Switch] = {
-    **dict.fromkeys(("on", "true", "1", "enabled"), "on"),
-    **dict.fromkeys(("off", "false", "0", "disabled"), "off"),
-}
 
 
-def canonical(flag: str) -> str:
-    flag = flag.replace("_", "-")
-    return _CANONICAL.get(flag, flag)
-
-
-def switch(value: str | None) -> Switch:
-    return _SWITCHES.get(value or "", "auto")
-
-
-def is_on(flags: Flags, name: str) -> bool:
-    """Whether a switch is given, and not last in the spelling that turns it off."""
-    flag = flags.find(name)
-    return flag is not None and flag.words[0].replace("_", "-") not in _OPPOSITES
-
-
-def server_flags(model: Entry, bundle: Bundle | None, build: Build) -> Flags:
-    extra = _extra_flags(model)
-    words = [*_files(model, bundle), *_plain(model, build), *_speculation(model, bundle, build), "--jinja"]
-    words += {"embedding": ["--embeddings"], "rerank": ["--reranking"]}.get(model.kind, [])
-    words += pairs({flag: getattr(model.sampling, key) for key, flag in SAMPLING_FLAGS.items()})
-    thinking, kwargs = _thinking(model, extra, build)
-    words += thinking
-    if build.takes("--fit"):  # left on, it shrinks the context or the offload in silence, behind the fit's back
-        words += ["--fit", "off"]
-    if build.takes("--no-log-timestamps"):  # it came with the change that hid the sizes below level 4
-        words += ["-lv", 4]
-    if build.takes(ORIGINS) and (model.allowed_origins or "LLAMA_ARG_CORS_ORIGINS" not in model.env):
-        words += [ORIGINS, ",".join(model.allowed_origins) or LOCAL_PAGES]  # left alone, it lets every page in
-    final = Flags(words, canonical, model.label).then(*extra.words)
-    if kwargs:
-        final = final.with_json(KWARGS, kwargs | extra.json(KWARGS))
-    require_nothink_is_off(model, reasoning_of(final))
-    return final
-
-
-def _extra_flags(model: Entry) -> Flags:
-    extra = user_flags(model, canonical).without(HUB_TOKEN)
-    if not model.reasoning_beats_args:
-        return extra
-    if model.reasoning == "off" or extra.get("--reasoning-budget") == "0":
-        extra = extra.without("--reasoning-budget")
-    return extra.without("--reasoning").with_json(KWARGS, without_thinking(extra.json(KWARGS)))
-
-
-def _files(model: Entry, bundle: Bundle | None) -> list[object]:
-    placeholder = f"<{':'.join(filter(None, [model.repo, model.file or model.quant]))}>"
-    named_projector = None if model.mmproj == AUTO else model.mmproj
-    values = {
-        "-m": bundle.main.path if bundle and bundle.main.format == "gguf" else placeholder,
-        "--mmproj": bundle.projector.path if bundle and bundle.projector else named_projector,
-        "--alias": model.name,
-        "--host": model.host,
-        "--port": model.port,
-        "--rpc": ",".join(model.rpc) or None,
-    }
-    return pairs(values)
-
-
-def _plain(model: Entry, build: Build) -> list[object]:
-    values = {flag: getattr(model, key) for key, flag in PLAIN_FLAGS.items()}
-    values["-np"] = model.slots
-    if values["-ngl"] in ("all", -1):
-        values["-ngl"] = ALL_LAYERS
-    for flag in ("-ctk", "-ctv"):
-        values[flag] = values[flag] and values[flag].lower()
-    if not build.takes("--cache-ram"):  # such a build has no host prompt cache, and so is under any cap
-        del values["--cache-ram"]
-    words = pairs(values)
-    if model.mmap is not None and build.takes("--load-mode"):
-        words += ["--load-mode", "mmap" if model.mmap else "none"]
-    elif model.mmap is False:
-        words.append("--no-mmap")
-    return words
-
-
-def _thinking(model: Entry, extra: Flags, build: Build) -> tuple[list[object], dict[str, object]]:
-    """The flags, and the chat template's arguments, that set how the model thinks."""
-    reasoning = model.reasoning
-    if reasoning is None and model.name.endswith(NOTHINK) and reasoning_of(extra) == "auto":
-        reasoning = "off"
-    flags: dict[str, object] = {
-        "--chat-template-file": model.chat_template_file,
-        "--reasoning": reasoning,
-        "--reasoning-budget": None if reasoning == "off" else model.reasoning_budget,
-        "--reasoning-format": model.reasoning_format,
-    }
-    kwargs: dict[str, object] = {}
-    if model.reasoning_effort:
-        kwargs["reasoning_effort"] = model.reasoning_effort
-    if not build.takes("--reasoning"):  # an older build is told through the template and the budget
-        del flags["--reasoning"]
-        if reasoning in ("on", "off"):
-            kwargs["enable_thinking"] = reasoning == "on"
-        if reasoning == "off":
-            flags["--reasoning-budget"] = 0
-    return pairs(flags), kwargs
+def server_flags(entry: Entry, bundle: Bundle | None, build: Build) -> Flags:
+    """Return the server's command line: the flags of the entry's keys, then its `extra_args`, which replace them."""
+    extra = _extra_flags(entry)
+    reasoning = _reasoning_to_pass(entry, extra)
+    words = [
+        *_file_and_address_words(entry, bundle),
+        *_plain_words(entry, build),
+        *_speculation_words(entry, bundle, build),
+        "--jinja",
+        *_kind_words(entry),
+        *_sampling_words(entry),
+        *_thinking_words(entry, reasoning, build),
+        *_safeguard_words(entry, build),
+    ]
+    flags = Flags(words, canonical, entry.label).then(*extra.words)
+    if template_kwargs := _template_kwargs(entry, reasoning, build):
+        flags = flags.with_json(_TEMPLATE_KWARGS, template_kwargs | extra.json(_TEMPLATE_KWARGS))
+    require_nothink_is_off(entry, _reasoning_of(flags))
+    return flags
 
 
 def supported_methods(build: Build) -> list[str]:
-    types = build.speculation_types
-    return [method for method, name in SPECULATION_TYPES.items() if name in types or method == "draft"]
-
-
-def _speculation(model: Entry, bundle: Bundle | None, build: Build) -> list[object]:
-    method, tokens = model.speculative.method, model.speculative.tokens
-    if method == "off":
-        return []
-    if build.help_text is not None:
-        require_speculation_method(model, supported_methods(build))
-    values: dict[str, object] = {}
-    if build.help_text is None or SPECULATION_TYPES[method] in build.speculation_types:
-        values["--spec-type"] = SPECULATION_TYPES[method]
-    values["-md"] = bundle.draft.path if bundle and bundle.draft else model.speculative.draft
-    if method != "ngram":
-        return pairs(values | {build.spelling("--spec-draft-n-max", older="--draft-max"): tokens})
-    draft_length = build.spelling("--spec-ngram-simple-size-m", older="--spec-ngram-size-m")
-    values[draft_length] = tokens
-    # It drops, in silence, every draft that is shorter than the n-gram that it looked up.
-    if tokens and tokens < _NGRAM_LOOKUP_TOKENS:
-        values[draft_length.removesuffix("-m") + "-n"] = tokens
-    return pairs(values)
-
-
-def reasoning_of(flags: Flags) -> Switch:
-    # Seen on b9222: the template's own argument beats --reasoning.
-    declared = thinking_in(flags.json(KWARGS)) or switch(flags.get("--reasoning"))
-    return "off" if declared == "auto" and flags.get("--reasoning-budget") == "0" else declared
-
-
-def gpu_layers_of(flags: Flags) -> int | None:
-    """How many layers go to the GPU. None leaves it to the engine, which offloads all if it has a GPU."""
-    if flags.get("-ngl") in (None, "auto"):
-        return None
-    return ALL_LAYERS if flags.get("-ngl") in ("all", "-1") else flags.number("-ngl")
-
-
-def kv_types_of(flags: Flags) -> tuple[str, str]:
-    return flags.get("-ctk") or "f16", flags.get("-ctv") or "f16"
-
-
-def slots_of(flags: Flags) -> tuple[int | None, bool]:
-    """The number of slots if it is set, and whether they share one cache."""
-    slots = flags.number("-np")
-    if slots is None or slots < 1:
-        return None, True
-    return slots, is_on(flags, "-kvu")
-
-
-def speculation_of(flags: Flags) -> str:
-    spec_type = flags.get("--spec-type") or ""
-    for method in reversed(SPECULATION_TYPES):  # "draft" last, since the others' types start with it
-        if method in spec_type:
-            return method
-    return "draft" if "-md" in flags else "off"
+    """Return our methods of speculation that a build has. Every build has "draft"."""
+    methods = []
+    for method, spec_type in SPECULATION_TYPES.items():
+        if method == "draft" or spec_type in build.speculation_types:
+            methods.append(method)
+    return methods
 
 
 def knobs_of(flags: Flags) -> Knobs:
-    ctx_size = ctx_per_slot = flags.number("-c") or None
-    slots, shared = slots_of(flags)
-    if ctx_size and slots and not shared:
+    """Return the settings that a server with these flags runs with."""
+    ctx_size = flags.number("-c") or None
+    slots, is_shared = slots_of(flags)
+    ctx_per_slot = ctx_size
+    if ctx_size and slots and not is_shared:
         ctx_per_slot = ctx_size // slots
-    reasoning = reasoning_of(flags)
+    reasoning = _reasoning_of(flags)
+    aliases = flags.get("--alias") or ""
     return Knobs(
         host=flags.get("--host") or "",
         port=flags.number("--port") or 0,
-        model_id=(flags.get("--alias") or "").partition(",")[0],
+        model_id=aliases.partition(",")[0],
         reasoning=reasoning,
         reasoning_budget=budget_in_force(reasoning, flags.number("--reasoning-budget")),
         ctx_size=ctx_size,
@@ -321,3 +131,196 @@ def knobs_of(flags: Flags) -> Knobs:
         template_file=flags.get("--chat-template-file"),
         speculative=speculation_of(flags),
     )
+
+
+def switch_of(value: str | None) -> Switch:
+    """Return what the value of a flag such as -fa means: on, off or auto."""
+    if value in TRUE_WORDS:
+        return "on"
+    if value in FALSE_WORDS:
+        return "off"
+    return "auto"
+
+
+def may_use_flash_attention(flags: Flags) -> bool:
+    return switch_of(flags.get("-fa")) != "off"
+
+
+def gpu_layers_of(flags: Flags) -> int | None:
+    """Return how many layers go to the GPU. None leaves it to the engine, which offloads all if it has a GPU."""
+    value = flags.get("-ngl")
+    if value in (None, "auto"):
+        return None
+    if value in ("all", "-1"):
+        return _ALL_LAYERS
+    return flags.number("-ngl")
+
+
+def kv_types_of(flags: Flags) -> tuple[str, str]:
+    """Return the types of the K cache and of the V cache."""
+    return flags.get("-ctk") or "f16", flags.get("-ctv") or "f16"
+
+
+def slots_of(flags: Flags) -> tuple[int | None, bool]:
+    """Return the number of slots if it is set, and whether the slots share one cache."""
+    slots = flags.number("-np")
+    if slots is None or slots < 1:
+        return None, True
+    return slots, is_on(flags, "-kvu")
+
+
+def speculation_of(flags: Flags) -> str:
+    """Return the method of speculation that these flags choose, or "off"."""
+    spec_type = flags.get("--spec-type") or ""
+    for method in reversed(SPECULATION_TYPES):  # "draft" comes last, since other methods' types start with it
+        if method in spec_type:
+            return method
+    if "-md" in flags:
+        return "draft"
+    return "off"
+
+
+def _reasoning_of(flags: Flags) -> Switch:
+    # As seen on b9222, the template's own argument beats --reasoning.
+    declared = thinking_in(flags.json(_TEMPLATE_KWARGS)) or switch_of(flags.get("--reasoning"))
+    if declared == "auto" and flags.get("--reasoning-budget") == "0":
+        return "off"
+    return declared
+
+
+def _extra_flags(entry: Entry) -> Flags:
+    """Return the entry's `extra_args`, without the hub token or any thinking switch that its `reasoning` overrules."""
+    extra = user_flags(entry, canonical).without(HUB_TOKEN)
+    if not entry.reasoning_beats_args:
+        return extra
+    if entry.reasoning == "off" or extra.get("--reasoning-budget") == "0":
+        extra = extra.without("--reasoning-budget")
+    other_kwargs = without_thinking(extra.json(_TEMPLATE_KWARGS))
+    return extra.without("--reasoning").with_json(_TEMPLATE_KWARGS, other_kwargs)
+
+
+def _file_and_address_words(entry: Entry, bundle: Bundle | None) -> list[object]:
+    weights: object = _weights_placeholder(entry)
+    if bundle and bundle.main.format == "gguf":
+        weights = bundle.main.path
+    projector: object = None
+    if bundle and bundle.projector:
+        projector = bundle.projector.path
+    elif entry.mmproj != AUTO:
+        projector = entry.mmproj
+    values = {
+        "-m": weights,
+        "--mmproj": projector,
+        "--alias": entry.name,
+        "--host": entry.host,
+        "--port": entry.port,
+        "--rpc": ",".join(entry.rpc) or None,
+    }
+    return pairs(values)
+
+
+def _weights_placeholder(entry: Entry) -> str:
+    """Return what stands for a GGUF whose path is not known yet, such as <OWNER/REPO:Q8_0>."""
+    parts = [part for part in (entry.repo, entry.file or entry.quant) if part]
+    return f"<{':'.join(parts)}>"
+
+
+def _plain_words(entry: Entry, build: Build) -> list[object]:
+    values = {flag: getattr(entry, key) for key, flag in PLAIN_FLAGS.items()}
+    values["-np"] = entry.slots
+    if values["-ngl"] in ("all", -1):
+        values["-ngl"] = _ALL_LAYERS
+    for flag in ("-ctk", "-ctv"):
+        if values[flag]:
+            values[flag] = values[flag].lower()
+    if not build.takes("--cache-ram"):  # such a build has no host prompt cache, and so is under any cap
+        del values["--cache-ram"]
+    words = pairs(values)
+    if entry.mmap is not None and build.takes("--load-mode"):
+        words += ["--load-mode", "mmap" if entry.mmap else "none"]
+    elif entry.mmap is False:
+        words.append("--no-mmap")
+    return words
+
+
+def _speculation_words(entry: Entry, bundle: Bundle | None, build: Build) -> list[object]:
+    method = entry.speculative.method
+    tokens = entry.speculative.tokens
+    if method == "off":
+        return []
+    if build.help_text is not None:
+        require_speculation_method(entry, supported_methods(build))
+    values: dict[str, object] = {}
+    if build.help_text is None or SPECULATION_TYPES[method] in build.speculation_types:
+        values["--spec-type"] = SPECULATION_TYPES[method]
+    values["-md"] = entry.speculative.draft
+    if bundle and bundle.draft:
+        values["-md"] = bundle.draft.path
+    if method != "ngram":
+        values[build.spelling("--spec-draft-n-max", older="--draft-max")] = tokens
+        return pairs(values)
+    draft_length_flag = build.spelling("--spec-ngram-simple-size-m", older="--spec-ngram-size-m")
+    values[draft_length_flag] = tokens
+    # The engine silently drops every draft that is shorter than the n-gram that it looked up.
+    if tokens and tokens < _NGRAM_LOOKUP_TOKENS:
+        lookup_length_flag = draft_length_flag.removesuffix("-m") + "-n"
+        values[lookup_length_flag] = tokens
+    return pairs(values)
+
+
+def _kind_words(entry: Entry) -> list[str]:
+    if entry.kind == "embedding":
+        return ["--embeddings"]
+    if entry.kind == "rerank":
+        return ["--reranking"]
+    return []
+
+
+def _sampling_words(entry: Entry) -> list[object]:
+    return pairs({flag: getattr(entry.sampling, key) for key, flag in SAMPLING_FLAGS.items()})
+
+
+def _reasoning_to_pass(entry: Entry, extra: Flags) -> Switch | None:
+    """Return the entry's `reasoning`. A thinking-off twin that sets it nowhere gets "off"."""
+    if entry.reasoning is None and entry.name.endswith(NOTHINK) and _reasoning_of(extra) == "auto":
+        return "off"
+    return entry.reasoning
+
+
+def _thinking_words(entry: Entry, reasoning: Switch | None, build: Build) -> list[object]:
+    values: dict[str, object] = {
+        "--chat-template-file": entry.chat_template_file,
+        "--reasoning": reasoning,
+        "--reasoning-budget": entry.reasoning_budget,
+        "--reasoning-format": entry.reasoning_format,
+    }
+    if reasoning == "off":
+        values["--reasoning-budget"] = None
+    if not build.takes("--reasoning"):  # an older build is told through the budget and the template's arguments
+        values["--reasoning"] = None
+        if reasoning == "off":
+            values["--reasoning-budget"] = 0
+    return pairs(values)
+
+
+def _template_kwargs(entry: Entry, reasoning: Switch | None, build: Build) -> dict[str, object]:
+    """Return the chat template's arguments that set how the model thinks."""
+    kwargs: dict[str, object] = {}
+    if entry.reasoning_effort:
+        kwargs["reasoning_effort"] = entry.reasoning_effort
+    if reasoning in ("on", "off") and not build.takes("--reasoning"):
+        kwargs["enable_thinking"] = reasoning == "on"
+    return kwargs
+
+
+def _safeguard_words(entry: Entry, build: Build) -> list[str]:
+    """Return the flags that replace those of the engine's defaults which would hide something or open the server."""
+    words = []
+    if build.takes("--fit"):  # left on, it silently shrinks the context or the offload that the fit judged
+        words += ["--fit", "off"]
+    if build.takes("--no-log-timestamps"):  # this flag came with the change that hid the sizes at lower levels
+        words += ["-lv", LOG_LEVEL]
+    variable_sets_origins = "LLAMA_ARG_CORS_ORIGINS" in entry.env and not entry.allowed_origins
+    if build.takes(ORIGINS) and not variable_sets_origins:  # left alone, the engine lets every web page in
+        words += [ORIGINS, ",".join(entry.allowed_origins) or LOCAL_PAGES]
+    return words

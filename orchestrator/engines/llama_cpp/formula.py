@@ -1,4 +1,4 @@
-"""What llama.cpp allocates, by arithmetic: for an engine that is not installed, or for another box."""
+"""Work out by arithmetic what llama.cpp allocates, for an engine that is not installed or for another box."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -8,159 +8,306 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from orchestrator.engines.flags import Flags
-from orchestrator.engines.llama_cpp.argv import kv_types_of, slots_of, switch
+from orchestrator.engines.llama_cpp.argv import (
+    DEFAULT_BATCH,
+    DEFAULT_UBATCH,
+    kv_types_of,
+    may_use_flash_attention,
+    slots_of,
+)
 from orchestrator.engines.llama_cpp.devices import Placement
 from orchestrator.engines.sizing import Places, Sizing, span_of, summed
 from orchestrator.host.memory import HOST, Pool
 from orchestrator.units import MIB, round_up
 from orchestrator.weights.gguf_header import Header, Tensor
 
-DEFAULT_SLOTS = 4
+_DEFAULT_SLOTS = 4
 _DEFAULT_CHECKPOINTS = 32
 _CELL_PADDING = 256
-_F32 = 4
-_BYTES_PER_VALUE = {"f32": 4, "f16": 2, "bf16": 2} | {
-    name: block_bytes / 32
-    for name, block_bytes in {"q8_0": 34, "q5_1": 24, "q5_0": 22, "q4_1": 20, "q4_0": 18, "iq4_nl": 18}.items()
+_PIPELINE_COPIES = 4  # of the inputs, when the layers are divided between cards
+_F32_BYTES = 4
+_F16_BYTES = 2
+_BYTES_PER_VALUE = {
+    "f32": _F32_BYTES,
+    "f16": _F16_BYTES,
+    "bf16": 2,
+    # A quantised type stores a block of 32 values in so many bytes.
+    "q8_0": 34 / 32,
+    "q5_1": 24 / 32,
+    "q5_0": 22 / 32,
+    "q4_1": 20 / 32,
+    "q4_0": 18 / 32,
+    "iq4_nl": 18 / 32,
 }
 
-# Only architectures whose cache layout is known: a guess at another's can be several times off.
-_DENSE = {"llama", "mistral3", "qwen2", "qwen2moe", "qwen2vl", "qwen3", "qwen3moe", "qwen3vl", "qwen3vlmoe", "phi3"}
-_DENSE |= {"gemma", "glm4", "glm4moe", "granite", "granitemoe", "minimax-m2", "seed_oss", "smollm3", "deepseek2"}
-_SLIDING_PERIOD = {"gpt-oss": 2, "gemma2": 2, "cohere2": 4, "gemma3": 6, "gemma4": 6}
+# These are the architectures whose cache layout is known. A guess at another's can be several times off.
+_DENSE = {
+    *("llama", "mistral3", "phi3", "gemma", "smollm3", "seed_oss", "minimax-m2", "deepseek2"),
+    *("qwen2", "qwen2moe", "qwen2vl", "qwen3", "qwen3moe", "qwen3vl", "qwen3vlmoe"),
+    *("glm4", "glm4moe", "granite", "granitemoe"),
+}
+_SLIDING_PERIOD = {"gpt-oss": 2, "gemma2": 2, "cohere2": 4, "gemma3": 6, "gemma4": 6}  # one layer in so many is full
 _DELTA_NET = {"qwen3next", "qwen35", "qwen35moe"}
 _NEMOTRON = {"nemotron_h", "nemotron_h_moe"}
 _MAMBA = {"mamba", "mamba2", "jamba", "granitehybrid"}
 _ENCODERS = {"bert", "nomic-bert", "modern-bert"}
-_KNOWN = {*_DENSE, *_SLIDING_PERIOD, *_DELTA_NET, *_NEMOTRON, *_MAMBA, *_ENCODERS, "deepseek4"}
-_CSA_RATIO, _HCA_RATIO = 4, 128
-_PIPELINE_COPIES = 4  # of the inputs, when the layers are divided between cards
+_DEEPSEEK4 = "deepseek4"
+_KNOWN_ARCHITECTURES = {*_DENSE, *_SLIDING_PERIOD, *_DELTA_NET, *_NEMOTRON, *_MAMBA, *_ENCODERS, _DEEPSEEK4}
+
+# A compressed layer of DeepSeek V4 keeps one key for so many tokens.
+_CSA_RATIO = 4
+_HCA_RATIO = 128
 
 
 class Layout(Struct, frozen=True):
-    """How the server divides its context."""
+    """A Layout tells how the server divides its context between its slots."""
 
     ctx_size: int
     slots: int
-    shared: bool
+    is_shared: bool  # whether the slots share one cache
     ubatch: int
 
     @property
-    def cells(self) -> int:
-        """How many tokens each stream of the cache holds."""
-        return round_up(self.ctx_size // self.streams, _CELL_PADDING)
+    def streams(self) -> int:
+        """Return the number of separate caches."""
+        return 1 if self.is_shared else self.slots
 
     @property
-    def streams(self) -> int:
-        return 1 if self.shared else self.slots
+    def cells(self) -> int:
+        """Return how many tokens each stream holds."""
+        return round_up(self.ctx_size // self.streams, _CELL_PADDING)
 
 
-class _Caches(Struct):
-    """One layer's, in bytes."""
+class _CacheOptions(Struct, frozen=True):
+    """This holds what the flags say about the cache of every layer."""
 
-    kv: float = 0
-    state: float = 0
-    checkpoint: float = 0  # one slot's copy of all that cannot be rolled back
+    layout: Layout
+    key_bytes: float  # for one number of a key
+    value_bytes: float  # for one number of a value
+    swa_full: bool  # whether a sliding-window layer keeps the whole context
+
+
+class _LayerCache(Struct, frozen=True):
+    """This holds what one layer keeps for all the slots."""
+
+    kv_bytes: float = 0
+    state_bytes: float = 0
+    checkpoint_bytes: float = 0  # one slot's copy of all that cannot be rolled back
 
 
 def layout_of(flags: Flags, header: Header) -> Layout:
     ctx_size = flags.number("-c") or header.get("context_length") or _CELL_PADDING
-    slots, shared = slots_of(flags)
-    slots = slots or DEFAULT_SLOTS
-    ubatch = min(flags.number("-ub") or 512, flags.number("-b") or 2048, ctx_size)
-    if shared and header.architecture == "deepseek4":  # it gives every slot a whole cache even so
-        return Layout(ctx_size * slots, slots, False, ubatch)
-    return Layout(round_up(ctx_size, _CELL_PADDING), slots, shared and slots > 1, ubatch)
+    slots, is_shared = slots_of(flags)
+    slots = slots or _DEFAULT_SLOTS
+    ubatch = min(flags.number("-ub") or DEFAULT_UBATCH, flags.number("-b") or DEFAULT_BATCH, ctx_size)
+    if is_shared and header.architecture == _DEEPSEEK4:  # it gives every slot a whole cache even so
+        return Layout(ctx_size * slots, slots, is_shared=False, ubatch=ubatch)
+    return Layout(round_up(ctx_size, _CELL_PADDING), slots, is_shared=is_shared and slots > 1, ubatch=ubatch)
 
 
 def size_by_formula(header: Header, flags: Flags, cards: Sequence[Pool] = ()) -> Sizing:
-    key_type, value_type = kv_types_of(flags)
-    types_in_use = [key_type] if _keys_only(header) else [key_type, value_type]
-    unknowns = tuple(f"the KV type {name}" for name in types_in_use if name not in _BYTES_PER_VALUE)
+    """Return the memory that one model needs with these flags. What cannot be worked out is among the `unknowns`."""
     layout = layout_of(flags, header)
     placement = Placement(flags, header.get("block_count") or 0, cards)
-    weights = _weights(header, placement)
-    caches, compute = None, {}
-    if header.architecture in _KNOWN:
-        key_bytes, value_bytes = _BYTES_PER_VALUE.get(key_type, 0), _BYTES_PER_VALUE.get(value_type, 0)
-        cache_sizes = _deepseek4_caches if header.architecture == "deepseek4" else _caches
-        with suppress(TypeError, IndexError, ZeroDivisionError):  # the header lacks a key that it should have
-            compute = _compute(header, flags, layout, placement)
-            caches = cache_sizes(header, layout, key_bytes, value_bytes, "--swa-full" in flags)
-    active = _active_bytes(header, placement)
+    weights = _weight_places(header, placement)
+    compute: Places = {}
+    caches = None
+    if header.architecture in _KNOWN_ARCHITECTURES:
+        # These errors mean that the header lacks a key that it should have, or has nonsense in it.
+        with suppress(TypeError, ValueError, IndexError, ArithmeticError):
+            compute = _compute_places(header, flags, layout, placement)
+            caches = _layer_caches(header, flags, layout)
+
+    active_bytes = _active_bytes(header, placement)
+    native_ctx = header.get("context_length")
+    may_reread = caches is None or any(cache.checkpoint_bytes for cache in caches)
     sizing = Sizing(
         method="formula",
-        unknowns=unknowns,
-        ctx_size=flags.number("-c") or header.get("context_length"),
-        native_ctx=header.get("context_length"),
+        unknowns=_unknown_kv_types(header, flags),
+        ctx_size=flags.number("-c") or native_ctx,
+        native_ctx=native_ctx,
         layers=header.get("block_count"),
-        has_experts=any("_exps" in tensor.name for tensor in header.tensors),
-        active_bytes=round(sum(active.values())),
-        active_host_bytes=round(active.get(HOST, 0)) if cards else 0,
-        reread_tokens=layout.ubatch if caches is None or any(layer.checkpoint for layer in caches) else None,
-        span_tokens=span_of(layout.ubatch, header.get("attention.sliding_window"), header.get("context_length")),
+        has_experts=any(map(_is_expert, header.tensors)),
+        active_bytes=round(sum(active_bytes.values())),
+        active_host_bytes=round(active_bytes.get(HOST, 0)) if cards else 0,
+        reread_tokens=layout.ubatch if may_reread else None,
+        span_tokens=span_of(layout.ubatch, header.get("attention.sliding_window"), native_ctx),
     )
     if caches is None:
-        unknowns += (f"the caches of the architecture {header.architecture}",)
+        unknowns = (*sizing.unknowns, f"the caches of the architecture {header.architecture}")
         return replace(sizing, unknowns=unknowns).placed(weights, compute)
-    checkpoints = flags.number("--ctx-checkpoints")
-    if checkpoints is None:
-        checkpoints = _DEFAULT_CHECKPOINTS
-    checkpoints_mib = sum(layer.checkpoint for layer in caches) * layout.slots * checkpoints / MIB
-    cached = [{placement.cache(i): {"kv": one.kv / MIB, "state": one.state / MIB}} for i, one in enumerate(caches)]
-    return replace(sizing, kv_mib=0, state_mib=0, checkpoints_mib=checkpoints_mib).placed(weights, compute, *cached)
-
-
-def _weights(header: Header, placement: Placement) -> Places:
-    by_pool: Counter[str] = Counter()
-    for tensor in header.tensors:
-        by_pool[placement.tensor(tensor.name)] += tensor.size_bytes
-    if tied := _tied_embedding(header):  # a second copy, when the input and the output are in different pools
-        output = placement.tensor(tied.name, as_output=True)
-        if output != placement.tensor(tied.name):
-            by_pool[output] += tied.size_bytes
-    return {name: {"weights": size_bytes / MIB} for name, size_bytes in by_pool.items()}
+    sizing = replace(sizing, kv_mib=0, state_mib=0, checkpoints_mib=_checkpoints_mib(caches, flags, layout))
+    return sizing.placed(weights, compute, _cache_places(caches, placement))
 
 
 def dense_kv_mib(header: Header, cells: int) -> float:
-    """An f16 cache with a key and a value for every head of every layer: the most that a small model could keep."""
+    """Return the most that a small model could cache: an f16 key and value for every head of every layer."""
     heads = _largest(header, "attention.head_count_kv") or _largest(header, "attention.head_count")
     if not heads:
         return 0
-    cell_bytes = heads * (_head_size(header, "key") + _head_size(header, "value")) * 2
-    return float(header.get("block_count", 1) * cell_bytes * cells / MIB)
+    cell_bytes = heads * (_head_size(header, "key") + _head_size(header, "value")) * _F16_BYTES
+    return _number(header, "block_count", 1) * cell_bytes * cells / MIB
 
 
-def _keys_only(header: Header) -> bool:
-    """Whether the cache has no values. Latent attention keeps one compressed vector for key and value."""
-    return header.architecture == "deepseek4" or header.get("attention.key_length_mla") is not None
+# The weights
 
 
-def _layers(header: Header) -> int:
-    return int(header.get("block_count") - header.get("nextn_predict_layers", 0))
+def _weight_places(header: Header, placement: Placement) -> Places:
+    bytes_by_pool: Counter[str] = Counter()
+    for tensor in header.tensors:
+        bytes_by_pool[placement.tensor(tensor.name)] += tensor.size_bytes
+    if tied := _tied_embedding(header):
+        output_pool = placement.tensor(tied.name, as_output=True)
+        if output_pool != placement.tensor(tied.name):  # then the output's pool holds a second copy
+            bytes_by_pool[output_pool] += tied.size_bytes
+    return {pool: {"weights": size_bytes / MIB} for pool, size_bytes in bytes_by_pool.items()}
 
 
-def _at(header: Header, key: str, layer: int, default: object = None) -> int:
-    value = header.get(key, default)
-    return int(value[layer] if isinstance(value, list) else value)
+def _active_bytes(header: Header, placement: Placement) -> dict[str, float]:
+    """Return how much is read from each pool for one token."""
+    share_of_experts = header.get("expert_used_count", 1) / (header.get("expert_count") or 1)
+    tied = _tied_embedding(header)
+    bytes_by_pool: dict[str, float] = defaultdict(float)
+    for tensor in header.tensors:
+        is_output = tensor is tied
+        if "token_embd" in tensor.name and not is_output:  # an embedding is only looked up
+            continue
+        pool = placement.tensor(tensor.name, as_output=is_output)
+        if _is_expert(tensor):
+            bytes_by_pool[pool] += tensor.size_bytes * share_of_experts
+        else:
+            bytes_by_pool[pool] += tensor.size_bytes
+    return bytes_by_pool
 
 
-def _largest(header: Header, key: str) -> int:
-    value = header.get(key, 0)
-    return int(max(value) if isinstance(value, list) else value)
+def _is_expert(tensor: Tensor) -> bool:
+    return "_exps" in tensor.name
 
 
-def _head_size(header: Header, part: str, sliding: bool = False) -> int:
-    size = header.get(f"attention.{part}_length")
-    size = size or header.get("embedding_length") // _largest(header, "attention.head_count")
-    return int(header.get(f"attention.{part}_length_swa", size) if sliding else size)
+def _tied_embedding(header: Header) -> Tensor | None:
+    """Return the embedding if the model uses it as its output too."""
+    if _tensor_named(header, "output.weight"):
+        return None
+    return _tensor_named(header, "token_embd.weight")
+
+
+# The caches
+
+
+def _unknown_kv_types(header: Header, flags: Flags) -> tuple[str, ...]:
+    key_type, value_type = kv_types_of(flags)
+    types_in_use = [key_type]
+    if not _caches_only_keys(header):
+        types_in_use.append(value_type)
+    return tuple(f"the KV type {name}" for name in types_in_use if name not in _BYTES_PER_VALUE)
+
+
+def _cache_places(caches: list[_LayerCache], placement: Placement) -> Places:
+    places = []
+    for layer, cache in enumerate(caches):
+        parts = {"kv": cache.kv_bytes / MIB, "state": cache.state_bytes / MIB}
+        places.append({placement.cache(layer): parts})
+    return summed(*places)
+
+
+def _checkpoints_mib(caches: list[_LayerCache], flags: Flags, layout: Layout) -> float:
+    per_slot = flags.number("--ctx-checkpoints")
+    if per_slot is None:
+        per_slot = _DEFAULT_CHECKPOINTS
+    checkpoint_bytes = sum(cache.checkpoint_bytes for cache in caches)
+    return checkpoint_bytes * layout.slots * per_slot / MIB
+
+
+def _layer_caches(header: Header, flags: Flags, layout: Layout) -> list[_LayerCache]:
+    """Return the cache of each layer that keeps one of its own."""
+    if header.architecture in _ENCODERS:
+        return []
+    key_type, value_type = kv_types_of(flags)
+    options = _CacheOptions(
+        layout=layout,
+        key_bytes=_BYTES_PER_VALUE.get(key_type, 0),
+        value_bytes=_BYTES_PER_VALUE.get(value_type, 0),
+        swa_full="--swa-full" in flags,
+    )
+    layers = _number(header, "block_count") - _number(header, "nextn_predict_layers", 0)
+    if header.architecture == _DEEPSEEK4:
+        ratios = header.get("attention.compress_ratios")[:layers]
+        return [_deepseek4_cache(header, ratio, options) for ratio in ratios]
+    layers -= _number(header, "attention.shared_kv_layers", 0)
+    return [_layer_cache(header, layer, options) for layer in range(layers)]
+
+
+def _layer_cache(header: Header, layer: int, options: _CacheOptions) -> _LayerCache:
+    kv_heads = _of_layer(header, "attention.head_count_kv", layer, header.get("attention.head_count", 0))
+    if _is_recurrent(header, layer, kv_heads):
+        return _recurrent_cache(header, options.layout)
+    if not kv_heads:
+        return _LayerCache()
+    is_sliding = _is_sliding(header, layer)
+    cell_bytes = kv_heads * _head_size(header, "key", is_sliding) * options.key_bytes
+    if not _caches_only_keys(header):
+        cell_bytes += kv_heads * _head_size(header, "value", is_sliding) * options.value_bytes
+    layout = options.layout
+    if not is_sliding or options.swa_full:
+        return _LayerCache(kv_bytes=cell_bytes * layout.cells * layout.streams)
+    return _LayerCache(
+        kv_bytes=cell_bytes * _window_cells(header, options) * layout.streams,
+        checkpoint_bytes=cell_bytes * _number(header, "attention.sliding_window"),
+    )
+
+
+def _recurrent_cache(header: Header, layout: Layout) -> _LayerCache:
+    inner_size = _number(header, "ssm.inner_size")
+    state_size = _number(header, "ssm.state_size")
+    channels = inner_size + 2 * _number(header, "ssm.group_count", 0) * state_size
+    convolution_values = (_number(header, "ssm.conv_kernel") - 1) * channels
+    slot_bytes = (convolution_values + state_size * inner_size) * _F32_BYTES
+    return _LayerCache(state_bytes=slot_bytes * layout.slots, checkpoint_bytes=slot_bytes)
+
+
+def _deepseek4_cache(header: Header, ratio: int, options: _CacheOptions) -> _LayerCache:
+    """Return the cache of a DeepSeek V4 layer with this ratio of compression.
+
+    Every layer has a raw window. A compressed layer adds a cache and a compressor's state, and a layer that
+    compresses by 4 also has an indexer with both.
+    """
+    layout = options.layout
+    head_size = _number(header, "attention.key_length")
+    window_bytes = _number(header, "attention.sliding_window") * head_size * options.key_bytes
+    kv_bytes = _window_cells(header, options) * head_size * options.key_bytes
+    state_bytes = 0
+    if ratio in (_CSA_RATIO, _HCA_RATIO):
+        width = head_size
+        overlap = 1
+        if ratio == _CSA_RATIO:
+            width += _number(header, "attention.indexer.key_length")
+            overlap = 2
+        compressed_cells = round_up(layout.cells, ratio * _CELL_PADDING) // ratio
+        kv_bytes += compressed_cells * width * options.key_bytes
+        state_bytes = (overlap * ratio) * (overlap * width) * 2 * _F32_BYTES  # values and their scores
+    return _LayerCache(kv_bytes * layout.slots, state_bytes * layout.slots, state_bytes + window_bytes)
+
+
+def _window_cells(header: Header, options: _CacheOptions) -> int:
+    """Return how many tokens each stream of a sliding-window layer holds."""
+    layout = options.layout
+    if options.swa_full:
+        return layout.cells
+    slots_per_stream = layout.slots // layout.streams
+    wanted = _number(header, "attention.sliding_window") * slots_per_stream + layout.ubatch
+    return round_up(min(layout.cells, wanted), _CELL_PADDING)
+
+
+def _caches_only_keys(header: Header) -> bool:
+    """Return True for latent attention, which keeps one compressed vector for both the key and the value."""
+    return header.architecture == _DEEPSEEK4 or header.get("attention.key_length_mla") is not None
 
 
 def _is_recurrent(header: Header, layer: int, kv_heads: int) -> bool:
     if header.architecture in _DELTA_NET:
-        return bool((layer + 1) % header.get("full_attention_interval", 4))
-    if header.architecture in _NEMOTRON:  # its layers with neither attention nor a feed-forward part
-        return kv_heads == 0 and _at(header, "feed_forward_length", layer) == 0
+        return (layer + 1) % _number(header, "full_attention_interval", 4) != 0
+    if header.architecture in _NEMOTRON:  # its recurrent layers have neither attention nor a feed-forward part
+        return kv_heads == 0 and _of_layer(header, "feed_forward_length", layer) == 0
     return header.architecture in _MAMBA and kv_heads == 0
 
 
@@ -168,106 +315,123 @@ def _is_sliding(header: Header, layer: int) -> bool:
     if header.architecture not in _SLIDING_PERIOD or not header.get("attention.sliding_window"):
         return False
     pattern = header.get("attention.sliding_window_pattern", _SLIDING_PERIOD[header.architecture])
-    return bool(pattern[layer] if isinstance(pattern, list) else (layer + 1) % pattern)
+    if isinstance(pattern, list):
+        return bool(pattern[layer])
+    return bool((layer + 1) % pattern)
 
 
-def _window_cells(header: Header, layout: Layout, full: bool) -> int:
-    slots_per_stream = layout.slots // layout.streams
-    wanted = header.get("attention.sliding_window") * slots_per_stream + layout.ubatch
-    return layout.cells if full else round_up(min(layout.cells, wanted), _CELL_PADDING)
+# The compute buffers
 
 
-def _caches(header: Header, layout: Layout, key_bytes: float, value_bytes: float, swa_full: bool) -> list[_Caches]:
-    if header.architecture in _ENCODERS:
-        return []
-    layers = [_Caches() for _ in range(_layers(header) - header.get("attention.shared_kv_layers", 0))]
-    for layer, caches in enumerate(layers):
-        kv_heads = _at(header, "attention.head_count_kv", layer, header.get("attention.head_count", 0))
-        if _is_recurrent(header, layer, kv_heads):
-            inner, state = header.get("ssm.inner_size"), header.get("ssm.state_size")
-            convolution = (header.get("ssm.conv_kernel") - 1) * (inner + 2 * header.get("ssm.group_count", 0) * state)
-            caches.checkpoint = (convolution + state * inner) * _F32
-            caches.state = caches.checkpoint * layout.slots
-        elif kv_heads:
-            sliding = _is_sliding(header, layer)
-            cell = kv_heads * _head_size(header, "key", sliding) * key_bytes
-            if not _keys_only(header):
-                cell += kv_heads * _head_size(header, "value", sliding) * value_bytes
-            cells = _window_cells(header, layout, swa_full) if sliding else layout.cells
-            caches.kv = cell * cells * layout.streams
-            if sliding and not swa_full:
-                caches.checkpoint = cell * header.get("attention.sliding_window")
-    return layers
+def _compute_places(header: Header, flags: Flags, layout: Layout, placement: Placement) -> Places:
+    """Return an estimate of the compute buffers that errs high.
 
-
-def _deepseek4_caches(header: Header, layout: Layout, key_bytes: float, _: float, swa_full: bool) -> list[_Caches]:
-    """Every layer has a raw window. Compressed layers add a cache and a compressor; 4x layers an indexer with both."""
-    head, indexer = header.get("attention.key_length"), header.get("attention.indexer.key_length")
-    window = header.get("attention.sliding_window") * head * key_bytes
-    layers = []
-    for ratio in header.get("attention.compress_ratios")[: _layers(header)]:
-        kv, state = _window_cells(header, layout, swa_full) * head * key_bytes, 0
-        if ratio in (_CSA_RATIO, _HCA_RATIO):
-            width, overlap = (head + indexer, 2) if ratio == _CSA_RATIO else (head, 1)
-            kv += round_up(layout.cells, ratio * _CELL_PADDING) // ratio * width * key_bytes
-            state = (overlap * ratio) * (overlap * width) * 2 * _F32  # values and their scores
-        layers.append(_Caches(kv * layout.slots, state * layout.slots, state + window))
-    return layers
-
-
-def _compute(header: Header, flags: Flags, layout: Layout, placement: Placement) -> Places:
-    """An estimate that errs high: the larger of the logits and one layer's activations, plus what lives throughout."""
-    embedding = _tensor(header, "token_embd.weight")
-    vocabulary = embedding.shape[-1] if embedding else header.get("vocab_size")
-    width, heads = header.get("embedding_length"), _largest(header, "attention.head_count")
-    experts = header.get("expert_used_count", 0) * (header.get("expert_feed_forward_length", 0) + width)
-    layer = 4 * max(_largest(header, "feed_forward_length"), experts, 2 * header.get("ssm.inner_size", 0))
-    if heads:
-        layer += 4 * heads * _head_size(header, "key")
-    if switch(flags.get("-fa")) == "off":
-        layer += heads * layout.cells
-    mask = 1.5 * layout.cells  # once as f32 and once as f16
-    if header.architecture == "deepseek4":  # a quarter as wide, but the indexer keeps scores beside it
-        mask, width = 4.5 * layout.cells / _CSA_RATIO, width * header.get("hyper_connection.count", 4)
-    mib_per_value = layout.ubatch * _F32 / MIB
-    inputs_mib = (mask + 8 * width) * mib_per_value
-    working_mib = max(vocabulary, layer) * mib_per_value
+    Each holds the inputs, which live throughout, and the larger of the logits and one layer's activations.
+    """
+    mib_per_value = layout.ubatch * _F32_BYTES / MIB
+    inputs_mib = _input_values(header, layout) * mib_per_value
+    working_mib = max(_vocabulary_size(header), _activation_values(header, flags, layout)) * mib_per_value
     if not placement.cards:
-        tied = _tied_embedding(header)  # a GPU that shares the host's memory holds a second copy
-        return {HOST: {"compute": inputs_mib + working_mib + (tied.size_bytes / MIB if tied else 0)}}
+        compute_mib = inputs_mib + working_mib
+        if tied := _tied_embedding(header):  # a GPU that shares the host's memory holds a second copy
+            compute_mib += tied.size_bytes / MIB
+        return {HOST: {"compute": compute_mib}}
     if len(placement.cards) > 1:
         inputs_mib *= _PIPELINE_COPIES
-    each_pool = {name: {"compute": inputs_mib + working_mib} for name in (HOST, *placement.cards)}
-    return summed(each_pool, {placement.cards[0]: {"compute": _copied_mib(header, layout, placement)}})
+    in_each_pool = {pool: {"compute": inputs_mib + working_mib} for pool in (HOST, *placement.cards)}
+    on_first_card = {placement.cards[0]: {"compute": _host_layer_copy_mib(header, layout, placement)}}
+    return summed(in_each_pool, on_first_card)
 
 
-def _copied_mib(header: Header, layout: Layout, placement: Placement) -> float:
-    """The first card also computes long prompts for the host, on a copy of one layer's weights and cache."""
-    by_layer: Counter[str] = Counter()
+def _input_values(header: Header, layout: Layout) -> float:
+    """Return how many f32 values the attention mask and the embeddings take for one token."""
+    width = _number(header, "embedding_length")
+    mask = 1.5 * layout.cells  # once as f32 and once as f16
+    if header.architecture == _DEEPSEEK4:
+        mask = 4.5 * layout.cells / _CSA_RATIO  # a quarter as wide, but the indexer keeps scores beside it
+        width *= _number(header, "hyper_connection.count", 4)
+    return mask + 8 * width
+
+
+def _activation_values(header: Header, flags: Flags, layout: Layout) -> int:
+    """Return how many f32 values one layer needs for one token."""
+    expert_width = _number(header, "expert_feed_forward_length", 0) + _number(header, "embedding_length")
+    experts = _number(header, "expert_used_count", 0) * expert_width
+    recurrent = 2 * _number(header, "ssm.inner_size", 0)
+    values = 4 * max(_largest(header, "feed_forward_length"), experts, recurrent)
+    heads = _largest(header, "attention.head_count")
+    if heads:
+        values += 4 * heads * _head_size(header, "key")
+    if not may_use_flash_attention(flags):  # then each head scores the whole context at once
+        values += heads * layout.cells
+    return values
+
+
+def _host_layer_copy_mib(header: Header, layout: Layout, placement: Placement) -> float:
+    """Return the size of the largest layer that stays on the host, with its cache.
+
+    The first card computes long prompts for the host too, on a copy of one such layer at a time.
+    """
+    bytes_by_layer: Counter[str] = Counter()
     for tensor in header.tensors:
         is_read_whole = "token_embd" not in tensor.name or placement.output == HOST
         if is_read_whole and placement.tensor(tensor.name) == HOST:
-            by_layer[".".join(tensor.name.split(".")[:2])] += tensor.size_bytes
-    cache_mib = dense_kv_mib(header, layout.ctx_size) / header.get("block_count") if placement.cache(0) == HOST else 0
-    return float(max(by_layer.values(), default=0) / MIB + cache_mib)
+            layer = ".".join(tensor.name.split(".")[:2])
+            bytes_by_layer[layer] += tensor.size_bytes
+    copy_mib = max(bytes_by_layer.values(), default=0) / MIB
+    if placement.cache(0) == HOST:
+        copy_mib += dense_kv_mib(header, layout.ctx_size) / _number(header, "block_count")
+    return copy_mib
 
 
-def _tensor(header: Header, name: str) -> Tensor | None:
-    return next((tensor for tensor in header.tensors if tensor.name == name), None)
+# Reading the header
 
 
-def _tied_embedding(header: Header) -> Tensor | None:
-    """The embedding of a model that uses it as its output too."""
-    return None if _tensor(header, "output.weight") else _tensor(header, "token_embd.weight")
+def _number(header: Header, key: str, default: int | None = None) -> int:
+    """Return a whole number of the header, or raise TypeError.
+
+    Text or a list must never reach the arithmetic, where a large count would repeat it until the memory is gone.
+    """
+    value = header.get(key, default)
+    if not isinstance(value, int):
+        raise TypeError(f"{key} is not a whole number")
+    return value
 
 
-def _active_bytes(header: Header, placement: Placement) -> dict[str, float]:
-    """What is read from each pool for one token."""
-    used = header.get("expert_used_count", 1) / (header.get("expert_count") or 1)
-    tied = _tied_embedding(header)
-    active: dict[str, float] = defaultdict(float)
+def _of_layer(header: Header, key: str, layer: int, default: object = None) -> int:
+    """Return one layer's value of a key that holds either one number or a number for each layer."""
+    value = header.get(key, default)
+    if isinstance(value, list):
+        return int(value[layer])
+    return int(value)
+
+
+def _largest(header: Header, key: str) -> int:
+    """Return the largest value of a key that holds either one number or a number for each layer."""
+    value = header.get(key, 0)
+    if isinstance(value, list):
+        return int(max(value))
+    return int(value)
+
+
+def _head_size(header: Header, part: str, is_sliding: bool = False) -> int:
+    """Return how many numbers one attention head has in its "key" or its "value"."""
+    size = header.get(f"attention.{part}_length")
+    if not size:
+        size = _number(header, "embedding_length") // _largest(header, "attention.head_count")
+    if is_sliding:
+        size = header.get(f"attention.{part}_length_swa", size)
+    return int(size)
+
+
+def _vocabulary_size(header: Header) -> int:
+    if embedding := _tensor_named(header, "token_embd.weight"):
+        return embedding.shape[-1]
+    return _number(header, "vocab_size")
+
+
+def _tensor_named(header: Header, name: str) -> Tensor | None:
     for tensor in header.tensors:
-        if tensor is tied or "token_embd" not in tensor.name:  # an embedding is only looked up
-            share = used if "_exps" in tensor.name else 1
-            active[placement.tensor(tensor.name, as_output=tensor is tied)] += tensor.size_bytes * share
-    return active
+        if tensor.name == name:
+            return tensor
+    return None

@@ -1,6 +1,7 @@
-"""Flags that llama-server takes without their being on its command line: from variables, and from config.ini.
+"""Find what llama-server takes in beside the flags and the weights that we give it.
 
-Files that flags and variables name, beside the weights: adapters, which we can size, and others, which we cannot.
+It reads more flags from variables and from config.ini. Its flags and variables can also name more files: adapters,
+which we can size, and others, which we cannot.
 """
 
 import os
@@ -11,155 +12,200 @@ from pathlib import Path
 
 from orchestrator.causes import Cause
 from orchestrator.engines.flags import Flags
-from orchestrator.engines.llama_cpp.argv import canonical
-from orchestrator.engines.llama_cpp.flag_table import words_of
+from orchestrator.engines.llama_cpp.flag_table import NO_BUILD, Build, Trait, canonical, names_with, words_of
 from orchestrator.engines.llama_cpp.install import holds_text
 from orchestrator.engines.pins.image import variables_in, variables_in_files
 from orchestrator.engines.pins.store import Installation
 from orchestrator.errors import BadInput
+from orchestrator.files import read_text_file
 from orchestrator.registry.schema import Entry
 from orchestrator.units import MIB, format_bytes
 
-_VARIABLE = "LLAMA_ARG_"
-# With these a request can read or write files, run commands, or make the server fetch other addresses.
-_REACH_WITH_VALUE = {
-    "--tools",
-    "--mcp-servers-config",
-    "--mcp-servers-json",
-    "--path",
-    "--media-path",
-    "--slot-save-path",
-}
-_REACH_SWITCHES = {"--agent", "-ag", "--ui-mcp-proxy", "--webui-mcp-proxy"}
-REACH_FILES_OR_TOOLS = _REACH_WITH_VALUE | _REACH_SWITCHES
-# The flags that bear on memory, on access or on what the gate expects. The engine reads the others by itself.
-_WITH_VALUE = {
-    *("-c", "-np", "-b", "-ub", "-ctk", "-ctv", "-fa", "--cache-ram", "--ctx-checkpoints", "--rpc", "--spec-type"),
-    *("-ngl", "-ncmoe", "-ot", "-dev", "-sm", "-ts", "-mg", "--mmproj", "--mmproj-url", "--hf-repo", "--model-url"),
-    *("-md", "-ngld", "-ncmoed", "-otd", "-devd", "-ctkd", "-ctvd", "--spec-draft-n-max", "--hf-repo-draft"),
-    *("--lora", "--lora-scaled", "--control-vector", "--control-vector-scaled"),
-    *("--cors-origins", *_REACH_WITH_VALUE),
-}
-_SWITCHES = {"-cmoe", "-cmoed", "--swa-full", "-kvu", "-nkvo", "--no-mmproj-offload", *_REACH_SWITCHES}
+VARIABLE_PREFIX = "LLAMA_ARG_"
+_LARGEST_CONFIG_BYTES = 1 * MIB
+_LARGE_FILE_BYTES = 256 * MIB
 
 
-def implied_words(model: Entry, installation: Installation | None) -> list[str]:
-    """Weakest first: the files, and then the variables."""
-    settings = [setting for path in config_files(model, installation) for setting in read_config(path).items()]
+def implied_words(entry: Entry, installation: Installation | None, build: Build = NO_BUILD) -> list[str]:
+    """Return the counted flags that the server reads from elsewhere than its command line, the weakest first.
+
+    The order is each config.ini, the image's own variables, and the entry's variables.
+    """
+    words = []
+    for path in config_files(entry, installation):
+        for key, value in read_config(path).items():
+            words += _counted_words(key, value, build)
     if installation and installation.image:
-        baked_in = dict(text.split("=", 1) for text in installation.image.variables if "=" in text)
-        settings += [(name, value) for name, value in baked_in.items() if name.startswith(_VARIABLE)]
-    return [word for key, value in settings for word in _words(key, value)] + variable_words(model)
+        built_in = dict(text.split("=", 1) for text in installation.image.variables if "=" in text)
+        words += _words_of_variables(built_in, build)
+    return words + variable_words(entry, build)
 
 
-def variable_words(model: Entry) -> list[str]:
-    arguments = model.engine_spec.container_args
-    variables = variables_in_files(arguments, model.folder) | model.env | variables_in(arguments)
-    return [word for name, value in variables.items() if name.startswith(_VARIABLE) for word in _words(name, value)]
+def variable_words(entry: Entry, build: Build = NO_BUILD) -> list[str]:
+    """Return the counted flags that come from the entry's `env` and from its container's arguments."""
+    container_args = entry.engine_spec.container_args
+    variables = variables_in_files(container_args, entry.folder) | entry.env | variables_in(container_args)
+    return _words_of_variables(variables, build)
 
 
-def without_implied(env: Mapping[str, str]) -> dict[str, str]:
-    """For a tool that is given those flags on its command line."""
-    return {name: value for name, value in env.items() if not (name.startswith(_VARIABLE) and _words(name, value))}
+def without_implied(env: Mapping[str, str], build: Build) -> dict[str, str]:
+    """Return these variables without those that give a counted flag."""
+    return {name: value for name, value in env.items() if not _words_of_variables({name: value}, build)}
 
 
-def _words(key: str, value: str) -> list[str]:
-    words = words_of(key, value)
-    flag = canonical(words[0]) if words else None
-    return words if flag in _SWITCHES or (flag in _WITH_VALUE and value) else []
-
-
-def config_files(model: Entry, installation: Installation | None) -> list[Path]:
-    """The files that this build reads in silence. Nothing turns that off, so they are counted and recorded."""
-    is_in_a_container = installation.image if installation else model.engine_spec.container_image
-    if is_in_a_container:
+def config_files(entry: Entry, installation: Installation | None) -> list[Path]:
+    """Return each config.ini that this build reads. Nothing turns that off, so we count and record them."""
+    if _runs_in_a_container(entry, installation):
         return []
-    env = os.environ | model.env
+    env = os.environ | entry.env
     if sys.platform == "win32":
         folders = [env.get("PROGRAMDATA"), env.get("APPDATA")]
     else:
         folders = ["/etc", env.get("XDG_CONFIG_HOME") or f"{env.get('HOME')}/.config"]
-    paths = [Path(folder, "llama.cpp", "config.ini") for folder in folders if folder]
-    found = [path for path in paths if os.access(path, os.R_OK) and path.is_file()]
-    is_too_old = found and installation and not holds_text(installation, b"config.ini")
-    return [] if is_too_old else found
+    paths = []
+    for folder in folders:
+        if not folder:
+            continue
+        path = Path(folder, "llama.cpp", "config.ini")
+        if os.access(path, os.R_OK) and path.is_file():
+            paths.append(path)
+    if paths and installation and not holds_text(installation, b"config.ini"):
+        return []  # the build is too old to read them
+    return paths
 
 
 def read_config(path: Path) -> dict[str, str]:
-    """The settings that apply to every model: those before any section, and those under [*]."""
-    settings, applies = {}, True
-    for line in path.read_text(encoding="utf-8-sig", errors="replace").splitlines():
-        line = re.split(r"[;#]", line)[0].strip()
+    """Return the settings of a config.ini that apply to every model: those before any section, and under [*]."""
+    settings = {}
+    applies_to_all = True
+    for whole_line in read_text_file(path, "llama.cpp config", _LARGEST_CONFIG_BYTES).text.splitlines():
+        line = re.split(r"[;#]", whole_line)[0].strip()
         if line.startswith("["):
-            applies = line.strip("[] \t") in ("*", "default")
-        elif applies and "=" in line:
+            applies_to_all = line.strip("[] \t") in ("*", "default")
+        elif applies_to_all and "=" in line:
             key, _, value = line.partition("=")
             settings[key.strip()] = value.strip()
     return settings
 
 
-_ADAPTERS = ("--lora", "--lora-scaled", "--control-vector", "--control-vector-scaled")
-_SIZED_OR_NOT_LOADED = (*_ADAPTERS, "-m", "-md", "--mmproj", "--log-file")
-_FOLDERS_AND_OUTPUTS = ("--slot-save-path", "--path", "--media-path", "--log-file", "--lookup-cache-dynamic", "-lcd")
-_LARGE_BYTES = 256 * MIB
-
-
-def adapters_mib(model: Entry, flags: Flags) -> float:
-    total = 0
+def adapters_mib(entry: Entry, flags: Flags) -> float:
+    """Return the size of all the adapters that the flags name. Raise if one of them is missing."""
+    total_bytes = 0
     for flag in flags.items:
-        for text in flag.value.split(",") if flag.name in _ADAPTERS else ():
-            path = _file(model, text)
+        if flag.name not in names_with(Trait.ADAPTER):
+            continue
+        for text in flag.value.split(","):
+            path = _file_named(entry, text)
             if path is None:
-                raise BadInput(
-                    Cause.MISSING_FILE, f"{model.label}: the adapter {text} is not there.", "Correct its path."
-                )
-            total += path.stat().st_size
-    return total / MIB
+                message = f"{entry.label}: the adapter {text} is not there."
+                raise BadInput(Cause.MISSING_FILE, message, "Correct its path.")
+            total_bytes += path.stat().st_size
+    return total_bytes / MIB
 
 
-def unsized_files(model: Entry, flags: Flags, sized: list[Path]) -> dict[str, float]:
-    """Each other large file that the server may load: its description, and its MiB."""
-    env = without_implied(model.env)
-    named = [(flag.name, word) for flag in flags.items if flag.name not in _SIZED_OR_NOT_LOADED for word in flag.words]
-    named += [(name, value) for name, value in env.items() if not name.startswith(("LD_", "DYLD_"))]
-    found = {}
-    for name, value in named:
-        for path in filter(None, (_file(model, text) for text in value.split(","))):
+def unsized_files(entry: Entry, flags: Flags, sized: list[Path], build: Build) -> dict[str, float]:
+    """Return the MiB of each large file that the server may load and that we have not sized, by its description."""
+    mib_by_description = {}
+    for name, value in _values_that_may_name_files(entry, flags, build):
+        for path in _files_named(entry, value.split(",")):
             size_bytes = path.stat().st_size
-            if size_bytes >= _LARGE_BYTES and path.resolve() not in map(Path.resolve, sized):
-                found[f"{path.name} ({format_bytes(size_bytes)}), which {name} names"] = size_bytes / MIB
-    return found
+            if size_bytes >= _LARGE_FILE_BYTES and path.resolve() not in map(Path.resolve, sized):
+                description = f"{path.name} ({format_bytes(size_bytes)}), which {name} names"
+                mib_by_description[description] = size_bytes / MIB
+    return mib_by_description
 
 
-def all_named(model: Entry, flags: Flags) -> list[Path]:
-    """Every file that it reads, apart from the weights."""
-    read = flags.without("-m", "-md", "--mmproj", "--alias", "--log-file").items
-    texts = [text for flag in read for text in dict.fromkeys([flag.value, *flag.value.split(",")])]
-    return [path for text in texts if (path := _file(model, text))]
+def files_named_by(entry: Entry, flags: Flags) -> list[Path]:
+    """Return every file that these flags make the server read, apart from the weights."""
+    paths = []
+    for flag in flags.without(*names_with(Trait.WEIGHTS), "--alias", "--log-file").items:
+        whole_and_parts = dict.fromkeys([flag.value, *flag.value.split(",")])
+        paths += _files_named(entry, list(whole_and_parts))
+    return paths
 
 
 def with_whole_paths(flags: Flags, place_of: Callable[[str], str | None]) -> Flags:
-    """Flags that mean the same from any folder. `place_of` gives a path as this machine knows it."""
+    """Return flags that mean the same from any folder. `place_of` gives a path as this machine knows it."""
 
-    def whole(text: str) -> str:
+    def whole_file(text: str) -> str:
         place = place_of(text)
-        return place if place and os.path.isfile(place) else text  # noqa: PTH113 - Path's raises on a long name
+        if place and _is_file(place):
+            return place
+        return text
 
-    def adapter(text: str) -> str:
+    def whole_adapter(text: str) -> str:
         file, colon, scale = text.rpartition(":")
-        return whole(file) + colon + scale if whole(file) != file else whole(text)
+        if whole_file(file) != file:
+            return whole_file(file) + colon + scale
+        return whole_file(text)
 
-    def value_of(name: str, value: str) -> str:
-        if name in _ADAPTERS:
-            return ",".join(map(adapter, value.split(",")))
-        if name in _FOLDERS_AND_OUTPUTS:
-            return value if value.startswith("/") else place_of(value) or value
-        return value if name == "--alias" else whole(value)
+    def whole_value(name: str, value: str) -> str:
+        if name == "--alias":
+            return value
+        if name in names_with(Trait.ADAPTER):
+            return ",".join(map(whole_adapter, value.split(",")))
+        if name not in names_with(Trait.FOLDER_OR_OUTPUT):
+            return whole_file(value)
+        if value.startswith("/"):
+            return value
+        return place_of(value) or value
 
-    return flags.with_values(value_of)
+    return flags.with_values(whole_value)
 
 
-def _file(model: Entry, text: str) -> Path | None:
-    """The file that FILE or FILE:SCALE names."""
-    paths = model.folder / text, model.folder / text.rpartition(":")[0]
-    return next((path for path in paths if os.path.isfile(path)), None)  # noqa: PTH113 - Path's raises on a long name
+def _words_of_variables(variables: Mapping[str, str], build: Build) -> list[str]:
+    words = []
+    for name, value in variables.items():
+        if name.startswith(VARIABLE_PREFIX):
+            words += _counted_words(name, value, build)
+    return words
+
+
+def _counted_words(key: str, value: str, build: Build) -> list[str]:
+    """Return a setting as words if its flag is one that we count. The engine reads the other settings by itself."""
+    words = words_of(key, value, build)
+    if not words or words[-1] == "":  # a switch that is off, or an empty value
+        return []
+    if canonical(build.known_spelling(words[0])) not in names_with(Trait.COUNTED):
+        return []
+    return words
+
+
+def _runs_in_a_container(entry: Entry, installation: Installation | None) -> bool:
+    if installation:
+        return bool(installation.image)
+    return bool(entry.engine_spec.container_image)
+
+
+def _values_that_may_name_files(entry: Entry, flags: Flags, build: Build) -> list[tuple[str, str]]:
+    """Return each word of a flag and each variable's value, with its name, except where the file is accounted for."""
+    accounted_for = (*names_with(Trait.WEIGHTS), *names_with(Trait.ADAPTER), "--log-file")
+    values = []
+    for flag in flags.without(*accounted_for).items:
+        for word in flag.words:
+            values.append((flag.name, word))
+    for name, value in without_implied(entry.env, build).items():
+        if not name.startswith(("LD_", "DYLD_")):  # these name libraries
+            values.append((name, value))
+    return values
+
+
+def _files_named(entry: Entry, texts: list[str]) -> list[Path]:
+    paths = []
+    for text in texts:
+        if path := _file_named(entry, text):
+            paths.append(path)
+    return paths
+
+
+def _file_named(entry: Entry, text: str) -> Path | None:
+    """Return the file that FILE or FILE:SCALE names, or None if there is no such file."""
+    without_scale = text.rpartition(":")[0]
+    for path in (entry.folder / text, entry.folder / without_scale):
+        if _is_file(path):
+            return path
+    return None
+
+
+def _is_file(path: Path | str) -> bool:
+    return os.path.isfile(path)  # noqa: PTH113 - Path.is_file raises on a name that is too long
