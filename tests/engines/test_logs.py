@@ -62,7 +62,7 @@ READY = "main: server is listening on http://127.0.0.1:1\n"
     ("text", "expected"),
     [
         (VLLM_LOAD, {"engine": "vllm", "outcome": "ready", "weights_mib": 1536, "kv_mib": 2304, "compute_mib": 512}),
-        (VLLM_LOAD, {"kv_tokens": 65536, "ctx_per_slot": 16384, "max_concurrency": 4, "block_tokens": 528}),
+        (VLLM_LOAD, {"kv_tokens": 65536, "ctx_per_slot": 16384, "block_tokens": 528}),
         (VLLM_LOAD.partition("\n")[0], {"outcome": "fragment", "phase": "loading weights", "weights_mib": None}),
         (TWO_CARDS_AND_A_DRAFTER, {"weights_mib": 520, "mapped_mib": 20, "kv_parts_mib": [10, 1], "compute_mib": 35}),
         (TWO_CARDS_AND_A_DRAFTER, {"engine": "llama.cpp", "ctx_size": 2048, "slots": 2, "projector_mib": 40}),
@@ -71,10 +71,13 @@ READY = "main: server is listening on http://127.0.0.1:1\n"
         (WITH_TRIAL + "srv load_model: loading model 'b'\n" + READY, {"outcome": "ready", "kv_mib": None}),
         (
             "couldn't bind HTTP server socket, hostname: h, port: 81",
-            {"cause": "bind_failed", "details": {"port": "81"}},
+            {"cause": "bind_failed", "summary": "it could not listen on port 81"},
         ),
         ("failed to open GGUF file 'm-00002-of-00003.gguf'", {"outcome": "fatal", "cause": "missing_shard"}),
-        ("tensor 'a' has invalid ggml type 200\nerror loading model: x", {"details": {"ggml_type": "200"}}),
+        (
+            "tensor 'a' has invalid ggml type 200\nerror loading model: x",
+            {"summary": "it does not know the tensor type 200"},
+        ),
         ("vk::Queue::submit: ErrorDeviceLost", {"cause": "vulkan_device_lost"}),
         ("ValueError: No available memory for the cache blocks.", {"engine": "vllm", "cause": "not_enough_kv_memory"}),
     ],
@@ -93,45 +96,62 @@ def test_buffers_are_kept_apart_by_device():
     assert devices["projector_compute"] == {"CUDA0": 9}
 
 
+# The keys of expected.json that describe a log, and those whose values we do not read from it.
+ABOUT_THE_LOG = {"source", "copied", "note", "verbosity"}
+NOT_READ = {"fit", "breakdown", "contexts", "dsv4_state_parts_mib", "max_concurrency"}
+NOT_READ |= {"stage", "device", "requested_mib", "requested_bytes", "utilization", "wanted_gib"}
+# The keys whose values the user sees as words of a failure's summary.
+IN_THE_SUMMARY = {"architecture", "ggml_type", "port", "argument", "file"}
+IN_THE_SUMMARY |= {"needed_gib", "available_gib", "free_gib", "total_gib"}
+
+
+def figures_of(facts):
+    """Return what was read from a log, under the keys that expected.json uses."""
+    return {
+        "outcome": facts.outcome,
+        "cause": facts.cause,
+        "kv_mib": facts.kv_mib,
+        "kv_parts_mib": facts.kv_parts_mib,
+        "kv_mib_by_device": facts.by_device.get("kv", {}),
+        "rs_mib": facts.state_mib,
+        "dsv4_state_mib": facts.state_mib,
+        "weights_mib": facts.by_device.get("weights", {}),
+        "compute_mib": facts.by_device.get("compute", {}),
+        "mmproj_compute_mib": facts.by_device.get("projector_compute", {}),
+        "mmproj_weights_mib": facts.projector_mib,
+        "device_free_mib": facts.by_device.get("free", {}),
+        "n_ctx": facts.ctx_size,
+        "n_ctx_slot": facts.ctx_per_slot,
+        "n_slots": facts.slots,
+        "layers_offloaded": facts.layers_total and f"{facts.layers_offloaded}/{facts.layers_total}",
+        "kv_tokens": facts.kv_tokens,
+        "attention_block_tokens": facts.block_tokens,
+        "weights_gib": round((facts.weights_mib or 0) / 1024, 2),
+        "kv_gib": round((facts.kv_mib or 0) / 1024, 2),
+        "cuda_graph_gib": round((facts.compute_mib or 0) / 1024, 2),
+    }
+
+
 def test_every_reference_log_gives_its_expected_values():
     folder = reference("logs")
-    expected = {
-        name: want for name, want in json.loads((folder / "expected.json").read_text()).items() if name[0] != "_"
-    }
+    expected = json.loads((folder / "expected.json").read_text())
+    del expected["_about"]
     assert len(expected) == 27
     for name, want in expected.items():
         facts = read_log(folder / name)
-        devices = {
-            kind: facts.by_device.get(kind, {}) for kind in ("kv", "weights", "compute", "projector_compute", "free")
-        }
-        found = {
-            "outcome": facts.outcome,
-            "cause": facts.cause,
-            "kv_mib": facts.kv_mib,
-            "kv_parts_mib": facts.kv_parts_mib,
-            "kv_mib_by_device": devices["kv"],
-            "rs_mib": facts.state_mib,
-            "dsv4_state_mib": facts.state_mib,
-            "weights_mib": devices["weights"],
-            "compute_mib": devices["compute"],
-            "mmproj_compute_mib": devices["projector_compute"],
-            "mmproj_weights_mib": facts.projector_mib,
-            "device_free_mib": devices["free"],
-            "n_ctx": facts.ctx_size or (int(facts.details["n_ctx"]) if "n_ctx" in facts.details else None),
-            "n_ctx_slot": facts.ctx_per_slot,
-            "n_slots": facts.slots,
-            "layers_offloaded": facts.layers_total and f"{facts.layers_offloaded}/{facts.layers_total}",
-            "kv_tokens": facts.kv_tokens,
-            "max_concurrency": facts.max_concurrency,
-            "attention_block_tokens": facts.block_tokens,
-            "weights_gib": round((facts.weights_mib or 0) / 1024, 2),
-            "kv_gib": round((facts.kv_mib or 0) / 1024, 2),
-            "cuda_graph_gib": round((facts.compute_mib or 0) / 1024, 2),
-        }
-        assert {key: found[key] for key in want if key in found} == {k: v for k, v in want.items() if k in found}, name
+        figures = figures_of(facts)
         assert facts.cause == want.get("cause"), name
-        for key in ("architecture", "ggml_type", "port", "argument", "file", "free_gib", "available_gib"):
-            assert str(want.get(key)) == facts.details.get(key, "None") or key not in want, name
+        for key, value in want.items():
+            if key == "engine":  # it names the program, such as llama-cli
+                assert facts.engine == ("vllm" if value == "vllm" else "llama.cpp"), name
+            elif key in IN_THE_SUMMARY:
+                word = f"{value:.2f}" if isinstance(value, float) else str(value)
+                assert word in facts.summary.split(), (name, key)
+            elif key == "n_ctx" and facts.outcome == "fatal":  # a refused context is only in the engine's own words
+                assert f"({value})" in facts.said, name
+            elif key not in ABOUT_THE_LOG | NOT_READ:
+                assert key in figures, f"{name}: {key} is neither compared nor listed as not read"
+                assert figures[key] == value, (name, key)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
