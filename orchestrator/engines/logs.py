@@ -1,4 +1,4 @@
-"""What a log of any engine yields, and a scan that stays quick and small on a log of gigabytes."""
+"""The facts that any engine's log yields, and a scan that stays quick and small on a log of gigabytes."""
 
 import codecs
 import re
@@ -13,9 +13,12 @@ from orchestrator.causes import Cause
 from orchestrator.secrets import safe_to_show
 from orchestrator.units import MIB
 
-MAX_LINE_BYTES = 8192  # the rest of a longer line is not read
+MAX_QUOTE_CHARACTERS = 500  # of a line that is shown or stored
+_MAX_LINE_BYTES = 8192  # the rest of a longer line is not read
 _BLOCK_BYTES = 1 * MIB
+
 _COLOUR = re.compile(r"(?:\x1b|←|#033)\[[0-9;]{0,24}[mK]|\[[0-9;]{1,12}m")
+# What log collectors put before each line.
 _PREFIXES = (
     r"[\w.-]+ +\|",  # compose
     r"\w{3} +\d\d? [\d:.]{8,15} \S+ [^\s:]+:",  # journalctl
@@ -26,7 +29,7 @@ _PREFIX = re.compile(rf"^(?:(?:{'|'.join(_PREFIXES)}) +)+")
 
 
 class Phase(StrEnum):
-    """How far a load has got."""
+    """A Phase is how far a load has got."""
 
     STARTING = "starting"
     LOADING_WEIGHTS = "loading weights"
@@ -37,7 +40,10 @@ class Phase(StrEnum):
 
 
 class Diagnosis(Struct, frozen=True):
-    """A known way to fail. `summary` and `fix` may use the named groups of its signs' patterns."""
+    """A Diagnosis is a known way for a load to go wrong.
+
+    `summary` and `fix` are format strings, which may use the named groups of a `Sign`'s pattern.
+    """
 
     name: Cause
     summary: str
@@ -46,7 +52,9 @@ class Diagnosis(Struct, frozen=True):
 
 
 UNNAMED = Diagnosis(
-    Cause.ENGINE_DIED, "it ended on an error", "Its own words are all that is known; the log may have more."
+    Cause.ENGINE_DIED,
+    "it ended on an error",
+    "This error is not one that we know. Read the log for more.",
 )
 ON_THE_CPU = Diagnosis(
     Cause.CPU_FALLBACK,
@@ -57,18 +65,24 @@ ON_THE_CPU = Diagnosis(
 
 
 class Sign(Struct, frozen=True):
-    """A line that shows a cause: it holds `keyword`, which the scan looks for, and matches `pattern`."""
+    """A Sign describes a log line that reveals a cause. The line holds `keyword` and matches `pattern`.
+
+    The scan looks only for the keyword, which is much quicker than a pattern.
+    """
 
     cause: Diagnosis
     keyword: str
     pattern: str = ""
 
     def shows_in(self, line: str) -> re.Match[str] | None:
-        return re.search(self.pattern, line) if self.keyword in line else None
+        """Return the pattern's match if the line shows this sign."""
+        if self.keyword not in line:
+            return None
+        return re.search(self.pattern, line)
 
 
 class LogFacts(Struct, kw_only=True):
-    """What the real load printed. A figure that the log does not hold is None."""
+    """This holds what a real load printed in its log. A figure that the log does not give is None."""
 
     engine: str
     outcome: Literal["ready", "degraded", "fatal", "fragment"] = "fragment"
@@ -97,7 +111,7 @@ class LogFacts(Struct, kw_only=True):
 
     @property
     def mapped_mib(self) -> float:
-        """Weights that the kernel counts as page cache, and so as available."""
+        """Return the size of the weights that the kernel counts as page cache, and so as available."""
         return self.by_device.get("weights", {}).get("CPU_Mapped", 0)
 
     def note_cause(self, line: str, signs: Iterable[Sign]) -> None:
@@ -110,71 +124,83 @@ class LogFacts(Struct, kw_only=True):
                 return
 
     def set_cause(self, cause: Diagnosis, said: str | None, **details: str) -> None:
+        """Record a diagnosis and the line that showed it. `details` fill the blanks in its summary and its fix."""
         self.outcome = "fatal" if cause.fatal else "degraded"
         self.cause = cause.name
         self.summary = cause.summary.format(**details)
         self.fix = cause.fix.format(**details)
-        self.said = said and safe_to_show(said)[:500]
+        self.said = _quotable(said) if said else said
         self.details = {name: value for name, value in details.items() if value}
 
     def forget_cause(self) -> None:
-        """For an error that the engine got over, or a warning that does not matter to this server."""
+        """Drop the cause: the engine got over the error, or the warning does not matter to this server."""
         self.outcome = "ready" if self.phase is Phase.READY else "fragment"
-        self.cause = self.summary = self.said = self.fix = None
+        self.cause = None
+        self.summary = None
+        self.said = None
+        self.fix = None
         self.details = {}
 
     def note_ready(self) -> None:
+        """Record that the server came up. That disproves a fatal error, but not a warning."""
         self.phase = Phase.READY
         if self.outcome != "degraded":
             self.forget_cause()
 
 
 def lines_with(path: Path, keywords: Iterable[str]) -> Iterator[str]:
-    """The lines that hold any of the keywords, in order."""
-    return lines_in(_blocks(path), keywords)
+    """Yield the lines of a log that hold any of the keywords, cleaned and in order."""
+    return lines_in(_blocks_of_lines(path), keywords)
 
 
 def lines_in(blocks: Iterable[bytes], keywords: Iterable[str]) -> Iterator[str]:
-    """The same, from blocks of whole lines."""
+    """Yield the lines that hold any of the keywords, cleaned and in order. Each block must end with a newline."""
     needles = {keyword.encode() for keyword in keywords}
     for block in blocks:
-        starts = set()
+        line_starts = set()
         for needle in needles:
-            found = block.find(needle)
-            while found >= 0:
-                starts.add(block.rfind(b"\n", 0, found) + 1)
-                found = block.find(needle, block.find(b"\n", found))
-        for start in sorted(starts):
-            end = min(block.find(b"\n", start), start + MAX_LINE_BYTES)
+            position = block.find(needle)
+            while position >= 0:
+                line_starts.add(block.rfind(b"\n", 0, position) + 1)
+                line_end = block.find(b"\n", position)
+                position = block.find(needle, line_end)
+        for start in sorted(line_starts):
+            end = min(block.find(b"\n", start), start + _MAX_LINE_BYTES)
             yield clean(block[start:end].decode(errors="replace"))
 
 
 def clean(line: str) -> str:
-    """A line as the engine wrote it, without colour and without what a log collector put before it."""
+    """Return a line as the engine wrote it, without colour and without what a log collector put before it."""
     return _PREFIX.sub("", _COLOUR.sub("", line).strip())
 
 
 def last_lines(path: Path, count: int) -> list[str]:
+    """Return up to `count` lines from the end of a log, cleaned and safe to show."""
     with path.open("rb") as file:
-        file.seek(max(path.stat().st_size - MAX_LINE_BYTES, 0))
+        file.seek(max(path.stat().st_size - _MAX_LINE_BYTES, 0))
         lines = file.read().decode(errors="replace").strip().split("\n")
-    return [safe_to_show(clean(line))[:500] for line in lines[-count:]]
+    return [_quotable(clean(line)) for line in lines[-count:]]
 
 
 def last_line(path: Path) -> str | None:
+    """Return the last line of a log, or None if the log is blank."""
     return last_lines(path, 1)[0] or None
 
 
-def _blocks(path: Path) -> Iterator[bytes]:
-    """Runs of whole lines, as UTF-8."""
+def _quotable(line: str) -> str:
+    return safe_to_show(line)[:MAX_QUOTE_CHARACTERS]
+
+
+def _blocks_of_lines(path: Path) -> Iterator[bytes]:
+    """Yield a log as blocks of whole lines, in UTF-8."""
     with path.open("rb") as file:
-        utf16 = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # PowerShell's `>`
+        is_utf16 = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # as PowerShell's `>` writes
         decoder = codecs.getincrementaldecoder("utf-16")(errors="replace")
-        rest = b""
+        unfinished_line = b""
         while data := file.read(_BLOCK_BYTES):
-            if utf16:
+            if is_utf16:
                 data = decoder.decode(data).encode()
-            whole, newline, rest = (rest + data).rpartition(b"\n")
-            rest = rest[:MAX_LINE_BYTES]
-            yield whole + newline
-        yield rest + b"\n"
+            whole_lines, newline, rest = (unfinished_line + data).rpartition(b"\n")
+            unfinished_line = rest[:_MAX_LINE_BYTES]
+            yield whole_lines + newline
+        yield unfinished_line + b"\n"

@@ -1,8 +1,7 @@
-"""The kinds of engine, by the name that `kind` gives them under [engines].
+"""A registry entry resolved into its engine and weights, ready to launch.
 
-Who may reach a server. It is closed to other machines and to web pages, unless its entry opens it.
-
-A registry entry resolved once, for every layer that works on it.
+This is the only module that names the engines. Every command for a server is made here, so this is also where a
+server is kept closed to other machines and to web pages unless its entry opens it.
 """
 
 import os
@@ -14,7 +13,7 @@ from msgspec.structs import replace
 
 from orchestrator.causes import Cause
 from orchestrator.engines.base import Engine
-from orchestrator.engines.command import Command
+from orchestrator.engines.command import Command, without_user
 from orchestrator.engines.flags import user_flags
 from orchestrator.engines.launchers import command_for
 from orchestrator.engines.llama_cpp.engine import LlamaCpp
@@ -34,102 +33,62 @@ from orchestrator.units import listed
 from orchestrator.weights.files import Bundle
 from orchestrator.weights.locate import AskHub
 
+# The engines, by the name that `kind` gives them under [engines].
 KINDS: dict[str, type[Engine]] = {
     "llama.cpp": LlamaCpp,
     "vllm": Vllm,
 }
 
-
-def read_log(path: Path, kind: str | None = None) -> LogFacts:
-    """Read an engine's log. With no `kind`, its first lines tell whose it is."""
-    try:
-        with path.open("rb") as file:
-            start = file.read(2**16).replace(b"\0", b"")
-    except OSError as error:
-        raise unreadable(f"the log {path}", error) from None
-    recognised = (engine for engine in KINDS.values() if engine.recognises_log(start))
-    return (KINDS.get(kind or "") or next(recognised, LlamaCpp)).read_log(path)
-
-
-def require_closed(engine: Engine, installation: Installation | None) -> None:
-    """Refuse a server that strangers could use. What depends on the build is checked once that is installed."""
-    if engine.has_key:
-        return
-    model = engine.entry
-    give_a_key = 'Put a key in a variable and name it, as in api_key_env = "MY_KEY"'
-    for variable in engine.other_key_variables:
-        if os.environ.get(variable):
-            message = f"{model.label}: {variable} is set, but the server would not get it, and would have no key."
-            raise BadInput(Cause.KEYLESS, message, f"{give_a_key}; or unset {variable}.")
-    for host in _hosts(engine):
-        if not (is_loopback(host) or model.allow_keyless):
-            message = f"{model.label} would listen on {host} with no API key, so anyone on that network could use it."
-            raise BadInput(
-                Cause.KEYLESS, message, f"{give_a_key}. If that network is to be trusted, set allow_keyless = true."
-            )
-    if flags := engine.flags_open_to_any_page(installation):
-        message = f"{model.label}: any web page could reach files or tools through {listed(flags)}."
-        hint = f"{give_a_key}. It needs none if its origins are limited, which llama.cpp can do from b10010."
-        raise BadInput(Cause.KEYLESS, message, hint)
-
-
-def require_trusted_nodes(model: Entry) -> None:
-    """Refuse to span boxes unless their networks are trusted. PyTorch opens a port there that no key can guard."""
-    is_one_box = all(is_loopback(node.rpartition("@")[2]) for node in model.nodes)
-    if len(model.nodes) > 1 and not (is_one_box or model.allow_keyless):
-        message = f"{model.label}: its nodes meet at a port that listens on every interface, and takes no key."
-        hint = "Close port 29501 (or your --master-port) to all but the nodes, then set allow_keyless = true."
-        raise BadInput(Cause.KEYLESS, message, hint)
-
-
-def _hosts(engine: Engine) -> list[str]:
-    """Return every host that its flags name, since some builds listen on all of them."""
-    flags = user_flags(engine.entry, engine.canonical).items
-    return [engine.resolve_knobs().host, *(flag.value for flag in flags if flag.name == "--host")]
+_LOG_START_BYTES = 2**16  # enough of a log to tell which engine wrote it
+_GIVE_A_KEY = 'Put a key in a variable and name it, as in api_key_env = "MY_KEY"'
 
 
 class Target:
-    """An entry with its overrides, its engine, the knobs in force and its weights.
+    """A Target is an entry with its overrides, its engine, the knobs in force and its weights.
 
     The installation and the weights are looked up on first use, since that can take a process or the network.
     """
 
-    def __init__(self, model: Entry, overrides: Overrides | None = None) -> None:
-        """`model` already holds the values of the `overrides`."""
+    def __init__(self, entry: Entry, overrides: Overrides | None = None) -> None:
+        """Resolve an entry that already holds the values of the `overrides`."""
         self.overrides = overrides or {}
-        self.engine = KINDS[model.engine_spec.kind](model, tuple(self.overrides))
+        self.engine = KINDS[entry.engine_spec.kind](entry, tuple(self.overrides))
         self.entry = self.engine.entry
-        self.name = model.name
+        self.name = entry.name
         self.knobs = self.engine.resolve_knobs()
+
+    def varied(self, **keys: Any) -> "Target":
+        """Return a target for the same entry with some keys changed, whatever its `extra_args` say."""
+        return Target(replace(self.entry, **keys), self.overrides | keys)
 
     @cached_property
     def installation(self) -> Installation | None:
         return self.engine.installed()
 
+    @property
+    def engine_warnings(self) -> list[str]:
+        if self.installation and self.installation.warning:
+            return [self.installation.warning]
+        return []
+
+    def install(self, progress: Progress) -> Installation:
+        """Return the engine's installation, installing it first if there is none."""
+        if self.installation is None:
+            self.installation = self.engine.install(progress)
+        return self.installation
+
+    def follow_its_tag(self, progress: Progress) -> None:
+        """Move an engine in a container to the image that its tag names now."""
+        if self.entry.engine_spec.container_image:
+            image.follow_tag(self.entry.engine_spec, progress)
+            self.installation = self.engine.installed()
+
     @cached_property
     def weights(self) -> Bundle:
         return self.engine.locate()
 
-    def install(self, progress: Progress) -> Installation:
-        self.installation = self.installation or self.engine.install(progress)
-        return self.installation
-
-    @property
-    def engine_warnings(self) -> list[str]:
-        return [self.installation.warning] if self.installation and self.installation.warning else []
-
-    def follow_its_tag(self, progress: Progress) -> None:
-        """Move to the image that its tag names now."""
-        if self.entry.engine_spec.container_image:
-            image.follow(self.entry.engine_spec, progress)
-            self.installation = self.engine.installed()
-
-    def read_box(self) -> Box:
-        """This machine now, as this entry's server would see it."""
-        return this_box(os.environ | self.entry.env, self.engine.devices(self.installation))
-
     def known_weights(self) -> Bundle | None:
-        """Its weights, downloaded or not, as far as they can be told without the network."""
+        """Return the weights, downloaded or not, or None if they cannot be identified without the network."""
         try:
             return self.engine.locate(AskHub.NEVER)
         except OrchestratorError:
@@ -142,18 +101,73 @@ class Target:
     def download(self, progress: Progress) -> None:
         self.weights = self.engine.pull(self.weights, progress)
 
+    def read_box(self) -> Box:
+        """Return this box as it is now, and as this entry's server would see it."""
+        return this_box(os.environ | self.entry.env, self.engine.devices(self.installation))
+
     def require_closed(self) -> None:
         """Refuse to start a server that strangers could reach."""
-        require_closed(self.engine, self.installation)
-        require_trusted_nodes(self.entry)
+        _require_key_if_open(self.engine, self.installation)
+        _require_trusted_nodes(self.entry)
 
     def command(self, weights: Bundle | None = None, allowance: Allowance | None = None) -> Command:
-        """Return what starts its server. Every launch, preview and export gets it here, so none can be left open."""
-        require_closed(self.engine, self.installation)
+        """Return the command that starts the server.
+
+        Every launch, preview and export gets its command here, so none of them can leave a server open.
+        """
+        _require_key_if_open(self.engine, self.installation)
         invocation = self.engine.invocation(weights, self.installation, allowance)
         command = command_for(invocation, self.entry, self.installation)
         return replace(command, warnings=self.engine_warnings + command.warnings)
 
-    def varied(self, **keys: Any) -> "Target":
-        """The same entry with some keys changed, whatever its `extra_args` say."""
-        return Target(replace(self.entry, **keys), self.overrides | keys)
+
+def read_log(path: Path, kind: str | None = None) -> LogFacts:
+    """Read an engine's log. With no `kind`, the start of the log tells which engine wrote it."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(_LOG_START_BYTES).replace(b"\0", b"")  # UTF-16 has a zero beside each ASCII character
+    except OSError as error:
+        raise unreadable(f"the log {path}", error) from None
+    if kind in KINDS:
+        return KINDS[kind].read_log(path)
+    for engine in KINDS.values():
+        if engine.recognises_log(start):
+            return engine.read_log(path)
+    return LlamaCpp.read_log(path)
+
+
+def _require_key_if_open(engine: Engine, installation: Installation | None) -> None:
+    """Refuse a server with no key that strangers could use. What depends on the build is checked once installed."""
+    if engine.has_key:
+        return
+    entry = engine.entry
+    for variable in engine.other_key_variables:
+        if os.environ.get(variable):
+            message = f"{entry.label}: {variable} is set, but the server would not get it, and would have no key."
+            raise BadInput(Cause.KEYLESS, message, f"{_GIVE_A_KEY}; or unset {variable}.")
+    for host in _listening_hosts(engine):
+        if not is_loopback(host) and not entry.allow_keyless:
+            message = f"{entry.label} would listen on {host} with no API key, so anyone on that network could use it."
+            hint = f"{_GIVE_A_KEY}. If that network is to be trusted, set allow_keyless = true."
+            raise BadInput(Cause.KEYLESS, message, hint)
+    if flags := engine.flags_open_to_any_page(installation):
+        message = f"{entry.label}: any web page could reach files or tools through {listed(flags)}."
+        hint = f"{_GIVE_A_KEY}. It needs none if its origins are limited, which llama.cpp can do from b10010."
+        raise BadInput(Cause.KEYLESS, message, hint)
+
+
+def _listening_hosts(engine: Engine) -> list[str]:
+    """Return every host that the flags name, since some builds listen on all of them and not just the last."""
+    flags = user_flags(engine.entry, engine.canonical).items
+    extra_hosts = [flag.value for flag in flags if flag.name == "--host"]
+    return [engine.resolve_knobs().host, *extra_hosts]
+
+
+def _require_trusted_nodes(entry: Entry) -> None:
+    """Refuse to span boxes unless their networks are trusted. PyTorch opens a port there that no key can guard."""
+    if len(entry.nodes) < 2 or entry.allow_keyless:
+        return
+    if not all(is_loopback(without_user(node)) for node in entry.nodes):
+        message = f"{entry.label}: its nodes meet at a port that listens on every interface, and takes no key."
+        hint = "Close port 29501 (or your --master-port) to all but the nodes, then set allow_keyless = true."
+        raise BadInput(Cause.KEYLESS, message, hint)

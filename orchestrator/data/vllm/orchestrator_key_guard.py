@@ -8,10 +8,12 @@ import hmac
 import os
 from typing import Any
 
-_OPEN_ROUTES = ("/health", "/ping", "/version", "/metrics")  # for monitors. They compute nothing
+_OPEN_ROUTES = ("/health", "/ping", "/version", "/metrics")  # monitors need these, and they compute nothing
 
 
 class KeyGuard:
+    """A KeyGuard is ASGI middleware that refuses every request without the key, except on the open routes."""
+
     def __init__(self, app: Any) -> None:
         self._app = app
         self._key = os.environ["VLLM_API_KEY"].encode()
@@ -29,7 +31,8 @@ class KeyGuard:
     def _may_pass(self, scope: Any) -> bool:
         if scope["type"] == "lifespan" or scope["path"] in _OPEN_ROUTES:
             return True
-        if scope.get("method") == "OPTIONS":  # a browser's question before a request, which never has the key
+        if scope.get("method") == "OPTIONS":  # a browser's preflight request never has the key
             return True
-        scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        return scheme.lower() == b"bearer" and hmac.compare_digest(given, self._key)
+        authorization = dict(scope["headers"]).get(b"authorization", b"")
+        scheme, _, given_key = authorization.partition(b" ")
+        return scheme.lower() == b"bearer" and hmac.compare_digest(given_key, self._key)

@@ -1,1 +1,1 @@
-"""Engines installed by pin into the user's cache: one module for each kind of source."""
+"""Engines that are installed by pin into the user's cache: from git, a package, an archive or a container image."""

@@ -1,6 +1,7 @@
-"""The user's own flags for `docker run`. They pass through, apart from those that would take a container from us.
+"""Engines that are pinned by a container image, and the user's own flags for running one.
 
-A container image. A digest or an id is a pin already; a tag is locked to the id that it had when first seen.
+A digest or an id is a pin already. A tag is locked to the id that it had when we first saw it, and only `pull` moves
+the lock. The user's `container_args` pass through, apart from those that would take a container out of our hands.
 """
 
 import re
@@ -14,7 +15,7 @@ from msgspec.structs import replace
 from orchestrator import settings
 from orchestrator.causes import Cause
 from orchestrator.engines.flags import Flags
-from orchestrator.engines.pins.store import Install, Installation
+from orchestrator.engines.pins.store import Installation, Installer
 from orchestrator.errors import BadInput, Failure
 from orchestrator.files import write_atomically
 from orchestrator.host.containers import Image, inspected
@@ -23,8 +24,12 @@ from orchestrator.registry.schema import EngineSpec
 from orchestrator.runs.records import fingerprint
 from orchestrator.secrets import is_secret
 
-_SPELLINGS = {"-e": "--env", "-v": "--volume", "--net": "--network", "-w": "--workdir", "-u": "--user"}
-_REFUSED = {
+_IMAGE_ID = re.compile(r"sha256:[0-9a-f]{12,64}|[0-9a-f]{64}")
+_ID_OF_NO_IMAGE = "sha256:" + "0" * 64
+
+_LONG_SPELLINGS = {"-e": "--env", "-v": "--volume", "--net": "--network", "-w": "--workdir", "-u": "--user"}
+# Patterns for the flags that `container_args` may not have, each with the reason.
+_REFUSED_FLAGS = {
     r"--detach|--restart|-[dit]*d[dit]*": "the supervisor stays attached to its container, and removes it",
     r"--tty|-i?ti?": "the server has no terminal",
     r"--name|--cidfile|--replace": "each container gets a name of ours, by which it is found again",
@@ -32,31 +37,109 @@ _REFUSED = {
 }
 
 
+def installed(spec: EngineSpec) -> Installation | None:
+    """Return the pinned image if this box has it.
+
+    A runtime that does not answer also gives None, so that an entry can be shown and sized on any box.
+    """
+    with suppress(Failure):
+        return _pinned_installation(spec)
+    return None
+
+
+def install(spec: EngineSpec, progress: Progress) -> Installation:
+    """Pull the image if this box lacks it. Raise if its tag is locked to an image that is gone."""
+    if inspected(image_as_written(spec)) is None:
+        _pull(spec, progress)
+    installation = _pinned_installation(spec)
+    if installation is None:
+        message = f'Engine "{spec.name}" ({spec.where}) is locked to {_short_id(_locked_id(spec))}, which is gone.'
+        hint = f"{spec.image} is now another image. Run `orchestrator pull` on the entry to follow it."
+        raise Failure(Cause.PIN_MISMATCH, message, hint)
+    return installation
+
+
+def follow_tag(spec: EngineSpec, progress: Progress) -> None:
+    """Lock a tag to the image that it names now: in its registry if it came from one, or else on this box."""
+    old_id = _locked_id(spec)
+    local_image = inspected(image_as_written(spec))
+    if not _is_a_tag(spec):
+        return
+    if local_image is None:
+        _pull(spec, progress)
+    elif local_image.has_a_source:
+        try:
+            _pull(spec, progress)
+        except Failure as error:
+            progress.warn(f"{spec.image} is taken as it is on this machine, since it was not pulled: {error.said}")
+
+    newest = inspected(image_as_written(spec))
+    if newest and newest.id and newest.id != old_id:
+        write_atomically(_lock_file(spec), newest.id.encode())
+        note = f"{spec.image} is locked to {_short_id(newest.id)}"
+        if old_id:
+            note += f", in place of {_short_id(old_id)}"
+        progress.note(note)
+
+
+def runtime_of(spec: EngineSpec) -> str:
+    """Return the runtime that an engine names. The default is docker, unless this box has only podman."""
+    if spec.runtime:
+        return spec.runtime
+    if shutil.which("podman") and not shutil.which("docker"):
+        return "podman"
+    return "docker"
+
+
+def image_as_written(spec: EngineSpec) -> Image:
+    """Return an engine's image with only what the registry says of it, without asking the runtime."""
+    require_usable(spec)
+    return Image(
+        runtime=runtime_of(spec), reference=spec.image or "", arguments=spec.container_args, mounts=spec.mounts
+    )
+
+
+# The user's `container_args`
+
+
 def flags_in(arguments: Sequence[str]) -> Flags:
-    words = [part for word in arguments for part in re.split(r"(?<=^-[evwu])(?=[^=])", word)]  # -eNAME=VALUE
-    return Flags(words, lambda flag: _SPELLINGS.get(flag, flag), "container_args")
+    """Parse `container_args`, giving each flag its long name."""
+    words = []
+    for argument in arguments:
+        words += re.split(r"(?<=^-[evwu])(?=[^=])", argument)  # -eNAME=VALUE is two words
+    return Flags(words, lambda flag: _LONG_SPELLINGS.get(flag, flag), "container_args")
 
 
 def variables_in(arguments: Sequence[str]) -> dict[str, str]:
-    assignments = (flag.value.partition("=") for flag in flags_in(arguments).items if flag.name == "--env")
-    return {name: value for name, equals, value in assignments if equals}
+    """Return the variables to which `container_args` give a value with --env."""
+    variables = {}
+    for flag in flags_in(arguments).items:
+        name, equals, value = flag.value.partition("=")
+        if flag.name == "--env" and equals:
+            variables[name] = value
+    return variables
 
 
 def variables_in_files(arguments: Sequence[str], folder: Path) -> dict[str, str]:
-    """Those of --env-file. The runtime itself reports a file that is missing."""
-    paths = (folder / flag.value for flag in flags_in(arguments).items if flag.name == "--env-file")
-    texts = (path.read_text(errors="replace") for path in paths if path.is_file())
-    return dict(found for text in texts for found in re.findall(r"^\s*(\w+)=(.*)$", text, re.MULTILINE))
+    """Return the variables in the files that --env-file names. A missing file is left for the runtime to report."""
+    variables: dict[str, str] = {}
+    for flag in flags_in(arguments).items:
+        path = folder / flag.value
+        if flag.name == "--env-file" and path.is_file():
+            variables.update(re.findall(r"^\s*(\w+)=(.*)$", path.read_text(errors="replace"), re.MULTILINE))
+    return variables
 
 
 def require_usable(spec: EngineSpec) -> None:
+    """Raise if `container_args` would take a container out of our hands, or put a secret on a command line."""
+
     def error(problem: str, hint: str) -> BadInput:
         return BadInput(Cause.BAD_ENGINE, f'Engine "{spec.name}" ({spec.where}): container_args {problem}.', hint)
 
     for flag in flags_in(spec.container_args).items:
         if not flag.name.startswith("-") or len(flag.words) > 2:
             raise error(f"has {flag.words[-1]!r}, which belongs to no flag", "The engine's flags go in extra_args.")
-        for pattern, reason in _REFUSED.items():
+        for pattern, reason in _REFUSED_FLAGS.items():
             if re.fullmatch(pattern, flag.name):
                 raise error(f"cannot have {flag.name}", f"Remove it: {reason}.")
         if flag.name == "--rm" and flag.value not in ("", "true"):
@@ -69,115 +152,85 @@ def require_usable(spec: EngineSpec) -> None:
             raise error(f"would put {name} on a command line", hint)
 
 
-_ID = re.compile(r"sha256:[0-9a-f]{12,64}|[0-9a-f]{64}")
+# Finding and pulling the pinned image
 
 
-def runtime_of(spec: EngineSpec) -> str:
-    has_only_podman = shutil.which("podman") and not shutil.which("docker")
-    return spec.runtime or ("podman" if has_only_podman else "docker")
+def _pinned_installation(spec: EngineSpec) -> Installation | None:
+    """Return the pinned image as an installation, or None if this box does not have it."""
+    named_image = inspected(image_as_written(spec))
+    if _is_a_tag(spec):
+        return _locked_installation(spec, named_image)
+    if named_image is None:
+        return None
+    if _is_an_id(spec):
+        return _installation(f"image {named_image.id}", named_image)  # the registry may give only its start
+    return _installation(f"image {spec.image}", named_image)
 
 
-def as_written(spec: EngineSpec) -> Image:
-    """All that is known without asking the runtime."""
-    require_usable(spec)
-    return Image(
-        runtime=runtime_of(spec), reference=spec.image or "", arguments=spec.container_args, mounts=spec.mounts
-    )
-
-
-def installed(spec: EngineSpec) -> Installation | None:
-    """None too where the runtime does not answer, so that an entry can be shown and sized on any machine."""
-    with suppress(Failure):
-        return _held(spec)
-    return None
-
-
-def install(spec: EngineSpec, progress: Progress) -> Installation:
-    if inspected(as_written(spec)) is None:
-        _pull(spec, progress)
-    found = _held(spec)
-    if found is None:
-        message = f'Engine "{spec.name}" ({spec.where}) is locked to {_short(_locked_id(spec))}, which is gone.'
-        hint = f"{spec.image} is now another image. Run `orchestrator pull` on the entry to follow it."
-        raise Failure(Cause.PIN_MISMATCH, message, hint)
-    return found
-
-
-def follow(spec: EngineSpec, progress: Progress) -> None:
-    """Lock a tag to what it names now: in its registry if it came from one, and else on this machine."""
-    before, here = _locked_id(spec), inspected(as_written(spec))
-    if not _is_a_tag(spec):
-        return
-    if here is None:
-        _pull(spec, progress)
-    elif here.has_a_source:
-        try:
-            _pull(spec, progress)
-        except Failure as error:
-            progress.warn(f"{spec.image} is taken as it is on this machine, since it was not pulled: {error.said}")
-    now = inspected(as_written(spec))
-    if now and now.id and now.id != before:
-        write_atomically(_lock(spec), now.id.encode())
-        earlier = f", in place of {_short(before)}" if before else ""
-        progress.note(f"{spec.image} is locked to {_short(now.id)}{earlier}")
-
-
-def _held(spec: EngineSpec) -> Installation | None:
-    named = inspected(as_written(spec))
-    if not _is_a_tag(spec):
-        return _installation(f"image {named.id if _is_an_id(spec) else spec.image}", named) if named else None
+def _locked_installation(spec: EngineSpec, tagged_image: Image | None) -> Installation | None:
+    """Return the image that a tag is locked to. A tag with no lock yet is locked to the image that it names now."""
     locked_id = _locked_id(spec)
-    if named and named.id and not locked_id:
-        locked_id = named.id
-        write_atomically(_lock(spec), locked_id.encode())
+    if not locked_id and tagged_image and tagged_image.id:
+        locked_id = tagged_image.id
+        write_atomically(_lock_file(spec), locked_id.encode())
     if not locked_id:
         return None
+
     pin = f"image {spec.image} {locked_id}"
-    if named and named.id == locked_id:
-        return _installation(pin, replace(named, reference=locked_id))
-    held = inspected(replace(as_written(spec), reference=locked_id))
-    if held and named:
-        moved = f"{spec.image} has moved to {_short(named.id)}, and {_short(locked_id)} is used until you run `pull`"
-        return _installation(pin, held, moved)
-    return _installation(pin, held) if held else None
+    if tagged_image and tagged_image.id == locked_id:
+        return _installation(pin, replace(tagged_image, reference=locked_id))
+    locked_image = inspected(replace(image_as_written(spec), reference=locked_id))
+    if locked_image is None:
+        return None
+    warning = None
+    if tagged_image:
+        new_id = _short_id(tagged_image.id)
+        warning = f"{spec.image} has moved to {new_id}, and {_short_id(locked_id)} is used until you run `pull`"
+    return _installation(pin, locked_image, warning)
 
 
 def _installation(pin: str, image: Image, warning: str | None = None) -> Installation:
-    return Installation(pin, _locks(), sealed=True, image=image, warning=warning)
+    return Installation(pin, _locks_dir(), sealed=True, image=image, warning=warning)
 
 
 def _pull(spec: EngineSpec, progress: Progress) -> None:
-    runtime, reference = runtime_of(spec), spec.image or ""
+    runtime = runtime_of(spec)
+    reference = spec.image or ""
     if _is_an_id(spec) or reference.startswith("localhost/"):
         message = f'Engine "{spec.name}" ({spec.where}) names the image {reference}, which {runtime} does not have.'
         raise Failure(Cause.INSTALL_FAILED, message, "Build it or load it: it has no registry to be pulled from.")
-    _locks().mkdir(parents=True, exist_ok=True)
+    _locks_dir().mkdir(parents=True, exist_ok=True)
+    installer = Installer(spec, _lock_file(spec), progress)  # its log lies beside the lock
     hint = "Check its name, or build it if it is your own."
-    Install(spec, _lock(spec), progress).run(f"pulling {reference}", [runtime, "pull", reference], hint)
+    installer.run(f"pulling {reference}", [runtime, "pull", reference], hint)
 
 
 def _is_an_id(spec: EngineSpec) -> bool:
-    return _ID.fullmatch(spec.image or "") is not None
+    return _IMAGE_ID.fullmatch(spec.image or "") is not None
 
 
 def _is_a_tag(spec: EngineSpec) -> bool:
     return not _is_an_id(spec) and "@" not in (spec.image or "")
 
 
-def _locks() -> Path:
+def _locks_dir() -> Path:
     return settings.cache_dir() / "image-ids"
 
 
-def _lock(spec: EngineSpec) -> Path:
-    return _locks() / fingerprint(runtime_of(spec), spec.image)
+def _lock_file(spec: EngineSpec) -> Path:
+    return _locks_dir() / fingerprint(runtime_of(spec), spec.image)
 
 
 def _locked_id(spec: EngineSpec) -> str | None:
-    if not _lock(spec).exists():
+    """Return the id that a tag is locked to, or None if it has no lock. A damaged lock matches no image."""
+    lock_file = _lock_file(spec)
+    if not lock_file.exists():
         return None
-    text = _lock(spec).read_text(encoding="utf-8", errors="replace").strip()
-    return text if _ID.fullmatch(text) else "sha256:" + "0" * 64  # a damaged lock holds to no image
+    image_id = lock_file.read_text(encoding="utf-8", errors="replace").strip()
+    if not _IMAGE_ID.fullmatch(image_id):
+        return _ID_OF_NO_IMAGE
+    return image_id
 
 
-def _short(image_id: str | None) -> str:
+def _short_id(image_id: str | None) -> str:
     return (image_id or "").removeprefix("sha256:")[:12]

@@ -1,8 +1,10 @@
-"""Release archives, each held to its sha256. With none given, the first download's hash becomes the pin.
+"""Recipes for engines that come ready-built: release archives, conda-forge packages and pip packages.
 
-A conda-forge package, installed by py-rattler with no conda tool on the machine.
+Conda packages are installed by py-rattler, so the box needs no conda tool. Its solver holds the whole package index in
+memory, so that work is done in a process of its own, which runs this module:
 
-A Python package in an environment of its own.
+    python -m orchestrator.engines.pins.packages SPEC FOLDER    installs a package and prints its pin
+    python -m orchestrator.engines.pins.packages SPEC           prints the versions that match
 """
 
 import os
@@ -14,30 +16,41 @@ from pathlib import Path
 
 from orchestrator import settings
 from orchestrator.causes import Cause
-from orchestrator.engines.pins.store import Install, Installation, Recipe, this_platform
+from orchestrator.engines.pins.store import Installation, Installer, Recipe, this_platform
 from orchestrator.errors import BadInput, Failure
 from orchestrator.files import write_atomically
 from orchestrator.host.processes import capture, executable, python_module
 from orchestrator.runs.records import fingerprint
 from orchestrator.secrets import with_bare_urls
 
+# A conda match spec, such as "llama.cpp ==9222 cpu_*".
+_MATCH_SPEC = re.compile(r"(?P<name>[\w.:/-]+)[\s=]*(?P<version>[^\s=]*)[\s=]*(?P<build>.*)")
+
+
+# Release archives
+
 
 def archive_recipe(urls: Sequence[str], sha256: Sequence[str] | None) -> Recipe:
-    """The first archive holds the server. The others, such as CUDA's runtime, are unpacked beside it."""
+    """Return the recipe for release archives, each of which is held to its sha256.
 
-    def build(install: Install) -> Installation:
-        (url, expected), *others = _with_hashes(install, urls, sha256)
-        pins = [_fetch(install, url, expected, install.folder / "files")]
-        server = next(install.folder.rglob(executable(install.folder, "llama-server").name), None)
+    The first archive holds the server. The others, such as CUDA's runtime, are unpacked beside it.
+    """
+
+    def build(installer: Installer) -> Installation:
+        archives = _paired_with_hashes(installer, urls, sha256)
+        main_url, main_sha256 = archives[0]
+        pins = [_fetch_archive(installer, main_url, main_sha256, installer.folder / "files")]
+        server_name = executable(installer.folder, "llama-server").name
+        server = next(installer.folder.rglob(server_name), None)
         if server is None:
-            raise Failure(
-                Cause.INSTALL_FAILED, f"{with_bare_urls(url)} holds no llama-server.", "Choose this platform's archive."
-            )
-        for index, (url, expected) in enumerate(others):
-            unpacked = install.folder / f"files-{index}"
-            pins.append(_fetch(install, url, expected, unpacked))
-            for file in [path for path in unpacked.rglob("*") if not path.is_dir()]:
-                file.replace(server.with_name(file.name))
+            message = f"{with_bare_urls(main_url)} holds no llama-server."
+            raise Failure(Cause.INSTALL_FAILED, message, "Choose this platform's archive.")
+        for index, (url, expected_sha256) in enumerate(archives[1:]):
+            unpacked = installer.folder / f"files-{index}"
+            pins.append(_fetch_archive(installer, url, expected_sha256, unpacked))
+            for path in list(unpacked.rglob("*")):
+                if not path.is_dir():
+                    path.replace(server.with_name(path.name))
         for tool in server.parent.glob("llama-*"):
             tool.chmod(0o755)  # a zip keeps no modes
         return Installation(f"archive {' + '.join(pins)}", server.parent)
@@ -45,39 +58,49 @@ def archive_recipe(urls: Sequence[str], sha256: Sequence[str] | None) -> Recipe:
     return Recipe(["archive", urls, sha256], build)
 
 
-def _with_hashes(install: Install, urls: Sequence[str], sha256: Sequence[str] | None) -> list[tuple[str, str | None]]:
-    urls = (urls,) if isinstance(urls, str) else urls
-    hashes = (sha256,) if isinstance(sha256, str) else sha256
+def _paired_with_hashes(
+    installer: Installer, urls: Sequence[str], hashes: Sequence[str] | None
+) -> list[tuple[str, str | None]]:
+    """Return each archive's address with its sha256, or with None. The registry may give one string for either list."""
+    if isinstance(urls, str):
+        urls = (urls,)
+    if isinstance(hashes, str):
+        hashes = (hashes,)
     if not urls or (hashes and len(hashes) != len(urls)):
-        message = f'Engine "{install.spec.name}" ({install.spec.where}) has {len(urls)} archives.'
+        message = f'Engine "{installer.spec.name}" ({installer.spec.where}) has {len(urls)} archives.'
         raise BadInput(Cause.BAD_ENGINE, message, "Give one sha256 for each, in the same order.")
     return list(zip_longest(urls, hashes or ()))
 
 
-def _fetch(install: Install, url: str, sha256: str | None, folder: Path) -> str:
-    """Download and unpack one archive, and return its pin."""
+def _fetch_archive(installer: Installer, url: str, sha256: str | None, folder: Path) -> str:
+    """Download one archive, unpack it into a folder, and return its pin.
+
+    If no sha256 is given, the hash of the first download is remembered and later downloads are held to it.
+    """
     import httpx
 
     from orchestrator.weights.hub import download
 
-    first_seen = settings.cache_dir() / "archive-hashes" / fingerprint(url)
-    if not sha256 and first_seen.exists():
-        sha256 = first_seen.read_text().strip()
-    archive = install.folder / with_bare_urls(url).rpartition("/")[2]
+    remembered_hash = settings.cache_dir() / "archive-hashes" / fingerprint(url)
+    if not sha256 and remembered_hash.exists():
+        sha256 = remembered_hash.read_text().strip()
+    archive = installer.folder / with_bare_urls(url).rpartition("/")[2]
     try:
-        digest = download(url, archive, install.progress, sha256=sha256)
+        digest = download(url, archive, installer.progress, sha256=sha256)
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        message, said = f"Cannot download {with_bare_urls(url)}", with_bare_urls(str(error).partition("\n")[0])
-        raise Failure(Cause.INSTALL_FAILED, f"{message}.", "Check the address.", said=said) from None
+        message = f"Cannot download {with_bare_urls(url)}."
+        said = with_bare_urls(str(error).partition("\n")[0])
+        raise Failure(Cause.INSTALL_FAILED, message, "Check the address.", said=said) from None
     _unpack(archive, folder)
     archive.unlink()
     if not sha256:
-        write_atomically(first_seen, digest.encode())
-        install.progress.note(f'recorded the hash of {archive.name}; to pin it everywhere, add sha256 = "{digest}"')
+        write_atomically(remembered_hash, digest.encode())
+        installer.progress.note(f'recorded the hash of {archive.name}; to pin it everywhere, add sha256 = "{digest}"')
     return f"{url} sha256:{digest}"
 
 
 def _unpack(archive: Path, folder: Path) -> None:
+    """Unpack a zip or a tar into a folder. Raise if it is damaged, or would write anywhere else."""
     import tarfile
     import zipfile
 
@@ -94,94 +117,126 @@ def _unpack(archive: Path, folder: Path) -> None:
             with tarfile.open(archive) as tar:
                 tar.extractall(folder, filter="data")
     except (tarfile.TarError, zipfile.BadZipFile, EOFError) as error:
+        message = f"{archive.name} is damaged or unsafe, so it was refused."
         said = str(error).partition("\n")[0]
-        raise Failure(
-            Cause.BAD_ARCHIVE, f"{archive.name} was refused.", "Check where it came from.", said=said
-        ) from None
+        raise Failure(Cause.BAD_ARCHIVE, message, "Check where it came from.", said=said) from None
 
 
-_SPEC = re.compile(r"(?P<name>[\w.:/-]+)[\s=]*(?P<version>[^\s=]*)[\s=]*(?P<build>.*)")
+# pip packages
 
 
-def _for_this_platform(match_spec: str) -> str:
+def pip_recipe(requirement: str) -> Recipe:
+    """Return the recipe for a Python package in a virtual environment of its own."""
+
+    def build(installer: Installer) -> Installation:
+        make_environment: list[str | Path] = [sys.executable, "-m", "venv", installer.folder]
+        installer.run("making its environment", make_environment, "Install python3-venv.")
+        bin_dir = installer.folder / "bin"
+        hint = "Check that this version exists for your platform and Python, or pin a container image."
+        installer.run(f"installing {requirement}", [bin_dir / "python", "-m", "pip", "install", requirement], hint)
+        return Installation(f"pip {requirement}", bin_dir)
+
+    return Recipe(["pip", requirement], build)
+
+
+# conda-forge packages
+
+
+def conda_recipe(match_spec: str) -> Recipe:
+    """Return the recipe for a conda-forge package."""
+    match_spec = _with_this_platforms_build(match_spec)
+
+    def build(installer: Installer) -> Installation:
+        hint = (
+            f"Check the network. If conda-forge has no {match_spec} for {this_platform()}, give the model an engine "
+            'built from git (such as engine = "spark"), or set LOCAL_LLM_LLAMA_BIN_DIR to a build of your own.'
+        )
+        argv = python_module(__name__, match_spec, installer.folder)
+        pin = installer.run(f"installing {match_spec} from conda-forge", argv, hint)
+        bin_dir = "Library/bin" if sys.platform == "win32" else "bin"
+        return Installation(pin, installer.folder / bin_dir)
+
+    return Recipe(["conda", match_spec], build)
+
+
+def conda_version(match_spec: str) -> str:
+    """Return the version that a match spec names."""
+    return _MATCH_SPEC.sub(r"\g<version>", match_spec.strip())
+
+
+def conda_spec_at(match_spec: str, version: str) -> str:
+    """Return a match spec for the same package and kind of build at another version, or at any version for "*".
+
+    The hash of a particular build is dropped, since another version has another hash.
+    """
+    name, build = _MATCH_SPEC.sub(r"\g<name> \g<build>", match_spec.strip()).split(" ", 1)
+    build = re.sub(r"h[0-9a-f]{7}_\d+$", "*", build)
+    if version != "*":
+        version = f"=={version}"
+    return f"{name} {version} {build}".strip()
+
+
+def conda_versions(match_spec: str) -> list[str]:
+    """Return every version of a package that conda-forge has in this kind of build, oldest first."""
+    any_version = _with_this_platforms_build(conda_spec_at(match_spec, "*"))
+    output = capture(python_module(__name__, any_version), timeout_s=600)
+    if output.exit_code:
+        message = "Cannot list conda-forge's builds."
+        raise Failure(Cause.INSTALL_FAILED, message, "Check the network.", said=output.last_line)
+    return output.stdout.split()
+
+
+def _with_this_platforms_build(match_spec: str) -> str:
     if this_platform() == "osx-arm64":  # conda-forge's only build there is the one for Metal
         return re.sub(r"(?<=[ =])cpu_?\*$", "mps_*", match_spec)
     return match_spec
 
 
-def version_in(match_spec: str) -> str:
-    return _SPEC.sub(r"\g<version>", match_spec.strip())
+# What runs in the separate process
 
 
-def at_version(match_spec: str, version: str) -> str:
-    """The same package and kind of build. A build's own hash is let go, since another version has another."""
-    name, build = _SPEC.sub(r"\g<name> \g<build>", match_spec.strip()).split(" ", 1)
-    build = re.sub(r"h[0-9a-f]{7}_\d+$", "*", build)
-    return f"{name} {version if version == '*' else f'=={version}'} {build}".strip()
-
-
-def versions_of(match_spec: str) -> list[str]:
-    """Every version that has this kind of build, oldest first."""
-    output = capture(python_module(__name__, _for_this_platform(at_version(match_spec, "*"))), timeout_s=600)
-    if output.exit_code:
-        raise Failure(
-            Cause.INSTALL_FAILED, "conda-forge's builds were not listed.", "Check the network.", said=output.last_line
-        )
-    return output.stdout.split()
-
-
-def conda_recipe(match_spec: str) -> Recipe:
-    match_spec = _for_this_platform(match_spec)
-
-    def build(install: Install) -> Installation:
-        hint = (
-            f"Check the network. If conda-forge has no {match_spec} for {this_platform()}, give the model an engine "
-            'built from git (such as engine = "spark"), or set LOCAL_LLM_LLAMA_BIN_DIR to a build of your own.'
-        )
-        # In a process of its own: the solver holds the whole package index in memory.
-        argv = python_module(__name__, match_spec, install.folder)
-        pin = install.run(f"installing {match_spec} from conda-forge", argv, hint)
-        return Installation(pin, install.folder / ("Library/bin" if sys.platform == "win32" else "bin"))
-
-    return Recipe(["conda", match_spec], build)
-
-
-async def _install(match_spec: str, prefix: Path) -> str:
-    from rattler import MatchSpec, VirtualPackage, install, solve
-
-    records = await solve(["conda-forge"], [match_spec], virtual_packages=VirtualPackage.detect())
-    await install(records, target_prefix=prefix, show_progress=False)
-    engine = next(record for record in records if MatchSpec(match_spec).matches(record))
-    return f"conda {engine.name.normalized} {engine.version} {engine.build} sha256:{(engine.sha256 or b'').hex()}"
-
-
-async def _list(match_spec: str) -> str:
-    from rattler import Gateway, MatchSpec
-
-    found = await Gateway().query(["conda-forge"], [this_platform()], [match_spec], recursive=False)  # type: ignore[list-item]
-    versions = {record.version for records in found for record in records if MatchSpec(match_spec).matches(record)}
-    return " ".join(map(str, sorted(versions)))
-
-
-if __name__ == "__main__":
+def _main(arguments: list[str]) -> None:
+    """Install or list as the module's docstring says, print one line, and exit."""
     import asyncio
 
+    exit_code = 0
     try:
-        work = _install(sys.argv[1], Path(sys.argv[2])) if sys.argv[2:] else _list(sys.argv[1])
-        report, exit_code = asyncio.run(work), 0
+        if len(arguments) > 1:
+            report = asyncio.run(_solve_and_install(arguments[0], Path(arguments[1])))
+        else:
+            report = asyncio.run(_query_versions(arguments[0]))
     except Exception as error:
-        report, exit_code = f"error: {' '.join(str(error).split())}", 1
+        report = f"error: {' '.join(str(error).split())}"
+        exit_code = 1
     sys.stdout.write(f"{report}\n")
     sys.stdout.flush()
     os._exit(exit_code)  # rattler's threads can crash an interpreter that shuts down around them
 
 
-def pip_recipe(requirement: str) -> Recipe:
-    def build(install: Install) -> Installation:
-        install.run("making its environment", [sys.executable, "-m", "venv", install.folder], "Install python3-venv.")
-        bin_dir = install.folder / "bin"
-        hint = "Check that this version exists for your platform and Python, or pin a container image."
-        install.run(f"installing {requirement}", [bin_dir / "python", "-m", "pip", "install", requirement], hint)
-        return Installation(f"pip {requirement}", bin_dir)
+async def _solve_and_install(match_spec: str, prefix: Path) -> str:
+    """Install a package and its dependencies into a folder, and return the package's pin."""
+    from rattler import MatchSpec, VirtualPackage, install, solve
 
-    return Recipe(["pip", requirement], build)
+    records = await solve(["conda-forge"], [match_spec], virtual_packages=VirtualPackage.detect())
+    await install(records, target_prefix=prefix, show_progress=False)
+    engine = next(record for record in records if MatchSpec(match_spec).matches(record))
+    sha256 = (engine.sha256 or b"").hex()
+    return f"conda {engine.name.normalized} {engine.version} {engine.build} sha256:{sha256}"
+
+
+async def _query_versions(match_spec: str) -> str:
+    """Return the versions that match, oldest first, with spaces between them."""
+    from rattler import Gateway, MatchSpec
+
+    sources = await Gateway().query(["conda-forge"], [this_platform()], [match_spec], recursive=False)  # type: ignore[list-item]
+    wanted = MatchSpec(match_spec)
+    versions = set()
+    for records in sources:
+        for record in records:
+            if wanted.matches(record):
+                versions.add(record.version)
+    return " ".join(map(str, sorted(versions)))
+
+
+if __name__ == "__main__":
+    _main(sys.argv[1:])

@@ -1,1 +1,1 @@
-"""vLLM, on one box or across several."""
+"""The vLLM engine, which serves safetensors models on one box or across several."""

@@ -1,4 +1,4 @@
-"""A registry entry as `vllm serve` flags."""
+"""Turn a registry entry into the flags of `vllm serve`, and read the settings in force back from those flags."""
 
 import json
 import math
@@ -23,31 +23,58 @@ from orchestrator.registry.schema import NOTHINK, VECTOR_KINDS, Entry
 from orchestrator.units import MIB
 from orchestrator.weights.files import Bundle
 
-KWARGS = "--default-chat-template-kwargs"
 ORIGINS = "--allowed-origins"
+KV_BYTES = "--kv-cache-memory-bytes"
+UTILISATION = "--gpu-memory-utilization"
+SPECULATION = "--speculative-config"
+_TEMPLATE_KWARGS = "--default-chat-template-kwargs"
+
+ALWAYS_GIVEN = ("--enable-prompt-tokens-details", "--enable-tokenizer-info-endpoint")
 REACH_FILES_OR_TOOLS = ("--allowed-local-media-path", "--tool-server")
-KV_BYTES, UTILISATION = "--kv-cache-memory-bytes", "--gpu-memory-utilization"
+
+# Our name for each method of speculation, and vLLM's.
 METHODS = {"draft": "draft_model", "mtp": "mtp", "dspark": "dspark", "eagle3": "eagle3", "ngram": "ngram"}
 DEFAULT_SLOTS = 4  # vLLM's own 256 would plan a cache that no box holds
+_DEFAULT_DRAFT_TOKENS = 3
+_MOST_UTILISATION_PERCENT = 97
 
-_SAMPLING = {"temp": "temperature", "top_p": "top_p", "top_k": "top_k", "min_p": "min_p"}
+# Our name for each sampling key, and vLLM's.
+_SAMPLING_FIELDS = {"temp": "temperature", "top_p": "top_p", "top_k": "top_k", "min_p": "min_p"}
 # Keys whose value goes to one flag as it is.
 _PLAIN_FLAGS = {"host": "--host", "port": "--port", "batch_size": "--max-num-batched-tokens"}
-KEYS = {  # see `Engine.keys`
+
+# `Engine` explains the next four tables.
+KEYS = {
     **_PLAIN_FLAGS,
     "allowed_origins": ORIGINS,
     "ctx_size": "--max-model-len",
     "n_parallel": "--max-num-seqs",
     "chat_template_file": "--chat-template",
-    "reasoning_effort": f"{KWARGS} reasoning_effort",
+    "reasoning_effort": f"{_TEMPLATE_KWARGS} reasoning_effort",
     "tool_parser": "--tool-call-parser|--enable-auto-tool-choice",
-    "speculative.method": "--speculative-config",
-    "speculative.draft": "--speculative-config model",
-    "speculative.tokens": "--speculative-config num_speculative_tokens",
-    **dict.fromkeys(("cache_type_k", "cache_type_v"), "--kv-cache-dtype"),
-    **dict.fromkeys(("reasoning_format", "reasoning_parser"), "--reasoning-parser"),
-    **dict.fromkeys(("threads", "reasoning", "reasoning_budget", "nodes", "node_env"), ""),
-    **{f"sampling.{key}": f"--override-generation-config {field}" for key, field in _SAMPLING.items()},
+    "speculative.method": SPECULATION,
+    "speculative.draft": f"{SPECULATION} model",
+    "speculative.tokens": f"{SPECULATION} num_speculative_tokens",
+    "cache_type_k": "--kv-cache-dtype",
+    "cache_type_v": "--kv-cache-dtype",
+    "reasoning_format": "--reasoning-parser",
+    "reasoning_parser": "--reasoning-parser",
+    "threads": "",
+    "reasoning": "",
+    "reasoning_budget": "",
+    "nodes": "",
+    "node_env": "",
+    **{f"sampling.{key}": f"--override-generation-config {field}" for key, field in _SAMPLING_FIELDS.items()},
+}
+INSTEAD_OF = {
+    "quant": "Name a repository that is already quantised for vLLM.",
+    "mmproj": "vLLM loads the projector from the model's own files.",
+    "n_gpu_layers": "vLLM puts every layer on the GPU; its --cpu-offload-gb goes in extra_args.",
+    "flash_attn": "vLLM chooses its attention backend itself.",
+    "ubatch_size": "Use batch_size.",
+    "cache_ram_mib": "vLLM keeps its prefix cache inside the KV pool.",
+    "mmap": "Its --safetensors-load-strategy goes in extra_args.",
+    "rpc": "Use nodes.",
 }
 FLAG_GROUPS = {"speculative": "spec|draft", "reasoning": "reasoning$|template-kwargs"}
 FLAG_WORDS = {
@@ -63,67 +90,244 @@ FLAG_WORDS = {
     "--reasoning-parser": "the reasoning parser {}",
     "--tool-call-parser": "the tool parser {}",
     "--enable-auto-tool-choice": "",
-    "--speculative-config": "speculation as {}",
+    SPECULATION: "speculation as {}",
     "--enable-prompt-tokens-details": "",
     "--enable-tokenizer-info-endpoint": "",
 }
 
-_CANONICAL = {
+_OTHER_SPELLINGS = {
     "-tp": "--tensor-parallel-size",
     "-pp": "--pipeline-parallel-size",
     "-dp": "--data-parallel-size",
     "-dcp": "--decode-context-parallel-size",
-    "-sc": "--speculative-config",
+    "-sc": SPECULATION,
     "-cc": "--compilation-config",
     "-ac": "--attention-config",
     "-q": "--quantization",
-    **dict.fromkeys(("--ho", "--hos"), "--host"),
-    "--device-memory-utilization": "--gpu-memory-utilization",
+    "--ho": "--host",
+    "--hos": "--host",
+    "--device-memory-utilization": UTILISATION,
     "--no-enable-prefix-caching": "--enable-prefix-caching",
 }
-# vLLM takes the start of any flag for the whole. These are the ones that we read.
-_ABBREVIATED = (
-    *(KV_BYTES, UTILISATION, "--kv-cache-dtype", "--max-model-len", "--max-num-seqs", "--max-num-batched-tokens"),
-    *("--tensor-parallel-size", "--pipeline-parallel-size", "--api-key", HUB_TOKEN),
+# vLLM takes the start of any flag for the whole of it. We read these flags, so we must know their abbreviations too.
+_MAY_BE_ABBREVIATED = (
+    KV_BYTES,
+    UTILISATION,
+    "--kv-cache-dtype",
+    "--max-model-len",
+    "--max-num-seqs",
+    "--max-num-batched-tokens",
+    "--tensor-parallel-size",
+    "--pipeline-parallel-size",
+    "--api-key",
+    HUB_TOKEN,
 )
-INSTEAD_OF = {
-    "quant": "Name a repository that is already quantised for vLLM.",
-    "mmproj": "vLLM loads the projector from the model's own files.",
-    "n_gpu_layers": "vLLM puts every layer on the GPU; its --cpu-offload-gb goes in extra_args.",
-    "flash_attn": "vLLM chooses its attention backend itself.",
-    "ubatch_size": "Use batch_size.",
-    "cache_ram_mib": "vLLM keeps its prefix cache inside the KV pool.",
-    "mmap": "Its --safetensors-load-strategy goes in extra_args.",
-    "rpc": "Use nodes.",
-}
-_KV_TYPES = {"f16": "auto", "bf16": "auto"}  # an explicit 16-bit type must be the model's own
+
+
+# Writing the flags
+
+
+def serve_flags(entry: Entry, bundle: Bundle | None = None) -> Flags:
+    """Return an entry's flags: those that its keys stand for, overruled by its `extra_args`.
+
+    The flags for memory are left to `with_memory`, since they depend on the fit.
+    """
+    extra = user_flags(entry, canonical).without(HUB_TOKEN)
+    words = [*pairs(_flag_values(entry, bundle, extra)), *ALWAYS_GIVEN]
+    if entry.tool_parser:
+        words.append("--enable-auto-tool-choice")
+    flags = Flags(words, canonical, entry.label).then(*extra.words).folded()
+    flags = flags.with_json(_TEMPLATE_KWARGS, _template_kwargs(entry, flags.json(_TEMPLATE_KWARGS)))
+
+    knobs = knobs_of(entry, flags)
+    require_nothink_is_off(entry, knobs.reasoning)
+    if knobs.reasoning_budget is not None and "--reasoning-parser" not in flags:
+        raise flags.error("vLLM takes a reasoning budget only with a parser.", 'Set reasoning_parser, such as "qwen3".')
+    return flags
+
+
+def with_memory(flags: Flags, allowance: Allowance | None) -> Flags:
+    """Return the flags with the KV cache's bytes and the utilisation added, unless the user has given them.
+
+    Both are needed, since vLLM checks the utilisation against free memory even when it is given the bytes.
+    """
+    if UTILISATION in flags:  # our bytes would overrule it
+        return flags
+    planned: dict[str, object] = {KV_BYTES: "<from the fit>", UTILISATION: "<from the fit>"}
+    if allowance:
+        sizing = allowance.sizing
+        cards = max(len(sizing.card_mib), 1)  # both flags are for one GPU
+        pool_mib = (sizing.kv_mib or 0) + (sizing.state_mib or 0)
+        percent = math.ceil(100 * sizing.need_mib / cards / allowance.pool_total_mib)
+        planned[KV_BYTES] = math.ceil(pool_mib * MIB / cards) or None
+        planned[UTILISATION] = f"{min(percent, _MOST_UTILISATION_PERCENT) / 100:.2f}"
+    if KV_BYTES in flags:
+        del planned[KV_BYTES]
+    return flags.then(*pairs(planned))
+
+
+def _flag_values(entry: Entry, bundle: Bundle | None, extra: Flags) -> dict[str, object]:
+    """Return the value that the entry's keys give to each flag. A flag whose value is None is not passed."""
+    values: dict[str, object] = {
+        "--served-model-name": entry.name,
+        **{flag: getattr(entry, key) for key, flag in _PLAIN_FLAGS.items()},
+        ORIGINS: json.dumps(entry.allowed_origins),  # without this, older releases of vLLM let every page in
+        "--max-model-len": entry.ctx_size or None,
+        "--max-num-seqs": entry.slots if entry.n_parallel else DEFAULT_SLOTS,
+        "--kv-cache-dtype": _kv_type(entry),
+        "--chat-template": entry.chat_template_file,
+        "--reasoning-parser": _reasoning_parser(entry),
+        "--tool-call-parser": entry.tool_parser,
+        "--override-generation-config": _sampling_json(entry),
+        SPECULATION: _speculation_json(entry, bundle),
+    }
+    if entry.kind in VECTOR_KINDS:
+        values["--runner"] = "pooling"
+    if entry.nodes and "--pipeline-parallel-size" not in extra and "--data-parallel-size" not in extra:
+        values["--tensor-parallel-size"] = len(entry.nodes)
+    return values
+
+
+def _template_kwargs(entry: Entry, given: dict[str, Any]) -> dict[str, Any]:
+    """Return the chat template's arguments: those that the entry's keys set, and then those `given` in `extra_args`."""
+    if entry.reasoning_beats_args:
+        given = without_thinking(given)
+    reasoning = entry.reasoning
+    if reasoning is None and entry.name.endswith(NOTHINK):
+        reasoning = "off"
+    kwargs: dict[str, Any] = {}
+    if entry.reasoning_effort:
+        kwargs["reasoning_effort"] = entry.reasoning_effort
+    if reasoning in ("on", "off") and thinking_in(given) is None:
+        kwargs["enable_thinking"] = reasoning == "on"
+    return kwargs | given
+
+
+def _kv_type(entry: Entry) -> str | None:
+    types = {name.lower() for name in (entry.cache_type_k, entry.cache_type_v) if name}
+    if not types:
+        return None
+    if len(types) > 1:
+        raise _no_equivalent(entry, "different types for K and V", "Give both the same type.")
+    kv_type = types.pop()
+    if re.match(r"[it]?q\d", kv_type):  # llama.cpp's quantised types, such as q8_0
+        raise _no_equivalent(entry, f"the KV type {kv_type}", 'Its 8-bit cache is cache_type_k = "fp8".')
+    if kv_type in ("f16", "bf16"):  # vLLM takes a 16-bit type by name only if it is the model's own
+        return "auto"
+    return kv_type
+
+
+def _reasoning_parser(entry: Entry) -> str | None:
+    if entry.reasoning_parser:
+        return entry.reasoning_parser
+    reasoning_format = entry.reasoning_format
+    if not reasoning_format or reasoning_format == "none":
+        return None
+    if reasoning_format in ("auto", "deepseek-legacy"):
+        raise _no_equivalent(entry, f"reasoning_format {reasoning_format}", "Name a reasoning_parser instead.")
+    if reasoning_format == "deepseek":
+        return "deepseek_r1"
+    return reasoning_format
+
+
+def _sampling_json(entry: Entry) -> str | None:
+    sampling = {}
+    for key, field in _SAMPLING_FIELDS.items():
+        value = getattr(entry.sampling, key)
+        if value is not None:
+            sampling[field] = value
+    return json.dumps(sampling) if sampling else None
+
+
+def _speculation_json(entry: Entry, bundle: Bundle | None) -> str | None:
+    speculative = entry.speculative
+    if speculative.method == "off":
+        return None
+    config: dict[str, object] = {
+        "method": METHODS[speculative.method],
+        "num_speculative_tokens": speculative.tokens or _DEFAULT_DRAFT_TOKENS,
+    }
+    if speculative.method == "ngram":
+        config["prompt_lookup_max"] = 4
+    elif speculative.draft:
+        config["model"] = str(bundle.draft.path) if bundle and bundle.draft else speculative.draft
+    return json.dumps(config)
+
+
+def _no_equivalent(entry: Entry, what: str, hint: str) -> BadInput:
+    return BadInput(Cause.NO_EQUIVALENT, f"{entry.label}: vLLM has no equivalent of {what}.", hint)
+
+
+# Reading the flags
 
 
 def canonical(flag: str) -> str:
-    """What follows a dot is a JSON key, and keeps its underscores."""
-    flag, dot, keys = flag.partition(".")
-    flag = flag.replace("_", "-")
-    meant = [whole for whole in _ABBREVIATED if whole.startswith(flag)]
-    if len(meant) == 1 and "-" in flag[2:]:
-        return meant[0] + dot + keys
-    return _CANONICAL.get(flag, flag) + dot + keys
+    """Return the one name for every spelling of a flag. What follows a dot is a JSON key, and keeps its underscores."""
+    name, dot, json_keys = flag.partition(".")
+    name = name.replace("_", "-")
+    completions = [whole for whole in _MAY_BE_ABBREVIATED if whole.startswith(name)]
+    if len(completions) == 1 and "-" in name[2:]:
+        return completions[0] + dot + json_keys
+    return _OTHER_SPELLINGS.get(name, name) + dot + json_keys
+
+
+def knobs_of(entry: Entry, flags: Flags) -> Knobs:
+    """Return the settings that a server with these flags will run with."""
+    reasoning = thinking_in(flags.json(_TEMPLATE_KWARGS)) or "auto"
+    ctx_size = context_asked_for(flags)
+    return Knobs(
+        host=flags.get("--host") or "",
+        port=flags.number("--port") or 0,
+        model_id=flags.get("--served-model-name") or "",
+        reasoning=reasoning,
+        reasoning_budget=budget_in_force(reasoning, entry.reasoning_budget),
+        ctx_size=ctx_size,
+        ctx_per_slot=ctx_size,
+        slots=flags.number("--max-num-seqs"),
+        kv_types=(flags.get("--kv-cache-dtype") or "auto",),
+        template_file=flags.get("--chat-template"),
+        speculative=_speculation_method(flags),
+    )
 
 
 def human_number(text: str) -> int:
-    """A number as vLLM reads it: 1k is 1,000, 1K is 1,024, and `auto` is -1."""
+    """Parse a number as vLLM does: 1k is 1,000, 1K is 1,024, and `auto` is -1."""
+    if text.lower() == "auto":
+        return -1
     match = re.fullmatch(r"([\d.]+)([kmgKMG])", text)
     if not match:
-        return -1 if text.lower() == "auto" else int(text)
+        return int(text)
     number, suffix = match.groups()
     base = 1024 if suffix.isupper() else 1000
-    return int(float(number) * base ** {"k": 1, "m": 2, "g": 3}[suffix.lower()])
+    exponent = {"k": 1, "m": 2, "g": 3}[suffix.lower()]
+    return int(float(number) * base**exponent)
+
+
+def context_asked_for(flags: Flags) -> int | None:
+    """Return the context that the flags ask for, or None if they leave it to vLLM."""
+    ctx_size = flags.number("--max-model-len", human_number)
+    if ctx_size is None or ctx_size <= 0:
+        return None
+    return ctx_size
 
 
 def fits_its_own_context(flags: Flags) -> bool:
+    """Return True if vLLM is to choose the longest context that its KV pool holds."""
     return flags.number("--max-model-len", human_number) == -1
 
 
+def batch_asked_for(flags: Flags) -> int | None:
+    """Return the tokens in a batch that the flags ask for, or None if they leave it to vLLM."""
+    return flags.number("--max-num-batched-tokens", human_number)
+
+
+def parallel_ranks(flags: Flags, *kinds: str) -> int:
+    """Return how many ranks these kinds of parallelism make together. A kind is a word such as "tensor"."""
+    return math.prod(flags.number(f"--{kind}-parallel-size") or 1 for kind in kinds)
+
+
 def utilisation_of(flags: Flags) -> float | None:
+    """Return the share of each device that the flags give to vLLM, or None if they give none."""
     text = flags.get(UTILISATION)
     if text is None:
         return None
@@ -133,118 +337,12 @@ def utilisation_of(flags: Flags) -> float | None:
     raise flags.error(f"{UTILISATION} needs a share between 0 and 1, not {text!r}.")
 
 
-def serve_flags(model: Entry, bundle: Bundle | None = None) -> Flags:
-    extra = user_flags(model, canonical).without(HUB_TOKEN)
-    sampling = {name: getattr(model.sampling, key) for key, name in _SAMPLING.items()}
-    sampling = {name: value for name, value in sampling.items() if value is not None}
-    values: dict[str, object] = {
-        "--served-model-name": model.name,
-        **{flag: getattr(model, key) for key, flag in _PLAIN_FLAGS.items()},
-        ORIGINS: json.dumps(model.allowed_origins),  # older releases let every page in
-        "--max-model-len": model.ctx_size or None,
-        "--max-num-seqs": model.slots if model.n_parallel else DEFAULT_SLOTS,
-        "--kv-cache-dtype": _kv_type(model),
-        "--chat-template": model.chat_template_file,
-        "--reasoning-parser": _parser(model),
-        "--tool-call-parser": model.tool_parser,
-        "--override-generation-config": json.dumps(sampling) if sampling else None,
-        "--speculative-config": _speculation(model, bundle),
-    }
-    if model.kind in VECTOR_KINDS:
-        values["--runner"] = "pooling"
-    if model.nodes and "--pipeline-parallel-size" not in extra and "--data-parallel-size" not in extra:
-        values["--tensor-parallel-size"] = len(model.nodes)
-    words = [*pairs(values), "--enable-prompt-tokens-details", "--enable-tokenizer-info-endpoint"]
-    words += ["--enable-auto-tool-choice"] * bool(model.tool_parser)
-    flags = Flags(words, canonical, model.label).then(*extra.words).folded()
-    flags = flags.with_json(KWARGS, _template_kwargs(model, flags.json(KWARGS)))
-    knobs = knobs_of(model, flags)
-    require_nothink_is_off(model, knobs.reasoning)
-    if knobs.reasoning_budget is not None and "--reasoning-parser" not in flags:
-        raise flags.error("vLLM takes a reasoning budget only with a parser.", 'Set reasoning_parser, such as "qwen3".')
-    return flags
-
-
-def _template_kwargs(model: Entry, users: dict[str, Any]) -> dict[str, Any]:
-    if model.reasoning_beats_args:
-        users = without_thinking(users)
-    reasoning = model.reasoning
-    if reasoning is None and model.name.endswith(NOTHINK):
-        reasoning = "off"
-    kwargs: dict[str, Any] = {}
-    if model.reasoning_effort:
-        kwargs["reasoning_effort"] = model.reasoning_effort
-    if reasoning in ("on", "off") and thinking_in(users) is None:
-        kwargs["enable_thinking"] = reasoning == "on"
-    return kwargs | users
-
-
-def with_memory(flags: Flags, allowance: Allowance | None) -> Flags:
-    """Add the KV bytes and the utilisation. vLLM checks the second against free memory even given the first."""
-    if UTILISATION in flags:  # the bytes would overrule it
-        return flags
-    kv_bytes: object = "<from the fit>"
-    utilisation = kv_bytes
-    if allowance:
-        sizing = allowance.sizing
-        cards = max(len(sizing.card_mib), 1)  # both flags are per GPU
-        kv_bytes = math.ceil(((sizing.kv_mib or 0) + (sizing.state_mib or 0)) * MIB / cards) or None
-        percent = math.ceil(100 * sizing.need_mib / cards / allowance.pool_total_mib)
-        utilisation = f"{min(percent, 97) / 100:.2f}"
-    planned = {KV_BYTES: kv_bytes, UTILISATION: utilisation}
-    return flags.then(*pairs({name: value for name, value in planned.items() if name not in flags}))
-
-
-def knobs_of(model: Entry, flags: Flags) -> Knobs:
-    reasoning = thinking_in(flags.json(KWARGS)) or "auto"
-    ctx_size = max(flags.number("--max-model-len", human_number) or 0, 0) or None
-    method = "off"
-    if "--speculative-config" in flags:
-        method = str(flags.json("--speculative-config").get("method", "draft"))
-    return Knobs(
-        host=flags.get("--host") or "",
-        port=flags.number("--port") or 0,
-        model_id=flags.get("--served-model-name") or "",
-        reasoning=reasoning,
-        reasoning_budget=budget_in_force(reasoning, model.reasoning_budget),
-        ctx_size=ctx_size,
-        ctx_per_slot=ctx_size,
-        slots=flags.number("--max-num-seqs"),
-        kv_types=(flags.get("--kv-cache-dtype") or "auto",),
-        template_file=flags.get("--chat-template"),
-        speculative=next((ours for ours in METHODS if ours in method), method),
-    )
-
-
-def _no_equivalent(model: Entry, what: str, hint: str) -> BadInput:
-    return BadInput(Cause.NO_EQUIVALENT, f"{model.label}: vLLM has no equivalent of {what}.", hint)
-
-
-def _kv_type(model: Entry) -> str | None:
-    types = {name.lower() for name in (model.cache_type_k, model.cache_type_v) if name}
-    if len(types) > 1:
-        raise _no_equivalent(model, "different types for K and V", "Give both the same type.")
-    for name in types:
-        if re.match(r"[it]?q\d", name):
-            raise _no_equivalent(model, f"the KV type {name}", 'Its 8-bit cache is cache_type_k = "fp8".')
-        return _KV_TYPES.get(name, name)
-    return None
-
-
-def _parser(model: Entry) -> str | None:
-    if model.reasoning_format in ("auto", "deepseek-legacy") and not model.reasoning_parser:
-        raise _no_equivalent(model, f"reasoning_format {model.reasoning_format}", "Name a reasoning_parser instead.")
-    by_format = {"deepseek": "deepseek_r1", "none": None}.get(model.reasoning_format or "none", model.reasoning_format)
-    return model.reasoning_parser or by_format
-
-
-def _speculation(model: Entry, bundle: Bundle | None) -> str | None:
-    method, tokens = model.speculative.method, model.speculative.tokens or 3
-    if method == "off":
-        return None
-    config: dict[str, object] = {"method": METHODS[method], "num_speculative_tokens": tokens}
-    if method == "ngram":
-        config["prompt_lookup_max"] = 4
-    elif model.speculative.draft:
-        config["model"] = str(bundle.draft.path) if bundle and bundle.draft else model.speculative.draft
-    return json.dumps(config)
+def _speculation_method(flags: Flags) -> str:
+    """Return our name for the method of speculation in the flags, or vLLM's name if we have none for it."""
+    if SPECULATION not in flags:
+        return "off"
+    vllm_name = str(flags.json(SPECULATION).get("method", "draft"))
+    for our_name in METHODS:
+        if our_name in vllm_name:  # vLLM has longer names too, such as deepseek_mtp
+            return our_name
+    return vllm_name

@@ -1,7 +1,4 @@
-"""A `vllm serve` command line as registry keys: the reverse of `argv`.
-
-vLLM, as the rest of the package sees an engine.
-"""
+"""vLLM as an `Engine`, and the reading of someone else's `vllm serve` command line into registry keys."""
 
 import os
 import re
@@ -24,8 +21,6 @@ from orchestrator.engines.flags import (
 from orchestrator.engines.pins.store import Installation
 from orchestrator.engines.sizing import Allowance, Sizing
 from orchestrator.engines.vllm import argv, install, log, sizing
-from orchestrator.engines.vllm.argv import DEFAULT_SLOTS, KV_BYTES, METHODS, ORIGINS, UTILISATION, human_number
-from orchestrator.engines.vllm.install import KEY_GUARD, ranks_of, with_key_guard
 from orchestrator.errors import BadInput
 from orchestrator.host.box import Box, this_box
 from orchestrator.progress import Progress
@@ -34,111 +29,20 @@ from orchestrator.weights.files import Bundle, Weights, hub_keys
 from orchestrator.weights.locate import AskHub, Wanted, locate
 from orchestrator.weights.store import fetch_missing
 
-_TEXT_FLAGS = {"host": "--host", "port": "--port", "revision": "--revision", "reasoning_parser": "--reasoning-parser"}
-_COUNTS = {"ctx_size": "--max-model-len", "n_parallel": "--max-num-seqs", "batch_size": "--max-num-batched-tokens"}
-_OF_ONE_RANK = ("--nnodes", "--node-rank", "--master-addr")
+_COMPILE_CACHES = (".cache/vllm", ".cache/flashinfer", ".triton", ".nv")
+_BATCHES_TO_TRY = (8192, 2048)
+# These flags have values that may look like paths, but are no files for vLLM to load.
+_FLAGS_THAT_NAME_NO_FILE = ("--served-model-name", "--download-dir", "--allowed-local-media-path", argv.ORIGINS)
 
-
-def adopt(line: CommandLine) -> None:
-    if "--headless" in line.flags:
-        raise unusable(
-            "it starts a worker, not a server", "Add the first node's command, and list the others in nodes."
-        )
-    _weights(line)
-    for key, flag in _TEXT_FLAGS.items():
-        line.take(key, flag)
-    for key, flag in _COUNTS.items():
-        line.take(key, flag, human_number)
-    if (line.flags.get("--kv-cache-dtype") or "").startswith("fp8"):
-        line.keys |= dict.fromkeys(("cache_type_k", "cache_type_v"), line.pop("--kv-cache-dtype"))
-    if "--tool-call-parser" in line.flags and line.pop("--enable-auto-tool-choice") is not None:
-        line.take("tool_parser", "--tool-call-parser")
-    if line.drop_if("--runner", "pooling"):
-        line.set("kind", "rerank" if "rerank" in f"{line.keys}".lower() else "embedding")
-    _template(line)
-    _speculation(line)
-    _slots(line)
-    _nodes(line)
-    line.drop_if("--served-model-name", line.name)
-    line.drop_if(ORIGINS, "[]")
-    if "api_key_env" in line.keys:
-        line.drop_if("--middleware", KEY_GUARD)
-    for flag in ("--enable-prompt-tokens-details", "--enable-tokenizer-info-endpoint"):
-        line.drop_if(flag, flag)
-
-
-def _weights(line: CommandLine) -> None:
-    first = line.flags.words[0] if line.flags.words else "-"
-    model = line.pop("--model") if first.startswith("-") else first
-    if model == first:
-        line.pop(line.flags.items[0].name)
-    if not model:
-        raise unusable("it names no model")
-    if _is_a_path(line, model):
-        line.set("file", line.path(model))
-    else:
-        line.keys |= hub_keys(model)
-
-
-def _is_a_path(line: CommandLine, text: str) -> bool:
-    place = line.place_of(text)
-    return text.startswith(("/", ".", "~")) or bool(place and os.path.exists(place))  # noqa: PTH110 - Path's raises on a long name
-
-
-def _template(line: CommandLine) -> None:
-    """The flag also takes a template's own text."""
-    template = line.flags.get("--chat-template")
-    if not template or "{" in template:
-        return
-    if _is_a_path(line, template) and (place := line.place_of(template)):
-        line.set("chat_template_file", place)
-        line.pop("--chat-template")
-    else:
-        line.notes.append(f"its chat template, {template}, is not on this machine: the image must have it")
-
-
-def _speculation(line: CommandLine) -> None:
-    """Only a configuration that the keys can say whole."""
-    config = line.flags.folded().json("--speculative-config")
-    method = next((ours for ours, theirs in METHODS.items() if theirs == config.get("method")), None)
-    draft, tokens = config.pop("model", None), config.get("num_speculative_tokens")
-    is_all_said = method not in (None, "ngram") and config.keys() == {"method", "num_speculative_tokens"}
-    if is_all_said:
-        line.flags = line.flags.folded().without("--speculative-config")
-        line.keys["speculative"] = {"method": method, "tokens": tokens}
-    if is_all_said and isinstance(draft, str):
-        line.set("speculative.draft", line.path(draft) if _is_a_path(line, draft) else draft)
-    elif draft:
-        line.notes.append("the drafter in --speculative-config is not downloaded or sized: set speculative.draft")
-
-
-def _slots(line: CommandLine) -> None:
-    if "n_parallel" in line.keys or "--max-num-seqs" in line.flags:
-        return
-    if UTILISATION in line.flags or KV_BYTES in line.flags:
-        line.set("n_parallel", AUTO)
-    else:
-        line.notes.append(f"it gets a pool for {DEFAULT_SLOTS} requests, not most of the box: n_parallel changes that")
-
-
-def _nodes(line: CommandLine) -> None:
-    for flag in _OF_ONE_RANK:
-        line.pop(flag)
-    ranks = 1
-    for kind in ("tensor", "pipeline"):
-        ranks *= line.flags.number(f"--{kind}-parallel-size") or 1
-    if ranks > 1:
-        line.notes.append(f"it is split over {ranks} GPUs: if they are in several boxes, list those in nodes")
-    if line.flags.get("--distributed-executor-backend") == "ray":
-        line.notes.append("nodes starts no Ray cluster: take --distributed-executor-backend out of extra_args for it")
-
-
-_CACHES = (".cache/vllm", ".cache/flashinfer", ".triton", ".nv")
-_NAME_NO_FILE = ("--served-model-name", "--download-dir", "--allowed-local-media-path", argv.ORIGINS)
-_BATCHES = (8192, 2048)
+# The keys that can take a flag's value when a command line is adopted.
+_TEXT_KEYS = {"host": "--host", "port": "--port", "revision": "--revision", "reasoning_parser": "--reasoning-parser"}
+_COUNT_KEYS = {"ctx_size": "--max-model-len", "n_parallel": "--max-num-seqs", "batch_size": "--max-num-batched-tokens"}
+_FLAGS_OF_ONE_RANK = ("--nnodes", "--node-rank", "--master-addr")
 
 
 class Vllm(Engine):
+    """This is the engine for `vllm serve`, on one box or across several. `Engine` explains each member."""
+
     title = "vLLM"
     server = install.SERVER
     in_image_names = "vllm"
@@ -155,68 +59,59 @@ class Vllm(Engine):
     takes_allowance = True
 
     canonical = staticmethod(argv.canonical)
-    adopt = staticmethod(adopt)
     read_log = staticmethod(log.read)
     recipe = staticmethod(install.recipe_of)
     recognises_log = staticmethod(log.recognises)
 
+    @staticmethod
+    def adopt(line: CommandLine) -> None:
+        if "--headless" in line.flags:
+            hint = "Add the first node's command, and list the others in nodes."
+            raise unusable("it starts a worker, not a server", hint)
+        _adopt_weights(line)
+        _adopt_plain_flags(line)
+        _adopt_template(line)
+        _adopt_speculation(line)
+        _adopt_slots(line)
+        _adopt_nodes(line)
+        _drop_flags_that_we_add(line)
+
     def resolve_knobs(self) -> Knobs:
-        install.require_listed(self.entry)
+        install.require_known_nodes(self.entry)
         return argv.knobs_of(self.entry, argv.serve_flags(self.entry))
 
-    def installed(self) -> Installation | None:
-        return install.installed(self.entry.engine_spec)
+    def check_flags(self, installation: Installation) -> None:
+        """Check only the method of speculation, since vLLM parses its other flags before it loads anything."""
+        supported = self.speculation_methods(installation)
+        if supported is not None:
+            require_speculation_method(self.entry, supported)
 
-    def install(self, progress: Progress) -> Installation:
-        return install.install(self.entry.engine_spec, progress)
+    def speculation_methods(self, installation: Installation) -> list[str] | None:
+        source = install.speculative_source(installation)
+        if source is None:
+            return None
+        methods = []
+        for our_name, vllm_name in argv.METHODS.items():
+            if f'"{vllm_name}"' in source:
+                methods.append(our_name)
+        return methods
 
-    def locate(self, ask_hub: AskHub = AskHub.IF_NEEDED) -> Bundle:
-        main, draft = wanted_weights(self.entry), wanted_draft(self.entry)
+    def tunables(self, bundle: Bundle, installation: Installation | None, sized: Sizing) -> list[Tunable]:
+        knobs = self.resolve_knobs()
+        methods = self.speculation_methods(installation) if installation else None
+        batch_tokens = argv.batch_asked_for(argv.serve_flags(self.entry))
+        other_batches = [size for size in _BATCHES_TO_TRY if size != batch_tokens]
+        batch = Tunable("batch", ("prefill",), [{"batch_size": size} for size in other_batches])
+        if knobs.kv_types[0].startswith("fp8"):
+            cache_type = Tunable("cache type", SPEED, [cache_of("f16")])
+        else:
+            cache_type = Tunable("cache type", (*SPEED, "memory"), [cache_of("fp8")])
+        return [speculation(knobs.speculative, methods or ["ngram"]), batch, cache_type]
 
-        def find(wanted: Wanted) -> Weights:
-            return locate(replace(wanted, prefer_gguf=False), ask_hub)
-
-        bundle = Bundle(find(main), find(draft) if draft else None)
-        if any(part.format == "gguf" for part in bundle.parts) or (main.file and bundle.main.repo):
-            message = f"{self.entry.label}: vLLM is given a whole model, not one file."
-            raise BadInput(Cause.NO_EQUIVALENT, message, "Name a safetensors repo, or a local folder as file.")
-        return bundle
-
-    def pull(self, bundle: Bundle, progress: Progress) -> Bundle:
-        return Bundle(*(fetch_missing(part, progress) for part in bundle.parts))
-
-    def size(self, bundle: Bundle, installation: Installation | None, box: Box = NO_CARDS) -> Sizing:
-        box = this_box() if box is NO_CARDS else box  # its defaults, and a share of a device, depend on one
-        return sizing.size(self.entry, bundle, argv.serve_flags(self.entry, bundle), as_it_sees(self.entry, box))
-
-    def invocation(
-        self, bundle: Bundle | None, installation: Installation | None, allowance: Allowance | None
-    ) -> Invocation:
-        model, flags = self.entry, argv.serve_flags(self.entry, bundle)
-        knobs = argv.knobs_of(model, flags)
-        weights = str(bundle.main.path) if bundle else f"<{model.repo or model.file}>"
-        arguments = ["serve", weights, *argv.with_memory(flags, allowance).words]
-        if model.nodes:
-            arguments += ["--nnodes", str(len(model.nodes))]
-            if "--master-addr" not in flags:
-                arguments += ["--master-addr", install.head_address(model)]
-        ranks = ranks_of(model, arguments, tuple(self.key_variables), installation, allowance)
-        ranks[0] = replace(ranks[0], env=ranks[0].env | hub_token_variable(model, argv.canonical))
-        if self.has_key:
-            ranks[0] = with_key_guard(ranks[0], installation, model)
-        budget = knobs.reasoning_budget
-        return Invocation(
-            server=install.SERVER,
-            ranks=ranks,
-            folder=model.folder,
-            reads=paths_of(*bundle.parts) if bundle else [],
-            named_files=self.named_files(),
-            caches=_CACHES,
-            tuning=flags.tuning("--served-model-name", argv.ORIGINS),
-            unset=(self.key_variable,),
-            key_variables=self.key_variables,
-            request_fields={} if budget is None else {"thinking_token_budget": budget},
-        )
+    def promised_context(self, knobs: Knobs, sizing: Sizing) -> int | None:
+        if argv.fits_its_own_context(argv.serve_flags(self.entry)):
+            return None
+        return super().promised_context(knobs, sizing)
 
     def flags_open_to_any_page(self, installation: Installation | None) -> list[str]:
         flags = argv.serve_flags(self.entry)
@@ -224,44 +119,197 @@ class Vllm(Engine):
             return []
         return [name for name in argv.REACH_FILES_OR_TOOLS if name in flags]
 
-    def check_flags(self, installation: Installation) -> None:
-        """vLLM parses its flags before it loads anything, so only the speculation method is checked ahead."""
-        supported = self.speculation_methods(installation)
-        if supported is not None:
-            require_speculation_method(self.entry, supported)
+    def installed(self) -> Installation | None:
+        return install.installed(self.entry.engine_spec)
 
-    def tunables(self, bundle: Bundle, installation: Installation | None, sized: Sizing) -> list[Tunable]:
-        knobs = self.resolve_knobs()
-        batch = argv.serve_flags(self.entry).number("--max-num-batched-tokens", argv.human_number)
-        methods = self.speculation_methods(installation) if installation else None
-        is_small = knobs.kv_types[0].startswith("fp8")
-        return [
-            speculation(knobs.speculative, methods or ["ngram"]),
-            Tunable("batch", ("prefill",), [{"batch_size": size} for size in _BATCHES if size != batch]),
-            Tunable("cache type", SPEED if is_small else (*SPEED, "memory"), [cache_of("f16" if is_small else "fp8")]),
-        ]
+    def install(self, progress: Progress) -> Installation:
+        return install.install(self.entry.engine_spec, progress)
+
+    def tools_needed(self, installation: Installation | None) -> dict[str, bool]:
+        return install.tools_needed(installation)
+
+    def locate(self, ask_hub: AskHub = AskHub.IF_NEEDED) -> Bundle:
+        def find(wanted: Wanted) -> Weights:
+            return locate(replace(wanted, prefer_gguf=False), ask_hub)
+
+        main = wanted_weights(self.entry)
+        draft = wanted_draft(self.entry)
+        bundle = Bundle(find(main), find(draft) if draft else None)
+        is_one_file_of_a_repo = main.file and bundle.main.repo
+        if is_one_file_of_a_repo or any(part.format == "gguf" for part in bundle.parts):
+            message = f"{self.entry.label}: vLLM needs a whole model, not one file."
+            raise BadInput(Cause.NO_EQUIVALENT, message, "Name a safetensors repo, or a local folder as file.")
+        return bundle
+
+    def pull(self, bundle: Bundle, progress: Progress) -> Bundle:
+        return Bundle(*(fetch_missing(part, progress) for part in bundle.parts))
+
+    def size(self, bundle: Bundle, installation: Installation | None, box: Box = NO_CARDS) -> Sizing:
+        if box is NO_CARDS:  # vLLM's defaults, and a share of a device, mean nothing without a real box
+            box = this_box()
+        return sizing.size(self.entry, bundle, argv.serve_flags(self.entry, bundle), as_it_sees(self.entry, box))
+
+    def invocation(
+        self, bundle: Bundle | None, installation: Installation | None, allowance: Allowance | None
+    ) -> Invocation:
+        entry = self.entry
+        flags = argv.serve_flags(entry, bundle)
+        weights = f"<{entry.repo or entry.file}>"
+        reads = []
+        if bundle:
+            weights = str(bundle.main.path)
+            reads = paths_of(*bundle.parts)
+        arguments = ["serve", weights, *argv.with_memory(flags, allowance).words]
+        if entry.nodes:
+            arguments += ["--nnodes", str(len(entry.nodes))]
+            if "--master-addr" not in flags:
+                arguments += ["--master-addr", install.head_address(entry)]
+
+        head, *workers = install.ranks_of(entry, arguments, tuple(self.key_variables), installation, allowance)
+        head = replace(head, env=head.env | hub_token_variable(entry, argv.canonical))
+        if self.has_key:
+            head = install.with_key_guard(head, installation, entry)
+
+        request_fields = {}
+        budget = argv.knobs_of(entry, flags).reasoning_budget
+        if budget is not None:
+            request_fields["thinking_token_budget"] = budget
+        return Invocation(
+            server=install.SERVER,
+            ranks=[head, *workers],
+            folder=entry.folder,
+            reads=reads,
+            named_files=self.named_files(),
+            caches=_COMPILE_CACHES,
+            tuning=flags.tuning("--served-model-name", argv.ORIGINS),
+            unset=(self.key_variable,),
+            key_variables=self.key_variables,
+            request_fields=request_fields,
+        )
 
     def check_peers(self, bundle: Bundle, installation: Installation, sizing: Sizing) -> None:
         if self.entry.nodes:
             install.check_nodes(self.entry, bundle, installation, sizing)
 
-    def tools_needed(self, installation: Installation | None) -> dict[str, bool]:
-        return install.tools_needed(installation)
-
     def named_files(self) -> list[Path]:
-        """A chat template, a parser's plug-in, an adapter's folder."""
-        words = (word for flag in argv.serve_flags(self.entry).without(*_NAME_NO_FILE).items for word in flag.words)
-        texts = (word.rpartition("=")[2] for word in words)
-        paths = (self.entry.folder / text for text in texts if re.search(r"\w[./]|[./]\w", text))
-        return [path for path in paths if os.path.exists(path)]  # noqa: PTH110 - Path's raises on a long name
+        """Return each existing path in the flags, such as a chat template, a parser's plug-in or an adapter."""
+        paths = []
+        for word in argv.serve_flags(self.entry).without(*_FLAGS_THAT_NAME_NO_FILE).words:
+            value = word.rpartition("=")[2]
+            looks_like_a_path = re.search(r"\w[./]|[./]\w", value)
+            if looks_like_a_path and _exists(self.entry.folder / value):
+                paths.append(self.entry.folder / value)
+        return paths
 
-    def promised_context(self, knobs: Knobs, sizing: Sizing) -> int | None:
-        if argv.fits_its_own_context(argv.serve_flags(self.entry)):
-            return None
-        return super().promised_context(knobs, sizing)
 
-    def speculation_methods(self, installation: Installation) -> list[str] | None:
-        source = install.speculative_source(installation)
-        if source is None:
-            return None
-        return [ours for ours, theirs in argv.METHODS.items() if f'"{theirs}"' in source]
+# Adopting a command line, which is the reverse of `argv.serve_flags`
+
+
+def _adopt_weights(line: CommandLine) -> None:
+    """Take the model, which is either the first word or the value of --model."""
+    words = line.flags.words
+    model: str | None
+    if words and not words[0].startswith("-"):
+        model = words[0]
+        line.pop(line.flags.items[0].name)
+    else:
+        model = line.pop("--model")
+    if not model:
+        raise unusable("it names no model")
+    if _is_a_path(line, model):
+        line.set("file", line.path(model))
+    else:
+        line.keys |= hub_keys(model)
+
+
+def _adopt_plain_flags(line: CommandLine) -> None:
+    for key, flag in _TEXT_KEYS.items():
+        line.take(key, flag)
+    for key, flag in _COUNT_KEYS.items():
+        line.take(key, flag, argv.human_number)
+    if (line.flags.get("--kv-cache-dtype") or "").startswith("fp8"):
+        kv_type = line.pop("--kv-cache-dtype")
+        line.set("cache_type_k", kv_type)
+        line.set("cache_type_v", kv_type)
+    if "--tool-call-parser" in line.flags and "--enable-auto-tool-choice" in line.flags:
+        line.pop("--enable-auto-tool-choice")
+        line.take("tool_parser", "--tool-call-parser")
+    if line.drop_if("--runner", "pooling"):
+        is_named_as_a_reranker = "rerank" in str(line.keys).lower()
+        line.set("kind", "rerank" if is_named_as_a_reranker else "embedding")
+
+
+def _adopt_template(line: CommandLine) -> None:
+    template = line.flags.get("--chat-template")
+    if not template or "{" in template:  # the flag also takes a template's own text, which stays a flag
+        return
+    if _is_a_path(line, template) and (place := line.place_of(template)):
+        line.set("chat_template_file", place)
+        line.pop("--chat-template")
+    else:
+        line.notes.append(f"its chat template, {template}, is not on this machine: the image must have it")
+
+
+def _adopt_speculation(line: CommandLine) -> None:
+    """Take the configuration for speculation, but only if the keys can express all of it."""
+    config = line.flags.folded().json(argv.SPECULATION)
+    draft = config.pop("model", None)
+    method = _our_method(config.get("method"))
+    keys_express_it = method not in (None, "ngram") and config.keys() == {"method", "num_speculative_tokens"}
+    if keys_express_it:
+        line.flags = line.flags.folded().without(argv.SPECULATION)
+        line.keys["speculative"] = {"method": method, "tokens": config["num_speculative_tokens"]}
+    if keys_express_it and isinstance(draft, str):
+        if _is_a_path(line, draft):
+            draft = line.path(draft)
+        line.set("speculative.draft", draft)
+    elif draft:
+        line.notes.append("the drafter in --speculative-config is not downloaded or sized: set speculative.draft")
+
+
+def _our_method(given_name: object) -> str | None:
+    for our_name, vllm_name in argv.METHODS.items():
+        if vllm_name == given_name:
+            return our_name
+    return None
+
+
+def _adopt_slots(line: CommandLine) -> None:
+    """Keep vLLM's own number of slots if the command sizes the pool itself, or else note that we choose fewer."""
+    if "n_parallel" in line.keys or "--max-num-seqs" in line.flags:
+        return
+    if argv.UTILISATION in line.flags or argv.KV_BYTES in line.flags:
+        line.set("n_parallel", AUTO)
+    else:
+        note = f"it gets a pool for {argv.DEFAULT_SLOTS} requests, not most of the box: n_parallel changes that"
+        line.notes.append(note)
+
+
+def _adopt_nodes(line: CommandLine) -> None:
+    """Drop the flags that we give to each rank ourselves, and note what the user must still say about other boxes."""
+    for flag in _FLAGS_OF_ONE_RANK:
+        line.pop(flag)
+    ranks = argv.parallel_ranks(line.flags, "tensor", "pipeline")
+    if ranks > 1:
+        line.notes.append(f"it is split over {ranks} GPUs: if they are in several boxes, list those in nodes")
+    if line.flags.get("--distributed-executor-backend") == "ray":
+        line.notes.append("nodes starts no Ray cluster: take --distributed-executor-backend out of extra_args for it")
+
+
+def _drop_flags_that_we_add(line: CommandLine) -> None:
+    line.drop_if("--served-model-name", line.name)
+    line.drop_if(argv.ORIGINS, "[]")
+    if "api_key_env" in line.keys:
+        line.drop_if("--middleware", install.KEY_GUARD)
+    for flag in argv.ALWAYS_GIVEN:
+        line.drop_if(flag, flag)
+
+
+def _is_a_path(line: CommandLine, text: str) -> bool:
+    """Return True if a word of the command line is a path, and not the name of a hub repository."""
+    place = line.place_of(text)
+    return text.startswith(("/", ".", "~")) or bool(place and _exists(place))
+
+
+def _exists(path: str | Path) -> bool:
+    return os.path.exists(path)  # noqa: PTH110 - Path.exists raises on a name that is too long

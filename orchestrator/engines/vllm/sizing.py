@@ -1,17 +1,11 @@
-"""What one request asks of the pool on each card, under an entry's flags.
-
-What the formula does not size, and what vLLM refuses however much memory is free.
-
-What vLLM needs on each node, from config.json and the sizes of the safetensors files.
+"""The memory that vLLM needs on each node, from config.json and the sizes of the safetensors files.
 
 vLLM has no dry run. The KV figure is nonetheless what it allocates, because we pass that figure to it. Where the user
-gives it a share of the device instead, that share is the need, and the pool is what the rest leaves of it.
+gives it a share of the device instead, that share is the need, and the KV pool is what the other parts leave of it.
 """
 
-import math
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -19,254 +13,354 @@ from msgspec.structs import replace
 from orchestrator.causes import Cause
 from orchestrator.engines.flags import Flags
 from orchestrator.engines.sizing import Sizing, span_of
-from orchestrator.engines.vllm import layers as checkpoint
 from orchestrator.engines.vllm.argv import (
     DEFAULT_SLOTS,
     KV_BYTES,
+    SPECULATION,
     UTILISATION,
+    batch_asked_for,
+    context_asked_for,
     fits_its_own_context,
     human_number,
+    parallel_ranks,
     utilisation_of,
 )
-from orchestrator.engines.vllm.layers import Config, Layer, Paging, Precision, Shape, Share
+from orchestrator.engines.vllm.layers import (
+    Config,
+    Paging,
+    Precision,
+    Shape,
+    Share,
+    has_an_encoder,
+    text_config,
+    weights_bytes,
+)
 from orchestrator.errors import BadInput
 from orchestrator.host.box import Box
 from orchestrator.registry.schema import Entry
 from orchestrator.units import MIB, MIB_PER_GIB, format_mib
 from orchestrator.weights.files import Bundle
 
-_BLOCK_TOKENS = 128  # the largest that a back end takes by default
+# These three are allowances, not measurements.
+_RUNTIME_MIB = 3072  # Python, torch and the device's context
+_GRAPHS_MIB = 2048  # CUDA graphs, which take 0.7 to 1.7 GiB in public logs
+_ENCODER_MIB = 2048  # the pass of an image or audio encoder
+
+_BLOCK_TOKENS = 128  # the largest block that a back end takes by default
 _SMALL_BATCH_TOKENS = 2048
-_BATCH_TOKENS_FROM_GIB = {160: 16384, 70: 8192, 0: _SMALL_BATCH_TOKENS}  # vLLM's default, by the size of the device
-_LIVE_AND_CACHED = 2
+_ASSUMED_BATCH_TOKENS = 8192  # for the activations, where the flags give no batch
+_STATES_OF_A_REQUEST = 2  # the live one and a cached one
 
+_LEFT_FREE_SHARE = 1 / 16  # of a device that `--max-model-len auto` fills, beyond the entry's floor
+_LEAST_CTX = 1024
+_MOST_EXCESS = 1.1  # the formula errs high, so a pool that the user gives in bytes may be this much too small
 
-class Demand(Struct, frozen=True, kw_only=True):
-    paging: Paging
-    stages: int
-    batch_tokens: int
-    most_batch_tokens: int  # in any version
-
-    def of_a_request(self, ctx_size: int) -> Share:
-        share = self.paging.request(ctx_size, self.batch_tokens)
-        return Share(share.kv_bytes / self.stages, share.state_bytes / self.stages)
-
-    def to_start_bytes(self, ctx_size: int) -> float:
-        """vLLM refuses to start unless one request fits with a batch in flight for each stage, and one more."""
-        return self.paging.request(ctx_size, (self.stages + 1) * self.batch_tokens).total_bytes / self.stages
-
-    def planned_bytes(self, ctx_size: int, slots: int) -> float:
-        to_start = replace(self, batch_tokens=self.most_batch_tokens).to_start_bytes(ctx_size)
-        return max(slots * self.of_a_request(ctx_size).total_bytes, to_start) + self.paging.spare_bytes / self.stages
-
-    def longest_in(self, pool_bytes: float, limit: int) -> int:
-        return bisect_right(range(1, limit + 1), pool_bytes, key=self.to_start_bytes)
-
-
-def value_bytes(flags: Flags) -> int:
-    return 4 if flags.get("--dtype") in ("float32", "float") else 2
-
-
-def demand_of(config: Config, draft: Config | None, flags: Flags, box: Box) -> Demand | None:
-    """None for a layout that is not known."""
-    speculation = flags.json("--speculative-config")
-    draft_tokens = int(speculation.get("num_speculative_tokens") or 0)
-    ranks = flags.number("--tensor-parallel-size") or 1
-    shape = Shape(ranks=ranks, precision=_precision(config, flags), draft_tokens=draft_tokens)
-    layers = shape.layers_of(config, with_mtp=draft is None and "mtp" in str(speculation.get("method")))
-    if layers is None:
-        return None
-    if draft:  # its layers live in the same pool
-        layers += shape.layers_of(draft) or Counter()
-    if "--disable-hybrid-kv-cache-manager" in flags:
-        layers = _with_no_windows(layers)
-    paging = Paging(
-        layers=layers,
-        least_block_tokens=flags.number("--block-size") or _BLOCK_TOKENS,
-        states=_LIVE_AND_CACHED + draft_tokens,
-        context_ranks=flags.number("--decode-context-parallel-size") or 1,
-    )
-    given = flags.number("--max-num-batched-tokens", human_number)
-    device_gib = box.smallest_device_mib / MIB_PER_GIB
-    by_size = next(tokens for gib, tokens in _BATCH_TOKENS_FROM_GIB.items() if device_gib >= gib)
-    usual = _SMALL_BATCH_TOKENS if "GB10" in (box.gpu or "") or "A100" in (box.gpu or "") else by_size
-    stages = flags.number("--pipeline-parallel-size") or 1
-    return Demand(paging=paging, stages=stages, batch_tokens=given or usual, most_batch_tokens=given or by_size)
-
-
-def _precision(config: Config, flags: Flags) -> Precision:
-    """A type that is not known counts as the larger that it could be."""
-    model, cache_type = value_bytes(flags), flags.get("--kv-cache-dtype") or "auto"
-    is_one_byte = cache_type.startswith(("fp8", "int8", "nvfp4")) and "--kv-cache-dtype-skip-layers" not in flags
-    state_type = flags.get("--mamba-ssm-cache-dtype") or config.get("mamba_ssm_dtype")
-    return Precision(
-        model=model,
-        cache=1 if is_one_byte else model,
-        state=2 if state_type in ("float16", "bfloat16") else 4,
-        scale_a_head=4 if cache_type.endswith("per_token_head") else 0,
-    )
-
-
-def _with_no_windows(layers: Counter[Layer]) -> Counter[Layer]:
-    return Counter(replace(layer, window=None) for layer in layers.elements())
-
-
-_UNSIZED = {
+# Flags that take memory which the formula cannot size, and what to call that memory.
+_UNSIZED_FLAGS = {
     "--config": "the flags in the file of --config",
     "--num-gpu-blocks-override": "the pool that --num-gpu-blocks-override makes",
     "--kv-offloading-size": "the host's cache of --kv-offloading-size",
 }
 
 
-def sizing_unknowns(model: Entry, flags: Flags) -> Iterator[str]:
-    yield from (what for flag, what in _UNSIZED.items() if flag in flags)
-    if "--enable-lora" in flags and UTILISATION not in flags:  # a share of the device holds them too
-        yield "the adapters of --enable-lora"
-    if "model" in flags.json("--speculative-config") and not model.speculative.draft:
-        yield "the drafter that --speculative-config names (give it as speculative.draft)"
-    if "VLLM_CPU_KVCACHE_SPACE" in model.env:
-        yield "the pool that VLLM_CPU_KVCACHE_SPACE makes"
+class _Demand(Struct, frozen=True, kw_only=True):
+    """This works out what requests ask of the KV pool on each card, under an entry's flags."""
+
+    paging: Paging
+    stages: int  # of the pipeline, which divide the layers between them
+    batch_tokens: int
+    most_batch_tokens: int  # the largest batch that any version of vLLM would choose
+
+    def of_a_request(self, ctx_size: int) -> Share:
+        share = self.paging.request(ctx_size, self.batch_tokens)
+        return Share(share.kv_bytes / self.stages, share.state_bytes / self.stages)
+
+    def to_start_bytes(self, ctx_size: int) -> float:
+        """Return the smallest pool with which vLLM will start.
+
+        One request must fit while a batch is in flight for each stage, and one batch more.
+        """
+        in_flight_tokens = (self.stages + 1) * self.batch_tokens
+        return self.paging.request(ctx_size, in_flight_tokens).total_bytes / self.stages
+
+    def planned_bytes(self, ctx_size: int, slots: int) -> float:
+        """Return the pool that we ask for: enough for every slot's whole context, and for any version to start."""
+        for_slots = slots * self.of_a_request(ctx_size).total_bytes
+        to_start = replace(self, batch_tokens=self.most_batch_tokens).to_start_bytes(ctx_size)
+        return max(for_slots, to_start) + self.paging.spare_bytes / self.stages
+
+    def longest_context(self, pool_bytes: float, limit: int) -> int:
+        """Return the longest context, up to `limit`, with which vLLM will start on a pool of this size."""
+        return bisect_right(range(1, limit + 1), pool_bytes, key=self.to_start_bytes)
 
 
-def sizing_notes(flags: Flags) -> Iterator[str]:
-    if "--cpu-offload-gb" in flags:
-        yield "the weights that --cpu-offload-gb moves to the host are still counted on the GPU"
+def size(entry: Entry, bundle: Bundle, flags: Flags, box: Box) -> Sizing:
+    """Return the sizing for one node. It is worked out for one card, and repeated on each card that the node uses."""
+    config = text_config(bundle.main, flags.json("--hf-overrides"))
+    draft_config = text_config(bundle.draft, {}) if bundle.draft else None
+    nodes = max(len(entry.nodes), 1)
+    cards_per_node = max(parallel_ranks(flags, "tensor", "pipeline", "data") // nodes, 1)
 
-
-def impossible_split(config: Config, flags: Flags, cards: int, box: Box) -> str | None:
-    """`cards` is how many it wants on each node."""
-    heads, ranks = config.get("num_attention_heads"), flags.number("--tensor-parallel-size") or 1
-    if isinstance(heads, int) and heads % ranks:
-        return f"has {heads} attention heads, which do not divide between {ranks} ranks"
-    here = len(box.cards) or int(box.gpu is not None)
-    if 0 < here < cards:
-        return f"is split over {cards} GPUs, and this box has {here}: name the other boxes in nodes"
-    return None
-
-
-# Allowances, not measurements: Python, torch and the device context; CUDA graphs (0.7 to 1.7 GiB in public logs);
-# and an image or audio encoder's own pass.
-_RUNTIME_MIB, _GRAPHS_MIB, _ENCODER_MIB = 3072, 2048, 2048
-_DEFAULT_BATCH_TOKENS = 8192
-_LEFT_FREE_SHARE = 1 / 16  # of a device that `--max-model-len auto` fills, beyond the entry's floor
-_LEAST_CTX = 1024
-_MOST_EXCESS = 1.1  # the formula errs high, so a pool that the user gives in bytes has its chance
-
-
-def size(model: Entry, bundle: Bundle, flags: Flags, box: Box) -> Sizing:
-    config = checkpoint.text_config(bundle.main, flags.json("--hf-overrides"))
-    draft = checkpoint.text_config(bundle.draft, {}) if bundle.draft else None
-    cards = max(_ranks(flags, "tensor", "pipeline", "data") // max(len(model.nodes), 1), 1)
-    card = _beside_the_pool(model, bundle, config, flags)
-    demand = demand_of(config, draft, flags, box) if card.ctx_size else None
+    card = _card_without_pool(entry, bundle, config, flags)
+    demand = None
+    if card.ctx_size:
+        demand = _demand_of(config, draft_config, flags, box)
     pool_mib = _pool_mib(card, demand, flags, box)
     if pool_mib is None:
         card = replace(card, unknowns=(f"the KV cache (give {KV_BYTES} or {UTILISATION} in extra_args)",))
     else:
         card = _with_pool(card, pool_mib, demand, flags)
+
+    shortfall = _split_shortfall(config, flags, cards_per_node, box) or card.shortfall or _start_shortfall(flags, box)
     card = replace(
         card,
-        shortfall=impossible_split(config, flags, cards, box) or card.shortfall or _refusal_at_start(flags, box),
-        unknowns=(*card.unknowns, *sizing_unknowns(model, flags)),
-        notes=(*card.notes, *sizing_notes(flags)),
+        shortfall=shortfall,
+        unknowns=(*card.unknowns, *_unknowns(entry, flags)),
+        notes=(*card.notes, *_notes(flags)),
     )
-    names = [pool.name for pool in box.cards[:cards]] + [f"GPU{index}" for index in range(len(box.cards), cards)]
-    return card.placed(dict.fromkeys(names, card.parts))
+    return card.placed(dict.fromkeys(_card_names(box, cards_per_node), card.parts))
 
 
-def _ranks(flags: Flags, *kinds: str) -> int:
-    return math.prod(flags.number(f"--{kind}-parallel-size") or 1 for kind in kinds)
+def _card_names(box: Box, count: int) -> list[str]:
+    """Return the names of a box's first cards, with made-up names for those that it lacks."""
+    names = [card.name for card in box.cards[:count]]
+    return names + [f"GPU{index}" for index in range(len(names), count)]
 
 
-def _beside_the_pool(model: Entry, bundle: Bundle, config: Config, flags: Flags) -> Sizing:
-    """For one card."""
-    native = config.get("max_position_embeddings")
-    batch_tokens = flags.number("--max-num-batched-tokens", human_number) or _DEFAULT_BATCH_TOKENS
-    activations = 4 * _width(config, "intermediate_size") + 16 * _width(config, "hidden_size")
-    runtime_mib = _RUNTIME_MIB + activations * batch_tokens * 2 / MIB
-    if "--enforce-eager" not in flags:
-        runtime_mib += _GRAPHS_MIB
-    has_an_encoder = checkpoint.has_an_encoder(config) and "--language-model-only" not in flags
+# Everything but the KV pool
+
+
+def _card_without_pool(entry: Entry, bundle: Bundle, config: Config, flags: Flags) -> Sizing:
+    """Return the sizing of one card, apart from its KV pool."""
+    native_ctx = config.get("max_position_embeddings")
+    batch_tokens = batch_asked_for(flags) or _ASSUMED_BATCH_TOKENS
+    main_bytes = weights_bytes(bundle.main, _value_bytes(flags))
+    draft_bytes = 0.0
+    if bundle.draft:
+        draft_bytes = weights_bytes(bundle.draft, _value_bytes(flags))
+    encoder_mib = 0
+    if has_an_encoder(config) and "--language-model-only" not in flags:
+        encoder_mib = _ENCODER_MIB
     has_experts = any("expert" in key and value for key, value in config.items())
-    weights_bytes = checkpoint.weights_bytes(bundle.main, value_bytes(flags))
     return Sizing(
         method="formula",
-        weights_mib=weights_bytes / _ranks(flags, "tensor", "pipeline") / MIB,
+        weights_mib=main_bytes / parallel_ranks(flags, "tensor", "pipeline") / MIB,
         state_mib=0,
-        compute_mib=runtime_mib,
-        projector_mib=_ENCODER_MIB if has_an_encoder else 0,
-        draft_mib=checkpoint.weights_bytes(bundle.draft, value_bytes(flags)) / MIB if bundle.draft else 0,
-        floor_mib=model.memory_floor_mib,
-        ctx_size=_context(model, config, flags),
-        native_ctx=native,
-        active_bytes=None if has_experts else round(weights_bytes),
-        span_tokens=span_of(batch_tokens, config.get("sliding_window"), native),
+        compute_mib=_compute_mib(config, flags, batch_tokens),
+        projector_mib=encoder_mib,
+        draft_mib=draft_bytes / MIB,
+        floor_mib=entry.memory_floor_mib,
+        ctx_size=_context(entry, config, flags),
+        native_ctx=native_ctx,
+        active_bytes=None if has_experts else round(main_bytes),
+        span_tokens=span_of(batch_tokens, config.get("sliding_window"), native_ctx),
         has_one_pool=True,
     )
 
 
+def _compute_mib(config: Config, flags: Flags, batch_tokens: int) -> float:
+    """Return the allowance for the runtime, the activations of one batch and the compiled graphs."""
+    activations_per_token = 4 * _width(config, "intermediate_size") + 16 * _width(config, "hidden_size")
+    compute_mib = _RUNTIME_MIB + activations_per_token * batch_tokens * 2 / MIB  # two bytes each
+    if "--enforce-eager" not in flags:
+        compute_mib += _GRAPHS_MIB
+    return compute_mib
+
+
 def _width(config: Config, key: str) -> int:
-    """Some models give one for each layer."""
+    """Return a width from the configuration. Of a model that gives one for each layer, return the largest."""
     width = config.get(key) or 0
-    return int(max(width) if isinstance(width, list) else width)
+    if isinstance(width, list):
+        width = max(width)
+    return int(width)
 
 
-def _context(model: Entry, config: Config, flags: Flags) -> int | None:
-    native, asked = config.get("max_position_embeddings"), flags.number("--max-model-len", human_number) or 0
+def _value_bytes(flags: Flags) -> int:
+    """Return the bytes of one number in the type that the model computes in."""
+    return 4 if flags.get("--dtype") in ("float32", "float") else 2
+
+
+def _context(entry: Entry, config: Config, flags: Flags) -> int | None:
+    """Return the context that the flags ask for, or else the model's own. Raise if vLLM would refuse its length."""
+    native_ctx = config.get("max_position_embeddings")
+    asked = context_asked_for(flags)
+    if asked is None:
+        return native_ctx
     is_scaled = config.get("rope_scaling") or (config.get("rope_parameters") or {}).get("factor")
-    may_exceed = is_scaled or "--hf-overrides" in flags or "VLLM_ALLOW_LONG_MAX_MODEL_LEN" in model.env
-    if native and asked > native and not may_exceed:
-        message = f"{model.label} asks for a context of {asked:,}, and the model has {native:,}."
-        raise BadInput(Cause.CONTEXT_ABOVE_MODEL_LIMIT, message, f"Set ctx_size to {native} or less.")
-    return asked if asked > 0 else native
+    may_exceed = is_scaled or "--hf-overrides" in flags or "VLLM_ALLOW_LONG_MAX_MODEL_LEN" in entry.env
+    if native_ctx and asked > native_ctx and not may_exceed:
+        message = f"{entry.label} asks for a context of {asked:,}, and the model has {native_ctx:,}."
+        raise BadInput(Cause.CONTEXT_ABOVE_MODEL_LIMIT, message, f"Set ctx_size to {native_ctx} or less.")
+    return asked
 
 
-def _pool_mib(card: Sizing, demand: Demand | None, flags: Flags, box: Box) -> float | None:
-    if given := flags.number(KV_BYTES, human_number):
-        return given / MIB
+# The KV pool
+
+
+def _demand_of(config: Config, draft_config: Config | None, flags: Flags, box: Box) -> _Demand | None:
+    """Return what requests ask of the pool, or None for a layout of layers that we do not know."""
+    speculation = flags.json(SPECULATION)
+    draft_tokens = int(speculation.get("num_speculative_tokens") or 0)
+    shape = Shape(ranks=parallel_ranks(flags, "tensor"), precision=_precision(config, flags), draft_tokens=draft_tokens)
+    uses_own_mtp = draft_config is None and "mtp" in str(speculation.get("method"))
+    layers = shape.layers_of(config, with_mtp=uses_own_mtp)
+    if layers is None:
+        return None
+    if draft_config:  # a drafter's layers live in the same pool
+        layers += shape.layers_of(draft_config) or Counter()
+    if "--disable-hybrid-kv-cache-manager" in flags:  # every layer then keeps the whole context
+        layers = Counter(replace(layer, window=None) for layer in layers.elements())
+    paging = Paging(
+        layers=layers,
+        least_block_tokens=flags.number("--block-size") or _BLOCK_TOKENS,
+        states=_STATES_OF_A_REQUEST + draft_tokens,
+        context_ranks=parallel_ranks(flags, "decode-context"),
+    )
+    asked_batch_tokens = batch_asked_for(flags)
+    return _Demand(
+        paging=paging,
+        stages=parallel_ranks(flags, "pipeline"),
+        batch_tokens=asked_batch_tokens or _usual_batch_tokens(box),
+        most_batch_tokens=asked_batch_tokens or _batch_tokens_by_size(box),
+    )
+
+
+def _batch_tokens_by_size(box: Box) -> int:
+    """Return the default batch that vLLM chooses by the size of the device."""
+    device_gib = box.smallest_device_mib / MIB_PER_GIB
+    if device_gib >= 160:
+        return 16384
+    if device_gib >= 70:
+        return 8192
+    return _SMALL_BATCH_TOKENS
+
+
+def _usual_batch_tokens(box: Box) -> int:
+    """Return vLLM's usual default batch on this box. Two kinds of GPU get the small one in spite of their size."""
+    gpu = box.gpu or ""
+    if "GB10" in gpu or "A100" in gpu:
+        return _SMALL_BATCH_TOKENS
+    return _batch_tokens_by_size(box)
+
+
+def _precision(config: Config, flags: Flags) -> Precision:
+    """Return the bytes that each kind of number takes. A type that we do not know counts as the larger size."""
+    model_bytes = _value_bytes(flags)
+    cache_type = flags.get("--kv-cache-dtype") or "auto"
+    is_one_byte = cache_type.startswith(("fp8", "int8", "nvfp4")) and "--kv-cache-dtype-skip-layers" not in flags
+    state_type = flags.get("--mamba-ssm-cache-dtype") or config.get("mamba_ssm_dtype")
+    return Precision(
+        model=model_bytes,
+        cache=1 if is_one_byte else model_bytes,
+        state=2 if state_type in ("float16", "bfloat16") else 4,
+        scale_per_head=4 if cache_type.endswith("per_token_head") else 0,
+    )
+
+
+def _pool_mib(card: Sizing, demand: _Demand | None, flags: Flags, box: Box) -> float | None:
+    """Return the size of one card's KV pool: what the user's flags make it, or else what we plan. None is unknown."""
+    if given_bytes := flags.number(KV_BYTES, human_number):
+        return given_bytes / MIB
     if utilisation := utilisation_of(flags):
         return max(utilisation * box.smallest_device_mib - card.need_mib, 0)
-    if not (demand and card.ctx_size):
+    if demand is None or not card.ctx_size:
         return None
-    planned_mib = demand.planned_bytes(card.ctx_size, flags.number("--max-num-seqs") or DEFAULT_SLOTS) / MIB
+    slots = flags.number("--max-num-seqs") or DEFAULT_SLOTS
+    planned_mib = demand.planned_bytes(card.ctx_size, slots) / MIB
     if not fits_its_own_context(flags):
         return planned_mib
+    # vLLM will shorten the context to suit the pool, so the pool shrinks to suit the box.
     room_mib = _available_mib(box) - card.need_mib - card.floor_mib - _LEFT_FREE_SHARE * box.smallest_device_mib
-    return min(planned_mib, max(room_mib, demand.planned_bytes(_LEAST_CTX, 1) / MIB))
+    least_mib = demand.planned_bytes(_LEAST_CTX, 1) / MIB
+    return min(planned_mib, max(room_mib, least_mib))
 
 
-def _with_pool(card: Sizing, pool_mib: float, demand: Demand | None, flags: Flags) -> Sizing:
-    given = next((flag for flag in (KV_BYTES, UTILISATION) if flag in flags), None)
-    under = f"at {given} {flags.get(given)}" if given else "on this box"
+def _with_pool(card: Sizing, pool_mib: float, demand: _Demand | None, flags: Flags) -> Sizing:
+    """Return a card's sizing with a KV pool of this size, and with a shortfall if one request would not fit in it."""
+    deciding_flag = _flag_that_sizes_the_pool(flags)
+    condition = "on this box"
+    if deciding_flag:
+        condition = f"at {deciding_flag} {flags.get(deciding_flag)}"
     card = replace(card, kv_mib=pool_mib)
     if not pool_mib:
-        return replace(card, shortfall=f"has no room for a KV pool {under}")
-    if not (demand and card.ctx_size):
+        return replace(card, shortfall=f"has no room for a KV pool {condition}")
+    if demand is None or not card.ctx_size:
         return replace(card, notes=("how many requests its KV pool holds is not known for this kind of model",))
+
     ctx_size = card.ctx_size
     if fits_its_own_context(flags):
-        ctx_size = max(demand.longest_in(pool_mib * MIB, ctx_size), min(_LEAST_CTX, ctx_size))
+        ctx_size = max(demand.longest_context(pool_mib * MIB, ctx_size), min(_LEAST_CTX, ctx_size))
     request = demand.of_a_request(ctx_size)
     requests = round(pool_mib * MIB / request.total_bytes, 2)
     state_mib = pool_mib * request.state_bytes / request.total_bytes
     card = replace(card, kv_mib=pool_mib - state_mib, state_mib=state_mib, ctx_size=ctx_size, pool_requests=requests)
-    needed_mib = demand.to_start_bytes(ctx_size) / MIB
+
     pool = f"a KV pool of {format_mib(pool_mib)}"
-    if needed_mib > pool_mib * (_MOST_EXCESS if given == KV_BYTES else 1):
-        shortfall = f"has {pool} {under}, and a request of {ctx_size:,} tokens needs {format_mib(needed_mib)}"
+    needed_mib = demand.to_start_bytes(ctx_size) / MIB
+    tolerated_mib = pool_mib
+    if deciding_flag == KV_BYTES:
+        tolerated_mib *= _MOST_EXCESS
+    if needed_mib > tolerated_mib:
+        shortfall = f"has {pool} {condition}, and a request of {ctx_size:,} tokens needs {format_mib(needed_mib)}"
         return replace(card, shortfall=shortfall)
-    if given or fits_its_own_context(flags):
-        return replace(card, notes=(f"{under} {pool} holds about {requests:.1f} requests of {ctx_size:,} tokens",))
+    if deciding_flag or fits_its_own_context(flags):
+        note = f"{condition} {pool} holds about {requests:.1f} requests of {ctx_size:,} tokens"
+        return replace(card, notes=(note,))
     return card
 
 
-def _refusal_at_start(flags: Flags, box: Box) -> str | None:
-    """vLLM holds free memory to the utilisation even when it is told the size of its pool."""
-    wanted_mib = (utilisation_of(flags) or 0) * box.smallest_device_mib
-    if KV_BYTES in flags and wanted_mib > _available_mib(box):
-        return f"starts only with {format_mib(wanted_mib)} free, at {UTILISATION} {flags.get(UTILISATION)}"
+def _flag_that_sizes_the_pool(flags: Flags) -> str | None:
+    for flag in (KV_BYTES, UTILISATION):
+        if flag in flags:
+            return flag
     return None
 
 
 def _available_mib(box: Box) -> float:
+    """Return the memory that is available on the fullest device."""
     return min(pool.available_mib for pool in box.cards or [box.main_pool])
+
+
+# What the formula does not size, and what vLLM refuses even where the sizes fit
+
+
+def _unknowns(entry: Entry, flags: Flags) -> list[str]:
+    unknowns = [what for flag, what in _UNSIZED_FLAGS.items() if flag in flags]
+    if "--enable-lora" in flags and UTILISATION not in flags:  # a share of the device would hold the adapters too
+        unknowns.append("the adapters of --enable-lora")
+    if "model" in flags.json(SPECULATION) and not entry.speculative.draft:
+        unknowns.append("the drafter that --speculative-config names (give it as speculative.draft)")
+    if "VLLM_CPU_KVCACHE_SPACE" in entry.env:
+        unknowns.append("the pool that VLLM_CPU_KVCACHE_SPACE makes")
+    return unknowns
+
+
+def _notes(flags: Flags) -> list[str]:
+    if "--cpu-offload-gb" in flags:
+        return ["the weights that --cpu-offload-gb moves to the host are still counted on the GPU"]
+    return []
+
+
+def _split_shortfall(config: Config, flags: Flags, cards_per_node: int, box: Box) -> str | None:
+    """Return why the model cannot be split between GPUs as the flags ask, or None if it can."""
+    heads = config.get("num_attention_heads")
+    ranks = parallel_ranks(flags, "tensor")
+    if isinstance(heads, int) and heads % ranks:
+        return f"has {heads} attention heads, which do not divide between {ranks} ranks"
+    gpus = len(box.cards)
+    if not gpus and box.gpu is not None:  # a GPU that has only the host's memory is not among the cards
+        gpus = 1
+    if 0 < gpus < cards_per_node:
+        return f"is split over {cards_per_node} GPUs, and this box has {gpus}: name the other boxes in nodes"
+    return None
+
+
+def _start_shortfall(flags: Flags, box: Box) -> str | None:
+    """Return why vLLM's check of free memory would fail, or None if it would pass.
+
+    vLLM holds free memory to the utilisation even when it is told the size of its pool.
+    """
+    wanted_mib = (utilisation_of(flags) or 0) * box.smallest_device_mib
+    if KV_BYTES in flags and wanted_mib > _available_mib(box):
+        return f"starts only with {format_mib(wanted_mib)} free, at {UTILISATION} {flags.get(UTILISATION)}"
+    return None
