@@ -1,1 +1,1 @@
-"""Weights, engine and box, turned into a memory verdict."""
+"""Judge whether targets fit a box, and advise what to change if they do not."""

@@ -1,4 +1,8 @@
-"""Which models can be loaded together: the arithmetic of `judge`, for every combination at once."""
+"""Find which models can be loaded together.
+
+This is the arithmetic of `judge`, done with numpy for every combination at once. The need of a model, or of a set of
+models, is one row of an array: a column for each pool of the box, then one for the growth and one for the floor.
+"""
 
 from collections.abc import Sequence
 
@@ -7,82 +11,118 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from orchestrator.causes import Cause
-from orchestrator.engines.sizing import Sizing
+from orchestrator.engines.sizing import Sizing, need_in
 from orchestrator.errors import BadInput
-from orchestrator.fit.verdict import TIGHT_MIB, least_reserve_mib
+from orchestrator.fit.verdict import LEAST_FLOOR_MIB, least_reserve_mib
 from orchestrator.host.box import Box
 from orchestrator.host.memory import HOST
 
 _MOST_COMBINATIONS = 2**20  # twenty models never reach it
-_GROWTH, _FLOOR = -2, -1  # a load has a column for each pool, and then these
+_GROWTH_COLUMN = -2
+_FLOOR_COLUMN = -1
 
-Loads = NDArray[np.float64]
+_Needs = NDArray[np.float64]
+_Mask = NDArray[np.bool_]
 
 
 class Together(Struct, frozen=True):
-    members: list[int]  # by their place among the sizings
+    """This holds a set of models that can be loaded at the same time."""
+
+    members: list[int]  # indexes into the sizings
     is_tight: bool
 
 
 def largest_sets(sizings: Sequence[Sizing], box: Box, *, tight: bool) -> list[Together]:
-    """Each set that fits and that no other model can join. With `tight`, that verdict is good enough."""
-    known = {at: _load(sizing, box) for at, sizing in enumerate(sizings) if not (sizing.unknowns or sizing.shortfall)}
-    order = sorted(
-        (at for at in known if _fit(known[at][None], box, tight)[0]), key=lambda at: -known[at][:_GROWTH].sum()
-    )
-    if not order:
+    """Return each set that fits and that no other model can join. With `tight`, a tight fit is good enough."""
+    needs_by_index = _needs_that_fit_alone(sizings, box, tight)
+    if not needs_by_index:
         return []
-    models = np.array([known[at] for at in order])
-    loads, chosen = _candidates(models, box, tight)
-    is_largest = np.ones(len(loads), bool)
-    for index, model in enumerate(models):
-        is_largest &= chosen[:, index] | ~_fit(_with(loads, model[None]), box, tight)
-    members = np.zeros((is_largest.sum(), len(sizings)), bool)
-    members[:, order] = chosen[is_largest]
-    has_room = _fit(loads[is_largest], box, tight=False)
-    found = [Together(row.nonzero()[0].tolist(), not room) for row, room in zip(members, has_room, strict=True)]
-    return sorted(found, key=lambda one: (one.is_tight, one.members))
+    largest_first = sorted(needs_by_index, key=lambda index: -needs_by_index[index][:_GROWTH_COLUMN].sum())
+    models = np.array([needs_by_index[index] for index in largest_first])
+    sets, has_model = _candidate_sets(models, box, tight)
+
+    is_largest = np.ones(len(sets), bool)
+    for column, model in enumerate(models):
+        could_take_it = _fits(_joined_by(sets, model[np.newaxis]), box, tight)
+        is_largest &= has_model[:, column] | ~could_take_it
+
+    has_sizing = np.zeros((is_largest.sum(), len(sizings)), bool)  # `has_model`, in the order of `sizings`
+    has_sizing[:, largest_first] = has_model[is_largest]
+    has_room = _fits(sets[is_largest], box, tight=False)
+    largest = []
+    for row, is_roomy in zip(has_sizing, has_room, strict=True):
+        largest.append(Together(row.nonzero()[0].tolist(), is_tight=not is_roomy))
+    return sorted(largest, key=lambda together: (together.is_tight, together.members))
 
 
-def _candidates(models: Loads, box: Box, tight: bool) -> tuple[Loads, NDArray[np.bool_]]:
-    """The loads of the sets that fit, and their members, less most of those that are plainly not the largest."""
-    loads, chosen = np.zeros((1, models.shape[1])), np.zeros((1, len(models)), bool)
-    for index, model in enumerate(models):
-        grown = _with(loads, model[None])
-        takes_it = _fit(grown, box, tight)
-        may_lack_it = ~_fit(_with(loads, models[index:]), box, tight)
-        joined = chosen[takes_it]
-        joined[:, index] = True
-        loads, chosen = np.vstack([grown[takes_it], loads[may_lack_it]]), np.vstack([joined, chosen[may_lack_it]])
-        if len(loads) > _MOST_COMBINATIONS:
+def _needs_that_fit_alone(sizings: Sequence[Sizing], box: Box, tight: bool) -> dict[int, _Needs]:
+    """Return the row of each sizing that is known to fit by itself, by its index."""
+    needs_by_index = {}
+    for index, sizing in enumerate(sizings):
+        if sizing.unknowns or sizing.shortfall:
+            continue
+        places = sizing.places_on(box)
+        by_pool = [need_in(places, pool.name) for pool in box.pools]
+        row = np.array([*by_pool, sizing.growth_mib, sizing.floor_mib], float)
+        if _fits(row[np.newaxis], box, tight)[0]:
+            needs_by_index[index] = row
+    return needs_by_index
+
+
+def _candidate_sets(models: _Needs, box: Box, tight: bool) -> tuple[_Needs, _Mask]:
+    """Return the needs of the sets that fit, and which models each has. Most that cannot be largest are left out.
+
+    Each model in turn doubles the sets, into those with it and those without. A set is not kept without the model if
+    it has room for that model and all later ones, since the model could then always join it.
+    """
+    sets = np.zeros((1, models.shape[1]))
+    has_model = np.zeros((1, len(models)), bool)
+    for column, model in enumerate(models):
+        grown = _joined_by(sets, model[np.newaxis])
+        takes_it = _fits(grown, box, tight)
+        may_lack_it = ~_fits(_joined_by(sets, models[column:]), box, tight)
+        grown_has_model = has_model[takes_it]
+        grown_has_model[:, column] = True
+        sets = np.vstack([grown[takes_it], sets[may_lack_it]])
+        has_model = np.vstack([grown_has_model, has_model[may_lack_it]])
+        if len(sets) > _MOST_COMBINATIONS:
             message = f"These {len(models)} models fit together in over a million ways."
             raise BadInput(Cause.TOO_LARGE, message, "Name those that you want to export.")
-    return loads, chosen
+    return sets, has_model
 
 
-def _load(sizing: Sizing, box: Box) -> Loads:
-    places = sizing.places_on(box)
-    needs = [sum(places.get(pool.name, {}).values()) for pool in box.pools]
-    return np.array([*needs, sizing.growth_mib, sizing.floor_mib], float)
-
-
-def _with(loads: Loads, models: Loads) -> Loads:
-    grown: Loads = loads + models.sum(axis=0)
-    grown[:, _FLOOR] = np.maximum(loads[:, _FLOOR], models[:, _FLOOR].max())
+def _joined_by(sets: _Needs, models: _Needs) -> _Needs:
+    """Return the needs of each set once all these models have joined it. Needs add up, but the highest floor counts."""
+    grown: _Needs = sets + models.sum(axis=0)
+    grown[:, _FLOOR_COLUMN] = np.maximum(sets[:, _FLOOR_COLUMN], models[:, _FLOOR_COLUMN].max())
     return grown
 
 
-def _fit(loads: Loads, box: Box, tight: bool) -> NDArray[np.bool_]:
-    needs = {pool.name: loads[:, column] for column, pool in enumerate(box.pools)}
-    fits = np.ones(len(loads), bool)
+def _fits(sets: _Needs, box: Box, tight: bool) -> _Mask:
+    """Return whether each set fits every pool of the box."""
+    need_by_pool = {pool.name: sets[:, column] for column, pool in enumerate(box.pools)}
+    fits = np.ones(len(sets), bool)
     for pool in box.pools:
-        need, floor, growth = needs[pool.name], np.maximum(loads[:, _FLOOR], TIGHT_MIB), np.zeros(1)
+        need = need_by_pool[pool.name]
+        floor = np.maximum(sets[:, _FLOOR_COLUMN], LEAST_FLOOR_MIB)
+        growth = np.zeros(1)
         if pool.name == HOST:
-            borrowed = (
-                np.maximum(needs[card.name] - card.own_mib, 0) for card in box.cards if card.own_mib is not None
-            )
-            need, floor, growth = need + sum(borrowed), np.maximum(floor, box.floor_mib), loads[:, _GROWTH]
-        kept_free = floor if tight else growth + np.maximum(floor, least_reserve_mib(pool))
-        is_unused = (need == 0) & (pool.name != HOST)
-        fits &= is_unused | (pool.available_mib - need >= kept_free)
+            need = need + _borrowed_from_host(need_by_pool, box)
+            floor = np.maximum(floor, box.floor_mib)
+            growth = sets[:, _GROWTH_COLUMN]
+        kept_free = floor
+        if not tight:
+            kept_free = growth + np.maximum(floor, least_reserve_mib(pool))
+        has_room = pool.available_mib - need >= kept_free
+        if pool.name != HOST:
+            has_room |= need == 0  # a card that the set does not use may be as full as it likes
+        fits &= has_room
     return fits
+
+
+def _borrowed_from_host(need_by_pool: dict[str, _Needs], box: Box) -> _Needs:
+    borrowed = np.zeros(1)
+    for card in box.cards:
+        if card.own_mib is not None:
+            borrowed = borrowed + np.maximum(need_by_pool[card.name] - card.own_mib, 0)
+    return borrowed

@@ -1,15 +1,12 @@
-"""Sizes against a box. Pure arithmetic.
+"""Judge sizings against a box, and audit a sizing against what the engine then allocated. Both are pure arithmetic."""
 
-The prediction beside what the engine then allocated.
-"""
-
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from msgspec import Struct
 
 from orchestrator.engines.logs import LogFacts
-from orchestrator.engines.sizing import Places, Sizing, summed
+from orchestrator.engines.sizing import Places, Sizing, borrowed_from_host_mib, need_in, summed
 from orchestrator.host.box import Box
 from orchestrator.host.memory import HOST, Pool
 from orchestrator.units import format_mib
@@ -17,26 +14,35 @@ from orchestrator.units import format_mib
 Verdict = Literal["fits", "tight", "unknown", "no"]
 BEST_FIRST: tuple[Verdict, ...] = ("fits", "tight", "unknown", "no")
 
-RESERVE_MIB = 4096
-TIGHT_MIB = 1024
+LEAST_FLOOR_MIB = 1024  # with less headroom than this, nothing fits
+_RESERVE_MIB = 4096  # with less headroom than this, beyond what may grow, a fit is tight
 _RESERVE_SHARE = 1 / 16  # the reserve on a pool under 64 GiB
+
+_AUDIT_TOLERANCE = 0.02
+_LOGGED_PARTS = ("weights", "kv", "state", "compute")
+_EXACT_PARTS = ("weights", "kv", "state")
 
 
 class PoolFit(Struct, frozen=True, kw_only=True):
+    """A PoolFit is the verdict on one pool, with its figures."""
+
     name: str
     verdict: Verdict
     total_mib: float
     available_mib: float
     need_mib: float
-    growth_mib: float
-    reserve_mib: float
+    growth_mib: float  # what the servers may take after their loads
+    reserve_mib: float  # less headroom than this and the growth together is `tight`
     headroom_mib: float
-    floor_mib: float = TIGHT_MIB  # less headroom than this is `no`
-    parts: dict[str, float] = {}  # `shared` is what a device takes of the host's memory
+    floor_mib: float = LEAST_FLOOR_MIB  # less headroom than this is `no`
+    parts: dict[str, float] = {}  # the part `shared` is what the cards take of the host's memory
 
 
 class Fit(Struct, frozen=True, kw_only=True):
-    """A verdict with its figures. `available_mib` and `headroom_mib` are those of the pool that decides it."""
+    """A Fit is a verdict on memory, with its figures.
+
+    The worst pool decides the verdict, and `available_mib` and `headroom_mib` are that pool's.
+    """
 
     verdict: Verdict
     method: str
@@ -57,7 +63,7 @@ class Fit(Struct, frozen=True, kw_only=True):
     unsized_mib: float = 0
     notes: list[str] = []
     shortfall: str | None = None  # see `Sizing`
-    pool_requests: float | None = None  # the first model's
+    pool_requests: float | None = None  # that of the first sizing
     pools: list[PoolFit]  # the deciding one first
 
     @property
@@ -66,7 +72,10 @@ class Fit(Struct, frozen=True, kw_only=True):
 
     @property
     def may_launch(self) -> bool:
-        """Whether to launch without --force. A lower bound may, if what it loads takes at most half of each pool."""
+        """Return True if the server may be launched without --force.
+
+        A sizing that is only a lower bound may be launched if what it loads takes at most half of each pool.
+        """
         if self.verdict != "unknown":
             return self.passed
         for pool in self.pools:
@@ -77,34 +86,62 @@ class Fit(Struct, frozen=True, kw_only=True):
 
     @property
     def summary(self) -> str:
+        """Return the reason for the verdict, as a clause that follows "it"."""
         if self.shortfall:
             return self.shortfall
         pool = self.pools[0]
-        where = "" if pool.name == HOST else f" on {pool.name}"
         needs = "needs at least" if self.unknowns else "needs"
-        summary = f"{needs} {format_mib(pool.need_mib)} of the {format_mib(pool.available_mib)} available{where}"
+        summary = f"{needs} {format_mib(pool.need_mib)} of the {format_mib(pool.available_mib)} available"
+        if pool.name != HOST:
+            summary += f" on {pool.name}"
         if 0 <= pool.headroom_mib < pool.floor_mib:
             summary += f", and {format_mib(pool.floor_mib)} must stay free"
         return summary
 
 
+class Audit(Struct, frozen=True):
+    """An Audit sets the predicted size of one part, or of all that is on one card, beside the size in the log."""
+
+    part: str
+    predicted_mib: float
+    observed_mib: float
+    within_tolerance: bool
+
+    def __str__(self) -> str:
+        return f"{self.part} was predicted at {format_mib(self.predicted_mib)} and is {format_mib(self.observed_mib)}"
+
+
+# Judging
+
+
 def judge(sizings: Sequence[Sizing], box: Box) -> Fit:
-    """The verdict for these sizings, served together on this box."""
+    """Return the fit of these sizings when they are served together on this box."""
 
-    def total(part: str) -> float:
-        return round(float(sum(getattr(sizing, part) or 0 for sizing in sizings)), 2)
+    def total(field: str) -> float:
+        return round(float(sum(getattr(sizing, field) or 0 for sizing in sizings)), 2)
 
-    def total_if_known(part: str) -> float | None:
-        return None if any(getattr(sizing, part) is None for sizing in sizings) else total(part)
+    def total_if_known(field: str) -> float | None:
+        if any(getattr(sizing, field) is None for sizing in sizings):
+            return None
+        return total(field)
 
-    unknowns = [unknown for sizing in sizings for unknown in sizing.unknowns]
-    places = _places(sizings, box)
-    in_use = [pool for pool in box.pools if pool.name in places] or box.pools[:1]
-    pools = [_judge_pool(pool, places.get(pool.name, {}), sizings, box) for pool in in_use]
-    pools.sort(key=lambda pool: (-BEST_FIRST.index(pool.verdict), pool.headroom_mib))
+    places = _places_together(sizings, box)
+    pools_in_use = [pool for pool in box.pools if pool.name in places] or box.pools[:1]
+    pools = [_judge_pool(pool, places.get(pool.name, {}), sizings, box) for pool in pools_in_use]
+    pools.sort(key=lambda pool: (-BEST_FIRST.index(pool.verdict), pool.headroom_mib))  # the worst first
+
+    unknowns: list[str] = []
+    notes: list[str] = []
+    shortfall = None
+    for sizing in sizings:
+        unknowns += sizing.unknowns
+        notes += sizing.notes
+        if sizing.shortfall and shortfall is None:
+            shortfall = sizing.shortfall
+    is_all_by_engine = all(sizing.method == "engine" for sizing in sizings)
     return Fit(
         verdict=pools[0].verdict,
-        method="engine" if all(sizing.method == "engine" for sizing in sizings) else "formula",
+        method="engine" if is_all_by_engine else "formula",
         box=box.name,
         weights_mib=total("weights_mib"),
         kv_mib=total_if_known("kv_mib"),
@@ -120,106 +157,139 @@ def judge(sizings: Sequence[Sizing], box: Box) -> Fit:
         checkpoints_mib=total("checkpoints_mib"),
         unknowns=unknowns,
         unsized_mib=total("unsized_mib"),
-        notes=[*(note for sizing in sizings for note in sizing.notes), *_notes(box, places, pools)],
-        shortfall=next(filter(None, (sizing.shortfall for sizing in sizings)), None),
+        notes=notes + _notes_on_the_box(box, places, pools),
+        shortfall=shortfall,
         pool_requests=sizings[0].pool_requests,
         pools=pools,
     )
 
 
-def _places(sizings: Sequence[Sizing], box: Box) -> Places:
+def least_reserve_mib(pool: Pool) -> float:
+    """Return the headroom that a pool must keep for a fit not to be tight, however low the entries' floors are."""
+    return min(_RESERVE_MIB, pool.total_mib * _RESERVE_SHARE)
+
+
+def _places_together(sizings: Sequence[Sizing], box: Box) -> Places:
+    """Return the sum of the sizings in each pool. The host is always in it, with whatever the cards borrow from it."""
     places = summed(*(sizing.places_on(box) for sizing in sizings))
-    shared_mib = sum(card.borrows_mib(sum(places.get(card.name, {}).values())) for card in box.cards)
-    return {HOST: {}} | summed(places, {HOST: {"shared": shared_mib}})
+    borrowed = {HOST: {"shared": borrowed_from_host_mib(places, box)}}
+    return {HOST: {}} | summed(places, borrowed)
 
 
 def _judge_pool(pool: Pool, parts: dict[str, float], sizings: Sequence[Sizing], box: Box) -> PoolFit:
-    need = sum(parts.values())
-    headroom = pool.available_mib - need
-    floor = max(TIGHT_MIB, *(sizing.floor_mib for sizing in sizings))
-    growth = 0.0
+    need_mib = sum(parts.values())
+    headroom_mib = pool.available_mib - need_mib
+    floor_mib = max(LEAST_FLOOR_MIB, *(sizing.floor_mib for sizing in sizings))
+    growth_mib = 0.0
     if pool.name == HOST:
-        floor = max(floor, box.floor_mib)
-        growth = sum(sizing.growth_mib for sizing in sizings)
-    reserve = max(floor, least_reserve_mib(pool))
-    verdict: Verdict = "fits"
-    if headroom < floor or any(sizing.shortfall for sizing in sizings):
+        floor_mib = max(floor_mib, box.floor_mib)
+        growth_mib = sum(sizing.growth_mib for sizing in sizings)
+    reserve_mib = max(floor_mib, least_reserve_mib(pool))
+
+    verdict: Verdict
+    if headroom_mib < floor_mib or any(sizing.shortfall for sizing in sizings):
         verdict = "no"
     elif any(sizing.unknowns for sizing in sizings):
         verdict = "unknown"
-    elif headroom < growth + reserve:
+    elif headroom_mib < growth_mib + reserve_mib:
         verdict = "tight"
+    else:
+        verdict = "fits"
     return PoolFit(
         name=pool.name,
         verdict=verdict,
         total_mib=round(pool.total_mib, 2),
         available_mib=round(pool.available_mib, 2),
-        need_mib=round(need, 2),
-        growth_mib=round(growth, 2),
-        reserve_mib=round(reserve, 2),
-        headroom_mib=round(headroom, 2),
-        floor_mib=floor,
+        need_mib=round(need_mib, 2),
+        growth_mib=round(growth_mib, 2),
+        reserve_mib=round(reserve_mib, 2),
+        headroom_mib=round(headroom_mib, 2),
+        floor_mib=floor_mib,
         parts={part: round(mib, 2) for part, mib in parts.items()},
     )
 
 
-def least_reserve_mib(pool: Pool) -> float:
-    return min(RESERVE_MIB, pool.total_mib * _RESERVE_SHARE)
-
-
-def _notes(box: Box, places: Places, pools: list[PoolFit]) -> Iterator[str]:
+def _notes_on_the_box(box: Box, places: Places, pools: list[PoolFit]) -> list[str]:
+    notes = []
     if box.host is None and places[HOST]:
-        on_host = format_mib(sum(places[HOST].values()))
-        yield f"{on_host} stays in host memory, which is not judged without --host-memory"
-    short = [pool.name for pool in pools if pool.verdict != "fits"]
+        on_host = format_mib(need_in(places, HOST))
+        notes.append(f"{on_host} stays in host memory, which is not judged without --host-memory")
+    short_pools = [pool.name for pool in pools if pool.verdict != "fits"]
     for card in box.cards:
-        if card.hint and card.name in short:
-            yield f"{card.name}: {card.hint}"
+        if card.hint and card.name in short_pools:
+            notes.append(f"{card.name}: {card.hint}")
+    return notes
 
 
-TOLERANCE = 0.02
-_PARTS = ("weights", "kv", "state", "compute")
-
-
-class Audit(Struct, frozen=True):
-    part: str
-    predicted_mib: float
-    observed_mib: float
-    within_tolerance: bool
-
-    def __str__(self) -> str:
-        return f"{self.part} was predicted at {format_mib(self.predicted_mib)} and is {format_mib(self.observed_mib)}"
+# Auditing
 
 
 def audit(sizing: Sizing, observed: LogFacts, pool_of: Callable[[str], str | None]) -> list[Audit]:
-    """Each part, and each card. `pool_of` gives the pool of a buffer in the log."""
-    seen_at: Places = {}
-    for part in _PARTS:
+    """Compare a sizing with the engine's log, for each part and each card that both have a figure for.
+
+    `pool_of` returns the pool of a buffer that the log names. Nothing is compared if any buffer has no single pool.
+    """
+    observed_places = _observed_places(observed, pool_of)
+    if observed_places is None:
+        return []
+    cards = [name for name in sizing.places if name in observed_places and name != HOST]
+
+    predicted = {part: getattr(sizing, f"{part}_mib") for part in _LOGGED_PARTS}
+    seen = {part: getattr(observed, f"{part}_mib") for part in _LOGGED_PARTS}
+    if sizing.has_one_pool and sizing.kv_mib is not None:
+        predicted["kv"] = sizing.kv_mib + (sizing.state_mib or 0)
+        del predicted["state"]
+        del seen["state"]
+    if cards:  # the log gives the host's weights as the whole span of the file that is mapped, the cards' included
+        predicted["weights"] = _weights_on(cards, sizing.places)
+        seen["weights"] = _weights_on(cards, observed_places)
+    if sizing.draft_mib:  # each of the log's figures includes the drafter's share, so only totals can be compared
+        predicted = {"total": _sum_of_known(predicted) + sizing.draft_mib}
+        seen = {"total": _sum_of_known(seen) or None}
+    for card in cards:
+        predicted[card] = _logged_need(sizing.places[card])
+        seen[card] = round(need_in(observed_places, card), 2)
+
+    audits = []
+    for name, predicted_mib in predicted.items():
+        if predicted_mib is not None and seen[name] is not None:
+            audits.append(_compare(name, predicted_mib, seen[name], observed.rounding_mib))
+    return audits
+
+
+def _observed_places(observed: LogFacts, pool_of: Callable[[str], str | None]) -> Places | None:
+    """Return the log's buffers by pool, or None if any of them stands for several pools."""
+    places: Places = {}
+    for part in _LOGGED_PARTS:
         for buffer, mib in observed.by_device.get(part, {}).items():
             pool = pool_of(buffer)
             if pool is None:
-                return []
-            seen_at = summed(seen_at, {pool: {part: mib}})
-    cards = [name for name in sizing.places if name in seen_at and name != HOST]
-    pairs = {part: (getattr(sizing, f"{part}_mib"), getattr(observed, f"{part}_mib")) for part in _PARTS}
-    if sizing.has_one_pool and sizing.kv_mib is not None:
-        pairs["kv"] = (sizing.kv_mib + (sizing.state_mib or 0), observed.kv_mib)
-        del pairs["state"]
-    if cards:  # the log gives the host's weights as the span of the file that is mapped, with the cards' inside it
-        predicted, seen = (sum(at[name].get("weights", 0) for name in cards) for at in (sizing.places, seen_at))
-        pairs["weights"] = (predicted, seen)
-    if sizing.draft_mib:  # the log's figures include the drafter's
-        predicted_in_all, seen_in_all = (sum(pair[side] or 0 for pair in pairs.values()) for side in (0, 1))
-        pairs = {"total": (predicted_in_all + sizing.draft_mib, seen_in_all or None)}
-    for name in cards:
-        logged = [mib for part, mib in sizing.places[name].items() if part in (*_PARTS, "draft")]
-        pairs[name] = (sum(logged), round(sum(seen_at[name].values()), 2))
-    audits = []
-    for part, (predicted, seen) in pairs.items():
-        if predicted is not None and seen is not None:
-            slack = max(predicted * TOLERANCE, observed.rounding_mib)
-            # What includes compute may err high: newer servers reserve fewer logits than their dry run does.
-            may_be_high = part not in ("weights", "kv", "state")
-            within = seen - predicted <= slack and (may_be_high or predicted - seen <= slack)
-            audits.append(Audit(part, round(predicted, 2), seen, within))
-    return audits
+                return None
+            places = summed(places, {pool: {part: mib}})
+    return places
+
+
+def _weights_on(cards: list[str], places: Places) -> float:
+    return sum(places[card].get("weights", 0) for card in cards)
+
+
+def _logged_need(parts: dict[str, float]) -> float:
+    """Return the sum of those of a card's parts that the log counts too."""
+    need_mib = 0.0
+    for part, mib in parts.items():
+        if part in _LOGGED_PARTS or part == "draft":
+            need_mib += mib
+    return need_mib
+
+
+def _sum_of_known(figures: dict[str, float | None]) -> float:
+    return sum(mib or 0 for mib in figures.values())
+
+
+def _compare(name: str, predicted_mib: float, observed_mib: float, rounding_mib: float) -> Audit:
+    slack_mib = max(predicted_mib * _AUDIT_TOLERANCE, rounding_mib)
+    error_mib = observed_mib - predicted_mib
+    # A prediction that includes compute may be high, since newer servers reserve fewer logits than their dry run.
+    if name in _EXACT_PARTS:
+        error_mib = abs(error_mib)
+    return Audit(name, round(predicted_mib, 2), observed_mib, error_mib <= slack_mib)

@@ -6,8 +6,7 @@ import pytest
 
 from orchestrator.engines.sizing import Sizing
 from orchestrator.fit.verdict import judge
-from orchestrator.host import box as amd
-from orchestrator.host.box import Box, has_gpu, this_box
+from orchestrator.host.box import Box, has_gpu, this_box, windows_halo
 from orchestrator.host.memory import Gpu, Pool
 from orchestrator.units import GIB
 from tests.support import fake_engine, nvml
@@ -112,7 +111,7 @@ def test_a_halo_fills_its_carve_out_and_then_borrows_up_to_gtt(machine, devices)
 
 
 def test_a_windows_halo_with_a_small_carve_out_uses_shared_memory():
-    box = Box("halo", Pool("memory", 130_000, 120_000), (amd.windows_halo(512, 130_000).pool,))
+    box = Box("halo", Pool("memory", 130_000, 120_000), (windows_halo(512, 130_000).pool,))
     assert fit_of(box, memory=1).verdict == "fits"
     assert fit_of(box, GPU0=55).verdict == "fits"
     assert fit_of(box, GPU0=70).verdict == "no"
