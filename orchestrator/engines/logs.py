@@ -101,13 +101,11 @@ class LogFacts(Struct, kw_only=True):
     slots: int | None = None
     layers_offloaded: int | None = None
     layers_total: int | None = None
-    max_concurrency: float | None = None
     block_tokens: int | None = None
     cause: Cause | None = None
     summary: str | None = None
     said: str | None = None
     fix: str | None = None
-    details: dict[str, str] = {}
 
     @property
     def mapped_mib(self) -> float:
@@ -130,7 +128,6 @@ class LogFacts(Struct, kw_only=True):
         self.summary = cause.summary.format(**details)
         self.fix = cause.fix.format(**details)
         self.said = _quotable(said) if said else said
-        self.details = {name: value for name, value in details.items() if value}
 
     def forget_cause(self) -> None:
         """Drop the cause: the engine got over the error, or the warning does not matter to this server."""
@@ -139,7 +136,6 @@ class LogFacts(Struct, kw_only=True):
         self.summary = None
         self.said = None
         self.fix = None
-        self.details = {}
 
     def note_ready(self) -> None:
         """Record that the server came up. That disproves a fatal error, but not a warning."""

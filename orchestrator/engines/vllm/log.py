@@ -39,7 +39,7 @@ _SIGNS = (
             "Lower ctx_size, or raise --kv-cache-memory-bytes in extra_args.",
         ),
         "KV cache is needed",
-        r"max seq len \((?P<n_ctx>\d+)\), \((?P<needed_gib>[\d.]+) GiB.*?memory \((?P<available_gib>[\d.]+) GiB",
+        r"max seq len \(\d+\), \((?P<needed_gib>[\d.]+) GiB.*?memory \((?P<available_gib>[\d.]+) GiB",
     ),
     Sign(
         Diagnosis(Cause.NOT_ENOUGH_KV_MEMORY, "nothing is left for the KV cache", _USE_LESS),
@@ -148,7 +148,6 @@ _AMOUNTS = (
     _Figure("kv_mib", "KV Cache", rf"reserved {_NUMBER} GiB memory for KV Cache", MIB_PER_GIB),
     _Figure("kv_mib", "KV cache", rf"set \({_NUMBER}/[\d.]+\) GiB for KV cache", MIB_PER_GIB),
     _Figure("compute_mib", "Graph capturing finished", rf"Graph capturing finished.* took {_NUMBER} GiB", MIB_PER_GIB),
-    _Figure("max_concurrency", "Maximum concurrency", rf"tokens per request: {_NUMBER}x"),
 )
 _TOKEN_COUNTS = (
     _Figure("kv_tokens", "KV cache", rf"KV cache size: {_NUMBER} tokens"),
