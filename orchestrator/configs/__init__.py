@@ -1,1 +1,1 @@
-"""Other tools' configurations: read into entries, and written from them. Nothing here runs what it reads."""
+"""Other tools' configurations, which are read into entries and written from them. Nothing here runs what it reads."""

@@ -1,7 +1,4 @@
-"""`docker run` and `podman run`, taken apart into an image, the way to run it, and what runs inside.
-
-A command, unwrapped down to the server that it starts.
-"""
+"""Finding the server in someone's command, behind wrappers such as `sudo`, `sh -c` and `docker run`."""
 
 import csv
 import os
@@ -12,8 +9,7 @@ from pathlib import Path, PureWindowsPath
 
 from msgspec import Struct
 
-from orchestrator.configs import original as text
-from orchestrator.configs.original import Original
+from orchestrator.configs.original import Original, shell_words
 from orchestrator.engines.flags import unusable
 from orchestrator.engines.target import KINDS
 from orchestrator.files import quoted
@@ -21,15 +17,18 @@ from orchestrator.host.ports import is_loopback
 from orchestrator.host.processes import executable
 from orchestrator.secrets import is_secret
 
-RUNTIMES = ("docker", "podman")
+_RUNTIMES = ("docker", "podman")
+_WRAPPERS = ("sudo", "env", "exec", "nohup")
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+_PATH_SEPARATOR = re.compile(r"[/\\]")
 
-_SPELLINGS = {"-e": "--env", "-v": "--volume", "-p": "--publish", "--net": "--network"}
-_SWITCHES = re.compile(
+_LONG_OPTIONS = {"-e": "--env", "-v": "--volume", "-p": "--publish", "--net": "--network"}
+_OPTIONS_WITH_NO_VALUE = re.compile(
     r"-[ditqP]+|--(?:rm|rmi|init|detach|interactive|tty|quiet|replace|privileged|read-only|publish-all|sig-proxy"
     r"|no-healthcheck|no-hosts|env-host|http-proxy|oom-kill-disable)"
 )
-# The launcher sees to these itself.
-_OURS = re.compile(
+# Our launcher sees to what these options do.
+_DROPPED_OPTIONS = re.compile(
     r"-[ditqP]+|--(?:rm|rmi|init|detach|interactive|tty|quiet|replace|publish-all|sig-proxy|no-healthcheck|name|cidfile"
     r"|restart|pull|log-.*|health-.*|stop-.*|expose|network-alias|ip6?|link|oom-score-adj)"
 )
@@ -37,40 +36,74 @@ _MOUNT = re.compile(r"(.+?):(/[^:]*)(?::(.*))?", re.DOTALL)
 
 
 class ContainerRun:
+    """A ContainerRun is a `docker run` or `podman run`, taken apart into its image, its options and its command.
+
+    `arguments` are the words after `run`, and `folder` is where the relative path of a mount starts.
+    """
+
     def __init__(self, runtime: str, arguments: list[str], folder: Path) -> None:
-        """`arguments` follow `run`. `folder` is where a mount's relative path starts."""
-        self.runtime, self._folder = runtime, folder
-        self.arguments: list[str] = []
+        self.runtime = runtime
+        self.arguments: list[str] = []  # the options that are passed on as they are
         self.mounts: list[str] = []
         self.env: dict[str, str] = {}
-        self.words: list[str] = []
-        self._sources: dict[str, str] = {}  # by their place inside
+        self.words: list[str] = []  # the command that runs inside
+        self._folder = folder
+        self._mount_sources: dict[str, str] = {}  # by their place inside
         self._published: dict[str, tuple[str, str]] = {}  # the address and the port outside, by the port inside
         self._has_host_network = False
+
         rest = list(arguments)
         while rest and rest[0].startswith("-"):
-            self._take(*_next_option(rest))
+            flag, value = _pop_option(rest)
+            self._take_option(flag, value)
         if not rest:
             raise unusable(f"its {runtime} run names no image")
         self.image = rest[0]
         self.words += rest[1:]
 
-    def _take(self, flag: str, value: str | None) -> None:
-        name = _SPELLINGS.get(flag, flag)
-        if _OURS.fullmatch(name):
+    def place_of(self, path: str) -> str | None:
+        """Return where this machine has a path of the container, or None if no mount leads to it."""
+        path = posixpath.normpath(path)
+        for place in sorted(self._mount_sources, key=len, reverse=True):
+            if path == place or path.startswith(f"{place}/"):
+                return self._mount_sources[place].rstrip("/") + path.removeprefix(place)
+        return None
+
+    def address_outside(self, host: str | None, port: int | None) -> tuple[str | None, str | None]:
+        """Return the host and the port at which a server inside was reached. None stands for loopback, or any port."""
+        if self._has_host_network:
+            return host, None
+        if str(port) in self._published:
+            address, outer_port = self._published[str(port)]
+        elif port is None and self._published:
+            address, outer_port = next(iter(self._published.values()))
+        else:
+            return None, None
+
+        # With no address, a port is published on every one. A server on the container's loopback is never reached.
+        if not address or (host and is_loopback(host)):
+            return host, outer_port or None
+        if is_loopback(address):
+            return None, outer_port or None
+        return address, outer_port or None
+
+    def _take_option(self, flag: str, value: str | None) -> None:
+        name = _LONG_OPTIONS.get(flag, flag)
+        if _DROPPED_OPTIONS.fullmatch(name):
             return
         if value is None:
             self.arguments.append(flag)
-        elif name == "--env" and ("=" in value or is_secret(value)):
-            variable, equals, text = value.partition("=")
-            self.env[variable] = text if equals else f"${{env.{variable}}}"
+        elif name == "--env" and "=" in value:
+            variable, _, text = value.partition("=")
+            self.env[variable] = text
+        elif name == "--env" and is_secret(value):
+            self.env[value] = f"${{env.{value}}}"
         elif name == "--volume" and _MOUNT.fullmatch(value):
-            self._mount(value)
-        elif name == "--mount" and (bind := _bind(value)):
-            self._mount(bind)
+            self._take_mount(value)
+        elif name == "--mount" and (volume := _bind_mount_as_volume(value)):
+            self._take_mount(volume)
         elif name == "--publish":
-            *address, outside, inside = ["", *value.removesuffix("/tcp").split(":")]
-            self._published[inside] = ":".join(address[1:]).strip("[]"), outside
+            self._take_published_port(value)
         elif name == "--network":
             self._has_host_network = value == "host"
         elif name == "--entrypoint":
@@ -80,125 +113,157 @@ class ContainerRun:
         else:
             self.arguments += [flag, value]
 
-    def _mount(self, text: str) -> None:
+    def _take_mount(self, text: str) -> None:
+        """Take in SOURCE:PLACE[:MODE]."""
         source, place, mode = _MOUNT.findall(text)[0]
         if source.startswith((".", "~")):
-            source = os.path.normpath(self._folder / os.path.expanduser(source))  # noqa: PTH111 - raises on ~nobody
-        if re.search(r"[/\\]", source):  # else it is a volume, which only the runtime can open
-            self._sources[posixpath.normpath(place)] = source
-        mount = ":".join(filter(None, (source, place, mode)))
-        if ":" in source:
+            source = _whole_path(source, self._folder)
+        if _PATH_SEPARATOR.search(source):  # else it is a volume, which only the runtime can open
+            self._mount_sources[posixpath.normpath(place)] = source
+        mount = f"{source}:{place}"
+        if mode:
+            mount += f":{mode}"
+        if ":" in source:  # a drive letter, which the key `mounts` cannot hold
             self.arguments += ["--volume", mount]
         else:
             self.mounts.append(mount)
 
-    def place_of(self, path: str) -> str | None:
-        """Where this machine has a path of the container's."""
-        path = posixpath.normpath(path)
-        for place in sorted(self._sources, key=len, reverse=True):
-            if path == place or path.startswith(f"{place}/"):
-                return self._sources[place].rstrip("/") + path.removeprefix(place)
-        return None
-
-    def outside(self, host: str | None, port: int | None) -> tuple[str | None, str | None]:
-        """Return the address and the port at which a server inside was reached. None is loopback, or any port."""
-        if self._has_host_network:
-            return host, None
-        only = next(iter(self._published.values())) if port is None and self._published else None
-        address, outside = self._published.get(str(port), only) or ("127.0.0.1", "")
-        if not address or (host and is_loopback(host)):  # published on every address, or not reached at all
-            return host, outside or None
-        return None if is_loopback(address) else address, outside or None
+    def _take_published_port(self, text: str) -> None:
+        """Take in [[ADDRESS:]OUTER_PORT:]INNER_PORT."""
+        outside, _, inner_port = text.removesuffix("/tcp").rpartition(":")
+        address, _, outer_port = outside.rpartition(":")
+        self._published[inner_port] = (address.strip("[]"), outer_port)
 
 
-def _next_option(rest: list[str]) -> tuple[str, str | None]:
-    word = rest.pop(0)
-    flag, equals, value = word.partition("=")
-    if _SWITCHES.fullmatch(flag):
-        return (flag if _OURS.fullmatch(flag) else word), None
-    if not word.startswith("--") and len(word) > 2:  # -p8080:8080
-        return word[:2], word[2:].removeprefix("=")
-    return flag, value if equals or not rest else rest.pop(0)
+class ServerCommand(Struct, frozen=True):
+    """A ServerCommand is the part of a command that starts an engine, with the place in which it runs."""
 
-
-def _bind(text: str) -> str | None:
-    """A --mount of a folder or a file, as --volume spells it."""
-    fields = dict(part.partition("=")[::2] for part in next(csv.reader([" ".join(text.splitlines())]), []))
-    source = fields.get("source") or fields.get("src")
-    place = fields.get("target") or fields.get("destination") or fields.get("dst")
-    is_read_only = fields.get("readonly", fields.get("ro", "false")) not in ("false", "0")
-    mount = f"{source}:{place}{':ro' * is_read_only}"
-    return mount if fields.get("type") == "bind" and source and _MOUNT.fullmatch(mount) else None
-
-
-_WRAPPERS = ("sudo", "env", "exec", "nohup")
-_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
-
-
-class Launch(Struct, frozen=True):
     kind: str
-    program: str | None  # None is an image's own entrypoint
+    program: str | None  # None stands for an image's own entrypoint
     arguments: list[str]
     env: dict[str, str]
     folder: Path  # where its relative paths start
     container: ContainerRun | None
 
     def place_of(self, path: str) -> str | None:
+        """Return where this machine has a path that the command names, or None if only its container has it."""
         if self.container:
             return self.container.place_of(path)
         if PureWindowsPath(path).drive:
             return path
-        return os.path.normpath(self.folder / os.path.expanduser(path))  # noqa: PTH111 - Path's raises on ~nobody
+        return _whole_path(path, self.folder)
 
     def bin_dir(self) -> Path | None:
-        """The folder of its program, if this machine has that under the name by which an entry would start it."""
-        program, server = self.program or "", KINDS[self.kind].server
-        found = self.place_of(program) if re.search(r"[/\\]", program) else shutil.which(program)
-        is_another_build = _name(program).startswith(server) and _name(program) != server
-        if not found or is_another_build:
+        """Return the folder of the program, if this machine has it under the name by which an entry would start it."""
+        program = self.program or ""
+        server = KINDS[self.kind].server
+        name = _program_name(program)
+        if name.startswith(server) and name != server:  # another build, such as llama-server-cuda
             return None
-        return Path(found).parent if os.path.isfile(executable(Path(found).parent, server)) else None  # noqa: PTH113
+        path = self.place_of(program) if _PATH_SEPARATOR.search(program) else shutil.which(program)
+        if not path:
+            return None
+        folder = Path(path).parent
+        if not os.path.isfile(executable(folder, server)):  # noqa: PTH113 - Path's raises on a long name
+            return None
+        return folder
 
 
-def launch_of(original: Original, folder: Path) -> Launch:
+def server_command_of(original: Original, folder: Path) -> ServerCommand:
+    """Return the command of the server that an original starts. Raise if it starts no engine that we know."""
     env = dict(original.env)
-    words = _unwrapped(original.words, env)
+    words = _without_wrappers(original.words, env)
     container = None
     if original.image:
         container = ContainerRun("", ["--network", "host", original.image, *words], folder)
-    elif words and _name(words[0]) in RUNTIMES and "run" in words[1:3]:
-        container = ContainerRun(_name(words[0]), words[words.index("run") + 1 :], folder)
-        env = container.env  # the others were the client's
-        words = _unwrapped(container.words, env)
-    start = " ".join(re.sub(r"\s", "?", word) for word in [*map(_name, words[:1]), *words[1:3]])
+    elif words and _program_name(words[0]) in _RUNTIMES and "run" in words[1:3]:
+        container = ContainerRun(_program_name(words[0]), words[words.index("run") + 1 :], folder)
+        env = container.env  # the variables so far were those of the runtime's client
+        words = _without_wrappers(container.words, env)
+
+    opening = _opening_of(words)
     for kind, engine in KINDS.items():
-        if found := re.match(rf"(?:{engine.starts})(?!\S)", start):
-            return Launch(kind, words[0], words[len(found[0].split()) :], env, folder, container)
-    for kind, engine in KINDS.items():
-        if container and not original.image and re.search(engine.in_image_names, container.image):
-            return Launch(kind, None, words[words[:1] == ["serve"] :], env, folder, container)
-    what = container.image if container and start[:1] in ("", "-") else " ".join(words[:2])
+        if start := re.match(rf"(?:{engine.starts})(?!\S)", opening):
+            arguments = words[len(start[0].split()) :]
+            return ServerCommand(kind, words[0], arguments, env, folder, container)
+
+    if container and not original.image:
+        for kind, engine in KINDS.items():
+            if re.search(engine.in_image_names, container.image):
+                if words[:1] == ["serve"]:
+                    words = words[1:]
+                return ServerCommand(kind, None, words, env, folder, container)
+
+    what = " ".join(words[:2])
+    if container and opening[:1] in ("", "-"):  # it names no program, so the image's entrypoint runs
+        what = container.image
     hint = "Leave out any wrapper, such as taskset. Any other server can be checked with `gate --url`."
     raise unusable(f"it runs {quoted(what, 80)}, which is not known to be llama-server or vllm serve", hint)
 
 
-def _name(program: str) -> str:
-    return re.split(r"[/\\]", program)[-1].removesuffix(".exe")
-
-
-def _unwrapped(words: list[str], env: dict[str, str]) -> list[str]:
-    """Variables that are set on the way go into `env`."""
+def _without_wrappers(words: list[str], env: dict[str, str]) -> list[str]:
+    """Return the command that some wrappers run. The variables that they set on the way are added to `env`."""
     words = list(words)
     while words:
+        program = _program_name(words[0])
         if assignment := _ASSIGNMENT.fullmatch(words[0]):
             env[assignment[1]] = assignment[2]
             del words[0]
-        elif _name(words[0]) in _WRAPPERS:
+        elif program in _WRAPPERS:
             del words[0]
         elif words[:2] == ["uv", "run"]:
             del words[:2]
-        elif _name(words[0]) in ("sh", "bash") and len(words) == 3 and words[1] in ("-c", "-lc"):
-            words = text.shell_words(words[2])
+        elif program in ("sh", "bash") and len(words) == 3 and words[1] in ("-c", "-lc"):
+            words = shell_words(words[2])
         else:
             break
     return words
+
+
+def _opening_of(words: list[str]) -> str:
+    """Return the program's name and the next two words, with spaces only between words."""
+    if not words:
+        return ""
+    first_words = [_program_name(words[0]), *words[1:3]]
+    return " ".join(re.sub(r"\s", "?", word) for word in first_words)
+
+
+def _program_name(program: str) -> str:
+    return _PATH_SEPARATOR.split(program)[-1].removesuffix(".exe")
+
+
+def _whole_path(path: str, folder: Path) -> str:
+    return os.path.normpath(folder / os.path.expanduser(path))  # noqa: PTH111 - Path's raises on an unknown ~USER
+
+
+def _pop_option(words: list[str]) -> tuple[str, str | None]:
+    """Remove the first option from the words of a `run`, and return its flag and its value."""
+    word = words.pop(0)
+    flag, equals, value = word.partition("=")
+    if _OPTIONS_WITH_NO_VALUE.fullmatch(flag):
+        if _DROPPED_OPTIONS.fullmatch(flag):
+            return flag, None
+        return word, None  # whole, since it may be --privileged=false
+    if not word.startswith("--") and len(word) > 2:  # such as -p8080:8080
+        return word[:2], word[2:].removeprefix("=")
+    if equals or not words:
+        return flag, value
+    return flag, words.pop(0)
+
+
+def _bind_mount_as_volume(text: str) -> str | None:
+    """Return the value of a --mount as --volume spells it, or None unless it mounts a folder or a file."""
+    one_line = " ".join(text.splitlines())
+    fields = {}
+    for part in next(csv.reader([one_line]), []):
+        key, _, value = part.partition("=")
+        fields[key] = value
+    source = fields.get("source") or fields.get("src")
+    place = fields.get("target") or fields.get("destination") or fields.get("dst")
+
+    volume = f"{source}:{place}"
+    if fields.get("readonly", fields.get("ro", "false")) not in ("false", "0"):
+        volume += ":ro"
+    if fields.get("type") == "bind" and source and _MOUNT.fullmatch(volume):
+        return volume
+    return None

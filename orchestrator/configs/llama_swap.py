@@ -1,7 +1,4 @@
-"""llama-swap's YAML, read.
-
-llama-swap's YAML, written.
-"""
+"""Reading and writing the YAML configuration of llama-swap."""
 
 import math
 import re
@@ -14,187 +11,266 @@ from typing import Any
 import yaml
 from msgspec import Struct
 
-from orchestrator.configs import original
-from orchestrator.configs.original import ANY_PORT, Config, Original, field, read_each
+from orchestrator.configs.original import (
+    ANY_PORT,
+    Config,
+    Original,
+    command_words,
+    expand_variables,
+    field,
+    join_continued_lines,
+    read_each,
+    substitute,
+)
 from orchestrator.engines.flags import unusable
 from orchestrator.fit.sets import Together
 from orchestrator.host.ports import url_for
 from orchestrator.registry.schema import NOTHINK
 
-GUARDED = "orchestrator"  # under `metadata`: what our guard launched when the file was written
-
+# Under this key of `metadata`, an export holds the command that our guard launched when the file was written.
+_GUARDED_COMMAND = "orchestrator"
 _MACRO = re.compile(r"\$\{([\w-]+)\}")
-_OF_THE_FILE = ("hooks", "routing", "groups", "matrix", "profiles", "selectors", "peers")
-_OF_A_MODEL = ("aliases", "cmdStop", "cmd_stop", "ttl", "concurrencyLimit")
-_LONGEST_CHAIN = 64
+_PORT_MACRO = "${PORT}"
+_MAX_MACRO_DEPTH = 64
+# A registry has no place for these settings, so an import reports them as left out.
+_UNUSED_FILE_KEYS = ("hooks", "routing", "groups", "matrix", "profiles", "selectors", "peers")
+_UNUSED_MODEL_KEYS = ("aliases", "cmdStop", "cmd_stop", "ttl", "concurrencyLimit")
 
-
-def read(document: dict[str, Any]) -> Config:
-    macros = field(document, "macros", dict)
-    api_key = next(map(str, field(document, "apiKeys", list)), None)
-    entries = read_each(field(document, "models", dict), lambda name, model: _model(name, model, macros, api_key))
-    return Config("llama-swap", entries, [key for key in _OF_THE_FILE if document.get(key)])
-
-
-def _model(name: str, model: Any, file_macros: dict[str, Any], api_key: str | None) -> Original:
-    if not isinstance(model, dict) or not model.get("cmd"):
-        raise unusable("it has no cmd")
-    macros = file_macros | field(model, "macros", dict) | {"PORT": ANY_PORT, "MODEL_ID": name}
-    metadata, filters = field(model, "metadata", dict), dict(field(model, "filters", dict))
-    launch = field(metadata, GUARDED, dict) or model
-    cmd = _expanded(_without_comments(field(launch, "cmd", str)), macros)
-    assignments = (_expanded(str(text), macros).partition("=") for text in field(launch, "env", list))
-    by_id = {key.replace("${MODEL_ID}", name): value for key, value in field(filters, "setParamsByID", dict).items()}
-    has_twin = _only_stops_thinking(by_id.get(name + NOTHINK))
-    filters["setParamsByID"] = by_id.keys() - {name + NOTHINK} if has_twin else by_id
-    left_out = [key for key in _OF_A_MODEL if model.get(key)]
-    prompt = metadata.get("system_prompt")
-    if variable := field(launch, "api_key_env", str):
-        api_key = f"${{env.{variable}}}"
-    return Original(
-        name=name,
-        words=original.split_words(original.joined_lines(_without_comments(cmd))),
-        env={variable: value for variable, _, value in assignments},
-        keys={"system_prompt": prompt} if isinstance(prompt, str) else {},
-        key=api_key,
-        has_twin=has_twin,
-        left_out=left_out + [f"filters.{key}" for key, value in filters.items() if value],
-    )
-
-
-def _without_comments(text: str) -> str:
-    return "\n".join(line for line in text.split("\n") if not line.lstrip().startswith("#"))
-
-
-def _expanded(text: str, macros: dict[str, Any]) -> str:
-    def value_of(found: re.Match[str]) -> str:
-        value = macros.get(found[1])
-        if not isinstance(value, str):
-            raise unusable(f"it uses the macro {found[1]}, which is not defined as text or a number")
-        return value
-
-    for _ in range(_LONGEST_CHAIN):
-        if not _MACRO.search(text):
-            return original.with_variables(text)
-        text = original.substituted(_MACRO, value_of, text)
-    raise unusable("its macros go in a circle")
-
-
-def _only_stops_thinking(parameters: object) -> bool:
-    return any(parameters == {"chat_template_kwargs": {"enable_thinking": no}} for no in ("false", "False", "FALSE"))
-
-
-_PORT = "${PORT}"
-_LLAMA_SWAP_EXPORT_MACRO = re.compile(r"\$\{")
-_LEAST_HEALTH_TIMEOUT_S = 15
-_WORDS_ON_ONE_LINE = 9
-_STOP_TIMEOUT_S = 200  # unmapping 100 GB takes far longer than llama-swap's 10
+_MIN_HEALTH_TIMEOUT_S = 15
+_STOP_TIMEOUT_S = 200  # unmapping 100 GB takes far longer than llama-swap's own 10 seconds
+_MAX_WORDS_ON_ONE_LINE = 8
+_MAX_DESCRIPTION_LENGTH = 1024
 
 
 class Start(Struct, frozen=True):
-    """A command whose last --port or --set=port= is llama-swap's to fill in."""
+    """A Start is a command for llama-swap to run. llama-swap fills in its last --port or --set=port=."""
 
     argv: list[str]
     env: dict[str, str]
-    key_variables: dict[str, str] = {}  # the engine's variable, and the user's that holds its value
+    key_variables: dict[str, str] = {}  # for each variable of the engine, the user's variable that holds its value
 
 
 class Swappable(Struct, frozen=True, kw_only=True):
+    """This holds all that llama-swap is told about one entry."""
+
     name: str
     model_id: str
     host: str
-    server: Start | None  # None if only the guard can work it out
-    guard: Start | None
+    server: Start | None  # the engine's own command, or None if only the guard can work it out
+    guard: Start | None  # our command, which starts the engine and watches its memory
     twin: str | None
     system_prompt: str | None
     api_key_env: str | None
     remarks: list[str]
 
 
+# Reading
+
+
+def read(document: dict[str, Any]) -> Config:
+    """Return the servers of a llama-swap file."""
+    macros = field(document, "macros", dict)
+    api_keys = field(document, "apiKeys", list)
+    api_key = str(api_keys[0]) if api_keys else None
+    tables = field(document, "models", dict)
+    originals = read_each(tables, lambda name, table: _read_model(name, table, macros, api_key))
+    return Config("llama-swap", originals, [key for key in _UNUSED_FILE_KEYS if document.get(key)])
+
+
+def _read_model(name: str, table: Any, file_macros: dict[str, Any], api_key: str | None) -> Original:
+    if not isinstance(table, dict) or not table.get("cmd"):
+        raise unusable("it has no cmd")
+    macros = file_macros | field(table, "macros", dict) | {"PORT": ANY_PORT, "MODEL_ID": name}
+    metadata = field(table, "metadata", dict)
+    start = field(metadata, _GUARDED_COMMAND, dict) or table
+
+    command = _expand_macros(_without_comments(field(start, "cmd", str)), macros)
+    command = _without_comments(command)  # a macro may have brought more of them
+    words = command_words(join_continued_lines(command))
+    env = {}
+    for assignment in field(start, "env", list):
+        variable, _, value = _expand_macros(str(assignment), macros).partition("=")
+        env[variable] = value
+    if key_variable := field(start, "api_key_env", str):
+        api_key = f"${{env.{key_variable}}}"
+
+    keys = {}
+    if isinstance(metadata.get("system_prompt"), str):
+        keys["system_prompt"] = metadata["system_prompt"]
+    has_twin, unused_filters = _read_filters(name, field(table, "filters", dict))
+    left_out = [key for key in _UNUSED_MODEL_KEYS if table.get(key)] + unused_filters
+    return Original(name=name, words=words, env=env, keys=keys, api_key=api_key, has_twin=has_twin, left_out=left_out)
+
+
+def _read_filters(name: str, filters: dict[str, Any]) -> tuple[bool, list[str]]:
+    """Return whether a model's filters make a twin that does not think, and the names of those that do more."""
+    parameters_by_id = {}
+    for model_id, parameters in field(filters, "setParamsByID", dict).items():
+        parameters_by_id[model_id.replace("${MODEL_ID}", name)] = parameters
+    has_twin = _only_stops_thinking(parameters_by_id.get(name + NOTHINK))
+    if has_twin:
+        del parameters_by_id[name + NOTHINK]
+    remaining = filters | {"setParamsByID": parameters_by_id}
+    return has_twin, [f"filters.{key}" for key, value in remaining.items() if value]
+
+
+def _only_stops_thinking(parameters: object) -> bool:
+    return any(parameters == {"chat_template_kwargs": {"enable_thinking": no}} for no in ("false", "False", "FALSE"))
+
+
+def _without_comments(text: str) -> str:
+    return "\n".join(line for line in text.split("\n") if not line.lstrip().startswith("#"))
+
+
+def _expand_macros(text: str, macros: dict[str, Any]) -> str:
+    """Fill in the macros, which may use other macros, and then the environment's variables."""
+
+    def value_of(macro: re.Match[str]) -> str:
+        value = macros.get(macro[1])
+        if not isinstance(value, str):
+            raise unusable(f"it uses the macro {macro[1]}, which is not defined as text or a number")
+        return value
+
+    for _ in range(_MAX_MACRO_DEPTH):
+        if not _MACRO.search(text):
+            return expand_variables(text)
+        text = substitute(_MACRO, value_of, text)
+    raise unusable("its macros go in a circle")
+
+
+# Writing
+
+
 def can_carry(text: str) -> bool:
-    """llama-swap takes ${...} for a macro wherever it stands, and has no escape for it."""
-    return not _LLAMA_SWAP_EXPORT_MACRO.search(text)
+    """Return True if llama-swap would leave this text alone. It takes any ${...} for a macro, and has no escape."""
+    return "${" not in text
 
 
-def table_of(model: Swappable) -> dict[str, Any]:
-    start = model.guard or model.server
+def table_of(swappable: Swappable) -> dict[str, Any]:
+    """Return an entry's table under `models`."""
+    start = swappable.guard or swappable.server
     assert start is not None
-    table = {"description": " ".join(model.remarks)[:1024].replace("${", "$ {"), **_launch(start)}
-    table |= {"proxy": url_for(model.host, 0).removesuffix("0") + _PORT, "useModelName": model.model_id}
-    if model.twin:
-        table["filters"] = {"setParamsByID": {model.twin: {"chat_template_kwargs": {"enable_thinking": False}}}}
-    metadata: dict[str, Any] = {"system_prompt": model.system_prompt} if model.system_prompt else {}
-    if model.guard and model.server:
-        metadata[GUARDED] = _launch(
-            Start(model.server.argv, {k: v for k, v in model.server.env.items() if _is_plain(k, v)})
-        )
-        if model.api_key_env:  # by its name alone, since llama-swap would fill in a macro and show it to clients
-            metadata[GUARDED]["api_key_env"] = model.api_key_env
-    return table | {"metadata": metadata} if metadata else table
+    description = " ".join(swappable.remarks)[:_MAX_DESCRIPTION_LENGTH]
+    table = {
+        "description": description.replace("${", "$ {"),
+        **_start_table(start),
+        "proxy": url_for(swappable.host, 0).removesuffix("0") + _PORT_MACRO,
+        "useModelName": swappable.model_id,
+    }
+    if swappable.twin:
+        table["filters"] = {"setParamsByID": {swappable.twin: {"chat_template_kwargs": {"enable_thinking": False}}}}
+    if metadata := _metadata_of(swappable):
+        table["metadata"] = metadata
+    return table
 
 
 def file_text(header: Sequence[str], tables: dict[str, dict[str, Any]], health_timeout_s: float) -> str:
-    timeouts = {"healthCheckTimeout": max(math.ceil(health_timeout_s), _LEAST_HEALTH_TIMEOUT_S)}
-    document = timeouts | {"unloadTimeout": _STOP_TIMEOUT_S, "models": tables}
-    return "".join(f"# {line}\n" for line in header) + _dumped(document)
+    """Return a whole file, with the lines of `header` as its first comments."""
+    document = {
+        "healthCheckTimeout": max(math.ceil(health_timeout_s), _MIN_HEALTH_TIMEOUT_S),
+        "unloadTimeout": _STOP_TIMEOUT_S,
+        "models": tables,
+    }
+    comments = "".join(f"# {line}\n" for line in header)
+    return comments + _to_yaml(document)
 
 
 def matrix_text(names: Sequence[str], sets: Sequence[Together]) -> str:
-    """Short names stand in the sets, whose expressions take only letters and digits."""
+    """Return the part of a file that says which models may run together. Without it, one model runs at a time."""
     if not sets:
-        return ""  # then one model runs at a time
-    short = [f"m{number}" for number in range(1, len(names) + 1)]
-    matrix = {"vars": dict(zip(short, names, strict=True))}
-    lines = [_dumped({"routing": {"router": {"use": "matrix", "settings": {"matrix": matrix}}}}) + "        sets:"]
-    for number, one in enumerate(sets, start=1):  # there can be 180,000, which PyYAML would take a minute over
-        lines.append(
-            f"          {'tight' if one.is_tight else 'fits'}{number}: {' & '.join([short[at] for at in one.members])}"
-        )
-    return "\n".join(lines) + "\n"
+        return ""
+    # The expression of a set takes only letters and digits, so each model gets a short name.
+    short_names = [f"m{number}" for number in range(1, len(names) + 1)]
+    matrix = {"vars": dict(zip(short_names, names, strict=True))}
+    lines = [_to_yaml({"routing": {"router": {"use": "matrix", "settings": {"matrix": matrix}}}}), "        sets:\n"]
+    # These are written by hand, since there can be 180,000 of them, which would take PyYAML a minute.
+    for number, together in enumerate(sets, start=1):
+        label = "tight" if together.is_tight else "fits"
+        members = " & ".join([short_names[index] for index in together.members])
+        lines.append(f"          {label}{number}: {members}\n")
+    return "".join(lines)
 
 
-class _Dumper(yaml.SafeDumper):
-    def represent_text(self, text: str) -> yaml.ScalarNode:
-        """Readers of YAML differ on what a bare word means, so only the plainest go unquoted."""
-        style = "|" if "\n" in text else None if re.fullmatch(r"[A-Za-z][\w.-]+", text) else '"'
-        return self.represent_scalar(
-            "tag:yaml.org,2002:str", text, style if text.replace("\n", "").isprintable() else '"'
-        )
+def _metadata_of(swappable: Swappable) -> dict[str, Any]:
+    """Return what an import of the file will need, though llama-swap itself does not."""
+    metadata: dict[str, Any] = {}
+    if swappable.system_prompt:
+        metadata["system_prompt"] = swappable.system_prompt
+    if swappable.guard and swappable.server:
+        env = {name: value for name, value in swappable.server.env.items() if _can_carry_variable(name, value)}
+        guarded = _start_table(Start(swappable.server.argv, env))
+        if swappable.api_key_env:  # by its name alone, since llama-swap would fill in a macro and show it to clients
+            guarded["api_key_env"] = swappable.api_key_env
+        metadata[_GUARDED_COMMAND] = guarded
+    return metadata
 
 
-_Dumper.add_representer(str, _Dumper.represent_text)
+def _start_table(start: Start) -> dict[str, Any]:
+    """Return the keys `cmd` and `env` for a command."""
+    env = []
+    for name, value in start.env.items():
+        if not _can_carry_variable(name, value):
+            raise unusable(f"llama-swap cannot be given the variable {name}", "Export it with the guard.")
+        env.append(f"{name}={value}")
+    for name, holder in start.key_variables.items():
+        env.append(f"{name}=${{env.{holder}}}")
+
+    table: dict[str, Any] = {"cmd": _command_text(start.argv)}
+    if env:
+        table["env"] = env
+    return table
 
 
-def _dumped(document: object) -> str:
-    return yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**20)
-
-
-def _launch(start: Start) -> dict[str, Any]:
-    for name in (name for name, value in start.env.items() if not _is_plain(name, value)):
-        raise unusable(f"llama-swap cannot be given the variable {name}", "Export it with the guard.")
-    env = [f"{name}={value}" for name, value in start.env.items()]
-    env += [f"{name}=${{env.{holder}}}" for name, holder in start.key_variables.items()]
-    return {"cmd": _command(start.argv)} | ({"env": env} if env else {})
-
-
-def _is_plain(name: str, value: str) -> bool:
+def _can_carry_variable(name: str, value: str) -> bool:
     return bool(re.fullmatch(r"[A-Z_][A-Z0-9_]*", name)) and can_carry(value) and "\n" not in value
 
 
-def _command(argv: list[str]) -> str:
-    """A long one has a flag to a line."""
-    words = list(map(_quoted, argv))
-    at = max(at for at, word in enumerate(argv) if word.startswith(("--port", "--set=port=")))
-    words[at : at + 1 + (argv[at] == "--port")] = [f"--set=port={_PORT}" if "--set" in argv[at] else f"--port {_PORT}"]
-    if len(words) < _WORDS_ON_ONE_LINE:
-        return " ".join(words) + "\n"
-    return "".join(f"\n{word}" if word.startswith("-") else f" {word}" for word in words).lstrip() + "\n"
+def _command_text(argv: list[str]) -> str:
+    """Return a command with the macro for its port. A long command has a line for each flag."""
+    words = [_quote_word(word) for word in argv]
+    port_index = max(index for index, word in enumerate(argv) if word.startswith(("--port", "--set=port=")))
+    if argv[port_index] == "--port":
+        del words[port_index + 1]
+    if argv[port_index].startswith("--set"):
+        words[port_index] = f"--set=port={_PORT_MACRO}"
+    else:
+        words[port_index] = f"--port {_PORT_MACRO}"
+
+    is_long = len(words) > _MAX_WORDS_ON_ONE_LINE
+    text = words[0]
+    for word in words[1:]:
+        separator = "\n" if is_long and word.startswith("-") else " "
+        text += separator + word
+    return text + "\n"
 
 
-def _quoted(word: str) -> str:
-    """Quotes are closed and opened again inside a macro's ${ and round a line's end, which llama-swap reads first."""
+def _quote_word(word: str) -> str:
+    """Return a word as llama-swap must be given it.
+
+    llama-swap reads macros and line ends before it reads quotes. So the quotes are closed and opened again in the
+    middle of each ${, and around each line end.
+    """
     if sys.platform == "win32":
         if not can_carry(word) or "\n" in word:
             raise unusable("its command holds ${ or a line break, which llama-swap would change")
         return subprocess.list2cmdline([word])
     return shlex.quote(word).replace("${", "$''{").replace("\n", "''\n''")
+
+
+def _to_yaml(document: object) -> str:
+    return yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**20)
+
+
+class _Dumper(yaml.SafeDumper):
+    """This writer quotes all but the plainest text, since readers of YAML differ on what a bare word means."""
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        style: str | None = '"'
+        if re.fullmatch(r"[A-Za-z][\w.-]+", text):
+            style = None
+        elif "\n" in text and text.replace("\n", "").isprintable():
+            style = "|"
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)

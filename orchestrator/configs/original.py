@@ -1,13 +1,10 @@
-"""What another tool's file says, in one shape for every format.
+"""What another tool's file says, in one shape for every format, and the safe ways to read its YAML and its commands.
 
-YAML from anywhere: bounded, with no tag obeyed, and every scalar left as the text that was typed.
-
-Commands as text, split into words. No shell is ever asked.
+Such a file may come from anywhere. So its size is bounded, no YAML tag is obeyed, and no shell is ever run.
 """
 
 import os
 import re
-import shlex
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -18,215 +15,262 @@ from orchestrator.causes import Cause
 from orchestrator.engines.flags import unusable
 from orchestrator.errors import BadInput
 from orchestrator.files import quoted
+from orchestrator.registry.source import split_command_line
 from orchestrator.secrets import is_secret
 
-ANY_PORT = "0"  # in place of a port that the other tool would choose
-MOST_MODELS = 500
+ANY_PORT = "0"  # stands for a port that the other tool would choose
+# This is how llama-swap names a variable. A secret one is left in this form, so that its value is never read.
+VARIABLE_REFERENCE = re.compile(r"\$\{env\.(\w+)\}")
+
+_MAX_MODELS = 500
+_MAX_VALUE_LENGTH = 65_536
+_MAX_YAML_DEPTH = 40
+_MAX_YAML_SIZE = 16_000_000  # in characters, with every alias written out
+_SIZE_OF_A_NODE = 50
+_MERGE_TAG = "tag:yaml.org,2002:merge"
+_NULL_TAG = "tag:yaml.org,2002:null"
+_KIND_NAMES: dict[type, str] = {dict: "a mapping", list: "a list", str: "text"}
+_LINE_CONTINUATION = re.compile(r"\\[ \t]*(?:\n|$)")
+_QUOTED_OR_COMMENT = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.|(?<!\S)#[^\n]*""", re.DOTALL)
+_SHELL_SYNTAX = re.compile(r"[;&|<>`$()\n]")
+_ENDS_IN_A_KEY_FLAG = re.compile(r"""(?:api.key|hf.token|-hft)[\s="']*$""", re.IGNORECASE)
+
+T = TypeVar("T")
 
 
 class Original(Struct, frozen=True, kw_only=True):
-    """One server, as it would have been started."""
+    """An Original is one server, as the other tool would have started it."""
 
     name: str
     words: list[str]
     env: dict[str, str] = {}
-    image: str | None = None  # in which the words run
+    image: str | None = None  # the container image in which the words run
     keys: dict[str, Any] = {}  # registry keys that are not on its command line
-    key: str | None = None  # an API key that its router asked of every client
+    api_key: str | None = None  # a key that its router asked of every client
     has_twin: bool = False
-    left_out: list[str] = []
+    left_out: list[str] = []  # its settings for which a registry has no place
 
 
 class Skipped(Struct, frozen=True):
+    """This holds a model that could not be imported or exported, and the reason."""
+
     name: str
     reason: str
 
     @classmethod
     def by(cls, name: str, error: BadInput) -> "Skipped":
+        """Return a Skipped whose reason is the message and the hint of an error."""
         return cls(name, f"{error.message} {error.hint or ''}".strip())
 
 
 class Config(Struct, frozen=True):
+    """A Config is another tool's whole file: its format, its servers, and the settings that we do not take over."""
+
     format: str
     entries: list[Original | Skipped]
     left_out: list[str] = []
 
 
 def read_each(tables: Mapping[str, Any], read: Callable[[str, Any], Original]) -> list[Original | Skipped]:
-    """One bad entry costs only itself."""
-    if len(tables) > MOST_MODELS:
-        raise BadInput(Cause.TOO_LARGE, f"The file has over {MOST_MODELS} models.", "Split it.")
-    entries: list[Original | Skipped] = []
+    """Read each model's table. A bad one is skipped, and the others are still read."""
+    if len(tables) > _MAX_MODELS:
+        raise BadInput(Cause.TOO_LARGE, f"The file has over {_MAX_MODELS} models.", "Split it.")
+    originals: list[Original | Skipped] = []
     for name, table in tables.items():
         try:
-            entries.append(read(name, table))
+            originals.append(read(name, table))
         except BadInput as error:
-            entries.append(Skipped.by(name, error))
-    return entries
+            originals.append(Skipped.by(name, error))
+    return originals
 
 
 def entry_name(text: str) -> str:
-    return re.sub(r"[^\w.+-]+", "-", text).strip("-.+")[:80] or "model"
+    """Return the nearest name to this text that a registry allows."""
+    name = re.sub(r"[^\w.+-]+", "-", text).strip("-.+")
+    return name[:80] or "model"
 
 
 def not_a_config(problem: str, hint: str = "Correct the file, or check that it is the right one.") -> BadInput:
+    """Return the error for a file of which nothing can be imported."""
     return BadInput(Cause.BAD_CONFIG, f"{problem}.", hint)
 
 
-T = TypeVar("T")
-
-_DEEPEST = 40
-_MOST_EXPANDED = 16_000_000  # in characters, with every alias written out
-_COST_OF_A_NODE = 50
-_MERGE, _NULL = "tag:yaml.org,2002:merge", "tag:yaml.org,2002:null"
-_KINDS: dict[type, str] = {dict: "a mapping", list: "a list", str: "text"}
+# YAML
 
 
 def read_yaml(text: str) -> Any:
+    """Return a YAML document as dicts and lists, with every scalar left as the text that was typed."""
     try:
-        _require_bounded(text)
-        documents = [_plain(node) for node in yaml.compose_all(text, yaml.SafeLoader)]
-    except (yaml.YAMLError, ValueError, OverflowError) as error:  # the last two are from an escape such as \\U99999999
+        _require_bounded_yaml(text)
+        documents = [_plain_value(node) for node in yaml.compose_all(text, yaml.SafeLoader)]
+    except (yaml.YAMLError, ValueError, OverflowError) as error:  # the last two are from an escape such as \U99999999
         mark = getattr(error, "problem_mark", None)
+        place = f"Line {mark.line + 1}" if mark else "The file"
         problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
-        raise not_a_config(f"{f'Line {mark.line + 1}' if mark else 'The file'} is not YAML: {problem}") from None
+        raise not_a_config(f"{place} is not YAML: {problem}") from None
+
     documents = [document for document in documents if document is not None]
     if len(documents) > 1:
         raise not_a_config("The file holds several YAML documents", "Put each in a file of its own.")
-    return documents[0] if documents else None
+    if not documents:
+        return None
+    return documents[0]
 
 
 def field(table: dict[str, Any], key: str, kind: type[T]) -> T:
-    """Empty if it is not there."""
+    """Return a value of a YAML mapping, or an empty one if it is not there. Raise if it is of another kind."""
     value = table.get(key) or kind()
     if not isinstance(value, kind):
-        raise unusable(f"its {key} is not {_KINDS[kind]}")
+        raise unusable(f"its {key} is not {_KIND_NAMES[kind]}")
     return value
 
 
-def _require_bounded(text: str) -> None:
-    """Goes by the parser's events, so that nothing has been built or has recursed yet."""
-    anchors: dict[str | None, tuple[int, int]] = {}  # the size and the height of each
-    parents: list[tuple[str | None, int]] = []  # the anchor of each, and the size so far where it began
-    deepest = [0]  # for the document, and then for each parent
+class _OpenCollection(Struct):
+    """This holds what is known of a YAML mapping or list whose end has not been reached."""
+
+    anchor: str | None
+    size_before: int  # of the document, where this collection began
+    depth_reached: int  # by anything inside it so far
+
+
+def _require_bounded_yaml(text: str) -> None:
+    """Raise if a document would be too deep or too large with its aliases written out.
+
+    This goes by the parser's events, so that nothing has been built or has recursed yet.
+    """
+    anchors: dict[str | None, tuple[int, int]] = {}  # the size and the height of each anchor's value
+    stack = [_OpenCollection(None, 0, 0)]  # the document, and then each collection around the current event
     size = 0
     for event in yaml.parse(text, yaml.SafeLoader):
-        line = f"Line {event.start_mark.line + 1 if event.start_mark else 1}"
+        line = event.start_mark.line + 1 if event.start_mark else 1
+        depth = len(stack) - 1
         if isinstance(event, yaml.CollectionStartEvent):
-            parents.append((event.anchor, size))
-            deepest.append(len(parents))
+            depth += 1
+            stack.append(_OpenCollection(event.anchor, size, depth))
             anchors.pop(event.anchor, None)
         elif isinstance(event, yaml.CollectionEndEvent):
-            (anchor, before), depth = parents.pop(), deepest.pop()
-            anchors[anchor] = size - before, depth - len(parents)
-            deepest[-1] = max(deepest[-1], depth)
+            ended = stack.pop()
+            anchors[ended.anchor] = (size - ended.size_before, ended.depth_reached - depth + 1)
+            depth = ended.depth_reached
         elif isinstance(event, yaml.ScalarEvent):
-            anchors[event.anchor] = len(event.value), 0
+            anchors[event.anchor] = (len(event.value), 0)
             size += len(event.value)
         elif isinstance(event, yaml.AliasEvent):
             if event.anchor not in anchors:
-                raise not_a_config(f"{line} uses *{event.anchor}, which is not complete before it")
-            size += anchors[event.anchor][0]
-            deepest[-1] = max(deepest[-1], len(parents) + anchors[event.anchor][1])
-        size += _COST_OF_A_NODE
-        if deepest[-1] > _DEEPEST:
-            raise not_a_config(f"{line} is nested over {_DEEPEST} deep")
-        if size > _MOST_EXPANDED:
-            raise not_a_config(f"{line} makes the file too large, with its aliases written out")
+                raise not_a_config(f"Line {line} uses *{event.anchor}, which is not complete before it")
+            alias_size, alias_height = anchors[event.anchor]
+            size += alias_size
+            depth += alias_height
+        stack[-1].depth_reached = max(stack[-1].depth_reached, depth)
+        size += _SIZE_OF_A_NODE
+
+        if depth > _MAX_YAML_DEPTH:
+            raise not_a_config(f"Line {line} is nested over {_MAX_YAML_DEPTH} deep")
+        if size > _MAX_YAML_SIZE:
+            raise not_a_config(f"Line {line} makes the file too large, with its aliases written out")
 
 
-def _plain(node: yaml.Node) -> Any:
+def _plain_value(node: yaml.Node) -> Any:
     if isinstance(node, yaml.SequenceNode):
-        return list(map(_plain, node.value))
-    if not isinstance(node, yaml.MappingNode):
-        return None if node.tag == _NULL else node.value
+        return [_plain_value(item) for item in node.value]
+    if isinstance(node, yaml.MappingNode):
+        return _plain_mapping(node)
+    if node.tag == _NULL_TAG:
+        return None
+    return node.value
+
+
+def _plain_mapping(node: yaml.MappingNode) -> dict[str, Any]:
+    """Return a mapping, in which its own keys win over those that `<<` merges in."""
     merged: dict[str, Any] = {}
     own: dict[str, Any] = {}
     for key, inner in node.value:
-        line, value = f"Line {key.start_mark.line + 1}", _plain(inner)
-        if key.tag == _MERGE:
-            for source in value if isinstance(value, list) else [value]:
+        line = key.start_mark.line + 1
+        value = _plain_value(inner)
+        if key.tag == _MERGE_TAG:
+            sources = value if isinstance(value, list) else [value]
+            for source in sources:
                 if not isinstance(source, dict):
-                    raise not_a_config(f"{line} merges something that is no mapping")
+                    raise not_a_config(f"Line {line} merges something that is not a mapping")
                 merged = source | merged
         elif not isinstance(key, yaml.ScalarNode):
-            raise not_a_config(f"{line} has a key in braces or brackets", "Put the value in quotes.")
+            raise not_a_config(f"Line {line} has a key in braces or brackets", "Put the value in quotes.")
         elif key.value in own:
-            raise not_a_config(f"{line} gives {key.value} a second time")
+            raise not_a_config(f"Line {line} gives {key.value} a second time")
         else:
             own[key.value] = value
     return merged | own
 
 
-LONGEST = 65_536
-HELD_BACK = re.compile(r"\$\{env\.(\w+)\}")  # what stands in a word for a secret
-
-_ON_WINDOWS = re.compile(r"""(?:^|[\s"=])(?:[A-Za-z]:|\.{1,2})\\\w""")
-_CONTINUED = re.compile(r"\\[ \t]*(?:\n|$)")
-_QUOTED_OR_COMMENT = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.|(?<!\S)#[^\n]*""", re.DOTALL)
-_BEFORE_A_KEY = re.compile(r"""(?:api.key|hf.token|-hft)[\s="']*$""", re.IGNORECASE)
+# Commands
 
 
-def bounded(text: str) -> str:
-    if len(text) > LONGEST:
-        raise unusable(f"it has a value of over {LONGEST:,} characters, once everything in it is expanded")
-    return text
-
-
-def split_words(text: str) -> list[str]:
-    """By POSIX's rules for quotes, or by those of Windows if it has paths of that kind."""
-    is_for_windows = _ON_WINDOWS.search(bounded(text))
-    lexer = shlex.shlex(re.sub(r'\\(?!")', r"\\\\", text) if is_for_windows else text, posix=True)
-    lexer.whitespace_split, lexer.commenters = True, ""
-    lexer.whitespace += "\N{NO-BREAK SPACE}"  # as a command is pasted from a web page
-    if is_for_windows:
-        lexer.quotes = '"'
+def command_words(text: str) -> list[str]:
+    """Return the words of a command that is run with no shell, so that only its quotes mean anything."""
+    _require_short(text)
     try:
-        return list(lexer)
+        return split_command_line(text)
     except ValueError:
         raise unusable("its command has a quote that is never closed") from None
 
 
-def joined_lines(text: str) -> str:
-    return _CONTINUED.sub(" ", text)
-
-
 def shell_words(text: str) -> list[str]:
-    """The words of one plain command. Anything that only running it could settle is refused."""
-
-    def without_comment(piece: re.Match[str]) -> str:
-        return "" if piece[0].startswith("#") else piece[0]
-
-    def what_a_shell_reads(piece: re.Match[str]) -> str:
-        return "_" + "".join(re.findall(r"(?<!\\)[$`]", piece[0] if piece[0].startswith('"') else ""))
-
-    text = _QUOTED_OR_COMMENT.sub(without_comment, joined_lines(bounded(text))).strip()
-    if found := re.search(r"[;&|<>`$()\n]", _QUOTED_OR_COMMENT.sub(what_a_shell_reads, HELD_BACK.sub("", text))):
-        what = "several commands" if found[0] == "\n" else quoted(found[0])
+    """Return the words of one plain shell command. Raise if only running it could tell what they are."""
+    _require_short(text)
+    text = _QUOTED_OR_COMMENT.sub(_without_comment, join_continued_lines(text)).strip()
+    unquoted = _QUOTED_OR_COMMENT.sub(_what_a_shell_would_expand, VARIABLE_REFERENCE.sub("", text))
+    if syntax := _SHELL_SYNTAX.search(unquoted):
+        what = "several commands" if syntax[0] == "\n" else quoted(syntax[0])
         raise unusable(f"its command has {what}, which only a shell could work out", "Add the server's own command.")
-    return split_words(text)
+    return command_words(text)
 
 
-def with_variables(text: str, pattern: re.Pattern[str] = HELD_BACK) -> str:
-    """With the values of this environment, apart from secrets."""
+def join_continued_lines(text: str) -> str:
+    """Join each line that ends in a backslash to the next."""
+    return _LINE_CONTINUATION.sub(" ", text)
 
-    def value_of(found: re.Match[str]) -> str:
-        name = found[found.lastindex or 0]
-        if is_secret(name, os.environ.get(name, "")) or _BEFORE_A_KEY.search(
-            text[max(found.start() - 40, 0) : found.start()]
-        ):
+
+def expand_variables(text: str, pattern: re.Pattern[str] = VARIABLE_REFERENCE) -> str:
+    """Fill in the variables that `pattern` finds from our environment. A secret one becomes a VARIABLE_REFERENCE."""
+
+    def value_of(match: re.Match[str]) -> str:
+        name = match[match.lastindex or 0]
+        text_before = text[max(match.start() - 40, 0) : match.start()]
+        if is_secret(name, os.environ.get(name, "")) or _ENDS_IN_A_KEY_FLAG.search(text_before):
             return f"${{env.{name}}}"
         if name not in os.environ:
             raise unusable(f"it uses the variable {name}, which is not set", "Export it, and import again.")
         return os.environ[name]
 
-    return substituted(pattern, value_of, text)
+    return substitute(pattern, value_of, text)
 
 
-def substituted(pattern: re.Pattern[str], replacement: Callable[[re.Match[str]], str], text: str) -> str:
-    """As `re.sub`, but it stops before the text can grow out of bounds."""
-    result, position = "", 0
-    for found in pattern.finditer(text):
-        result = bounded(result + text[position : found.start()] + replacement(found))
-        position = found.end()
-    return bounded(result + text[position:])
+def substitute(pattern: re.Pattern[str], replacement: Callable[[re.Match[str]], str], text: str) -> str:
+    """Do what `re.sub` does, but raise before the text can grow out of bounds."""
+    result = ""
+    position = 0
+    for match in pattern.finditer(text):
+        result += text[position : match.start()] + replacement(match)
+        _require_short(result)
+        position = match.end()
+    result += text[position:]
+    _require_short(result)
+    return result
+
+
+def _require_short(text: str) -> None:
+    if len(text) > _MAX_VALUE_LENGTH:
+        raise unusable(f"it has a value of over {_MAX_VALUE_LENGTH:,} characters, once everything in it is expanded")
+
+
+def _without_comment(piece: re.Match[str]) -> str:
+    if piece[0].startswith("#"):
+        return ""
+    return piece[0]
+
+
+def _what_a_shell_would_expand(piece: re.Match[str]) -> str:
+    """Return a placeholder for a quoted piece, with each $ and ` that is still active inside double quotes."""
+    if piece[0].startswith('"'):
+        return "_" + "".join(re.findall(r"(?<!\\)[$`]", piece[0]))
+    return "_"

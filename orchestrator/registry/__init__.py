@@ -1,1 +1,1 @@
-"""models.toml, read into frozen values and edited with its comments kept."""
+"""The registry, models.toml: it is read into frozen values, and edited with its comments kept."""

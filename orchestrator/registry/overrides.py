@@ -1,13 +1,13 @@
-"""--set KEY=VALUE: an entry changed for one command, by the same rules as an entry that extends it.
+"""Overrides, which change an entry for one command.
 
---vary KEY=A,B: the grid of overrides that a trial tries.
+`--set KEY=VALUE` gives one set of them, and `--vary KEY=A,B` gives a grid of them for a trial. They are applied by the
+same rules as the keys of an entry that extends another.
 """
 
 import math
 import re
 import tomllib
 from collections import defaultdict
-from contextlib import suppress
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -18,124 +18,176 @@ from orchestrator.causes import Cause
 from orchestrator.errors import BadInput, did_you_mean
 from orchestrator.registry.load import inherit, make_model
 from orchestrator.registry.schema import INNER_TABLES, Entry, EntrySettings, GateSettings, Registry, Vocabulary
-from orchestrator.registry.source import Checker, Keys
+from orchestrator.registry.source import (
+    TOO_DEEP,
+    TOO_DEEP_HINT,
+    Checker,
+    Keys,
+    keys_nested_too_deep,
+    line_of_overlong_key,
+)
 from orchestrator.secrets import setting_holds_a_secret
+
+_MAX_VARIANTS = 256
+_UNDECODED_BYTE = re.compile("[\ud800-\udfff]")  # how Python passes on the bytes of an argument that are not text
+_MAY_HOLD_COMMAS = re.compile(r"extra_args|ssh_args|system_prompt|nodes|rpc|env\..*|.*file|mmproj|speculative\.draft")
+_IN_QUOTES_OR_BRACKETS = r""""(?:\\.|[^"\\])*"|'[^']*'|\[[^\]]*\]|\{[^}]*\}"""
+_SEPARATOR = re.compile(rf"{_IN_QUOTES_OR_BRACKETS}|(?P<comma>,)")
+# In a command line a comma starts another value only if it comes last or a flag follows it. "-ts 3,1" is one value.
+_COMMAND_LINE_SEPARATOR = re.compile(rf"""{_IN_QUOTES_OR_BRACKETS}|(?P<comma>,)(?=\s*(?:--?[A-Za-z]|["'\[,]|$))""")
 
 Overrides = dict[str, Any]  # such as {"ctx_size": "8K", "gate.min_accuracy": 0.9}. None takes a key away
 
 
 def parse_overrides(assignments: list[str]) -> Overrides:
+    """Return the overrides that the arguments of --set give."""
     overrides = {}
     for assignment in assignments:
-        key, equals, text = assignment.partition("=")
-        if not (equals and key.strip()) or re.search("[\ud800-\udfff]", assignment):  # bytes that are not text
-            raise BadInput(Cause.USAGE, f"--set {assignment!r} is not KEY=VALUE.", "Write it like --set ctx_size=32K")
-        overrides[key.strip()] = value_of(text)
+        key, text = _split_assignment(assignment, "--set", form="KEY=VALUE", example="ctx_size=32K")
+        overrides[key] = _parse_value("--set", key, text)
     return overrides
 
 
-def value_of(text: str) -> Any:
-    """Only a list, a table or a quoted text is read as TOML. The key's type says what any other text means."""
-    if text.startswith(("[", "{", '"', "'")):
-        with suppress(ValueError, RecursionError):
-            return tomllib.loads(f"value = {text}")["value"]
-    return text or None
+def parse_variants(assignments: list[str]) -> list[Overrides]:
+    """Return the overrides of each variant: one for every way to choose among the values given to --vary."""
+    texts_by_key = defaultdict(list)
+    for assignment in assignments:
+        key, text = _split_assignment(assignment, "--vary", form="KEY=A,B", example="ubatch_size=256,1K")
+        texts_by_key[key].append(text)
+    if not texts_by_key:
+        return []
+
+    axes = []
+    for key, texts in texts_by_key.items():
+        if key.partition(".")[0] in ("gate", "kind"):
+            message = f"--vary {key} would change how a server is judged, and not the server."
+            raise BadInput(Cause.USAGE, message, "Give it to --set, which holds for every variant.")
+        axes.append([(key, _parse_value("--vary", key, text)) for text in _split_values(key, texts)])
+
+    count = math.prod(map(len, axes))
+    if count > _MAX_VARIANTS:
+        raise BadInput(Cause.USAGE, f"That grid has {count:,} variants.", f"Keep to {_MAX_VARIANTS}, or use --auto.")
+    return [dict(choice) for choice in product(*axes)]
 
 
-def overridden(registry: Registry, model: Entry, overrides: Overrides) -> Entry:
-    own = _checked(overrides, registry.vocabulary, model.folder)
-    if own.get("engine") and own["engine"] not in registry.engines:
-        message = f"there is no engine {own['engine']}."
-        raise _error(("engine",), Cause.UNKNOWN_ENGINE, message, did_you_mean(own["engine"], registry.engines))
-    values = {key: getattr(model, key) for key in (*EntrySettings.__struct_fields__, "reasoning_beats_args")}
-    values |= {key: asdict(values[key]) for key in INNER_TABLES}
-    changed = make_model(model.name, model.where, model.folder, inherit(values, own), registry.engines)
+def overridden(registry: Registry, entry: Entry, overrides: Overrides) -> Entry:
+    """Return the entry with the overrides applied."""
+    own = _checked(overrides, registry.vocabulary, entry.folder)
+    engine = own.get("engine")
+    if engine and engine not in registry.engines:
+        hint = did_you_mean(engine, registry.engines)
+        raise _set_error(("engine",), Cause.UNKNOWN_ENGINE, f"there is no engine {engine}.", hint)
+
+    values = {key: getattr(entry, key) for key in (*EntrySettings.__struct_fields__, "reasoning_beats_args")}
+    for key in INNER_TABLES:
+        values[key] = asdict(values[key])
+    changed = make_model(entry.name, entry.where, entry.folder, inherit(values, own), registry.engines)
     if not changed.has_weights:
-        raise BadInput(Cause.NO_WEIGHTS, f"--set leaves {model.name} with no weights.", "Give it a repo or a file.")
-    return replace(changed, reasoning_beats_args=changed.reasoning_beats_args or "reasoning" in own)
+        raise BadInput(Cause.NO_WEIGHTS, f"--set leaves {entry.name} with no weights.", "Give it a repo or a file.")
+    if "reasoning" in own:
+        return replace(changed, reasoning_beats_args=True)
+    return changed
 
 
-def as_written(registry: Registry, model: Entry, overrides: Overrides) -> dict[str, Any]:
-    """The same changes as they would stand in a registry: typed, in inner tables, and with paths as they were given."""
-    typed = _checked(overrides, registry.vocabulary, model.folder)
-    return typed | {key: overrides[key] for key, value in typed.items() if isinstance(value, Path)}
+def as_written(registry: Registry, entry: Entry, overrides: Overrides) -> dict[str, Any]:
+    """Return overrides as they would stand in a registry: typed, in inner tables, and with paths as they were given."""
+    typed = _checked(overrides, registry.vocabulary, entry.folder)
+    paths = {key: overrides[key] for key, value in typed.items() if isinstance(value, Path)}
+    return typed | paths
 
 
 def gate_of_a_url(overrides: Overrides, vocabulary: Vocabulary) -> GateSettings:
-    """A server at a URL has no entry, so only the gate's keys can be set for it."""
+    """Return the gate's settings for a server at a URL. That server has no entry, so any other key is refused."""
     own = _checked(overrides, vocabulary, Path.cwd())
-    for key in own.keys() - {"gate"}:
-        raise _error(
-            (key,), Cause.USAGE, "a server at a URL is not ours to change.", "Only gate.KEY can be set for it."
-        )
+    for key in own:
+        if key != "gate":
+            message = "a server at a URL is not ours to change."
+            raise _set_error((key,), Cause.USAGE, message, "Only gate.KEY can be set for it.")
     return GateSettings(**inherit({}, own).get("gate", {}))
 
 
-def dotted(values: Overrides, prefix: str = "") -> Overrides:
-    """The same overrides with no inner tables: {"gate": {"corpus": "edgar"}} gives {"gate.corpus": "edgar"}."""
+def dotted(overrides: Overrides, prefix: str = "") -> Overrides:
+    """Return overrides with no inner tables: {"gate": {"corpus": "edgar"}} gives {"gate.corpus": "edgar"}."""
     flat: Overrides = {}
-    for key, value in values.items():
-        flat |= dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    for key, value in overrides.items():
+        if keys_nested_too_deep(value):  # the Python API takes values that were never parsed
+            raise _too_deep("--set", key)
+        if isinstance(value, dict):
+            flat |= dotted(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
     return flat
 
 
+def _split_assignment(assignment: str, flag: str, form: str, example: str) -> tuple[str, str]:
+    """Return the key of KEY=TEXT, and the text."""
+    key, equals, text = assignment.partition("=")
+    if not equals or not key.strip() or _UNDECODED_BYTE.search(assignment):
+        raise BadInput(Cause.USAGE, f"{flag} {assignment!r} is not {form}.", f"Write it like {flag} {example}")
+    return key.strip(), text
+
+
+def _split_values(key: str, texts: list[str]) -> list[str]:
+    """Return each value that --vary gives a key, where `texts` has one text for each time that the key was named."""
+    if len(texts) > 1 and _MAY_HOLD_COMMAS.fullmatch(key):
+        return texts
+    separator = _COMMAND_LINE_SEPARATOR if key.endswith("_args") else _SEPARATOR
+    values = []
+    for text in texts:
+        start = 0
+        for match in separator.finditer(text):
+            if match["comma"]:
+                values.append(text[start : match.start()].strip())
+                start = match.end()
+        values.append(text[start:].strip())
+    return values
+
+
+def _parse_value(flag: str, key: str, text: str) -> Any:
+    """Read a list, a table or a quoted text as TOML. Any other text is left for the key's type to interpret."""
+    if not text:
+        return None
+    if not text.startswith(("[", "{", '"', "'")):
+        return text
+    if line_of_overlong_key(text):
+        raise _too_deep(flag, key)
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except ValueError:
+        return text
+    except RecursionError:
+        raise _too_deep(flag, key) from None
+    if keys_nested_too_deep(value):
+        raise _too_deep(flag, key)
+    return value
+
+
 def _checked(overrides: Overrides, vocabulary: Vocabulary, folder: Path) -> dict[str, Any]:
+    """Return overrides as typed values in inner tables. Raise if one is wrong, or holds a secret."""
     nested: dict[str, Any] = {}
     for key, value in dotted(overrides).items():
-        table, dot, inner_key = key.partition(".")
-        node, _, variable = inner_key.rpartition(".")  # a node's name may hold dots, and a variable's does not
         if setting_holds_a_secret({key: value}):
             hint = "Export it in your shell instead: the engine inherits it. For an API key, also set api_key_env."
-            raise _error((key,), Cause.BAD_VALUE, "it looks like a secret, and overrides are recorded.", hint)
+            raise _set_error((key,), Cause.BAD_VALUE, "it looks like a secret, and overrides are recorded.", hint)
+        table, dot, inner_key = key.partition(".")
         if table in nested and not (dot and isinstance(nested[table], dict)):
-            raise _error((key,), Cause.USAGE, f"{table} is set both whole and in part.", f"Give each as {table}.KEY.")
+            message = f"{table} is set both whole and in part."
+            raise _set_error((key,), Cause.USAGE, message, f"Give each as {table}.KEY.")
+
+        node, _, variable = inner_key.rpartition(".")  # a node's name may hold dots, and a variable's does not
         if table == "node_env" and node:
             nested.setdefault(table, {}).setdefault(node, {})[variable] = value
         elif dot:
             nested.setdefault(table, {})[inner_key] = value
         else:
             nested[key] = value
-    return Checker(vocabulary, folder, _error, commas_make_lists=True).table((), nested, EntrySettings)
+    checker = Checker(vocabulary, folder, _set_error, commas_make_lists=True)
+    return checker.table((), nested, EntrySettings)
 
 
-def _error(keys: Keys, cause: Cause, message: str, hint: str) -> BadInput:
+def _set_error(keys: Keys, cause: Cause, message: str, hint: str) -> BadInput:
     return BadInput(cause, f"--set {'.'.join(keys)}: {message}", hint)
 
 
-MOST_VARIANTS = 256
-_MAY_HOLD_COMMAS = re.compile(r"extra_args|ssh_args|system_prompt|nodes|rpc|env\..*|.*file|mmproj|speculative\.draft")
-_ENCLOSED = r""""(?:\\.|[^"\\])*"|'[^']*'|\[[^\]]*\]|\{[^}]*\}"""
-_COMMA = re.compile(rf"{_ENCLOSED}|(,)")
-# In a command line only a comma that ends it, or that a flag follows, starts another value. "-ts 3,1" is one.
-_COMMA_BEFORE_A_FLAG = re.compile(rf"""{_ENCLOSED}|(,)(?=\s*(?:--?[A-Za-z]|["'\[,]|$))""")
-
-
-def parse_variants(assignments: list[str]) -> list[Overrides]:
-    """One for each way to choose a value for every key."""
-    texts = defaultdict(list)
-    for assignment in assignments:
-        key, equals, text = assignment.partition("=")
-        if not (equals and key.strip()) or re.search("[\ud800-\udfff]", assignment):  # bytes that are not text
-            raise BadInput(
-                Cause.USAGE, f"--vary {assignment!r} is not KEY=A,B.", "Write it like --vary ubatch_size=256,1K"
-            )
-        texts[key.strip()].append(text)
-    for key in texts:
-        if key.partition(".")[0] in ("gate", "kind"):
-            message = f"--vary {key} would change how a server is judged, and not the server."
-            raise BadInput(Cause.USAGE, message, "Give it to --set, which holds for every variant.")
-    axes = [[(key, value_of(value)) for value in _values(key, given)] for key, given in texts.items()]
-    if (count := math.prod(map(len, axes))) > MOST_VARIANTS:
-        raise BadInput(Cause.USAGE, f"That grid has {count:,} variants.", f"Keep to {MOST_VARIANTS}, or use --auto.")
-    return [dict(choice) for choice in product(*axes)] if axes else []
-
-
-def _values(key: str, texts: list[str]) -> list[str]:
-    if len(texts) > 1 and _MAY_HOLD_COMMAS.fullmatch(key):
-        return texts
-    commas = _COMMA_BEFORE_A_FLAG if key.endswith("_args") else _COMMA
-    values = []
-    for text in texts:
-        cuts = [found.start() for found in commas.finditer(text) if found[1]]
-        values += [text[start + 1 : end].strip() for start, end in zip([-1, *cuts], [*cuts, len(text)], strict=True)]
-    return values
+def _too_deep(flag: str, key: str) -> BadInput:
+    return BadInput(Cause.BAD_VALUE, f"{flag} {key}: {TOO_DEEP}", TOO_DEEP_HINT)

@@ -1,6 +1,7 @@
-"""The registry's types. The fields of each table are its keys.
+"""The registry's types, and the fingerprints of an entry.
 
-A short hash of what an entry says, which tells whether a stored run or a running server is still that entry's.
+The fields of each Table are the keys that a registry may use. A fingerprint is a short hash of what an entry says,
+which tells whether a stored run or a running server still belongs to that entry.
 """
 
 import json
@@ -18,12 +19,36 @@ from orchestrator.runs.records import fingerprint, to_plain
 
 NOTHINK = "-nothink"
 AUTO = "auto"
-NEW_CONTEXT = 32768  # of a model that is added with none
+NEW_CONTEXT = 32768  # the ctx_size of an entry that is added without one
 CONTAINER_KEYS = ("runtime", "container_args", "mounts")
+VECTOR_KINDS = ("embedding", "rerank")  # models of these kinds generate no text
+
+# A fingerprint leaves out a key that has its default, so that a new key changes no fingerprint. The fingerprints in
+# stored records count these keys of each class even at their defaults. Never add to this list.
+_ALWAYS_COUNTED = {
+    "Entry": "kind host port sampling speculative health_timeout_s stall_timeout_s memory_floor_mib drop_page_cache "
+    "gate reasoning_beats_args",
+    "Sampling": "temp top_p top_k min_p",
+    "Speculative": "method draft tokens",
+    "GateSettings": "corpus prompt_tokens max_tokens json_schema min_cache_ratio min_accuracy min_decode_tps "
+    "max_truncated request_timeout_s advisory",
+    "EngineSpec": "kind conda git commit cmake_args archive sha256 pip image bin_dir version",
+}
+_NEVER_COUNTED = ("where", "primary")
+_NOT_PORTABLE = (
+    "folder",
+    "chat_template_file",
+    "health_timeout_s",
+    "stall_timeout_s",
+    "drop_page_cache",
+    "host",
+    "port",
+    "allow_keyless",
+    "allowed_origins",
+)
 
 Switch = Literal["on", "off", "auto"]
 Kind = Literal["chat", "multimodal", "embedding", "rerank"]
-VECTOR_KINDS = ("embedding", "rerank")  # these generate no text
 Method = Literal["draft", "mtp", "dspark", "eagle3", "ngram"]
 OneOrMore = str | tuple[str, ...]
 Positive = Annotated[int, Meta(gt=0, le=2**31)]
@@ -34,10 +59,12 @@ Ratio = Annotated[float, Meta(ge=0, le=1)]
 
 
 class Table(Struct, frozen=True, kw_only=True):
-    """A TOML table."""
+    """A Table is one kind of TOML table in a registry. Its fields are the keys."""
 
 
 class Sampling(Table, frozen=True):
+    """This holds an entry's `sampling` table: how the server picks tokens unless a request says otherwise."""
+
     temp: Annotated[float, Meta(ge=0)] | None = None
     top_p: Ratio | None = None
     top_k: CountOrUnlimited | None = None
@@ -45,12 +72,16 @@ class Sampling(Table, frozen=True):
 
 
 class Speculative(Table, frozen=True):
+    """This holds an entry's `speculative` table: how tokens are drafted ahead of the model."""
+
     method: Literal[Method, "off"] = "off"
     draft: str | None = None
     tokens: Positive | None = None
 
 
 class GateSettings(Table, frozen=True):
+    """This holds an entry's `gate` table: what the gate asks of the server, and what it accepts."""
+
     corpus: str = "builtin"  # one of `Vocabulary.corpora`
     prompt_tokens: Positive | None = None
     max_tokens: Positive = 4096
@@ -61,7 +92,7 @@ class GateSettings(Table, frozen=True):
     max_truncated: Count = 0
     request_timeout_s: Seconds = 1800
     advisory: tuple[str, ...] = ()
-    max_lost_codes: Annotated[int, Meta(ge=0, le=2)] = 0  # a document has three
+    max_lost_codes: Annotated[int, Meta(ge=0, le=2)] = 0  # a document has three codes
     require: tuple[str, ...] = ()
     suites: tuple[Path, ...] = ()
     keep_going: bool = False
@@ -76,6 +107,8 @@ class GateSettings(Table, frozen=True):
 
 
 class EngineSettings(Table, frozen=True):
+    """This holds the keys of an `[engines.NAME]` table: which build of an engine to use, and where it comes from."""
+
     kind: str = "llama.cpp"  # one of `Vocabulary.engine_sources`
     conda: str | dict[str, str] | None = None
     git: str | None = None
@@ -93,7 +126,7 @@ class EngineSettings(Table, frozen=True):
 
 
 class BoxSettings(Table, frozen=True):
-    """A machine to plan for. Its sizes are what is available, such as "24GiB"."""
+    """This holds a `[boxes.NAME]` table: a machine to plan for. Its sizes, such as "24GiB", are what is available."""
 
     gpus: tuple[str, ...] = ()
     host_memory: str | None = None
@@ -101,7 +134,7 @@ class BoxSettings(Table, frozen=True):
 
 
 class EntrySettings(Table, frozen=True):
-    """The keys of a model's table. None leaves a knob to the engine."""
+    """This holds the keys of a `[models.NAME]` table. None leaves a setting to the engine."""
 
     engine: str | None = None
     image: str | None = None  # in place of its engine's source
@@ -161,26 +194,29 @@ INNER_TABLES: dict[str, type[Table]] = {"sampling": Sampling, "speculative": Spe
 
 
 class EngineSpec(EngineSettings, frozen=True, kw_only=True):
-    """One table under [engines]."""
+    """An EngineSpec is one `[engines.NAME]` table, with its name and its place in the registry."""
 
     name: str
-    where: str
+    where: str  # such as "models.toml:12"
 
     @property
     def container_image(self) -> str | None:
-        return None if self.bin_dir else self.image  # the user's own build wins
+        """Return the image that the engine runs in, if any. The user's own build wins over an image."""
+        if self.bin_dir:
+            return None
+        return self.image
 
     def with_image(self, image: str) -> "EngineSpec":
-        """The same kind of engine from another image, run in the same way."""
+        """Return the same kind of engine from another image, run in the same way."""
         kept = {key: getattr(self, key) for key in ("name", "where", "kind", *CONTAINER_KEYS)}
         return EngineSpec(image=image, **kept)
 
 
 class Entry(EntrySettings, frozen=True, kw_only=True):
-    """One entry with its inheritance resolved."""
+    """An Entry is one `[models.NAME]` table, with all that it inherits."""
 
     name: str
-    where: str
+    where: str  # such as "models.toml:12"
     folder: Path  # where its relative paths start
     engine_spec: EngineSpec
     # A twin's own `reasoning` replaces the thinking switches in the `extra_args` that it inherits.
@@ -188,133 +224,144 @@ class Entry(EntrySettings, frozen=True, kw_only=True):
 
     @property
     def card_name(self) -> str:
+        """Return the name of the entry's card, which twins share."""
         return self.name.removesuffix(NOTHINK)
 
     @property
     def label(self) -> str:
-        """How an error names it, such as "qwen3-8b (models.toml:12)"."""
+        """Return the entry as an error names it, such as "qwen3-8b (models.toml:12)"."""
         return f"{self.name} ({self.where})"
-
-    def keys_in_use(self) -> list[str]:
-        """The keys that it sets to something other than their default, such as `sampling.temp`."""
-        return _changed_keys(self, EntrySettings())
 
     @property
     def slots(self) -> int | None:
-        return None if self.n_parallel == "auto" else self.n_parallel
+        """Return how many requests are served at once, or None if the engine chooses."""
+        if self.n_parallel == "auto":
+            return None
+        return self.n_parallel
 
     @property
     def has_weights(self) -> bool:
         return bool(self.repo or self.file)
 
+    def keys_in_use(self) -> list[str]:
+        """Return the keys that are set to something other than their default, such as `sampling.temp`."""
+        return _changed_keys(self, EntrySettings())
+
     def is_twin_of(self, other: "Entry") -> bool:
-        """Twins are entries with the same weights and the same port."""
-        same_quant = (self.quant or "").lower() == (other.quant or "").lower()
-        return same_quant and all(getattr(self, k) == getattr(other, k) for k in ("repo", "file", "revision", "port"))
-
-
-def _changed_keys(table: Table, defaults: Table) -> list[str]:
-    changed = []
-    for key in defaults.__struct_fields__:
-        value, default = getattr(table, key), getattr(defaults, key)
-        if isinstance(value, Table):
-            changed += [f"{key}.{inner}" for inner in _changed_keys(value, default)]
-        elif value not in (default, ""):
-            changed.append(key)
-    return changed
+        """Return True if both entries have the same weights and the same port."""
+        return (
+            self.repo == other.repo
+            and self.file == other.file
+            and self.revision == other.revision
+            and (self.quant or "").lower() == (other.quant or "").lower()
+            and self.port == other.port
+        )
 
 
 class Vocabulary(Struct, frozen=True):
-    """The names that higher layers define, and that a registry may use."""
+    """This holds the names that a registry may use, but that higher layers define."""
 
     engine_sources: Mapping[str, tuple[str, ...]]  # for each kind of engine, the keys that can pin it
     corpora: Collection[str]
 
 
 class Registry(Struct, frozen=True):
+    """A Registry is a whole models.toml, checked and resolved."""
+
     path: Path
     vocabulary: Vocabulary
     entries: dict[str, Entry]
     engines: dict[str, EngineSpec]
-    packaged: bool = False  # ours, and so not to be edited
+    packaged: bool = False  # it is one that we ship, and so is not to be edited
     boxes: dict[str, BoxSettings] = {}
     defaults: dict[str, Any] = {}
 
     def entry(self, name: str) -> Entry:
+        """Return the entry of this name. Every entry has a -nothink twin, whether or not it is written out."""
         if name in self.entries:
             return self.entries[name]
-        if base := self.entries.get(name.removesuffix(NOTHINK)):
-            return replace(base, name=name, reasoning="off", reasoning_beats_args=True, primary=False)
-        raise BadInput(
-            Cause.UNKNOWN_MODEL, f"{self.path} has no model called {name}.", did_you_mean(name, self.entries)
-        )
+        base = self.entries.get(name.removesuffix(NOTHINK))
+        if base is None:
+            message = f"{self.path} has no model called {name}."
+            raise BadInput(Cause.UNKNOWN_MODEL, message, did_you_mean(name, self.entries))
+        return replace(base, name=name, reasoning="off", reasoning_beats_args=True, primary=False)
 
     def with_twins(self, names: list[str]) -> list[Entry]:
-        """Each name with its declared twins, the primary first. A -nothink name stands alone."""
-        chosen: dict[str, Entry] = {}
-        for model in map(self.entry, names):
-            twins = [model]
-            if not model.name.endswith(NOTHINK):
-                twins += filter(model.is_twin_of, self.entries.values())
-            chosen |= {twin.name: twin for twin in sorted(twins, key=lambda twin: not twin.primary)}
-        return list(chosen.values())
+        """Return each named entry with its declared twins, the primary one first. A -nothink name stands alone."""
+        entries: dict[str, Entry] = {}
+        for name in names:
+            entry = self.entry(name)
+            twins = [entry]
+            if not name.endswith(NOTHINK):
+                twins += [other for other in self.entries.values() if entry.is_twin_of(other)]
+            for twin in sorted(twins, key=lambda twin: not twin.primary):
+                entries[twin.name] = twin
+        return list(entries.values())
 
 
-# A key that has its default is left out, so that adding a key changes no fingerprint. Format 1 counted these even at
-# their defaults, and so they always will be. Never add to this list.
-_ALWAYS_COUNTED = {
-    "Entry": "kind host port sampling speculative health_timeout_s stall_timeout_s memory_floor_mib drop_page_cache "
-    "gate reasoning_beats_args",
-    "Sampling": "temp top_p top_k min_p",
-    "Speculative": "method draft tokens",
-    "GateSettings": "corpus prompt_tokens max_tokens json_schema min_cache_ratio min_accuracy min_decode_tps "
-    "max_truncated request_timeout_s advisory",
-    "EngineSpec": "kind conda git commit cmake_args archive sha256 pip image bin_dir version",
-}
-_NO_BEARING = (
-    *("folder", "chat_template_file", "health_timeout_s", "stall_timeout_s", "drop_page_cache"),
-    *("host", "port", "allow_keyless", "allowed_origins"),
-)
-
-
-def configuration_of(model: Entry, *, with_gate: bool = False) -> str:
-    """The entry's fingerprint. It covers the template's text, and not the entry's place in its file."""
-    counted = _counted(model)
+def configuration_of(entry: Entry, *, with_gate: bool = False) -> str:
+    """Return the entry's fingerprint. It covers the text of the chat template, but not the entry's line in its file."""
+    values = _counted_values(entry)
     if not with_gate:
-        del counted["gate"]
-    template = model.chat_template_file
-    return fingerprint(counted, template.read_bytes() if template and template.is_file() else None)
+        del values["gate"]
+    return fingerprint(values, _contents_of(entry.chat_template_file))
 
 
-def portable_configuration_of(model: Entry) -> str:
-    """The same in every clone of the project, and blind to the keys that cannot change a verdict. Cards hold it."""
-    counted = {key: value for key, value in _counted(model).items() if key not in _NO_BEARING}
-    counted["gate"].pop("suites", None)
-    text = json.dumps(to_plain(counted), sort_keys=True)
-    for place in (model.folder, Path.home()):
-        text = text.replace(json.dumps(f"{place}{os.sep}").strip('"'), "")
-    template = model.chat_template_file
-    template_words = template.read_bytes().split() if template and template.is_file() else None
-    return fingerprint(text, template_words, suites_of(model.gate))
+def portable_configuration_of(entry: Entry) -> str:
+    """Return the fingerprint that cards hold.
+
+    It is the same in every clone of a project, and leaves out the keys that cannot change a verdict.
+    """
+    values = {key: value for key, value in _counted_values(entry).items() if key not in _NOT_PORTABLE}
+    values["gate"].pop("suites", None)
+    text = json.dumps(to_plain(values), sort_keys=True)
+    for folder in (entry.folder, Path.home()):
+        folder_in_json = json.dumps(f"{folder}{os.sep}").strip('"')
+        text = text.replace(folder_in_json, "")
+
+    template = _contents_of(entry.chat_template_file)
+    template_words = None if template is None else template.split()  # a clone may have other line ends
+    return fingerprint(text, template_words, suites_of(entry.gate))
 
 
 def suites_of(settings: GateSettings) -> str:
-    """The fingerprint of what its suite files hold."""
+    """Return the fingerprint of the contents of a gate's suite files."""
     return fingerprint([path.read_bytes() for path in settings.suites if path.is_file()])
 
 
 def baseline_of(settings: GateSettings) -> str:
-    """The fingerprint of its baseline's file, once that has been found."""
-    path = Path(settings.baseline or "")
-    return fingerprint(path.read_bytes() if path.is_file() else None)
+    """Return the fingerprint of a gate's baseline. `settings.baseline` must already be resolved to a file."""
+    return fingerprint(_contents_of(Path(settings.baseline or "")))
 
 
-def _counted(table: Table) -> dict[str, Any]:
-    always = _ALWAYS_COUNTED.get(type(table).__name__, "").split()
-    counted = {}
+def _contents_of(path: Path | None) -> bytes | None:
+    if path and path.is_file():
+        return path.read_bytes()
+    return None
+
+
+def _counted_values(table: Table) -> dict[str, Any]:
+    """Return the values of a table that count in a fingerprint."""
+    always_counted = _ALWAYS_COUNTED.get(type(table).__name__, "").split()
+    values = {}
     for field in fields(table):
         value = getattr(table, field.name)
         is_default = value in (field.default, {})
-        if field.name not in ("where", "primary") and (field.name in always or not is_default):
-            counted[field.name] = _counted(value) if isinstance(value, Table) else value
-    return counted
+        if field.name in _NEVER_COUNTED or (is_default and field.name not in always_counted):
+            continue
+        if isinstance(value, Table):
+            value = _counted_values(value)
+        values[field.name] = value
+    return values
+
+
+def _changed_keys(table: Table, defaults: Table) -> list[str]:
+    changed = []
+    for key in defaults.__struct_fields__:
+        value = getattr(table, key)
+        default = getattr(defaults, key)
+        if isinstance(value, Table):
+            changed += [f"{key}.{inner_key}" for inner_key in _changed_keys(value, default)]
+        elif value not in (default, ""):
+            changed.append(key)
+    return changed

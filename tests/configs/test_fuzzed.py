@@ -1,8 +1,10 @@
-"""Whatever a file holds, it is imported, skipped or refused: never a crash, and never a registry that will not load."""
+"""Whatever a file or a command holds, it becomes an entry that keeps its flags, or is refused with a reason."""
 
+import os
+import re
 import shlex
-from contextlib import suppress
 
+import pytest
 import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -10,10 +12,13 @@ from msgspec.structs import replace
 
 from orchestrator.app.entries import parse_config
 from orchestrator.configs import llama_swap
+from orchestrator.configs.commands import server_command_of
 from orchestrator.configs.drafts import Drafts
 from orchestrator.configs.original import Original, entry_name, shell_words
+from orchestrator.engines.target import Target
 from orchestrator.errors import BadInput
 from tests.configs.test_import import PRESET, SWAP
+from tests.support.flags import meaning
 from tests.support.project import load_registry
 
 FUZZ = settings(max_examples=200, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
@@ -76,14 +81,71 @@ WORDS = [
     "draft-mtp",
 ]
 STARTS = ["llama-server -m a.gguf", "llama-server", "vllm serve o/m", "vllm serve", "docker run", "sh -c"]
+SOUND_FLAGS = {
+    "llama-server -m a.gguf": [
+        "-c 512",
+        "--ctx-size=64",
+        "-np 2",
+        "-ngl 9",
+        "-fa on",
+        "--temp 0.5",
+        "-ot a=CPU",
+        "--mlock",
+    ],
+    "vllm serve o/m": [
+        "-tp 2",
+        "--max-model-len 4096",
+        "--kv-cache-dtype fp8",
+        "--enforce-eager",
+        "--seed=1",
+        "--x.y=1",
+    ],
+}
+# These name weights, which a launch spells in its own way, or hold a secret, which is never copied.
+RESPELLED = {"-m", "--model", "--hf-repo", "-md", "--hf-repo-draft", "--mmproj", "--api-key", "--hf-token"}
+# These values are launched as others that mean the same. `meaning` gives a flag with no value as True or False.
+SAME_VALUES = {
+    ("-fa", "False"): "on",
+    ("--load-mode", "True"): "none",
+    ("--load-mode", "False"): "mmap",
+    ("--rpc", "False"): None,
+    ("--max-model-len", "1k"): 1000,
+}
+
+
+def assert_is_a_reason(text):
+    assert re.match(r"\S+ .*\w", text, re.DOTALL), text
+    assert "models.toml:" not in text  # no line of the registry was written
+
+
+def assert_keeps_the_flags(project, original, entry):
+    command = server_command_of(original, project.path)
+    given = meaning(command.arguments, command.kind)
+    launched = meaning(Target(entry).engine.invocation(None, None, None).ranks[0].arguments, command.kind)
+    for flag in given.keys() - RESPELLED:
+        value = SAME_VALUES.get((flag, str(given[flag])), given[flag])
+        as_a_path = os.path.normpath(project.path / str(value))
+        assert launched.get(flag) in (value, as_a_path), flag
 
 
 def draft_all(project, originals):
+    """Return the entries that the originals became, having checked each entry and each refusal."""
     drafts = Drafts(load_registry(project.registry_path), project.path)
+    drafted = []
+    names = set()
     for number, original in enumerate(originals):
-        with suppress(BadInput):
-            drafts.add(replace(original, name=entry_name(f"{number}{original.name}")))
-    assert drafts.write(save=False).entries.keys() == drafts.entries.keys()
+        original = replace(original, name=entry_name(f"{number}{original.name}"))
+        try:
+            names.update(drafts.add(original).models)
+        except BadInput as error:
+            assert_is_a_reason(error.message)
+        else:
+            drafted.append(original)
+    entries = drafts.write(save=False).entries
+    assert entries.keys() == names
+    for original in drafted:
+        assert_keeps_the_flags(project, original, entries[original.name])
+    return entries
 
 
 @FUZZ
@@ -99,9 +161,13 @@ def test_a_damaged_file(project, text, edits):
     try:
         entries = parse_config(text, "recipe").entries
     except BadInput as error:
+        assert_is_a_reason(error.message)
         assert error.hint or error.cause == "not_importable"
-    else:
-        draft_all(project, [entry for entry in entries if isinstance(entry, Original)])
+        return
+    for entry in entries:
+        if not isinstance(entry, Original):
+            assert_is_a_reason(entry.reason)
+    draft_all(project, [entry for entry in entries if isinstance(entry, Original)])
 
 
 @FUZZ
@@ -109,6 +175,15 @@ def test_a_damaged_file(project, text, edits):
 def test_any_command(project, start, words):
     project.engine("cpu")
     draft_all(project, [Original(name="m", words=[*start.split(), *words])])
+
+
+@pytest.mark.parametrize("start", SOUND_FLAGS)
+@settings(FUZZ, max_examples=50)
+@given(data=st.data())
+def test_a_sound_command_is_never_refused(project, start, data):
+    project.engine("cpu")
+    flags = data.draw(st.lists(st.sampled_from(SOUND_FLAGS[start]), max_size=6))
+    assert list(draft_all(project, [Original(name="m", words=" ".join([start, *flags]).split())])) == ["0m"]
 
 
 @FUZZ

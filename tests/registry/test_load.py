@@ -35,7 +35,7 @@ def load(tmp_path):
         CLEAN.encode("utf-8-sig"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
-        CLEAN.encode("utf-16-le"),
+        f"\ufeff{CLEAN}".encode("utf-16-be"),
         CLEAN.encode("cp1252"),
         CLEAN.replace("131072", '"128K"'),
         CLEAN.replace("131072", '"131,072"'),
