@@ -1,1 +1,1 @@
-"""An OpenAI-compatible server, as seen over HTTP."""
+"""This package talks to an OpenAI-compatible server over HTTP."""

@@ -1,15 +1,13 @@
-"""The models that a server lists, and the names that one of them goes by.
+"""Ask a server about itself: its models, its context, its tokenizer, its template and its counters.
 
-What a server says of itself over HTTP. Every fact is optional: the OpenAI API promises none of them.
-
-Text sized in the server's own tokens.
+Every fact is optional, since the OpenAI API promises none of them. A missing or malformed fact is unknown.
 """
 
 import re
 from collections.abc import Callable
 from enum import StrEnum
 from pathlib import PureWindowsPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from msgspec import Struct
@@ -19,51 +17,29 @@ from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.reply import Endpoint, Message
 from orchestrator.errors import BadInput, Failure, did_you_mean
 
-_DATE = re.compile(r"-20\d\d-?[01]\d-?[0-3]\d$")
+if TYPE_CHECKING:
+    from prometheus_client.samples import Sample
 
+_DATE_SUFFIX = re.compile(r"-20\d\d-?[01]\d-?[0-3]\d$")
+_CONTEXT_KEYS = ("max_model_len", "loaded_context_length", "context_length", "context_window")
+_ASSUMED_CONTEXT_TOKENS = 2**20
+_MAX_TOKEN_ID = 2**32
 
-def require_reachable(client: Client) -> None:
-    response = client.ask("/v1/models")
-    if response is None:
-        message = f"Nothing answers at {client.endpoint.base_url}."
-        raise Failure(Cause.UNREACHABLE, message, "Start the server, or check the address.")
-    require_access(client.endpoint, response.status_code)
+_CACHE_METRIC = "vllm:cache_config_info"
+_DRAFTED_METRIC = "vllm:spec_decode_num_draft_tokens_total"
+_ACCEPTED_METRIC = "vllm:spec_decode_num_accepted_tokens_total"
+_MAX_METRIC_CHARACTERS = 8192
+_MAX_METRIC_VALUE = 2**53
 
-
-def require_access(endpoint: Endpoint, http_status: int | None) -> None:
-    if http_status not in (401, 403):
-        return
-    if endpoint.api_key_env:
-        message = f"{endpoint.base_url} refuses the key in {endpoint.api_key_env}."
-        raise BadInput(Cause.UNAUTHORIZED, message, "Check the key, and that it may use this model.")
-    hint = "Name the variable that holds it: --api-key-env NAME"
-    raise BadInput(Cause.UNAUTHORIZED, f"{endpoint.base_url} wants an API key.", hint)
-
-
-def listed_models(client: Client, path: str = "/v1/models", key: str = "data") -> list[dict[str, Any]]:
-    listed = client.ask_json(path).get(key)
-    return [model for model in listed if isinstance(model, dict)] if isinstance(listed, list) else []
-
-
-def only_model(client: Client) -> str:
-    """The id of the one model that the server lists."""
-    require_reachable(client)
-    ids = [str(model["id"]) for model in listed_models(client) if model.get("id")]
-    if len(ids) != 1:
-        message = f"{client.endpoint.base_url} lists {len(ids)} models, so --model must name one."
-        raise BadInput(Cause.USAGE, message, did_you_mean("", ids) if ids else "Add --model ID.")
-    return ids[0]
-
-
-def is_same_model(asked: str, named: object) -> bool:
-    """Ollama adds `:latest`, Gemini `models/`, and hosted APIs a date."""
-    if not isinstance(named, str):
-        return False
-    asked, named = (name.removeprefix("models/").removesuffix(":latest") for name in (asked, named))
-    return asked in (named, _DATE.sub("", named))
+_TOKENIZER_PROBE = "Is there a tokenizer?"
+_ESTIMATED_CHARACTERS_PER_TOKEN = 3  # low for prose, so that an estimated prompt rarely overflows
+_MAX_CHARACTERS_PER_TOKEN = 16  # no working tokenizer packs our own text this tightly
+_SIZING_TRIES = 8
 
 
 class Software(StrEnum):
+    """These are the kinds of server that can be recognised over HTTP."""
+
     LLAMA_CPP = "llama.cpp"
     VLLM = "vLLM"
     SGLANG = "SGLang"
@@ -71,19 +47,20 @@ class Software(StrEnum):
     LM_STUDIO = "LM Studio"
 
 
-_BY_OWNER = {
+_SOFTWARE_BY_OWNER = {
     "llamacpp": Software.LLAMA_CPP,
     "vllm": Software.VLLM,
     "sglang": Software.SGLANG,
     "library": Software.OLLAMA,
     "organization_owner": Software.LM_STUDIO,
 }
-_CONTEXT_KEYS = ("max_model_len", "loaded_context_length", "context_length", "context_window")
 
 
 class ServerFacts(Struct, frozen=True, kw_only=True):
+    """This holds what a server says about itself and about the endpoint's model."""
+
     model_ids: list[str] = []
-    other_names: list[str] = []  # those under which the server says that this very model may answer
+    other_names: list[str] = []  # the names under which the server says that this same model may answer
     model_path: str | None = None
     software: Software | None = None
     ctx_per_slot: int | None = None
@@ -94,176 +71,332 @@ class ServerFacts(Struct, frozen=True, kw_only=True):
 
     @property
     def context_tokens(self) -> int:
-        """What a request may fill. A server that does not say is taken to have room."""
-        return self.ctx_per_slot or 2**20
+        """Return how many tokens a request may fill. A server that does not say is taken to have room."""
+        return self.ctx_per_slot or _ASSUMED_CONTEXT_TOKENS
 
     @property
     def weights_name(self) -> str | None:
-        return self.model_path and PureWindowsPath(self.model_path).name  # which takes either kind of slash
+        """Return the last part of the model's path."""
+        if self.model_path is None:
+            return None
+        return PureWindowsPath(self.model_path).name  # a Windows path takes either kind of slash
 
 
 class DraftCounters(Struct, frozen=True):
+    """This holds how many tokens speculative decoding drafted, and how many of them were accepted."""
+
     drafted: int
     accepted: int
 
 
+class TokenCounter:
+    """A TokenCounter counts tokens with the server's tokenizer.
+
+    If the server has no tokenizer, or one whose counts cannot be true, it estimates, and `exact` is False.
+    """
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        tokens = tokenize(client, _TOKENIZER_PROBE) or []
+        self.exact = _is_believable_count(len(tokens), _TOKENIZER_PROBE)
+
+    def count(self, text: str) -> int:
+        """Return the server's count of the text's tokens, or else an estimate."""
+        return self.exact_count(text) or len(text) // _ESTIMATED_CHARACTERS_PER_TOKEN
+
+    def exact_count(self, text: str) -> int | None:
+        """Return the server's count of the text's tokens, or None if it gives none."""
+        if not self.exact:
+            return None
+        tokens = tokenize(self._client, text)
+        if tokens is None:
+            return None
+        return len(tokens)
+
+    def longest_within(self, make_text: Callable[[int], str], limit_tokens: int) -> int:
+        """Return how many characters of filler `make_text` can take and stay within the limit, to about 1%."""
+        base_tokens = self.count(make_text(0))
+        characters = (limit_tokens - base_tokens) * _ESTIMATED_CHARACTERS_PER_TOKEN
+        longest = 0
+        for _ in range(_SIZING_TRIES):
+            if characters <= 0:
+                break
+            text = make_text(characters)
+            tokens = self.count(text)
+            if self.exact and not _is_believable_count(tokens, text):
+                self.exact = False
+                return self.longest_within(make_text, limit_tokens)
+            if tokens <= limit_tokens:
+                longest = max(longest, characters)
+                if tokens >= limit_tokens * 0.99:
+                    break
+            wanted_filler_tokens = limit_tokens * 0.996 - base_tokens
+            characters = int(characters * wanted_filler_tokens / max(tokens - base_tokens, 1))
+            # If the count does not grow with the text, the next text would otherwise fill the box's memory.
+            characters = min(characters, limit_tokens * _MAX_CHARACTERS_PER_TOKEN)
+        return longest
+
+
+def require_reachable(client: Client) -> None:
+    """Raise if nothing answers at the endpoint, or if the server refuses our key."""
+    response = client.ask("/v1/models")
+    if response is None:
+        message = f"Nothing answers at {client.endpoint.base_url}."
+        raise Failure(Cause.UNREACHABLE, message, "Start the server, or check the address.")
+    require_access(client.endpoint, response.status_code)
+
+
+def require_access(endpoint: Endpoint, http_status: int | None) -> None:
+    """Raise if the status says that the API key is missing or wrong."""
+    if http_status not in (401, 403):
+        return
+    if endpoint.api_key_env:
+        message = f"{endpoint.base_url} refuses the key in {endpoint.api_key_env}."
+        raise BadInput(Cause.UNAUTHORIZED, message, "Check the key, and that it may use this model.")
+    hint = "Name the variable that holds it: --api-key-env NAME"
+    raise BadInput(Cause.UNAUTHORIZED, f"{endpoint.base_url} wants an API key.", hint)
+
+
+def only_model(client: Client) -> str:
+    """Return the id of the one model that the server lists. Raise if it lists none, or several."""
+    require_reachable(client)
+    ids = [str(model["id"]) for model in _list_models(client) if model.get("id")]
+    if len(ids) == 1:
+        return ids[0]
+    message = f"{client.endpoint.base_url} lists {len(ids)} models, so --model must name one."
+    hint = did_you_mean("", ids) if ids else "Add --model ID."
+    raise BadInput(Cause.USAGE, message, hint)
+
+
+def is_same_model(asked_name: str, served_name: object) -> bool:
+    """Return True if a name from the server means the model that was asked for.
+
+    Ollama adds `:latest` to a name, Gemini adds `models/`, and hosted APIs add a date.
+    """
+    if not isinstance(served_name, str):
+        return False
+    served = _bare_name(served_name)
+    return _bare_name(asked_name) in (served, _DATE_SUFFIX.sub("", served))
+
+
 def read_facts(client: Client) -> ServerFacts:
-    models = listed_models(client)
-    ours = _ours(client, models, "id")
-    model = ours or next(iter(models), {})
-    software = _BY_OWNER.get(str(model.get("owned_by")))
-    props = _props(client)
-    other_names = _names_for(ours, models)
+    """Ask for the server's facts, at the paths where each kind of server keeps them."""
+    models = _list_models(client)
+    own_model = _find_model(client, models, "id")
+    other_names = _names_of(own_model, models)
+    model = own_model or next(iter(models), {})
+    props = _read_props(client)
+    props_context = _context_in_props(props)
+
     if model.get("owned_by") == "llama-swap":  # the engine behind it answers under a name of its own
-        upstream = listed_models(client, _upstream(client, "/v1/models"))
-        model = next(iter(upstream), {})
-        software = _BY_OWNER.get(str(model.get("owned_by")))
+        upstream_models = _list_models(client, _upstream_path(client, "/v1/models"))
+        model = next(iter(upstream_models), {})
         other_names += [model.get("id"), props.get("model_alias")]
-    if _context_in(props):
+
+    software = _SOFTWARE_BY_OWNER.get(str(model.get("owned_by")))
+    if props_context:
         software = software or Software.LLAMA_CPP
-    elif loaded := _ours(client, listed_models(client, "/api/ps", "models"), "name"):
-        software, model = Software.OLLAMA, loaded
-    elif loaded := _ours(client, listed_models(client, "/api/v0/models"), "id"):
-        software, model = Software.LM_STUDIO, loaded
-    listed_context = next(filter(None, (_count(model.get(key)) for key in _CONTEXT_KEYS)), None)
-    cache = _vllm_cache_labels(client)
+    elif ollama_model := _find_model(client, _list_models(client, "/api/ps", "models"), "name"):
+        software = Software.OLLAMA
+        model = ollama_model
+    elif lm_studio_model := _find_model(client, _list_models(client, "/api/v0/models"), "id"):
+        software = Software.LM_STUDIO
+        model = lm_studio_model
+
+    cache_config = _read_cache_config(client)
     return ServerFacts(
-        model_ids=[_text(str(listed.get("id"))) or "" for listed in models],
-        other_names=list(filter(None, map(_text, other_names))),
-        model_path=_text(props.get("model_path")) or _text(model.get("root")),
+        model_ids=[str(listed.get("id")) for listed in models],
+        other_names=[name for name in other_names if _as_text(name)],
+        model_path=_as_text(props.get("model_path")) or _as_text(model.get("root")),
         software=software,
-        ctx_per_slot=_context_in(props) or listed_context,
-        slots=_count(props.get("total_slots")),
-        kv_pool_tokens=_count(cache.get("kv_cache_size_tokens")),
-        block_tokens=_count(cache.get("block_size")),
-        chat_template=_template(props) or _template(client.ask_json("/tokenizer_info")),
+        ctx_per_slot=props_context or _context_in_listing(model),
+        slots=_as_count(props.get("total_slots")),
+        kv_pool_tokens=_as_count(cache_config.get("kv_cache_size_tokens")),
+        block_tokens=_as_count(cache_config.get("block_size")),
+        chat_template=_template_in(props) or _template_in(client.ask_json("/tokenizer_info")),
     )
 
 
-def _ours(client: Client, models: list[dict[str, Any]], key: str) -> dict[str, Any]:
-    asked = client.endpoint.model
-    named = [model for model in models if is_same_model(asked, model.get(key))]
-    aliased = [model for model in models if asked in _aliases(model)]
-    return next(iter(named + aliased), {})
+def tokenize(client: Client, text: str, *, opens_prompt: bool = False) -> list[int] | None:
+    """Return the text's token ids, or None if the server gives none.
+
+    Set `opens_prompt` for text from `render_prompt`, since llama.cpp leaves a prompt's BOS token to its tokenizer.
+    """
+    for_llama_cpp = {"content": text, "add_special": opens_prompt}
+    for_vllm = {"prompt": text, "add_special_tokens": False}
+    return _ask_for_tokens(client, for_llama_cpp | for_vllm)
 
 
-def _aliases(model: dict[str, Any]) -> list[Any]:
+def detokenize(client: Client, tokens: list[int]) -> str | None:
+    """Return the text of these token ids, or None if the server gives none."""
+    answer = _ask_engine(client, "/detokenize", {"tokens": tokens})
+    return _as_text(answer.get("content") or answer.get("prompt"))
+
+
+def render_prompt(client: Client, messages: list[Message], **fields: Any) -> str | None:
+    """Return the text that the model would really read for these messages, or None if the server does not show it."""
+    body = {"messages": messages, **fields}
+    rendered = _ask_engine(client, "/apply-template", body).get("prompt")
+    if rendered is not None:
+        return _as_text(rendered)
+    tokens = _ask_for_tokens(client, body)  # vLLM shows a rendered prompt only as tokens
+    if tokens is None:
+        return None
+    return detokenize(client, tokens)
+
+
+def draft_counters(client: Client) -> DraftCounters | None:
+    """Return the running totals of a server that counts speculation as a whole, and not for each reply."""
+    samples = _read_metrics(client, _DRAFTED_METRIC, _ACCEPTED_METRIC)
+    drafted = [sample.value for sample in samples if sample.name == _DRAFTED_METRIC]
+    accepted = [sample.value for sample in samples if sample.name == _ACCEPTED_METRIC]
+    if not drafted or not all(0 <= value <= _MAX_METRIC_VALUE for value in drafted + accepted):
+        return None
+    return DraftCounters(round(sum(drafted)), round(sum(accepted)))
+
+
+def _list_models(client: Client, path: str = "/v1/models", key: str = "data") -> list[dict[str, Any]]:
+    """Return the models that the answer from `path` lists under `key`."""
+    listed = client.ask_json(path).get(key)
+    if not isinstance(listed, list):
+        return []
+    return [model for model in listed if isinstance(model, dict)]
+
+
+def _find_model(client: Client, models: list[dict[str, Any]], name_key: str) -> dict[str, Any]:
+    """Return the listing of the endpoint's model, by its name or else by an alias. It is empty if none matches."""
+    for model in models:
+        if is_same_model(client.endpoint.model, model.get(name_key)):
+            return model
+    for model in models:
+        if client.endpoint.model in _aliases_of(model):
+            return model
+    return {}
+
+
+def _aliases_of(model: dict[str, Any]) -> list[Any]:
     aliases = model.get("aliases")
     return aliases if isinstance(aliases, list) else []
 
 
-def _names_for(ours: dict[str, Any], models: list[dict[str, Any]]) -> list[Any]:
-    """vLLM lists each served name with the same root, and answers under the first."""
-    same_weights = [model for model in models if ours.get("root") and model.get("root") == ours["root"]]
-    return [ours.get("id"), *_aliases(ours), *(model.get("id") for model in same_weights)]
+def _names_of(model: dict[str, Any], models: list[dict[str, Any]]) -> list[Any]:
+    """Return every name that a listed model may answer under.
+
+    vLLM lists each served name as a model with the same root, and answers under the first.
+    """
+    names = [model.get("id"), *_aliases_of(model)]
+    if root := model.get("root"):
+        names += [other.get("id") for other in models if other.get("root") == root]
+    return names
 
 
-def _upstream(client: Client, path: str) -> str:
-    """Where llama-swap passes a request on to the engine."""
+def _bare_name(name: str) -> str:
+    return name.removeprefix("models/").removesuffix(":latest")
+
+
+def _upstream_path(client: Client, path: str) -> str:
+    """Return the path at which llama-swap passes a request on to the engine."""
     return f"/upstream/{quote(client.endpoint.model)}{path}"
 
 
-def _props(client: Client) -> dict[str, Any]:
-    """A router answers a bare /props for itself, with no context."""
-    own = client.ask_json("/props")
-    if _context_in(own):
-        return own
-    for path in (f"/props?model={quote(client.endpoint.model)}", _upstream(client, "/props")):
-        routed = client.ask_json(path)
-        if _context_in(routed):
-            return routed
-    return {} if own.get("role") == "router" else own
+def _read_props(client: Client) -> dict[str, Any]:
+    """Return llama.cpp's /props for the endpoint's model.
+
+    A router answers a bare /props for itself, with no context, so it is then asked about the model by name.
+    """
+    props = client.ask_json("/props")
+    if _context_in_props(props):
+        return props
+    for path in (f"/props?model={quote(client.endpoint.model)}", _upstream_path(client, "/props")):
+        routed_props = client.ask_json(path)
+        if _context_in_props(routed_props):
+            return routed_props
+    if props.get("role") == "router":
+        return {}
+    return props
 
 
-def _context_in(props: dict[str, Any]) -> int | None:
-    slot = props.get("default_generation_settings")
-    return _count(slot.get("n_ctx")) if isinstance(slot, dict) else None
-
-
-def _template(found: dict[str, Any]) -> str | None:
-    """Some models have several, by name."""
-    template = found.get("chat_template")
-    return _text(template.get("default") if isinstance(template, dict) else template)
-
-
-def _vllm_cache_labels(client: Client) -> dict[str, str]:
-    line = re.search(r"^vllm:cache_config_info\{(.{,8192})\}", client.ask_text("/metrics"), re.MULTILINE)
-    return dict(re.findall(r'(\w+)="([^"]*)"', line[1])) if line else {}
-
-
-def _ask_engine(client: Client, path: str, body: dict[str, Any]) -> dict[str, Any]:
-    body = {"model": client.endpoint.model, **body}
-    return client.ask_json(path, body) or client.ask_json(_upstream(client, path), body)
-
-
-def tokenize(client: Client, text: str, *, opens_prompt: bool = False) -> list[int] | None:
-    """`opens_prompt` is for text from `render_prompt`, in which llama.cpp leaves the BOS to its tokenizer."""
-    for_llama_cpp = {"content": text, "add_special": opens_prompt}
-    for_vllm = {"prompt": text, "add_special_tokens": False}
-    tokens = _ask_engine(client, "/tokenize", for_llama_cpp | for_vllm).get("tokens")
-    return tokens if isinstance(tokens, list) and tokens else None
-
-
-def detokenize(client: Client, tokens: list[int]) -> str | None:
-    found = _ask_engine(client, "/detokenize", {"tokens": tokens})
-    return _text(found.get("content") or found.get("prompt"))
-
-
-def render_prompt(client: Client, messages: list[Message], **fields: Any) -> str | None:
-    """The text that the model would really read."""
-    body = {"messages": messages, **fields}
-    rendered = _ask_engine(client, "/apply-template", body).get("prompt")
-    if rendered is None and (tokens := _ask_engine(client, "/tokenize", body).get("tokens")):
-        rendered = detokenize(client, tokens)
-    return _text(rendered)
-
-
-def draft_counters(client: Client) -> DraftCounters | None:
-    """Running totals, from a server that counts speculation as a whole and not per reply."""
-    metrics = client.ask_text("/metrics")
-    number = r"\d{1,15}(?:\.\d+)?(?:e\+\d\d?)?"
-    drafted, accepted = (
-        re.findall(rf"^vllm:spec_decode_num_{name}_tokens_total\b.* ({number})$", metrics, re.MULTILINE)
-        for name in ("draft", "accepted")
-    )
-    return DraftCounters(round(sum(map(float, drafted))), round(sum(map(float, accepted)))) if drafted else None
-
-
-def _text(value: object) -> str | None:
-    if not (value and isinstance(value, str)):
+def _context_in_props(props: dict[str, Any]) -> int | None:
+    slot_settings = props.get("default_generation_settings")
+    if not isinstance(slot_settings, dict):
         return None
-    return value.encode(errors="replace").decode()  # JSON can spell half a character, which no record could hold
+    return _as_count(slot_settings.get("n_ctx"))
 
 
-def _count(value: object) -> int | None:
-    return int(str(value)) if re.fullmatch(r"[1-9][0-9]{,9}", str(value)) else None
+def _context_in_listing(model: dict[str, Any]) -> int | None:
+    for key in _CONTEXT_KEYS:
+        if context := _as_count(model.get(key)):
+            return context
+    return None
 
 
-_CHARACTERS_PER_TOKEN = 3  # low for prose, so that an estimated prompt rarely overflows
+def _template_in(answer: dict[str, Any]) -> str | None:
+    """Return the chat template in an answer, or the default one if the model has several by name."""
+    template = answer.get("chat_template")
+    if isinstance(template, dict):
+        template = template.get("default")
+    return _as_text(template)
 
 
-class TokenCounter:
-    """Counts tokens with the server's tokenizer. Without one it estimates, and `exact` is false."""
+def _read_cache_config(client: Client) -> dict[str, str]:
+    """Return the settings of vLLM's KV cache, which it publishes as the labels of a metric."""
+    samples = _read_metrics(client, _CACHE_METRIC)
+    if not samples:
+        return {}
+    return samples[0].labels
 
-    def __init__(self, client: Client) -> None:
-        self._client = client
-        self.exact = tokenize(client, "Is there a tokenizer?") is not None
 
-    def count(self, text: str) -> int:
-        tokens = tokenize(self._client, text) if self.exact else None
-        return len(tokens) if tokens else len(text) // _CHARACTERS_PER_TOKEN
+def _read_metrics(client: Client, *names: str) -> list["Sample"]:
+    """Return the samples of the named metrics on the server's /metrics page, or none if any of them is malformed.
 
-    def longest_within(self, make_text: Callable[[int], str], limit_tokens: int) -> int:
-        """How many characters of filler `make_text` can take and stay within the limit, to about 1%."""
-        base = self.count(make_text(0))
-        best, characters = 0, (limit_tokens - base) * _CHARACTERS_PER_TOKEN
-        for _ in range(8):
-            if characters <= 0:
-                break
-            tokens = self.count(make_text(characters))
-            if tokens <= limit_tokens:
-                best = max(best, characters)
-                if tokens >= limit_tokens * 0.99:
-                    break
-            characters = int(characters * (limit_tokens * 0.996 - base) / max(tokens - base, 1))
-        return best
+    Only their own lines are parsed. The page can run to megabytes, and the parser is slow.
+    """
+    lines = [line for line in client.ask_text("/metrics").split("\n") if line.startswith(names)]
+    if not lines or max(map(len, lines)) > _MAX_METRIC_CHARACTERS:
+        return []
+
+    from prometheus_client.parser import text_string_to_metric_families
+
+    samples = []
+    try:
+        for family in text_string_to_metric_families("\n".join(lines)):
+            samples += family.samples
+    except (ValueError, IndexError, OverflowError):
+        return []
+    return [sample for sample in samples if sample.name in names]
+
+
+def _ask_engine(client: Client, path: str, fields: dict[str, Any]) -> dict[str, Any]:
+    """POST to one of the engine's own paths, directly or else through llama-swap."""
+    body = {"model": client.endpoint.model, **fields}
+    return client.ask_json(path, body) or client.ask_json(_upstream_path(client, path), body)
+
+
+def _ask_for_tokens(client: Client, fields: dict[str, Any]) -> list[int] | None:
+    """POST to /tokenize, and return its tokens if they are a list of token ids."""
+    tokens = _ask_engine(client, "/tokenize", fields).get("tokens")
+    if not tokens or not isinstance(tokens, list):
+        return None
+    if not all(isinstance(token, int) and 0 <= token < _MAX_TOKEN_ID for token in tokens):
+        return None
+    return tokens
+
+
+def _is_believable_count(tokens: int, own_text: str) -> bool:
+    """Return True if a working tokenizer could give this count for a text that we wrote."""
+    return len(own_text) <= tokens * _MAX_CHARACTERS_PER_TOKEN
+
+
+def _as_text(value: object) -> str | None:
+    """Return the value if it is a string that is not empty."""
+    if value and isinstance(value, str):
+        return value
+    return None
+
+
+def _as_count(value: object) -> int | None:
+    """Return the value as an int if it is a positive whole number of up to ten digits, or a string of one."""
+    digits = str(value)
+    if re.fullmatch(r"[1-9][0-9]{,9}", digits):
+        return int(digits)
+    return None

@@ -117,3 +117,20 @@ def test_a_broken_request_is_an_error_that_hides_the_key(scripted, monkeypatch, 
         reply = client.chat("What is 81 / 9?")
     assert reply.error_kind == kind
     assert "very-secret" not in reply.error
+
+
+@pytest.mark.parametrize("speed", [1e-320, 1e308])
+def test_a_speed_that_cannot_be_true_is_unknown(speed):
+    timings = {"prompt_per_second": speed, "predicted_per_second": speed}
+    ending = event(finish="stop", usage={"prompt_tokens": 100, "completion_tokens": 2}, timings=timings)
+    reply = read((100, event({"content": "a"})), (110, event({"content": "b"})), (110, ending))
+    assert reply.server_prefill_tps is None
+    assert reply.server_decode_tps is None
+    assert reply.prefill_tps == 1000
+    assert reply.decode_tps == 100
+
+
+def test_progress_with_a_time_that_cannot_be_true_is_an_error():
+    reply = read((0, event(finish="stop", prompt_progress={"total": 9, "processed": 1, "time_ms": 1e308})))
+    assert reply.error_kind == "stream"
+    assert "time_ms" in reply.error
