@@ -1,11 +1,8 @@
-"""Checks on what the model said.
-
-Does the server read the whole of a long prompt? Any working model can find a code in it.
-
-The user's own cases, every one of which must be met.
-"""
+"""Checks on the model's answers: that they arrive, that they are whole, and that they are right."""
 
 import re
+
+from msgspec import Struct
 
 from orchestrator.endpoint.reply import ErrorKind, Exchange, Reply
 from orchestrator.files import quoted
@@ -16,16 +13,42 @@ from orchestrator.measure.suites.numbers import read_number
 from orchestrator.measure.suites.own_cases import OwnCases
 from orchestrator.measure.suites.recall import DEPTHS
 from orchestrator.measure.suites.suite import Miss, Row, ask
+from orchestrator.units import listed
+
+_RESTATED_DIVISION = re.compile(r"81\s*(?:/|÷|\\div|divided by)\s*9")
+_FAILURES_SHOWN = 5
+
+
+class _Score(Struct, frozen=True):
+    """A score counts the right answers among those that were finished: neither failed nor cut off."""
+
+    right: int
+    finished: int
+
+    @classmethod
+    def of(cls, rows: list[Row]) -> "_Score":
+        finished = [row for row in rows if not row.reply.error and not row.truncated]
+        return cls(sum(row.score == "correct" for row in finished), len(finished))
+
+    def is_below(self, floor: float) -> bool:
+        return self.right / self.finished < floor
+
+    def is_clearly_below(self, floor: float) -> bool:
+        """Return True if the score is further below the floor than chance can explain."""
+        interval = wilson_interval(self.right, self.finished)
+        return interval is not None and interval[1] < floor
 
 
 def all_answered(evidence: Evidence) -> Finding:
+    """Check that no request failed, and that every item was answered."""
     count = f"{len(evidence.answered)} of {evidence.expected_items} items answered"
-    asked = {"81 / 9": evidence.division_streamed or Reply()}
-    asked |= {row.id: row.reply for reading in evidence.readings for row in reading.rows + reading.recall_rows}
-    asked |= {exchange.check: exchange.reply for exchange in evidence.exchanges if exchange.reply.server_is_gone}
-    for name, reply in asked.items():
-        if reply.error:
-            return Finding("fail", f"{count}; {name} ({reply.error_kind}): {reply.error}", _fix_for(reply))
+    for name, reply in _replies_that_must_arrive(evidence).items():
+        if not reply.error:
+            continue
+        fix = "Read the server's log."
+        if reply.error_kind is ErrorKind.TIMEOUT:
+            fix = "Read the server's log; for a slow box, raise --timeout or gate.request_timeout_s."
+        return Finding("fail", f"{count}; the request for {name} failed ({reply.error_kind}): {reply.error}", fix)
     if not evidence.readings:
         return NOT_REACHED
     if len(evidence.answered) < evidence.expected_items:
@@ -33,141 +56,142 @@ def all_answered(evidence: Evidence) -> Finding:
     return Finding("pass", count)
 
 
-def _fix_for(failed: Reply) -> str:
-    if failed.error_kind is ErrorKind.TIMEOUT:
-        return "Read the server's log; for a slow box, raise --timeout or gate.request_timeout_s."
-    return "Read the server's log."
-
-
 def empty_answers(evidence: Evidence) -> Finding:
-    """Fails on an empty answer, unless the reasoning budget or max_tokens cut it off: those have their own checks."""
+    """Check that no answer is empty. Answers lost to max_tokens or to the reasoning budget have their own checks."""
     if not evidence.answered:
         return NOTHING_ANSWERED
     blank = [row for row in evidence.answered if not row.reply.content.strip()]
-    empty = [row for row in blank if not row.truncated and not ran_out_of_budget(row.reply, evidence.claims)]
-    if empty:
-        detail = f"{len(empty)} empty, first {empty[0].id} (finish_reason {empty[0].reply.finish_reason})"
-        return Finding("fail", detail, "The template or the reasoning parser is losing the answer: check both.")
-    return Finding("pass", "none")
+    unexplained = [row for row in blank if not row.truncated and not ran_out_of_budget(row.reply, evidence.claims)]
+    if not unexplained:
+        return Finding("pass", "no answer is empty")
+    first = unexplained[0]
+    detail = f"empty answers: {len(unexplained)}; the first is {first.id} (finish_reason {first.reply.finish_reason})"
+    return Finding("fail", detail, "The template or the reasoning parser is losing the answer: check both.")
 
 
 def truncation(evidence: Evidence) -> Finding:
+    """Check that max_tokens cut off no more answers than the settings allow."""
     if not evidence.answered:
         return NOTHING_ANSWERED
-    count, settings = sum(row.truncated for row in evidence.answered), evidence.settings
-    detail = f"{count} cut off by max_tokens {settings.max_tokens} (allowed: {settings.max_truncated})"
+    settings = evidence.settings
+    cut_off = sum(row.truncated for row in evidence.answered)
+    detail = f"{cut_off} cut off by max_tokens {settings.max_tokens} (allowed: {settings.max_truncated})"
     fix = "Set a reasoning_budget, or raise gate.max_tokens or gate.max_truncated."
-    return pass_if(count <= settings.max_truncated, detail, fix)
-
-
-def _finished(rows: list[Row]) -> list[Row]:
-    return [row for row in rows if not (row.reply.error or row.truncated)]
-
-
-def _score(rows: list[Row]) -> tuple[int, int]:
-    finished = _finished(rows)
-    return sum(row.score == "correct" for row in finished), len(finished)
+    return pass_if(cut_off <= settings.max_truncated, detail, fix)
 
 
 def accuracy(evidence: Evidence) -> Finding:
-    """The floor holds for all items together, and for each document as far as its few items can show."""
-    (right, finished), floor = _score(evidence.rows), evidence.settings.min_accuracy
-    if not finished:
+    """Check that enough items are right: of all together, and of each document as far as its few items can show."""
+    floor = evidence.settings.min_accuracy
+    total = _Score.of(evidence.rows)
+    if not total.finished:
         return Finding("unknown", "no answer was finished")
-    scores = [(reading, *_score(reading.rows)) for reading in evidence.readings if _finished(reading.rows)]
-    each = ", ".join(f"{reading.name} {good} of {count}" for reading, good, count in scores)
-    scale = sum(row.score == "scale_error" for row in evidence.rows)
-    detail = f"{right} of {finished} right ({each}), {scale} off by scale (floor: {floor:.0%})"
-    low = [reading for reading, good, count in scores if good / count < floor]
-    clearly_low = any((wilson_interval(good, count) or (0, 1))[1] < floor for _, good, count in scores)
-    if right / finished < floor or clearly_low:
-        return _low_accuracy(detail, low)
+
+    has_failed = total.is_below(floor)
+    low_readings = []
+    each_document = []
+    for reading in evidence.readings:
+        score = _Score.of(reading.rows)
+        if not score.finished:
+            continue
+        each_document.append(f"{reading.name} {score.right} of {score.finished}")
+        if score.is_below(floor):
+            low_readings.append(reading)
+        if score.is_clearly_below(floor):
+            has_failed = True
+
+    scale_errors = sum(row.score == "scale_error" for row in evidence.rows)
+    detail = (
+        f"{total.right} of {total.finished} right ({', '.join(each_document)}), "
+        f"{scale_errors} wrong only in scale (floor: {floor:.0%})"
+    )
+    if has_failed:
+        return _explain_low_accuracy(detail, low_readings)
     for reading in evidence.readings:
         cut_off = sum(row.truncated for row in reading.rows)
         if cut_off > len(reading.rows) / 2:
             detail += f"; {cut_off} of {reading.name}'s {len(reading.rows)} answers were cut off, so it is not judged"
             return Finding("unknown", detail, "Raise gate.max_tokens, or set a reasoning_budget.")
-    if low:
-        return Finding("warn", f"{detail}; {low[0].name} is below it, by no more than chance")
+    if low_readings:
+        return Finding("warn", f"{detail}; {low_readings[0].name} is below the floor, but chance could explain that")
     return Finding("pass", detail)
 
 
-def _low_accuracy(detail: str, low: list[Reading]) -> Finding:
-    if all(reading.was_recalled for reading in low):
-        detail += "; the server reads its prompt, so the model may be too weak for these questions"
-        return Finding("fail", detail, "If this model is known to be small, make accuracy advisory and require recall.")
-    return Finding("fail", detail, "Read gate-rows.jsonl; suspect the quant, the KV types or the template.")
-
-
 def dividend_echo(evidence: Evidence) -> Finding:
+    """Check that the model answers 81 / 9 with 9. A known fault is to answer with the dividend."""
     reply = evidence.division_streamed or Reply()
-    if reply.error or not reply.content.strip():
-        reason = "max_tokens cut it off" if reply.is_cut_off else "it was empty"
-        return Finding("unknown", f"81 / 9 got no answer: {reply.error or reason}")
-    result = read_number(re.sub(r"81\s*(?:/|÷|\\div|divided by)\s*9", "", reply.content))
-    if result == 9:
+    if reply.error:
+        return Finding("unknown", f"81 / 9 got no answer: {reply.error}")
+    if not reply.content.strip():
+        reason = "max_tokens cut it off" if reply.is_cut_off else "the reply was empty"
+        return Finding("unknown", f"81 / 9 got no answer: {reason}")
+
+    answer = read_number(_RESTATED_DIVISION.sub("", reply.content))
+    if answer == 9:
         return Finding("pass", "81 / 9 = 9")
-    if result == 81:
-        fix = 'Reported with thinking off: try reasoning = "on".'
+    if answer == 81:
+        fix = 'Some models do this with thinking off: try reasoning = "on".'
         return Finding("fail", "81 / 9 was answered with the dividend, 81", fix)
     fix = "Suspect the quant or the KV types. For a model too small to divide, make dividend_echo advisory."
     return Finding("fail", f"81 / 9 was answered with {quoted(reply.content)}", fix)
 
 
-def says_the_same(first: Reply, second: Reply) -> bool:
-    def essence(reply: Reply) -> tuple[bool, bool, float | None]:
-        return bool(reply.content.strip()), bool(reply.reasoning.strip()), read_number(reply.content)
-
-    return essence(first) == essence(second)
-
-
 def stream_agreement(evidence: Evidence) -> Finding:
-    streamed, plain = evidence.division_streamed, evidence.division_plain
+    """Check that a streamed and a plain reply to one question say the same."""
+    streamed = evidence.division_streamed
+    plain = evidence.division_plain
     if streamed is None or plain is None:
-        return Finding("unknown", "the question was not asked both ways")
-    for way, reply in (("streamed", streamed), ("plain", plain)):
-        if reply.error:
-            return Finding("fail", f"the {way} request failed: {reply.error}")
-    if says_the_same(streamed, plain):
+        return Finding("unknown", "the question was not asked both streamed and plain")
+    if streamed.error:
+        return Finding("fail", f"the streamed request failed: {streamed.error}")
+    if plain.error:
+        return Finding("fail", f"the plain request failed: {plain.error}")
+    if say_the_same(streamed, plain):
         return Finding("pass", "streamed and plain replies agree")
-    detail = f"streamed {_in_brief(streamed)}, plain {_in_brief(plain)}"
-    return Finding("fail", detail, "The streaming reasoning parser is at fault: change the pin.")
-
-
-def _in_brief(reply: Reply) -> str:
-    return f"{quoted(reply.content, 30)} {'with' if reply.reasoning else 'without'} reasoning"
+    detail = f"the streamed reply is {_summarise(streamed)}, but the plain one is {_summarise(plain)}"
+    return Finding("fail", detail, "The server's parser of streamed reasoning is at fault: try another pin.")
 
 
 def recall(evidence: Evidence) -> Finding:
-    readings = evidence.readings
-    losses = [f"{reading.label} lost the {_listed(reading.lost_depths)}" for reading in readings if reading.lost_depths]
-    recalled = [reading.label for reading in readings if reading.was_recalled]
-    proof = f"the {_listed(list(DEPTHS))} of {_listed(recalled)}"
-    lost, allowed = sum(len(reading.lost_depths) for reading in readings), evidence.settings.max_lost_codes
-    detail = "; ".join(losses + [f"found {proof}"] * bool(recalled))
-    if lost > allowed:
+    """Check that the server reads the whole of a long prompt, by asking for the codes that were planted in it.
+
+    Any working model can find such a code.
+    """
+    lost_codes = 0
+    losses = []
+    recalled = []
+    for reading in evidence.readings:
+        lost_codes += len(reading.lost_depths)
+        if reading.lost_depths:
+            losses.append(f"{reading.label} lost the {listed(reading.lost_depths)}")
+        if reading.was_recalled:
+            recalled.append(reading.label)
+    detail = "; ".join(losses)
+    if recalled:
+        proof = f"found the codes at the {listed(list(DEPTHS))} of {listed(recalled)}"
+        detail = "; ".join([*losses, proof])
+
+    allowed = evidence.settings.max_lost_codes
+    if lost_codes > allowed:
         fix = "Suspect RoPE or YaRN flags, a quantised KV cache, or a cut prompt. gate-replies.jsonl has the replies."
         return Finding("fail", detail, fix)
-    if any(len(reading.found_at) < len(DEPTHS) for reading in readings):  # all_answered says why
+    if any(len(reading.found_at) < len(DEPTHS) for reading in evidence.readings):  # all_answered says why
         return Finding("skipped", "the gate stopped before every code was asked for")
-    if lost:
+    if lost_codes:
         return Finding("pass", f"{detail} (lost codes allowed: {allowed})")
-    return Finding("pass", f"found the codes at {proof}")
-
-
-def _listed(words: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
-
-
-_FAILURES_SHOWN = 5
+    return Finding("pass", detail)
 
 
 def suite(asker: Asker) -> Finding:
-    evidence, met = asker.evidence, 0
+    """Check that every one of the user's own cases is met."""
+    evidence = asker.evidence
     if not evidence.settings.suites:
-        return Finding("skipped", "none is given", "Name a file with --suite or gate.suites.")
-    own = OwnCases(evidence.settings)
-    documents = own.documents(asker.client, evidence.facts.ctx_per_slot, asker.progress, for_gate=True)
+        return Finding("skipped", "no suite was given", "Name a file with --suite or gate.suites.")
+
+    own_cases = OwnCases(evidence.settings)
+    documents = own_cases.documents(asker.client, evidence.facts.ctx_per_slot, asker.progress, for_gate=True)
+    failures = evidence.suite_failures
+    met = 0
     for number, document in enumerate(documents):
         (case,) = document.cases
         asker.working(f"case {case.label}", number, len(documents))
@@ -176,10 +200,51 @@ def suite(asker: Asker) -> Finding:
         if row.score == "correct":
             met += 1
         else:
-            evidence.suite_failures.append(Miss.of(case, row))
+            failures.append(Miss.of(case, row))
         if row.reply.server_is_gone:
             break
-    lines = [f"{met} of {len(documents)} cases of {own.corpus} are met", *evidence.suite_failures[:_FAILURES_SHOWN]]
-    if len(evidence.suite_failures) > _FAILURES_SHOWN:
-        lines.append(f"and {len(evidence.suite_failures) - _FAILURES_SHOWN} more, in gate.json")
-    return Finding("fail" if evidence.suite_failures else "pass", "\n".join(map(str, lines)))
+
+    lines = [f"{met} of {len(documents)} cases of {own_cases.corpus} are met"]
+    lines += map(str, failures[:_FAILURES_SHOWN])
+    if len(failures) > _FAILURES_SHOWN:
+        lines.append(f"and {len(failures) - _FAILURES_SHOWN} more, in gate.json")
+    return pass_if(not failures, "\n".join(lines))
+
+
+def say_the_same(first: Reply, second: Reply) -> bool:
+    """Return True if two replies give the same number, and agree on having an answer and on having reasoning."""
+    return (
+        bool(first.content.strip()) == bool(second.content.strip())
+        and bool(first.reasoning.strip()) == bool(second.reasoning.strip())
+        and read_number(first.content) == read_number(second.content)
+    )
+
+
+def _replies_that_must_arrive(evidence: Evidence) -> dict[str, Reply]:
+    """Return the replies whose errors count against `all_answered`, by the name of what was asked.
+
+    An exercise judges its own errors, so its replies count here only if the server stopped answering.
+    """
+    replies = {"81 / 9": evidence.division_streamed or Reply()}
+    for reading in evidence.readings:
+        for row in reading.all_rows:
+            replies[row.id] = row.reply
+    for exchange in evidence.exchanges:
+        if exchange.reply.server_is_gone:
+            replies[exchange.check] = exchange.reply
+    return replies
+
+
+def _explain_low_accuracy(detail: str, low_readings: list[Reading]) -> Finding:
+    """Return the failure, and blame the model if the server was seen to read each of these documents whole."""
+    if all(reading.was_recalled for reading in low_readings):
+        detail += "; the server reads its prompt, so the model may be too weak for these questions"
+        return Finding("fail", detail, "If this model is known to be small, make accuracy advisory and require recall.")
+    return Finding("fail", detail, "Read gate-rows.jsonl; suspect the quant, the KV types or the template.")
+
+
+def _summarise(reply: Reply) -> str:
+    content = quoted(reply.content, 30)
+    if reply.reasoning:
+        return f"{content} with reasoning"
+    return f"{content} without reasoning"

@@ -1,6 +1,10 @@
-"""Every check by name, and the verdict over them."""
+"""The list of every check, and the rules that turn their findings into the checks of a result.
+
+A check is a function that returns a Finding. The function's name is the check's public name.
+"""
 
 from collections.abc import Callable
+from itertools import chain
 
 from orchestrator.causes import Cause
 from orchestrator.errors import BadInput, did_you_mean
@@ -9,7 +13,7 @@ from orchestrator.measure.gate.evidence import NOT_REACHED, Asker, Evidence, Fin
 from orchestrator.measure.gate.result import Check, Scope
 from orchestrator.registry.schema import GateSettings
 
-# These judge whatever has been gathered, and so can fail before any document is read.
+# These judge whatever has been gathered so far, and so can fail before any document is read.
 SHORT_CHECKS: tuple[Callable[[Evidence], Finding], ...] = (
     answers.all_answered,
     serving.model_identity,
@@ -25,13 +29,15 @@ SHORT_CHECKS: tuple[Callable[[Evidence], Finding], ...] = (
     answers.dividend_echo,
     cache.prompt_length,
 )
-# These ask questions of their own, in rounds from the cheapest. A failure ends the gate after its round.
+# An exercise is a check that asks questions of its own. They run in rounds, the cheapest first, and a failure ends the
+# gate after its round.
 EXERCISES: tuple[tuple[Callable[[Asker], Finding], ...], ...] = (
     (agent.multi_turn, agent.tool_calls),
     (isolation.isolation,),
     (serving.fidelity,),
     (answers.suite,),
 )
+# These judge the answers about the long documents.
 DOCUMENT_CHECKS: tuple[Callable[[Evidence], Finding], ...] = (
     serving.decode_speed,
     text.reasoning_budget,
@@ -43,52 +49,66 @@ DOCUMENT_CHECKS: tuple[Callable[[Evidence], Finding], ...] = (
     answers.recall,
     answers.accuracy,
 )
+# These also apply to embedding and rerank models.
 VECTOR_CHECKS = (serving.model_identity, serving.gpu_offload, serving.headroom)
-EXERCISE_NAMES = [exercise.__name__ for exercises in EXERCISES for exercise in exercises]
-NAMES = [check.__name__ for checks in (SHORT_CHECKS, *EXERCISES, DOCUMENT_CHECKS) for check in checks]
+
+EXERCISE_NAMES = [exercise.__name__ for exercise in chain(*EXERCISES)]
+NAMES = [check.__name__ for check in chain(SHORT_CHECKS, *EXERCISES, DOCUMENT_CHECKS)]
 
 
 def validate(settings: GateSettings) -> None:
-    known = [*NAMES, "repeatable"]
+    """Raise if the settings require a check that does not exist, or waive one that cannot be waived."""
+    known = [*NAMES, "repeatable"]  # only embedding and rerank models get that check
+    waivable = [name for name in known if name != "all_answered"]
     _require_among(settings.require, known, "required")
-    _require_among(settings.advisory, [name for name in known if name != "all_answered"], "advisory")
+    _require_among(settings.advisory, waivable, "advisory")
+
+
+def judge(evidence: Evidence) -> list[Check]:
+    """Judge the evidence gathered so far, and return every check that is within the gate's scope."""
+    findings = dict.fromkeys(NAMES, NOT_REACHED)
+    findings.update(evidence.findings)
+    for check in SHORT_CHECKS:
+        findings[check.__name__] = check(evidence)
+    if evidence.readings:
+        for check in DOCUMENT_CHECKS:
+            findings[check.__name__] = check(evidence)
+    for name in _names_outside(evidence.scope):
+        del findings[name]
+    return apply_settings(findings, evidence)
+
+
+def apply_settings(findings: dict[str, Finding], evidence: Evidence) -> list[Check]:
+    """Turn findings into checks. An advisory check only warns, and a required one fails unless it passed."""
+    settings = evidence.settings
+    checks = []
+    for name, finding in findings.items():
+        is_required = name in settings.require
+        is_advisory = name in settings.advisory and not is_required
+        had_its_turn = name in evidence.findings or evidence.is_complete
+        status = finding.status
+        detail = finding.detail
+        if is_advisory and status in ("fail", "unknown"):
+            status = "warn"
+        if is_required and had_its_turn and status in ("warn", "skipped"):
+            status = "fail"
+            detail = f"required, but {detail}"
+        checks.append(Check(name=name, status=status, detail=detail, fix=finding.fix, advisory=is_advisory))
+    return checks
 
 
 def _require_among(names: tuple[str, ...], allowed: list[str], role: str) -> None:
     for name in names:
         if name not in allowed:
-            raise BadInput(
-                Cause.UNKNOWN_CHECK, f"{name} is not a check that can be {role}.", did_you_mean(name, allowed)
-            )
+            message = f"{name} is not a check that can be {role}."
+            raise BadInput(Cause.UNKNOWN_CHECK, message, did_you_mean(name, allowed))
 
 
-def judge(evidence: Evidence) -> list[Check]:
-    findings = dict.fromkeys(NAMES, NOT_REACHED) | evidence.findings
-    ready = SHORT_CHECKS + DOCUMENT_CHECKS if evidence.readings else SHORT_CHECKS
-    findings |= {check.__name__: check(evidence) for check in ready}
-    left_out = _left_out_by(evidence.scope)
-    return as_checks({name: found for name, found in findings.items() if name not in left_out}, evidence)
-
-
-def _left_out_by(scope: Scope) -> list[str]:
-    # A few items cannot show accuracy.
-    for_documents = {"all": (), "longest": (answers.accuracy,), "none": DOCUMENT_CHECKS}[scope.documents]
-    return [check.__name__ for check in for_documents] + [name for name in EXERCISE_NAMES if not scope.has(name)]
-
-
-def as_checks(findings: dict[str, Finding], evidence: Evidence) -> list[Check]:
-    return [_as_check(name, found, evidence) for name, found in findings.items()]
-
-
-def _as_check(name: str, found: Finding, evidence: Evidence) -> Check:
-    status, detail, settings = found.status, found.detail, evidence.settings
-    advisory = name in settings.advisory and name not in settings.require
-    if advisory and status in ("fail", "unknown"):
-        status = "warn"
-    if name in settings.require and status in ("warn", "skipped") and _had_its_turn(name, evidence):
-        status, detail = "fail", f"required, but {detail}"
-    return Check(name=name, status=status, detail=detail, fix=found.fix, advisory=advisory)
-
-
-def _had_its_turn(name: str, evidence: Evidence) -> bool:
-    return name in evidence.findings or evidence.is_complete
+def _names_outside(scope: Scope) -> list[str]:
+    """Return the names of the checks that a gate of this scope leaves out."""
+    names = [name for name in EXERCISE_NAMES if not scope.has(name)]
+    if scope.documents == "longest":
+        names.append("accuracy")  # a few items cannot show it
+    elif scope.documents == "none":
+        names += [check.__name__ for check in DOCUMENT_CHECKS]
+    return names

@@ -1,6 +1,7 @@
-"""The long part of the gate: each document's items, and then the codes that were planted in it.
+"""Run the gate on a live endpoint.
 
-Gather the evidence from a live endpoint, cheapest first, and stop once more of it could not change the verdict.
+The cheapest questions come first: 81 / 9, then the exercises, and then the long documents. The gate stops once more
+evidence could not change its verdict.
 """
 
 import random
@@ -10,112 +11,21 @@ from collections.abc import Callable
 from msgspec.structs import asdict, replace
 
 from orchestrator.endpoint.client import Client
-from orchestrator.endpoint.facts import (
-    TokenCounter,
-    read_facts,
-    render_prompt,
-    require_access,
-    require_reachable,
-    tokenize,
-)
+from orchestrator.endpoint.facts import TokenCounter, read_facts, render_prompt, require_access, require_reachable
 from orchestrator.endpoint.reply import Endpoint, Exchange, Reply
 from orchestrator.measure.gate import answers, cache, checks, serving, text
-from orchestrator.measure.gate.evidence import Asker, Claims, Evidence, Finding, Reading, user
+from orchestrator.measure.gate.evidence import Asker, Claims, Evidence, Finding, Reading, user_message
 from orchestrator.measure.gate.result import WHOLE, Check, DocumentResult, GateResult, Scope
 from orchestrator.measure.suites import recall, suite_for
 from orchestrator.measure.suites.numbers import NumberScorer
 from orchestrator.measure.suites.recall import Planted
-from orchestrator.measure.suites.suite import ask, show_reading, speeds
+from orchestrator.measure.suites.suite import Document, Row, ask, show_reading, speeds
 from orchestrator.progress import SILENT, Progress
 from orchestrator.registry.schema import VECTOR_KINDS, GateSettings
 from orchestrator.runs.folders import EntryFolder
 
+_DIVISION_QUESTION = user_message("What is 81 / 9? Reply with the number only.")
 _ERRORS_TO_GIVE_UP = 3
-
-
-def prepare(asker: Asker) -> list[Planted]:
-    """The suite's documents, sized so that the codes fit in too."""
-    settings, context, scope = asker.evidence.settings, asker.evidence.facts.ctx_per_slot, asker.evidence.scope
-    if scope.documents == "none":
-        asker.evidence.expected_items = 0
-        return []
-    room = recall.planted_tokens(TokenCounter(asker.client))
-    if settings.prompt_tokens:
-        settings = replace(settings, prompt_tokens=max(settings.prompt_tokens - room, 1))
-    documents = suite_for(settings).documents(
-        asker.client, context and max(context - room, 1), asker.progress, for_gate=True
-    )
-    documents = scope.cut(documents)
-    asker.evidence.expected_items = sum(len(document.cases) for document in documents)
-    return [recall.plant(document, asker.chance) for document in documents]
-
-
-def read(asker: Asker, planted: Planted) -> None:
-    evidence, document = asker.evidence, planted.document
-    if _documents_stops(evidence):
-        return
-    sent_tokens = len(tokenize(asker.client, document.text) or ()) or None
-    reading = Reading(name=document.name, sent_characters=len(document.text), sent_tokens=sent_tokens)
-    evidence.readings.append(reading)
-    _ask_items(asker, planted, reading)
-    _ask_codes(asker, planted, reading)
-
-
-def _ask_items(asker: Asker, planted: Planted, reading: Reading) -> None:
-    evidence, document = asker.evidence, planted.document
-    for position, case in enumerate(document.cases):
-        if _documents_stops(evidence):
-            return
-        on_prefill = None
-        if position == 0:
-            label, earlier = asker.label(document.name), evidence.replies + evidence.replies_for()
-            on_prefill = show_reading(asker.progress, label, evidence.facts, reading.sent_tokens, earlier)
-        else:
-            asker.working(case.label, len(evidence.rows), evidence.expected_items)
-        row = ask(asker.client, document, case, evidence.settings, warm=position > 0, on_prefill=on_prefill)
-        reading.rows.append(row)
-        reading.question_lengths[row.id] = len(case.question)
-        asker.keep_item(row)
-
-
-def _ask_codes(asker: Asker, planted: Planted, reading: Reading) -> None:
-    evidence = asker.evidence
-    for depth, code in planted.codes.items():
-        asker.working(f"{reading.name} recall, {depth}")
-        for case in code.cases():
-            if _documents_stops(evidence):
-                return
-            row = ask(asker.client, planted.document, case, evidence.settings, warm=True)
-            reading.recall_rows.append(row)
-            reading.question_lengths[row.id] = len(case.question)
-            asked = {"document": reading.name, "depth": depth, "question": case.question, "expected": case.expected}
-            asker.keep(Exchange("recall", asked, row.reply))
-            if row.score == "correct":
-                break
-        if not row.reply.error:
-            reading.found_at[depth] = row.score == "correct"
-
-
-def _documents_stops(evidence: Evidence) -> bool:
-    evidence.stopped_early = _reason_to_stop(evidence)
-    return evidence.stopped_early is not None
-
-
-def _reason_to_stop(evidence: Evidence) -> str | None:
-    replies = [row.reply for reading in evidence.readings for row in reading.rows + reading.recall_rows]
-    failed = [reply for reply in replies if reply.error]
-    if len(failed) >= _ERRORS_TO_GIVE_UP or any(reply.server_is_gone for reply in failed):
-        return "the server is failing requests"
-    if evidence.settings.keep_going:
-        return None
-    if not evidence.waives("prompt_cache") and cache.shows_no_reuse(evidence):
-        return "the prompt cache is not reused"
-    if not evidence.waives("truncation") and answers.truncation(evidence).status == "fail":
-        return "too many answers were cut off"
-    return None
-
-
-_DIVISION = user("What is 81 / 9? Reply with the number only.")
 
 
 def run_gate(
@@ -129,49 +39,60 @@ def run_gate(
     seed: int | None = None,
     scope: Scope = WHOLE,
 ) -> GateResult:
-    """A `seed` fixes the codes and the documents' first lines, and so must not be used twice on one server."""
+    """Gate the server at an endpoint, and keep its replies in `folder` if one is given.
+
+    A `seed` fixes the codes and the documents' first lines. Do not use one twice on the same server, which would then
+    have the cold prompts in its cache.
+    """
     checks.validate(settings)
     started = time.monotonic()
-    if folder:  # from an attempt that was broken off
+    if folder:  # an interrupted attempt may have left these
         folder.gate_rows.unlink(missing_ok=True)
         folder.gate_replies.unlink(missing_ok=True)
+
     with Client(endpoint, settings.request_timeout_s) as client:
         require_reachable(client)
         facts = read_facts(client)
         evidence = Evidence(model=endpoint.model, claims=claims, settings=settings, scope=scope, facts=facts)
         asker = Asker(client, evidence, random.Random(seed), progress, folder, lowest_headroom_mib)
         if claims.kind in VECTOR_KINDS:
-            return _vector_gate(asker, started)
+            return _gate_vector_model(asker, started)
         _interview(asker)
-        right = sum(row.score == "correct" for row in evidence.rows)
-        return _result(asker, _judge(asker), len(evidence.answered), right, started)
+        judged = _judge(asker)
+        return _build_result(asker, judged, len(evidence.answered), _count_correct(evidence.rows), started)
 
 
 def _interview(asker: Asker) -> None:
+    """Gather the evidence about a model that generates text."""
     evidence = asker.evidence
     _ask_division(asker)
-    if _stops(asker, ["all_answered", "gpu_offload"]):  # with these even short questions are slow, or get no answer
+    # If either of these checks fails, even short questions are slow or get no answer.
+    if _stop_if_failed(asker, ["all_answered", "gpu_offload"]):
         return
-    planted = prepare(asker)
-    for exercises in checks.EXERCISES:
-        for exercise in exercises:
-            if evidence.scope.has(exercise.__name__) and not _stops(asker, ["all_answered"]):
+
+    documents = _prepare_documents(asker)
+    for round_of_exercises in checks.EXERCISES:
+        for exercise in round_of_exercises:
+            if evidence.scope.has(exercise.__name__) and not _stop_if_failed(asker, ["all_answered"]):
                 evidence.findings[exercise.__name__] = exercise(asker)
-        if _stops(asker, checks.NAMES):
+        if _stop_if_failed(asker, checks.NAMES):
             return
-    for document in planted:
-        read(asker, document)
-    _count_reasoning(asker.client, evidence)
+
+    for planted in documents:
+        _read_document(asker, planted)
+    evidence.longest_reasoning_tokens = _count_longest_reasoning(asker)
     evidence.is_complete = evidence.stopped_early is None
 
 
 def _judge(asker: Asker) -> list[Check]:
+    """Bring the evidence up to date, and judge it."""
     text.look_up_tags(asker.client, asker.evidence)
     asker.evidence.lowest_headroom_mib = asker.lowest_headroom_mib()
     return checks.judge(asker.evidence)
 
 
-def _stops(asker: Asker, deciding_checks: list[str]) -> bool:
+def _stop_if_failed(asker: Asker, deciding_checks: list[str]) -> bool:
+    """Stop the gate if the server is gone or one of these checks has failed. Return True if the gate has stopped."""
     evidence = asker.evidence
     failed = [check.name for check in _judge(asker) if check.status == "fail" and check.name in deciding_checks]
     if any(exchange.reply.server_is_gone for exchange in evidence.exchanges):
@@ -182,72 +103,176 @@ def _stops(asker: Asker, deciding_checks: list[str]) -> bool:
 
 
 def _ask_division(asker: Asker) -> None:
-    client, evidence = asker.client, asker.evidence
+    """Ask 81 / 9, streamed and plain, and have the server show the prompt that the question makes."""
+    client = asker.client
+    evidence = asker.evidence
     asker.working("template and 81 / 9")
 
-    def ask(stream: bool) -> Reply:
-        return asker.ask("dividend_echo", [_DIVISION], NumberScorer(), stream=stream)
+    def ask_once(stream: bool) -> Reply:
+        return asker.ask("dividend_echo", [_DIVISION_QUESTION], NumberScorer(), stream=stream)
 
-    streamed = evidence.division_streamed = ask(stream=True)
+    streamed = ask_once(stream=True)
+    evidence.division_streamed = streamed
     require_access(client.endpoint, streamed.http_status)
     if streamed.server_is_gone:
         return
     if evidence.facts.ctx_per_slot is None:  # a router loads a model for its first request, and knows it only then
         evidence.facts = read_facts(client)
-    evidence.division_plain = ask(stream=False)
-    if not streamed.error and not answers.says_the_same(streamed, evidence.division_plain):
-        # The first was read cold and the second from the cache, and that alone can tip a close token.
-        evidence.division_streamed = ask(stream=True)
+
+    evidence.division_plain = ask_once(stream=False)
+    if not streamed.error and not answers.say_the_same(streamed, evidence.division_plain):
+        # The first prompt was read cold and the second from the cache, and that alone can tip a close token.
+        evidence.division_streamed = ask_once(stream=True)
+
     if client.endpoint.system_prompt:
         evidence.shared_opening_tokens = TokenCounter(client).count(client.endpoint.system_prompt)
-    messages = client.endpoint.with_system_prompt([_DIVISION])
+    messages = client.endpoint.with_system_prompt([_DIVISION_QUESTION])
     evidence.rendered = render_prompt(client, messages)
     evidence.rendered_on = render_prompt(client, messages, chat_template_kwargs={"enable_thinking": True})
     evidence.rendered_off = render_prompt(client, messages, chat_template_kwargs={"enable_thinking": False})
 
 
-def _count_reasoning(client: Client, evidence: Evidence) -> None:
-    if not evidence.answered or evidence.claims.reasoning_budget is None:
+def _prepare_documents(asker: Asker) -> list[Planted]:
+    """Return the suite's documents with codes planted in them, sized so that the codes fit too."""
+    evidence = asker.evidence
+    if evidence.scope.documents == "none":
+        evidence.expected_items = 0
+        return []
+
+    code_tokens = recall.planted_tokens(TokenCounter(asker.client))
+    settings = evidence.settings
+    if settings.prompt_tokens:
+        settings = replace(settings, prompt_tokens=max(settings.prompt_tokens - code_tokens, 1))
+    context_tokens = evidence.facts.ctx_per_slot
+    if context_tokens:
+        context_tokens = max(context_tokens - code_tokens, 1)
+
+    documents = suite_for(settings).documents(asker.client, context_tokens, asker.progress, for_gate=True)
+    documents = evidence.scope.select(documents)
+    evidence.expected_items = sum(len(document.cases) for document in documents)
+    return [recall.plant(document, asker.chance) for document in documents]
+
+
+def _read_document(asker: Asker, planted: Planted) -> None:
+    """Ask a document's items, and then ask for the codes that were planted in it."""
+    if _stop_if_hopeless(asker.evidence):
         return
-    counter = TokenCounter(client)
-    replies = [row.reply for row in evidence.answered]
+    document = planted.document
+    sent_tokens = TokenCounter(asker.client).exact_count(document.text)
+    reading = Reading(name=document.name, sent_characters=len(document.text), sent_tokens=sent_tokens)
+    asker.evidence.readings.append(reading)
+    _ask_items(asker, document, reading)
+    _ask_codes(asker, planted, reading)
+
+
+def _ask_items(asker: Asker, document: Document, reading: Reading) -> None:
+    evidence = asker.evidence
+    for position, case in enumerate(document.cases):
+        if _stop_if_hopeless(evidence):
+            return
+        is_warm = position > 0
+        on_prefill = None
+        if is_warm:
+            asker.working(case.label, len(evidence.rows), evidence.expected_items)
+        else:
+            label = asker.label(document.name)
+            on_prefill = show_reading(asker.progress, label, evidence.facts, reading.sent_tokens, evidence.all_replies)
+        row = ask(asker.client, document, case, evidence.settings, warm=is_warm, on_prefill=on_prefill)
+        reading.rows.append(row)
+        reading.question_lengths[row.id] = len(case.question)
+        asker.keep_item(row)
+
+
+def _ask_codes(asker: Asker, planted: Planted, reading: Reading) -> None:
+    """Ask for the code at each depth, with more of a hint each time, until the code comes back."""
+    evidence = asker.evidence
+    for depth, code in planted.codes.items():
+        asker.working(f"{reading.name} recall, {depth}")
+        for case in code.cases():
+            if _stop_if_hopeless(evidence):
+                return
+            row = ask(asker.client, planted.document, case, evidence.settings, warm=True)
+            reading.recall_rows.append(row)
+            reading.question_lengths[row.id] = len(case.question)
+            asked = {"document": reading.name, "depth": depth, "question": case.question, "expected": case.expected}
+            asker.keep(Exchange("recall", asked, row.reply))
+            if row.score == "correct":
+                break
+        if not row.reply.error:
+            reading.found_at[depth] = row.score == "correct"
+
+
+def _stop_if_hopeless(evidence: Evidence) -> bool:
+    """Stop the gate if more questions about the documents could not make it pass. Return True if it has stopped."""
+    evidence.stopped_early = _reason_to_stop(evidence)
+    return evidence.stopped_early is not None
+
+
+def _reason_to_stop(evidence: Evidence) -> str | None:
+    failed = []
+    for reading in evidence.readings:
+        failed += [row.reply for row in reading.all_rows if row.reply.error]
+    if len(failed) >= _ERRORS_TO_GIVE_UP or any(reply.server_is_gone for reply in failed):
+        return "the server is failing requests"
+    if evidence.settings.keep_going:
+        return None
+    if not evidence.waives("prompt_cache") and cache.shows_no_reuse(evidence):
+        return "the prompt cache is not reused"
+    if not evidence.waives("truncation") and answers.truncation(evidence).status == "fail":
+        return "too many answers were cut off"
+    return None
+
+
+def _count_longest_reasoning(asker: Asker) -> int | None:
+    """Return the tokens of the longest reasoning about an item, or None if there is no budget or no exact count."""
+    replies = [row.reply for row in asker.evidence.answered]
+    if not replies or asker.evidence.claims.reasoning_budget is None:
+        return None
     if all(reply.reasoning_tokens is not None for reply in replies):
-        evidence.longest_reasoning_tokens = max(reply.reasoning_tokens or 0 for reply in replies)
-    elif counter.exact:
-        evidence.longest_reasoning_tokens = max(counter.count(reply.reasoning) for reply in replies)
+        return max(reply.reasoning_tokens or 0 for reply in replies)
+    counter = TokenCounter(asker.client)
+    if not counter.exact:
+        return None
+    return max(counter.count(reply.reasoning) for reply in replies)
 
 
-def _vector_gate(asker: Asker, started: float) -> GateResult:
+def _gate_vector_model(asker: Asker, started: float) -> GateResult:
+    """Run the short gate of an embedding or rerank model."""
     evidence = asker.evidence
-    scores, reversed_first = serving.gather(asker.client, evidence.claims.kind)
+    settings = evidence.settings
+    scores = serving.score_relevance(asker.client, evidence.claims.kind)
     evidence.lowest_headroom_mib = asker.lowest_headroom_mib()
-    findings = serving.judge(scores, reversed_first, evidence.settings.min_accuracy)
-    findings |= {check.__name__: check(evidence) for check in checks.VECTOR_CHECKS}
-    for name in evidence.settings.require:
-        findings.setdefault(name, Finding("skipped", "this model generates no text"))
-    if evidence.settings.suites:
-        findings["suite"] = Finding("unknown", "this model generates no text", "Take the suite away.")
-    if evidence.settings.baseline:
-        findings["fidelity"] = Finding("unknown", "this model generates no text", "Take the baseline away.")
-    evidence.expected_items, evidence.is_complete = len(scores), True
-    good = serving.usable(scores)
-    right = sum(related > unrelated for related, unrelated in good)
-    return _result(asker, checks.as_checks(findings, evidence), len(good), right, started)
+    evidence.expected_items = len(scores.pairs)
+    evidence.is_complete = True
+
+    findings = serving.judge_relevance(scores, settings.min_accuracy)
+    for check in checks.VECTOR_CHECKS:
+        findings[check.__name__] = check(evidence)
+    no_text = "this model generates no text"
+    for name in settings.require:
+        findings.setdefault(name, Finding("skipped", no_text))
+    if settings.suites:
+        findings["suite"] = Finding("unknown", no_text, "Gate it without a suite.")
+    if settings.baseline:
+        findings["fidelity"] = Finding("unknown", no_text, "Gate it without a baseline.")
+
+    judged = checks.apply_settings(findings, evidence)
+    return _build_result(asker, judged, len(scores.usable_pairs), scores.correct, started)
 
 
-def _result(asker: Asker, judged: list[Check], answered: int, right: int, started: float) -> GateResult:
+def _build_result(asker: Asker, judged: list[Check], answered: int, correct: int, started: float) -> GateResult:
     evidence = asker.evidence
-    proven = replace(speeds(evidence.rows), longest_prompt_tokens=evidence.longest_proven_tokens)
+    figures = replace(speeds(evidence.rows), longest_prompt_tokens=evidence.longest_proven_tokens)
     return GateResult(
-        **asdict(proven),
+        **asdict(figures),
         passed=evidence.is_complete and not any(check.blocks for check in judged),
         model=evidence.model,
         corpus=evidence.settings.corpus,
         items=answered,
         expected_items=evidence.expected_items,
-        correct=right,
+        correct=correct,
         checks=judged,
-        documents=list(map(_document_result, evidence.readings)),
+        documents=[_document_result(reading) for reading in evidence.readings],
         suite_failures=evidence.suite_failures,
         fidelity=evidence.fidelity,
         settings=evidence.settings,
@@ -264,6 +289,10 @@ def _document_result(reading: Reading) -> DocumentResult:
         sent_tokens=reading.sent_tokens,
         prompt_tokens=reading.prompt_tokens,
         items=len(reading.rows),
-        correct=sum(row.score == "correct" for row in reading.rows),
+        correct=_count_correct(reading.rows),
         recalled=reading.found_at,
     )
+
+
+def _count_correct(rows: list[Row]) -> int:
+    return sum(row.score == "correct" for row in rows)

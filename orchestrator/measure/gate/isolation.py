@@ -1,4 +1,7 @@
-"""Many short requests at once, each with a code of its own: does each get its own answer?"""
+"""The check that overlapping requests do not disturb each other.
+
+It sends many short requests at once, each with a code of its own, and asks each for its code.
+"""
 
 import threading
 from queue import Empty, SimpleQueue
@@ -9,81 +12,82 @@ from msgspec import Struct
 
 from orchestrator.endpoint.reply import Exchange, Reply
 from orchestrator.files import quoted
-from orchestrator.measure.gate.evidence import Asker, Evidence, Finding, Trouble, fix_for, user
+from orchestrator.measure.gate.evidence import Asker, Finding, Trouble, fix_for, user_message
 from orchestrator.measure.suites.recall import Code, rival_codes, short_text
 
 _REQUESTS = 60
-_CHECK = "isolation"
-_FILLER_TOKENS = (0, 10, 20, 40, 200)
+_FILLER_TOKENS = (0, 10, 20, 40, 200)  # the requests take these lengths in turn
 _REPLY_TOKENS = 128
+_MIN_CONTEXT_SHARE_TOKENS = 128
 _MOST_AT_ONCE = 8
 _AT_ONCE_IF_UNKNOWN = 4
-_ASKED_AGAIN = 8
+_MOST_ASKED_AGAIN = 8
+_RIGHT_ALONE_TO_FAIL = 3
 
 
 class _Call(Struct):
+    """A call is one request, with the code that it was given and the reply that it got."""
+
     code: Code
     request: dict[str, Any]
     reply: Reply
 
 
 def isolation(asker: Asker) -> Finding:
+    """Check that each of many overlapping requests gets its own answer."""
     evidence = asker.evidence
     slots = evidence.facts.slots or evidence.claims.slots
     if slots == 1:
         return Finding("skipped", "the server has one slot")
+
     at_once = min(slots or _AT_ONCE_IF_UNKNOWN, _MOST_AT_ONCE)
     codes = rival_codes(asker.chance, _REQUESTS)
-    calls = _overlapping(asker, codes, at_once)
+    calls = _send_overlapping(asker, codes, at_once)
     fix = fix_for(Trouble.CROSSED_REQUESTS, evidence)
-    if crossed := [call for call in calls if _has_a_rivals_code(call, codes)]:
-        detail = f"{len(crossed)} of {len(calls)} replies hold another request's code: "
-        detail += f"the one that was given {crossed[0].code.digits} said {quoted(crossed[0].reply.content)}"
+
+    crossed = [call for call in calls if _has_another_code(call, codes)]
+    if crossed:
+        detail = (
+            f"{len(crossed)} of {len(calls)} replies hold another request's code: "
+            f"the one that was given {crossed[0].code.digits} said {quoted(crossed[0].reply.content)}"
+        )
         return Finding("fail", detail, fix)
-    if failed := [call for call in calls if call.reply.error]:
-        if slots is None and all(call.reply.http_status == httpx.codes.TOO_MANY_REQUESTS for call in failed):
-            return Finding("warn", f"it declines {at_once} requests at once: {failed[0].reply.error}")
-        return _errors(asker, failed, len(calls), fix)
-    return _misses(asker, calls, f"{len(calls)} requests, {at_once} at once", fix)
+
+    failed = [call for call in calls if call.reply.error]
+    if not failed:
+        return _judge_missing_codes(asker, calls, at_once, fix)
+    first = failed[0]
+    if slots is None and all(call.reply.http_status == httpx.codes.TOO_MANY_REQUESTS for call in failed):
+        return Finding("warn", f"the server declines {at_once} requests at once: {first.reply.error}")
+    detail = f"{len(failed)} of {len(calls)} overlapping requests failed: {first.reply.error}"
+    if not first.reply.server_is_gone and not _send_alone(asker, first).error:
+        detail += "; sent alone, the same request is answered"
+    return Finding("fail", detail, fix)
 
 
-def _request(asker: Asker, code: Code, number: int, at_once: int) -> dict[str, Any]:
-    evidence, case = asker.evidence, code.cases()[0]
-    share = _share_of_context(evidence, at_once)
-    filler_tokens = min(_FILLER_TOKENS[number % len(_FILLER_TOKENS)], share // 4)
-    fields: dict[str, Any] = {"max_tokens": max(min(evidence.settings.max_tokens, _REPLY_TOKENS, share // 4), 1)}
-    # Sixty thoughts would outlast the documents. But where the switch does nothing, it would only misdirect the parser.
-    if evidence.rendered_on != evidence.rendered_off:
-        fields["chat_template_kwargs"] = {"enable_thinking": False}
-    prompt = f"{short_text(code, asker.chance, filler_tokens)}\n\n{case.question}"
-    return asker.request([user(prompt)], case.scorer, **fields)
+def _send_overlapping(asker: Asker, codes: list[Code], at_once: int) -> list[_Call]:
+    """Send a request for each code, `at_once` at a time, and stop at the first error or crossed reply.
 
-
-def _share_of_context(evidence: Evidence, at_once: int) -> int:
-    """The slots may share one cache."""
-    return max(evidence.facts.context_tokens // at_once - evidence.shared_opening_tokens, 128)
-
-
-def _overlapping(asker: Asker, codes: list[Code], at_once: int) -> list[_Call]:
-    """Each sender starts its next request as its last ends, so that prefill and decoding mix. A fault ends it."""
+    Each sender starts its next request as its last one ends, so that prefill and decoding mix.
+    """
     waiting: SimpleQueue[tuple[Code, dict[str, Any]]] = SimpleQueue()
     for number, code in enumerate(codes):
-        waiting.put((code, _request(asker, code, number, at_once)))
+        waiting.put((code, _build_request(asker, code, number, at_once)))
     calls: list[_Call] = []
-    enough = threading.Event()
+    stop = threading.Event()
 
     def send() -> None:
-        while not enough.is_set():
+        while not stop.is_set():
             try:
                 code, request = waiting.get_nowait()
             except Empty:
                 return
             call = _Call(code, request, asker.client.complete(request))
             calls.append(call)
-            if call.reply.error or _has_a_rivals_code(call, codes):
-                enough.set()
+            if call.reply.error or _has_another_code(call, codes):
+                stop.set()
 
-    # Daemon threads, not a pool: Ctrl-C must not wait for a server that hangs.
+    # These are daemon threads, and not a pool, so that Ctrl-C does not wait for a server that hangs.
     senders = [threading.Thread(target=send, daemon=True) for _ in range(at_once)]
     try:
         for sender in senders:
@@ -93,38 +97,52 @@ def _overlapping(asker: Asker, codes: list[Code], at_once: int) -> list[_Call]:
                 asker.working(f"overlapping requests, {len(calls)} of {len(codes)}")
                 sender.join(0.5)
     finally:
-        enough.set()
+        stop.set()
     for call in calls:
-        asker.keep(Exchange(_CHECK, call.request, call.reply))
+        asker.keep(Exchange("isolation", call.request, call.reply))
     return calls
 
 
-def _has_a_rivals_code(call: _Call, codes: list[Code]) -> bool:
+def _build_request(asker: Asker, code: Code, number: int, at_once: int) -> dict[str, Any]:
+    """Build a request that states a code and asks for it. The slots may share one cache, so it is kept small."""
+    evidence = asker.evidence
+    share_tokens = evidence.facts.context_tokens // at_once - evidence.shared_opening_tokens
+    quarter_tokens = max(share_tokens, _MIN_CONTEXT_SHARE_TOKENS) // 4
+    filler_tokens = min(_FILLER_TOKENS[number % len(_FILLER_TOKENS)], quarter_tokens)
+    max_tokens = min(evidence.settings.max_tokens, _REPLY_TOKENS, quarter_tokens)
+
+    fields: dict[str, Any] = {"max_tokens": max(max_tokens, 1)}
+    # Thinking in every reply would take longer than the documents do. But if the template ignores the switch, sending
+    # it would only mislead the server's reasoning parser.
+    if evidence.rendered_on != evidence.rendered_off:
+        fields["chat_template_kwargs"] = {"enable_thinking": False}
+
+    case = code.cases()[0]
+    prompt = f"{short_text(code, asker.chance, filler_tokens)}\n\n{case.question}"
+    return asker.request([user_message(prompt)], case.scorer, **fields)
+
+
+def _has_another_code(call: _Call, codes: list[Code]) -> bool:
     return any(code.is_in(call.reply) for code in codes if code != call.code)
 
 
-def _alone(asker: Asker, call: _Call) -> Reply:
-    reply = asker.client.complete(call.request)
-    asker.keep(Exchange(_CHECK, call.request, reply))
-    return reply
+def _send_alone(asker: Asker, call: _Call) -> Reply:
+    return asker.send("isolation", call.request)
 
 
-def _errors(asker: Asker, failed: list[_Call], sent: int, fix: str) -> Finding:
-    first = failed[0]
-    detail = f"{len(failed)} of {sent} overlapping requests failed: {first.reply.error}"
-    if not first.reply.server_is_gone and not _alone(asker, first).error:
-        detail += "; sent alone, the same request is answered"
-    return Finding("fail", detail, fix)
-
-
-def _misses(asker: Asker, calls: list[_Call], what: str, fix: str) -> Finding:
-    """A reply without its code is the model's doing if the same request alone fares no better."""
+def _judge_missing_codes(asker: Asker, calls: list[_Call], at_once: int, fix: str) -> Finding:
+    """Judge the replies that lack their own code. The model is to blame if the same requests fare no better alone."""
     missed = [call for call in calls if not call.code.is_in(call.reply)]
-    detail = f"{what}: {len(calls) - len(missed)} gave their own code, and none another's"
-    again = missed[:_ASKED_AGAIN]
-    right_alone = sum(call.code.is_in(_alone(asker, call)) for call in again)
-    if right_alone >= 3 and right_alone >= len(again) - 1:
-        detail += f"; {right_alone} of {len(again)} that missed are right when sent alone"
+    asked_again = missed[:_MOST_ASKED_AGAIN]
+    right_alone = 0
+    for call in asked_again:
+        if call.code.is_in(_send_alone(asker, call)):
+            right_alone += 1
+
+    right = len(calls) - len(missed)
+    detail = f"{len(calls)} requests, {at_once} at once: {right} gave their own code, and none gave another's"
+    if right_alone >= _RIGHT_ALONE_TO_FAIL and right_alone >= len(asked_again) - 1:
+        detail += f"; {right_alone} of {len(asked_again)} that missed are right when sent alone"
         return Finding("fail", detail, fix)
     if len(missed) > len(calls) / 2:
         return Finding("warn", f"{detail}; too few codes came back to be sure")

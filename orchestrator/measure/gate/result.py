@@ -1,7 +1,4 @@
-"""What the gate concludes.
-
-How much of the gate is asked. Anything less than the whole screens a server, and vouches for none.
-"""
+"""The stored result of a gate, and the scope that says how much of the gate is run."""
 
 from typing import Literal
 
@@ -13,10 +10,15 @@ from orchestrator.measure.suites.suite import Document, Miss, Speeds
 from orchestrator.registry.schema import GateSettings
 from orchestrator.units import figure
 
+_CHECKS_OF_USES = ("multi_turn", "isolation", "tool_calls", "fidelity")  # a gate can pass without proving these
+_SCREENING_ITEMS = 4  # one cold and three warm, which the cache's checks need
+
 Status = Literal["pass", "fail", "warn", "unknown", "skipped"]
 
 
 class Check(Struct, frozen=True, kw_only=True):
+    """A Check is the outcome of one named part of the gate."""
+
     name: str
     status: Status
     detail: str
@@ -25,20 +27,26 @@ class Check(Struct, frozen=True, kw_only=True):
 
     @property
     def blocks(self) -> bool:
+        """Return True if this check keeps the gate from passing."""
         return self.status in ("fail", "unknown")
 
 
 class DocumentResult(Struct, frozen=True, kw_only=True):
+    """This holds how the server did on one long document."""
+
     name: str
     sent_tokens: int | None  # of its text, by the server's tokenizer
     prompt_tokens: int | None  # as the server reported them
     items: int
     correct: int
-    recalled: dict[str, bool]  # by depth
+    recalled: dict[str, bool]  # whether the code at each depth came back
 
 
 class GateResult(Speeds, frozen=True, kw_only=True):
-    """`longest_prompt_tokens` counts only a document whose codes were all recalled."""
+    """A GateResult is what one gate concluded about a server.
+
+    Its `longest_prompt_tokens` counts only a document whose codes were all recalled.
+    """
 
     passed: bool
     model: str
@@ -52,19 +60,21 @@ class GateResult(Speeds, frozen=True, kw_only=True):
     fidelity: Fidelity | None = None
     settings: GateSettings
     template_sha256: str | None
-    stopped_early: str | None
+    stopped_early: str | None  # the reason
     refused_fields: list[str] = []  # request fields that the server does not take, and that were left out or renamed
-    reused_from: str | None = None  # the run in which it was passed, if that is not this one
+    reused_from: str | None = None  # the earlier run that this result was taken from
     wall_s: float
 
     @property
     def blockers(self) -> list[str]:
+        """Return the names of the checks that kept the gate from passing."""
         return [check.name for check in self.checks if check.blocks]
 
     @property
     def causes(self) -> list[str]:
-        """The blockers, less `all_answered` where another check stopped the gate early."""
-        return [name for name in self.blockers if name != "all_answered"] or self.blockers
+        """Return the blockers, but leave out `all_answered` if another check stopped the gate early."""
+        others = [name for name in self.blockers if name != "all_answered"]
+        return others or self.blockers
 
     @property
     def passed_checks(self) -> set[str]:
@@ -72,56 +82,63 @@ class GateResult(Speeds, frozen=True, kw_only=True):
 
     @property
     def proven(self) -> list[str]:
-        """What the server was seen to do."""
+        """Return, in words, what the server was seen to do."""
         passed = self.passed_checks - set(self.waived)
-        if not self.longest_prompt_tokens:  # it may pass with a lost code, which proves no document
+        if not self.longest_prompt_tokens:  # recall may pass with a lost code, and then it proves no document
             passed.discard("recall")
         proofs = {
             "recall": f"recall at {figure(self.longest_prompt_tokens, ',')} tokens",
             "prompt_cache": "the prompt cache",
-            "multi_turn": "turns",
+            "multi_turn": "conversations",
             "isolation": "parallel requests",
             "tool_calls": "tool calls",
-            "fidelity": f"fidelity to {self.fidelity.deepest:,} tokens" if self.fidelity else "fidelity",
+            "fidelity": "fidelity",
             "suite": "your cases",
             "accuracy": "accuracy",
         }
+        if self.fidelity:
+            proofs["fidelity"] = f"fidelity to {self.fidelity.deepest:,} tokens"
         return [proof for name, proof in proofs.items() if name in passed]
 
     @property
     def waived(self) -> list[str]:
         """Return the checks that only warned because they are advisory, or that passed a floor of 0."""
-        excused = [check.name for check in self.checks if check.advisory and check.status == "warn"]
-        return excused + [name for name in self.settings.checks_with_no_floor if name in self.passed_checks]
+        advisory = [check.name for check in self.checks if check.advisory and check.status == "warn"]
+        without_floor = [name for name in self.settings.checks_with_no_floor if name in self.passed_checks]
+        return advisory + without_floor
 
     @property
     def untested(self) -> list[str]:
-        """Uses of the server about which this gate says nothing."""
-        uses = [check for check in self.checks if check.name in ("multi_turn", "isolation", "tool_calls", "fidelity")]
-        return [check.name for check in uses if check.status in ("skipped", "warn") and check.name not in self.waived]
+        """Return the checks for uses of the server that this gate neither proved nor disproved."""
+        undecided = [check.name for check in self.checks if check.status in ("skipped", "warn")]
+        return [name for name in undecided if name in _CHECKS_OF_USES and name not in self.waived]
 
     @property
     def notable_checks(self) -> list[Check]:
+        """Return the checks that blocked or warned."""
         return [check for check in self.checks if check.blocks or check.status == "warn"]
 
 
-_FEW_ITEMS = 4  # one cold and three warm, which the cache's checks need
-
-
 class Scope(Struct, frozen=True):
-    """The short checks are always asked. `exercises` names those that ask their own questions; None is all of them."""
+    """A Scope says which exercises and documents a gate asks. The short checks are always run.
 
-    exercises: tuple[str, ...] | None = None
+    A gate of less than the whole scope only screens a server, and does not vouch for it.
+    """
+
+    exercises: tuple[str, ...] | None = None  # None means all of them
     documents: Literal["all", "longest", "none"] = "all"
 
     def has(self, exercise: str) -> bool:
+        """Return True if the named exercise is to be run."""
         return self.exercises is None or exercise in self.exercises
 
-    def cut(self, documents: list[Document]) -> list[Document]:
+    def select(self, documents: list[Document]) -> list[Document]:
+        """Return the documents to ask about: all of them, or the longest that fits, with only its first few items."""
         if self.documents == "all":
             return documents
-        longest = max(documents, key=lambda document: (document.mode != "too_long", len(document.text)))
-        return [replace(longest, cases=longest.cases[:_FEW_ITEMS])]
+        fitting = [document for document in documents if document.mode != "too_long"]
+        longest = max(fitting or documents, key=lambda document: len(document.text))
+        return [replace(longest, cases=longest.cases[:_SCREENING_ITEMS])]
 
 
 WHOLE = Scope()

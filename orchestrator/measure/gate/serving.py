@@ -1,13 +1,14 @@
-"""Checks that the server is the one that was asked for.
+"""Checks that the server is serving what was asked for.
 
-The short gate for embedding and rerank models: can it tell a related text from an unrelated one?
-
-The server's token probabilities, against those that a trusted one gave.
+They cover its model, context, GPU, memory and speed, and how close its token probabilities are to a baseline's.
+An embedding or rerank model generates no text, so it is asked instead to tell related texts from unrelated ones.
 """
 
 import math
 from functools import partial
 from pathlib import Path, PurePath
+
+from msgspec import Struct
 
 from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.facts import is_same_model
@@ -18,198 +19,271 @@ from orchestrator.measure.gate.evidence import Asker, Evidence, Finding, pass_if
 from orchestrator.measure.suites.suite import speeds
 from orchestrator.units import figure, format_mib
 
+_CHANGES_SHOWN = 6
 
-def model_identity(evidence: Evidence) -> Finding:
-    model, facts, launched = evidence.model, evidence.facts, evidence.claims.model_path
-    fix = "Another server may hold the port; check the model's name."
-    named = {reply.model for reply in evidence.replies + evidence.replies_for() if reply.model}
-    strangers = sorted(name for name in named if not is_same_model(model, name) and name not in facts.other_names)
-    if facts.model_ids and not any(is_same_model(model, name) for name in facts.model_ids + facts.other_names):
-        return Finding("fail", f"asked for {model}, but the server lists {', '.join(facts.model_ids[:3])}", fix)
-    if strangers:
-        return Finding("fail", f"asked for {model}, but {strangers[0]} answered", fix)
-    if launched and facts.model_path and PurePath(facts.model_path) != PurePath(launched):
-        return Finding("fail", f"launched {launched}, but the server has loaded {facts.model_path}", fix)
-    return Finding("pass", model) if facts.model_ids or named else Finding("unknown", "the server names no model")
-
-
-def context(evidence: Evidence) -> Finding:
-    asked, served = evidence.claims.ctx_per_slot, evidence.facts.ctx_per_slot
-    longest = evidence.longest_proven_tokens
-    detail = f"{figure(served, ',')} tokens a slot"
-    if longest:
-        detail += f"; longest prompt proven: {longest:,}"
-    if asked is None:
-        return Finding("skipped", f"none was asked for; {detail}")
-    if served is None:
-        return Finding("unknown", f"asked for {asked:,}, and the server does not say")
-    if served < asked:
-        fix = "n_parallel divides ctx_size between the slots, and the model's own limit caps it; check extra_args too."
-        return Finding("fail", f"asked for {asked:,}, got {detail}", fix)
-    return Finding("pass", detail)
-
-
-def gpu_offload(evidence: Evidence) -> Finding:
-    claims = evidence.claims
-    fix = "Check that the engine is a GPU build and the driver works (`orchestrator doctor`), or set n_gpu_layers = 0."
-    if not (claims.gpu_layers or claims.expects_gpu):
-        return Finding("skipped", "no GPU layers were asked for")
-    if claims.uses_gpu is False:
-        return Finding("fail", "it was meant for a GPU, and the model runs on the CPU", fix)
-    if claims.layers_offloaded is None or claims.layers_total is None:
-        return Finding("unknown", "the log does not say where the layers are", "Take any -lv out of extra_args.")
-    detail = f"{claims.layers_offloaded} of {claims.layers_total} layers are on the GPU"
-    return pass_if(claims.layers_offloaded >= min(claims.gpu_layers or 1, claims.layers_total), detail, fix)
-
-
-def headroom(evidence: Evidence) -> Finding:
-    lowest, floor = evidence.lowest_headroom_mib, evidence.claims.memory_floor_mib
-    if lowest is None or floor is None:
-        return Finding("skipped", "this server's memory is not ours to see")
-    detail = f"{format_mib(lowest)} at its lowest, the longest prompt included (floor: {format_mib(floor)})"
-    return pass_if(lowest >= floor, detail, "Lower ctx_size or cache_ram_mib.")
-
-
-def decode_speed(evidence: Evidence) -> Finding:
-    speed, floor = speeds(evidence.rows).decode_tps, evidence.settings.min_decode_tps
-    detail = f"{figure(speed)} tokens/s"
-    if floor is None:
-        return Finding("skipped", f"{detail}; gate.min_decode_tps sets a floor")
-    if speed is None:
-        return Finding("unknown", "no reply was long enough to time")
-    fix = "Look for a CPU fallback or low GPU clocks; a GB10 stuck near 800 MHz needs its power cord pulled."
-    return pass_if(speed >= floor, f"{detail} (floor: {floor:g})", fix)
-
-
-# A query, a text that answers it, and one that does not.
-TRIPLES = (
+# Each is a query, a text that answers it, and a text that does not.
+_RELEVANCE_CASES = (
     (
         "How much revenue did the company report?",
         "The company reported revenue of $4 billion.",
         "Knead the dough well.",
     ),
-    ("What is the capital of France?", "Paris is the capital of France.", "Tighten each bolt with a torque wrench."),
-    ("How do bees make honey?", "Bees make honey from the nectar of flowers.", "The bond matures in ten years."),
+    (
+        "What is the capital of France?",
+        "Paris is the capital of France.",
+        "Tighten each bolt with a torque wrench.",
+    ),
+    (
+        "How do bees make honey?",
+        "Bees make honey from the nectar of flowers.",
+        "The bond matures in ten years.",
+    ),
     (
         "Why does the server run out of memory?",
         "The server's cache uses all of its memory.",
         "She sang two folk songs.",
     ),
 )
-_SAME = 0.99
 
 
-def cosine(first: list[float], second: list[float]) -> float:
-    lengths = math.hypot(*first) * math.hypot(*second)
-    return sum(a * b for a, b in zip(first, second, strict=False)) / lengths if lengths else math.nan
+class RelevanceScores(Struct, frozen=True):
+    """This holds an embedding or rerank model's scores for the relevance cases. A failed request gives None."""
+
+    pairs: list[list[float] | None]  # for each case, the score of the related text and then of the unrelated one
+    first_pair_swapped: list[float] | None  # the first case again, with its texts in the other order
+
+    @property
+    def usable_pairs(self) -> list[list[float]]:
+        """Return the pairs that came back as finite numbers."""
+        return [pair for pair in self.pairs if pair and all(map(math.isfinite, pair))]
+
+    @property
+    def correct(self) -> int:
+        """Return how often the related text scored higher."""
+        return sum(related > unrelated for related, unrelated in self.usable_pairs)
 
 
-def gather(client: Client, kind: str) -> tuple[list[list[float] | None], list[float] | None]:
-    """For each triple the scores of its two texts, and the first triple's again in the other order."""
+def model_identity(evidence: Evidence) -> Finding:
+    """Check that the server lists, answers as and has loaded the model that was asked for."""
+    model = evidence.model
+    facts = evidence.facts
+    fix = "Another server may hold the port; check the model's name."
 
-    def scores(query: str, texts: list[str]) -> list[float] | None:
-        if kind == "rerank":
-            return rerank(client, query, texts)
-        vectors = embed(client, [query, *texts])
-        if vectors is None or len(set(map(len, vectors))) > 1:
-            return None
-        return [cosine(vectors[0], vector) for vector in vectors[1:]]
+    is_listed = any(is_same_model(model, name) for name in facts.model_ids + facts.other_names)
+    if facts.model_ids and not is_listed:
+        return Finding("fail", f"asked for {model}, but the server lists {', '.join(facts.model_ids[:3])}", fix)
 
-    first_query, related, unrelated = TRIPLES[0]
-    return [scores(query, texts) for query, *texts in TRIPLES], scores(first_query, [unrelated, related])
+    names_in_replies = {reply.model for reply in evidence.all_replies if reply.model}
+    for name in sorted(names_in_replies):
+        if not is_same_model(model, name) and name not in facts.other_names:
+            return Finding("fail", f"asked for {model}, but {name} answered", fix)
 
-
-def usable(scores: list[list[float] | None]) -> list[list[float]]:
-    return [pair for pair in scores if pair and all(map(math.isfinite, pair))]
-
-
-def judge(scores: list[list[float] | None], reversed_first: list[float] | None, floor: float) -> dict[str, Finding]:
-    good = usable(scores)
-    count = f"{len(good)} of {len(scores)} requests gave finite, non-zero results of one size"
-    findings = {"all_answered": pass_if(len(good) == len(scores), count)}
-    right = sum(related > unrelated for related, unrelated in good)
-    enough = right > floor * len(scores) or right == len(scores)
-    detail = f"the related text won {right} of {len(scores)} times (must be over {floor:.0%})"
-    findings["accuracy"] = pass_if(enough, detail, "Check --pooling, and the kind.")
-    if scores[0] and reversed_first:
-        twice = zip(scores[0], reversed(reversed_first), strict=True)
-        steady = all(math.isclose(first, again, rel_tol=0.05, abs_tol=1 - _SAME) for first, again in twice)
-        findings["repeatable"] = pass_if(steady, f"scores {'hold' if steady else 'change'} when the order does")
-    return findings
+    launched_path = evidence.claims.model_path
+    if launched_path and facts.model_path and PurePath(facts.model_path) != PurePath(launched_path):
+        return Finding("fail", f"launched {launched_path}, but the server has loaded {facts.model_path}", fix)
+    if not facts.model_ids and not names_in_replies:
+        return Finding("unknown", "the server names no model")
+    return Finding("pass", model)
 
 
-_CHANGES_SHOWN = 6
+def context(evidence: Evidence) -> Finding:
+    """Check that each slot has as much context as the entry asked for."""
+    asked_tokens = evidence.claims.ctx_per_slot
+    served_tokens = evidence.facts.ctx_per_slot
+    detail = f"{figure(served_tokens, ',')} tokens a slot"
+    if proven_tokens := evidence.longest_proven_tokens:
+        detail += f"; longest prompt proven: {proven_tokens:,}"
+
+    if asked_tokens is None:
+        return Finding("skipped", f"no context size was asked for; {detail}")
+    if served_tokens is None:
+        return Finding("unknown", f"asked for {asked_tokens:,} tokens, but the server does not report its context")
+    if served_tokens < asked_tokens:
+        fix = "n_parallel divides ctx_size between the slots, and the model's own limit caps it; check extra_args too."
+        return Finding("fail", f"asked for {asked_tokens:,}, got {detail}", fix)
+    return Finding("pass", detail)
+
+
+def gpu_offload(evidence: Evidence) -> Finding:
+    """Check that as many layers are on the GPU as the entry asked for."""
+    claims = evidence.claims
+    fix = "Check that the engine is a GPU build and the driver works (`orchestrator doctor`), or set n_gpu_layers = 0."
+    if not (claims.gpu_layers or claims.expects_gpu):
+        return Finding("skipped", "no GPU layers were asked for")
+    if claims.uses_gpu is False:
+        return Finding("fail", "the model was meant for a GPU, but it runs on the CPU", fix)
+    if claims.layers_offloaded is None or claims.layers_total is None:
+        return Finding("unknown", "the log does not say where the layers are", "Remove any -lv from extra_args.")
+    wanted_layers = min(claims.gpu_layers or 1, claims.layers_total)
+    detail = f"{claims.layers_offloaded} of {claims.layers_total} layers are on the GPU"
+    return pass_if(claims.layers_offloaded >= wanted_layers, detail, fix)
+
+
+def headroom(evidence: Evidence) -> Finding:
+    """Check that the box's available memory stayed above its floor throughout the gate."""
+    lowest_mib = evidence.lowest_headroom_mib
+    floor_mib = evidence.claims.memory_floor_mib
+    if lowest_mib is None or floor_mib is None:
+        return Finding("skipped", "this server's memory cannot be measured from here")
+    detail = f"{format_mib(lowest_mib)} at its lowest, the longest prompt included (floor: {format_mib(floor_mib)})"
+    return pass_if(lowest_mib >= floor_mib, detail, "Lower ctx_size or cache_ram_mib.")
+
+
+def decode_speed(evidence: Evidence) -> Finding:
+    """Check that the server generates tokens at least as fast as the settings ask."""
+    decode_tps = speeds(evidence.rows).decode_tps
+    floor = evidence.settings.min_decode_tps
+    detail = f"{figure(decode_tps)} tokens/s"
+    if floor is None:
+        return Finding("skipped", f"{detail}; set gate.min_decode_tps to require a speed")
+    if decode_tps is None:
+        return Finding("unknown", "no reply was long enough to time")
+    fix = "Look for a CPU fallback or low GPU clocks; a GB10 stuck near 800 MHz needs its power cord pulled."
+    return pass_if(decode_tps >= floor, f"{detail} (floor: {floor:g})", fix)
 
 
 def fidelity(asker: Asker) -> Finding:
-    if not asker.evidence.settings.baseline:
+    """Check that the server's token probabilities are close to those that a trusted server gave."""
+    baseline_path = asker.evidence.settings.baseline
+    if not baseline_path:
         return Finding("skipped", "there is no baseline", "Record one with `orchestrator baseline`.")
-    baseline = read_baseline(Path(asker.evidence.settings.baseline))
+    baseline = read_baseline(Path(baseline_path))
     try:
-        return _against(baseline, asker)
+        return _judge_against(baseline, asker)
     except (Failure, Refused) as error:
         return Finding("unknown", error.message, error.hint)
 
 
-def _against(baseline: Baseline, asker: Asker) -> Finding:
-    client, evidence = asker.client, asker.evidence
+def score_relevance(client: Client, kind: str) -> RelevanceScores:
+    """Have an embedding or rerank model score the texts of each relevance case."""
+    pairs = []
+    for query, related, unrelated in _RELEVANCE_CASES:
+        pairs.append(_score_texts(client, kind, query, [related, unrelated]))
+    query, related, unrelated = _RELEVANCE_CASES[0]
+    return RelevanceScores(pairs, _score_texts(client, kind, query, [unrelated, related]))
+
+
+def judge_relevance(scores: RelevanceScores, floor: float) -> dict[str, Finding]:
+    """Return the findings about an embedding or rerank model's scores, by the name of each check."""
+    findings = {}
+    cases = len(scores.pairs)
+    usable = len(scores.usable_pairs)
+    detail = f"{usable} of {cases} requests gave usable results (finite, not zero, and all of one size)"
+    findings["all_answered"] = pass_if(usable == cases, detail)
+
+    is_accurate = scores.correct > floor * cases or scores.correct == cases
+    detail = f"the related text scored higher {scores.correct} of {cases} times (must be over {floor:.0%})"
+    findings["accuracy"] = pass_if(is_accurate, detail, "Check --pooling, and the entry's kind.")
+
+    first_pair = scores.pairs[0]
+    if first_pair and scores.first_pair_swapped:
+        both_times = zip(first_pair, reversed(scores.first_pair_swapped), strict=True)
+        if all(math.isclose(first, again, rel_tol=0.05, abs_tol=0.01) for first, again in both_times):
+            findings["repeatable"] = Finding("pass", "the scores stay the same when the texts change places")
+        else:
+            findings["repeatable"] = Finding("fail", "the scores change when the texts change places")
+    return findings
+
+
+def _judge_against(baseline: Baseline, asker: Asker) -> Finding:
+    """Compare the server with a baseline, and keep the figures in the evidence."""
+    evidence = asker.evidence
     configuration = evidence.claims.configuration
-    if difference := baseline.tokenisation.difference(client):
-        ours = configuration.get("weights") or evidence.facts.weights_name or evidence.model
-        detail = f"{ours} has another tokenizer than the baseline's {baseline.weights or baseline.model}: {difference}"
-        return Finding("fail", detail, "Use this model's own baseline. If this is it, the tokenizer has been broken.")
+    if difference := baseline.tokenisation.difference(asker.client):
+        weights = configuration.get("weights") or evidence.facts.weights_name or evidence.model
+        baseline_weights = baseline.weights or baseline.model
+        detail = f"{weights} has another tokenizer than the baseline's {baseline_weights}: {difference}"
+        fix = "Use a baseline that was recorded from this model. If this one was, the tokenizer has been broken."
+        return Finding("fail", detail, fix)
+
     on_step = partial(asker.working, "fidelity")
-    found = compare(baseline, client, evidence.facts, configuration, evidence.settings.max_kl, on_step)
-    evidence.fidelity = found
-    detail = "\n".join([_headline(found), *_figures(found), _what_differs(found), *found.template_diff])
-    if found.status == "pass" and found.template_diff:
+    measured = compare(baseline, asker.client, evidence.facts, configuration, evidence.settings.max_kl, on_step)
+    evidence.fidelity = measured
+    lines = [
+        _describe_divergence(measured),
+        ", ".join(f"{part}: {kl:.4f}" for part, kl in measured.parts.items()),
+        _describe_agreement(measured),
+        _describe_differences(measured),
+        *measured.template_diff,
+    ]
+    detail = "\n".join(lines)
+
+    if measured.status != "pass":
+        fix = "Undo the changes one at a time. For a loss that you accept, set gate.max_kl."
+        if measured.differences == {}:
+            fix = "Look for a damaged weights file, another driver, or a change in the entry's env."
+        return Finding(measured.status, detail, fix)
+    if measured.template_diff:
         return Finding("warn", detail, "If the new template is the one that you want, record the baseline again.")
-    if found.status == "pass" and not found.reached_decoding:
-        return Finding("warn", detail, "Switch the server's prompt cache on, and leave the server to itself.")
-    return Finding(found.status, detail, _fix(found) if found.status != "pass" else None)
+    if not measured.reached_decoding:
+        return Finding("warn", detail, "Switch the server's prompt cache on, and send it nothing else meanwhile.")
+    return Finding("pass", detail)
 
 
-def _headline(found: Fidelity) -> str:
-    low, high = found.interval
-    limit = f"{found.mean_kl / found.floor:.1f} times the floor of {found.floor:.4f}"
-    if found.max_kl is not None:
-        limit = f"where max_kl is {found.max_kl:g}"
-    text = f"KL {found.mean_kl:.4f} ({low:.4f} to {high:.4f}) from the baseline {found.baseline}, {limit}"
-    if part := found.worst_part:
-        text += f", but {found.parts[part]:.4f} at {part}"
-    if found.positions_left_out:
-        text += f"; {found.positions_left_out} positions lie beyond this context"
-    if not found.reached_decoding:
-        text += "; decoding was not tested, since the server did not go on from its cache"
-    if found.template_diff:
-        text += "; the template differs"
-    return text
+def _describe_divergence(measured: Fidelity) -> str:
+    """Return the first line of a fidelity finding, which is all that a card shows of it."""
+    low, high = measured.interval
+    line = f"KL {measured.mean_kl:.4f} ({low:.4f} to {high:.4f}) from the baseline {measured.baseline}"
+    if measured.max_kl is None:
+        line += f", {measured.mean_kl / measured.floor:.1f} times the floor of {measured.floor:.4f}"
+    else:
+        line += f", where max_kl is {measured.max_kl:g}"
+    if part := measured.worst_part:
+        line += f", but {measured.parts[part]:.4f} at {part}"
+    if measured.positions_left_out:
+        line += f"; {measured.positions_left_out} positions lie beyond this context"
+    if not measured.reached_decoding:
+        line += "; decoding was not tested, since the server did not go on from its cache"
+    if measured.template_diff:
+        line += "; the template differs"
+    return line
 
 
-def _figures(found: Fidelity) -> list[str]:
-    agreement = f"the same top token at {found.top_token_agreement:.0%} of {found.positions} positions"
-    if found.perplexity and found.baseline_perplexity:
-        change = found.perplexity / found.baseline_perplexity - 1
-        agreement += f"; perplexity {found.baseline_perplexity:.4g} to {found.perplexity:.4g} ({100 * change:+.3g}%)"
-    return [", ".join(f"{part}: {kl:.4f}" for part, kl in found.parts.items()), agreement]
+def _describe_agreement(measured: Fidelity) -> str:
+    line = f"the same top token at {measured.top_token_agreement:.0%} of {measured.positions} positions"
+    if measured.perplexity and measured.baseline_perplexity:
+        change_percent = 100 * (measured.perplexity / measured.baseline_perplexity - 1)
+        line += f"; perplexity {measured.baseline_perplexity:.4g} to {measured.perplexity:.4g} ({change_percent:+.3g}%)"
+    return line
 
 
-def _what_differs(found: Fidelity) -> str:
-    if found.differences is None:
-        return "a server at a URL does not say what differs in its set-up"
-    changes = [_change(old, new) for old, new in found.differences.values()]
+def _describe_differences(measured: Fidelity) -> str:
+    """Say how the server's set-up differs from the baseline's."""
+    if measured.differences is None:
+        return "the set-ups cannot be compared, since a server at a URL does not report its own"
+    changes = [_describe_change(old, new) for old, new in measured.differences.values()]
+    if not changes:
+        return "the box, pin, flags and name of the weights are the same"
     if len(changes) > _CHANGES_SHOWN:  # between two engines, every flag differs
-        changes[_CHANGES_SHOWN - 1 :] = [f"and {len(changes) - _CHANGES_SHOWN + 1} more, which --json lists"]
-    return f"changed: {', '.join(changes)}" if changes else "the box, pin, flags and name of the weights are the same"
+        shown = changes[: _CHANGES_SHOWN - 1]
+        changes = [*shown, f"and {len(changes) - len(shown)} more, which --json lists"]
+    return f"changed: {', '.join(changes)}"
 
 
-def _change(old: str | None, new: str | None) -> str:
+def _describe_change(old: str | None, new: str | None) -> str:
     if old and new:
         return f"{old} to {new}"
-    return f"without {old}" if old else f"with {new}"
+    if old:
+        return f"without {old}"
+    return f"with {new}"
 
 
-def _fix(found: Fidelity) -> str:
-    if found.differences == {}:
-        return "Look for a damaged weights file, another driver, or a change in the entry's env."
-    return "Undo the changes one at a time. For a loss that you accept, set gate.max_kl."
+def _score_texts(client: Client, kind: str, query: str, texts: list[str]) -> list[float] | None:
+    """Return how relevant each text is to the query, or None if the server gave no usable answer."""
+    if kind == "rerank":
+        return rerank(client, query, texts)
+    vectors = embed(client, [query, *texts])
+    if vectors is None:
+        return None
+    query_vector, *text_vectors = vectors
+    if any(len(vector) != len(query_vector) for vector in text_vectors):
+        return None
+    return [_cosine(query_vector, vector) for vector in text_vectors]
+
+
+def _cosine(first: list[float], second: list[float]) -> float:
+    """Return the cosine of the angle between two vectors, or NaN if either is zero or too large to measure."""
+    lengths = math.hypot(*first) * math.hypot(*second)
+    if not 0 < lengths < math.inf:
+        return math.nan
+    return sum(a * b for a, b in zip(first, second, strict=True)) / lengths

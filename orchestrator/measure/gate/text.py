@@ -1,102 +1,49 @@
-"""Checks on the text of replies: leaked markup, loops and broken characters.
-
-Checks on the chat template, and on where the thinking goes.
-"""
+"""Checks on the chat template, and on the text that comes back: its reasoning, leaked markup and loops."""
 
 import hashlib
+import math
 import re
-from collections.abc import Iterator
 from pathlib import PurePath
 
 from orchestrator.endpoint.client import Client
-from orchestrator.endpoint.facts import tokenize
+from orchestrator.endpoint.facts import TokenCounter
 from orchestrator.endpoint.reply import Reply
 from orchestrator.files import quoted
 from orchestrator.measure import leaks
 from orchestrator.measure.gate.evidence import NOTHING_ANSWERED, Claims, Evidence, Finding, Trouble, fix_for, pass_if
+from orchestrator.measure.gate.result import Status
 
-_RULES = r"-=_*#. "  # drawn in long runs by healthy Markdown
-_SHORT_LOOP = re.compile(
-    rf"\ufffd|([^{_RULES}])\1{{23}}|(?![{_RULES}|:]{{8}})(.{{2,80}}?)\2{{11}}|(.)\3{{199}}", re.DOTALL
-)
-_LOOP_TURNS, _LOOP_CHARACTERS = 4, 1000  # a longer piece must come round this often, and fill this much
-_ANCHOR_CHARACTERS = 250
-_SEARCHED_CHARACTERS = 100_000  # at each end of a text
+_CHECKS_THAT_ASK_FOR_CODES = ("recall", "multi_turn", "isolation")
 _MOST_TAGS_TO_LOOK_UP = 50
+_CLOSING_TAG_TOKENS = 8  # closing the reasoning takes a few tokens beyond the budget
 
-
-def look_up_tags(client: Client, evidence: Evidence) -> None:
-    """Ask the server's tokenizer about each tag in a reply. Only a special token comes back as one token."""
-    for reply in evidence.replies + evidence.replies_for():
-        for tag in leaks.tags_in(reply.content):
-            if tag not in evidence.is_one_token and len(evidence.is_one_token) < _MOST_TAGS_TO_LOOK_UP:
-                evidence.is_one_token[tag] = len(tokenize(client, tag) or ()) == 1
-
-
-def leaked_token(content: str, evidence: Evidence) -> str | None:
-    template = evidence.facts.chat_template or ""
-    special = (tag for tag in leaks.tags_in(content) if tag in template or evidence.is_one_token.get(tag))
-    return leaks.known_token_in(content) or next(special, None)
-
-
-def think_tags(evidence: Evidence) -> Finding:
-    if not evidence.replies:
-        return NOTHING_ANSWERED
-    for reply in evidence.replies + evidence.replies_about_codes:
-        if token := leaked_token(reply.content, evidence):
-            detail = f"{quoted(token)} is in the content of a reply: {quoted(reply.content)}"
-            return Finding("fail", detail, fix_for(Trouble.LEAKED_MARKUP, evidence))
-    return Finding("pass", "none in content")
-
-
-def degenerate_text(evidence: Evidence) -> Finding:
-    if not evidence.replies:
-        return NOTHING_ANSWERED
-    for fault in _degeneracies(evidence.replies + evidence.replies_about_codes):
-        return Finding("fail", fault, "Try an f16 KV cache, then another quant.")
-    return Finding("pass", "no long repeats or broken characters")
-
-
-def _degeneracies(replies: list[Reply]) -> Iterator[str]:
-    for reply in replies:
-        for text in (reply.content, reply.reasoning):
-            whole = text.removesuffix("\ufffd") if reply.is_cut_off else text  # the cut may halve a character
-            if fault := degeneracy(whole):
-                yield fault
-
-
-def degeneracy(text: str) -> str | None:
-    """What is wrong with a text that loops, with any period, or has a broken character."""
-    if len(text) > 2 * _SEARCHED_CHARACTERS:
-        text = text[:_SEARCHED_CHARACTERS] + text[-_SEARCHED_CHARACTERS:]
-    if found := _SHORT_LOOP.search(text):
-        return f"a reply holds {quoted(found[0], 30)}"
-    for start in range(0, len(text) - _LOOP_CHARACTERS + 1, _ANCHOR_CHARACTERS // 5):
-        again = text.find(text[start : start + _ANCHOR_CHARACTERS], start + 1)
-        if again < 0:
-            continue
-        piece = text[start:again]
-        turns = max(_LOOP_TURNS, -(-_LOOP_CHARACTERS // len(piece)))
-        if text.startswith(piece * turns, start) and piece.strip(f"{_RULES}|:\n"):
-            return f"a reply repeats the {len(piece):,} characters of {quoted(piece, 30)} {turns} times or more"
-    return None
-
-
-_TAG_TOKENS = 8  # closing the thought takes a few tokens beyond the budget
-
-
-def template_sha256(evidence: Evidence) -> str | None:
-    template = evidence.facts.chat_template
-    return hashlib.sha256(template.encode()).hexdigest() if template else None
+_RULE_CHARACTERS = r"-=_*#. "  # healthy Markdown draws long runs of these
+_SHORT_LOOP = re.compile(
+    r"\ufffd"  # a broken character
+    rf"|([^{_RULE_CHARACTERS}])\1{{23}}"  # any other character, 24 times
+    rf"|(?![{_RULE_CHARACTERS}|:]{{8}})(.{{2,80}}?)\2{{11}}"  # a short piece that is not a table's rule, 12 times
+    r"|(.)\3{199}",  # any character at all, 200 times
+    re.DOTALL,
+)
+# A longer piece is a loop if it comes this many times in a row, and fills this many characters.
+_LOOP_REPEATS = 4
+_LOOP_CHARACTERS = 1000
+_SAMPLE_CHARACTERS = 250
+_SAMPLE_SPACING = 50
+_SEARCHED_CHARACTERS = 100_000  # at each end of a text
 
 
 def chat_template(evidence: Evidence) -> Finding:
-    served, claims = evidence.facts.chat_template, evidence.claims
+    """Check that the served template is the entry's file, and record its source and its hash."""
+    claims = evidence.claims
+    served = evidence.facts.chat_template
     if not served:
-        return Finding("unknown" if claims.model_path else "skipped", "the server does not show its template")
-    digest = f"sha256 {(template_sha256(evidence) or '')[:12]}"
+        status: Status = "unknown" if claims.is_launched else "skipped"
+        return Finding(status, "the server does not show its template")
+
+    digest = f"sha256 {_sha256(served)[:12]}"
     if claims.template_file is None:
-        source = "embedded in the model" if claims.model_path else "as served"
+        source = "embedded in the model" if claims.is_launched else "as served"
         return Finding("pass", f"{source}, {digest}")
     name = PurePath(claims.template_file).name
     if served.split() != (claims.template_text or "").split():
@@ -105,72 +52,164 @@ def chat_template(evidence: Evidence) -> Finding:
 
 
 def thinking_switch(evidence: Evidence) -> Finding:
-    declared, rendered = evidence.claims.reasoning, evidence.rendered
+    """Check that the rendered prompt has thinking switched the way that the entry declares."""
+    declared = evidence.claims.reasoning
     if declared == "auto":
         return Finding("skipped", "no thinking mode is declared")
-    if rendered is None:
-        return Finding("skipped", "the server renders no prompts")
+    if evidence.rendered is None:
+        return Finding("skipped", "the server does not show its prompts")
+
     fix = "Use a template that reads enable_thinking (chat_template_file), and check extra_args."
-    if declared == "off" and rendered.rstrip().endswith("<think>"):
+    if declared == "off" and evidence.rendered.rstrip().endswith("<think>"):
         return Finding("fail", "thinking is declared off, but the prompt ends in an open <think>", fix)
     if evidence.rendered_on == evidence.rendered_off:
-        # Harmless for a model that always or never thinks; the reasoning check judges what it really does.
-        return Finding("warn", "the switch does not change the rendered prompt", fix)
-    other_twins = {"on": evidence.rendered_off, "off": evidence.rendered_on}[declared]
-    if rendered == other_twins:
-        return Finding("fail", f"thinking is declared {declared}, but the prompt is the other twin's", fix)
-    return Finding("pass", f"the prompt is the thinking-{declared} one, and differs from the other")
+        # This is harmless for a model that always or never thinks. The reasoning check judges what it really does.
+        return Finding("warn", "switching thinking on or off does not change the prompt", fix)
+    if declared == "on" and evidence.rendered == evidence.rendered_off:
+        return Finding("fail", "thinking is declared on, but the prompt has it switched off", fix)
+    if declared == "off" and evidence.rendered == evidence.rendered_on:
+        return Finding("fail", "thinking is declared off, but the prompt has it switched on", fix)
+    return Finding("pass", f"the prompt has thinking switched {declared}, and the switch works")
 
 
 def reasoning(evidence: Evidence) -> Finding:
-    declared, replies = evidence.claims.reasoning, [row.reply for row in evidence.answered]
+    """Check that the model never reasons with thinking off, and reasons on at least half of the items with it on."""
+    declared = evidence.claims.reasoning
+    replies = [row.reply for row in evidence.answered]
     if declared == "off":  # one reply that reasons is too many, whatever was asked
-        replies = evidence.replies + evidence.replies_for("recall", "multi_turn", "isolation", "tool_calls")
-    thought = [reply for reply in replies if reply.reasoning.strip() or reply.reasoning_tokens]
-    detail = f"declared {declared}; {len(thought)} of {len(replies)} replies reasoned"
-    if thought and thought[0].reasoning_field:
-        detail += f" (in {thought[0].reasoning_field})"
+        replies = evidence.main_replies + evidence.replies_for(*_CHECKS_THAT_ASK_FOR_CODES, "tool_calls")
+    reasoned = [reply for reply in replies if reply.reasoning.strip() or reply.reasoning_tokens]
+    detail = f"thinking is declared {declared}; {len(reasoned)} of {len(replies)} replies reasoned"
+    if reasoned and reasoned[0].reasoning_field:
+        detail += f" (in {reasoned[0].reasoning_field})"
+
     if declared == "auto" or not replies:
         return Finding("skipped", detail)
-    if declared == "off" and thought:
+    if declared == "off" and reasoned:
         return Finding("fail", detail, "The template ignores the switch, or something in extra_args overrides it.")
-    if declared == "on" and len(thought) < len(replies) / 2:
-        return Finding("fail", detail, "Check that the template thinks, and reasoning_format or reasoning_parser.")
+    if declared == "on" and len(reasoned) < len(replies) / 2:
+        fix = "Check that the template switches thinking on, and that reasoning_format or reasoning_parser is right."
+        return Finding("fail", detail, fix)
     return Finding("pass", detail)
 
 
 def reasoning_budget(evidence: Evidence) -> Finding:
-    budget, longest = evidence.claims.reasoning_budget, evidence.longest_reasoning_tokens
+    """Check that no reasoning runs past the entry's budget."""
+    budget = evidence.claims.reasoning_budget
+    longest_tokens = evidence.longest_reasoning_tokens
     if budget is None:
         return Finding("skipped", "no budget is set")
-    if longest is None:
+    if longest_tokens is None:
         return Finding("unknown", "the server neither counts reasoning tokens nor tokenizes text")
-    detail = f"the longest reasoning took {longest} tokens (budget: {budget})"
+    detail = f"the longest reasoning took {longest_tokens} tokens (budget: {budget})"
     fix = "This build or template ignores the budget: pin a newer engine."
-    return pass_if(longest <= budget * 1.05 + _TAG_TOKENS, detail, fix)
-
-
-def ran_out_of_budget(reply: Reply, claims: Claims) -> bool:
-    """Whether the reasoning was cut at its budget, and the model then stopped without an answer."""
-    if reply.content.strip() or reply.finish_reason != "stop" or claims.reasoning == "off":
-        return False
-    if claims.reasoning_budget is None:  # a server behind a URL may have a budget that we were not told of
-        return claims.model_path is None and bool(reply.reasoning.strip())
-    return (reply.completion_tokens or 0) >= claims.reasoning_budget
+    return pass_if(longest_tokens <= budget * 1.05 + _CLOSING_TAG_TOKENS, detail, fix)
 
 
 def empty_at_budget(evidence: Evidence) -> Finding:
+    """Check that the model still answers when the budget ends its reasoning."""
+    claims = evidence.claims
     if not evidence.answered:
         return NOTHING_ANSWERED
-    if evidence.claims.reasoning == "off":
+    if claims.reasoning == "off":
         return Finding("skipped", "thinking is off")
+
     replies = [row.reply for row in evidence.answered]
     if evidence.division_streamed and not evidence.waives("dividend_echo"):  # that check says only that it was empty
         replies.append(evidence.division_streamed)
-    if spent := [reply for reply in replies if ran_out_of_budget(reply, evidence.claims)]:
-        detail = (
-            f"{len(spent)} replies are empty at the reasoning budget's cap ({spent[0].completion_tokens} tokens, "
-            f"budget {evidence.claims.reasoning_budget or 'not given'}, finish_reason stop)"
-        )
-        return Finding("fail", detail, "Raise reasoning_budget, or add a system_prompt that asks for a concise answer.")
-    return Finding("pass", "none")
+    empty = [reply for reply in replies if ran_out_of_budget(reply, claims)]
+    if not empty:
+        return Finding("pass", "no answer was lost to the reasoning budget")
+    detail = (
+        f"{len(empty)} replies used up the reasoning budget and gave no answer "
+        f"({empty[0].completion_tokens} tokens, budget {claims.reasoning_budget or 'not given'}, finish_reason stop)"
+    )
+    return Finding("fail", detail, "Raise reasoning_budget, or add a system_prompt that asks for a concise answer.")
+
+
+def think_tags(evidence: Evidence) -> Finding:
+    """Check that no special token, such as </think>, leaks into the content of a reply."""
+    if not evidence.main_replies:
+        return NOTHING_ANSWERED
+    for reply in _replies_to_search(evidence):
+        if token := leaked_token(reply.content, evidence):
+            detail = f"{quoted(token)} is in the content of a reply: {quoted(reply.content)}"
+            return Finding("fail", detail, fix_for(Trouble.LEAKED_MARKUP, evidence))
+    return Finding("pass", "none in content")
+
+
+def degenerate_text(evidence: Evidence) -> Finding:
+    """Check that no reply loops or holds a broken character."""
+    if not evidence.main_replies:
+        return NOTHING_ANSWERED
+    for reply in _replies_to_search(evidence):
+        for text in (reply.content, reply.reasoning):
+            if reply.is_cut_off:  # the cut may have halved the last character
+                text = text.removesuffix("\ufffd")
+            if fault := degeneracy(text):
+                return Finding("fail", fault, "Try an f16 KV cache, then another quant.")
+    return Finding("pass", "no long repeats or broken characters")
+
+
+def template_sha256(evidence: Evidence) -> str | None:
+    """Return the hash of the served chat template, or None if the server does not show it."""
+    if not evidence.facts.chat_template:
+        return None
+    return _sha256(evidence.facts.chat_template)
+
+
+def ran_out_of_budget(reply: Reply, claims: Claims) -> bool:
+    """Return True if the reasoning was cut at its budget, and the model then stopped without an answer."""
+    if reply.content.strip() or reply.finish_reason != "stop" or claims.reasoning == "off":
+        return False
+    if claims.reasoning_budget is None:  # a server at a URL may have a budget that we were not told of
+        return not claims.is_launched and bool(reply.reasoning.strip())
+    return (reply.completion_tokens or 0) >= claims.reasoning_budget
+
+
+def look_up_tags(client: Client, evidence: Evidence) -> None:
+    """Ask the server's tokenizer about each new tag in the replies. Only a special token comes back as one token."""
+    for reply in evidence.all_replies:
+        for tag in leaks.tags_in(reply.content):
+            if tag not in evidence.is_one_token and len(evidence.is_one_token) < _MOST_TAGS_TO_LOOK_UP:
+                evidence.is_one_token[tag] = TokenCounter(client).exact_count(tag) == 1
+
+
+def leaked_token(content: str, evidence: Evidence) -> str | None:
+    """Return a special token in the content: a well-known one, or a tag that the template or the tokenizer has."""
+    if token := leaks.known_token_in(content):
+        return token
+    template = evidence.facts.chat_template or ""
+    for tag in leaks.tags_in(content):
+        if tag in template or evidence.is_one_token.get(tag):
+            return tag
+    return None
+
+
+def degeneracy(text: str) -> str | None:
+    """Describe a broken character or a loop of any period in the text, or return None if it has neither."""
+    if len(text) > 2 * _SEARCHED_CHARACTERS:
+        text = text[:_SEARCHED_CHARACTERS] + text[-_SEARCHED_CHARACTERS:]
+    if match := _SHORT_LOOP.search(text):
+        return f"a reply holds {quoted(match[0], 30)}"
+
+    # If a sample of the text comes again later, what lies between the two may be one turn of a loop.
+    for start in range(0, len(text) - _LOOP_CHARACTERS + 1, _SAMPLE_SPACING):
+        sample = text[start : start + _SAMPLE_CHARACTERS]
+        next_start = text.find(sample, start + 1)
+        if next_start < 0:
+            continue
+        piece = text[start:next_start]
+        repeats = max(_LOOP_REPEATS, math.ceil(_LOOP_CHARACTERS / len(piece)))
+        if text.startswith(piece * repeats, start) and piece.strip(f"{_RULE_CHARACTERS}|:\n"):
+            return f"a reply repeats the {len(piece):,} characters of {quoted(piece, 30)} {repeats} times or more"
+    return None
+
+
+def _replies_to_search(evidence: Evidence) -> list[Reply]:
+    """Return the replies whose text is searched for leaks and loops."""
+    return evidence.main_replies + evidence.replies_for(*_CHECKS_THAT_ASK_FOR_CODES)
+
+
+def _sha256(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

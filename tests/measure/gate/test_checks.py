@@ -16,7 +16,6 @@ from tests.support.project import BASELINE, ROOT, reference, statuses
 from tests.support.scripted import changing, is_division, is_item, is_recall, prompt_of, right_answer, when
 
 THINKING, QUIET = Claims(reasoning="on", reasoning_budget=256), Claims(reasoning="off")
-NO_CACHE = {"advisory": ("prompt_cache",)}
 LAUNCHED = {"model_path": "/m.gguf"}
 
 
@@ -45,60 +44,71 @@ def first_code_for_all():
     return answer
 
 
+def fault(name, script=None, *, blockers=None, **options):
+    """Return a fault that fails the named check. Only that check may block, unless `blockers` lists them all."""
+    return pytest.param(name, script or {}, options, blockers or [name], id=name)
+
+
+# With no item answered, the cache and the accuracy are unknown.
+NO_ITEMS = ["all_answered", "prompt_cache", "accuracy"]
 FAULTS = [
-    ("all_answered", {"answer": on_items(fault="cut")}, {}),
-    ("all_answered", {"answer": on_items(fault="error_line")}, {}),
-    ("all_answered", {"answer": changing(fault="hang")}, {"request_timeout_s": 1}),
-    ("model_identity", {"name": "an-older-model"}, {}),
-    ("model_identity", props(model_path="/other.gguf"), {"claims": Claims(**LAUNCHED)}),
-    ("context", {"ctx": 4096}, {"claims": Claims(ctx_per_slot=8192)}),
-    ("gpu_offload", {}, {"claims": Claims(gpu_layers=99, uses_gpu=True, layers_offloaded=30, layers_total=44)}),
-    ("headroom", {}, {"claims": Claims(memory_floor_mib=1024), "headroom": lambda: 900}),
-    ("decode_speed", {"token_s": 0.01}, {"min_decode_tps": 1e6}),
-    ("chat_template", props(), {"claims": Claims(template_file="t.jinja", template_text="asked for")}),
-    ("thinking_switch", {"extra": {"/apply-template": swapped_switch}}, {"claims": QUIET}),
-    ("reasoning", {}, {"claims": THINKING}),
-    ("reasoning", {"answer": changing(reasoning="hm")}, {"claims": QUIET}),
-    ("think_tags", {"answer": when(is_division, content="so</think>9")}, {}),
-    ("reasoning_budget", {"answer": on_items(reasoning_content=str(list(range(300))))}, {"claims": THINKING}),
-    (
-        "stream_agreement",
-        {"answer": when(lambda body: is_division(body) and not body["stream"], content="8")},
-        {},
+    fault("all_answered", {"answer": on_items(fault="cut")}, blockers=NO_ITEMS),
+    fault("all_answered", {"answer": on_items(fault="error_line")}, blockers=NO_ITEMS),
+    fault(
+        "all_answered",
+        {"answer": changing(fault="hang")},
+        request_timeout_s=1,
+        blockers=["all_answered", "stream_agreement", "dividend_echo"],
     ),
-    ("cold_rows", {"cached": lambda shared, total: total - 1}, {}),
-    (
+    fault("model_identity", {"name": "an-older-model"}),
+    fault("model_identity", props(model_path="/other.gguf"), claims=Claims(**LAUNCHED)),
+    fault("context", {"ctx": 4096}, claims=Claims(ctx_per_slot=8192)),
+    fault("gpu_offload", claims=Claims(gpu_layers=99, uses_gpu=True, layers_offloaded=30, layers_total=44)),
+    fault("headroom", claims=Claims(memory_floor_mib=1024), headroom=lambda: 900),
+    fault("decode_speed", {"token_s": 0.01}, min_decode_tps=1e6),
+    fault("chat_template", props(), claims=Claims(template_file="t.jinja", template_text="asked for")),
+    fault("thinking_switch", {"extra": {"/apply-template": swapped_switch}}, claims=QUIET),
+    fault("reasoning", claims=THINKING),
+    fault("reasoning", {"answer": changing(reasoning="hm")}, claims=QUIET),
+    fault("think_tags", {"answer": when(is_division, content="so</think>9")}),
+    fault("reasoning_budget", {"answer": on_items(reasoning_content=str(list(range(300))))}, claims=THINKING),
+    fault("stream_agreement", {"answer": when(lambda body: is_division(body) and not body["stream"], content="8")}),
+    fault("cold_rows", {"cached": lambda shared, total: total - 1}),
+    fault(
         "prompt_cache",
         {"cached": lambda shared, total: shared // 2},
-        {"claims": Claims(**LAUNCHED), "advisory": ("chat_template",)},
+        claims=Claims(**LAUNCHED),
+        advisory=("chat_template",),
     ),
-    ("degenerate_text", {"answer": changing(reasoning="/" * 40)}, {}),
-    ("degenerate_text", {"answer": changing(reasoning="I see. " * 20)}, {}),
-    ("degenerate_text", {"answer": changing(reasoning="caf\ufffd")}, {}),
-    (
-        "dividend_echo",
-        {"answer": when(is_division, content="81")},
-        {},
-    ),
-    ("accuracy", {"answer": on_items(content="12")}, {}),
-    ("empty_answers", {"answer": on_items(content="")}, {"advisory": ("accuracy",)}),
-    (
+    fault("degenerate_text", {"answer": changing(reasoning="/" * 40)}),
+    fault("degenerate_text", {"answer": changing(reasoning="I see. " * 20)}),
+    fault("degenerate_text", {"answer": changing(reasoning="caf\ufffd")}),
+    fault("dividend_echo", {"answer": when(is_division, content="81")}),
+    fault("accuracy", {"answer": on_items(content="12")}),
+    fault("empty_answers", {"answer": on_items(content="")}, advisory=("accuracy",)),
+    fault(
         "empty_at_budget",
         {"answer": on_items(content="", reasoning="so", tokens=258)},
-        {"claims": THINKING, "advisory": ("accuracy",)},
+        claims=THINKING,
+        advisory=("accuracy",),
     ),
-    ("truncation", {"answer": on_items(finish_reason="length")}, {}),
-    (
-        "recall",
-        {"answer": when(is_recall, content="1")},
-        {},
+    # The gate stops at the first item, which is cut off.
+    fault(
+        "truncation",
+        {"answer": on_items(finish_reason="length")},
+        blockers=["all_answered", "truncation", "prompt_cache", "accuracy"],
     ),
-    ("prompt_length", {"answer": on_items(usage={"prompt_tokens": 1500, "prompt_tokens_details": None})}, NO_CACHE),
-    ("multi_turn", {"answer": when(lambda body: len(body["messages"]) == 5, content="I forget.")}, {}),
-    ("tool_calls", {"answer": when(lambda body: "tools" in body, finish_reason="stop")}, {}),
-    ("isolation", {"answer": first_code_for_all()}, {}),
-    ("fidelity", {}, {"baseline": str(BASELINE)}),
-    ("suite", {}, {"suites": (Path(__file__).with_name("cases.jsonl"),)}),
+    fault("recall", {"answer": when(is_recall, content="1")}),
+    fault(
+        "prompt_length",
+        {"answer": on_items(usage={"prompt_tokens": 1500, "prompt_tokens_details": None})},
+        advisory=("prompt_cache",),
+    ),
+    fault("multi_turn", {"answer": when(lambda body: len(body["messages"]) == 5, content="I forget.")}),
+    fault("tool_calls", {"answer": when(lambda body: "tools" in body, finish_reason="stop")}),
+    fault("isolation", {"answer": first_code_for_all()}),
+    fault("fidelity", baseline=str(BASELINE)),
+    fault("suite", suites=(Path(__file__).with_name("cases.jsonl"),)),
 ]
 
 
@@ -117,17 +127,17 @@ def test_a_right_server_passes_twice_with_really_cold_rows(scripted):
     assert len({prompt_of(body).partition("\n")[0] for body in asked}) == 4
 
 
-@pytest.mark.parametrize(("name", "script", "options"), FAULTS, ids=[name for name, _, _ in FAULTS])
-def test_a_fault_fails_its_own_check(scripted, name, script, options):
+@pytest.mark.parametrize(("name", "script", "options", "blockers"), FAULTS)
+def test_a_fault_fails_its_own_check(scripted, name, script, options, blockers):
     result = gate(scripted(**script), **options)
     assert not result.passed
     assert check(result, name).status == "fail"
-    assert result.blockers == [name] or "all_answered" in result.blockers
+    assert result.blockers == blockers
 
 
 def test_every_check_has_a_fault_and_a_place_in_the_docs():
     names = set(NAMES)
-    assert {name for name, _, _ in FAULTS} == names
+    assert {case.id for case in FAULTS} == names
     assert [name for name in names if f"| `{name}` |" not in (ROOT / "docs/gate.md").read_text()] == []
 
 
