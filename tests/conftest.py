@@ -41,6 +41,15 @@ def private_cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def private_home(tmp_path_factory, monkeypatch):
+    """The load lock lies in the home folder, and no test may wait for the user's or for another test's."""
+    # These stay where they are: the engines that tests share, and the settings of pip and the like.
+    for variable, default in (("XDG_CACHE_HOME", ".cache"), ("XDG_CONFIG_HOME", ".config")):
+        monkeypatch.setenv(variable, os.environ.get(variable, str(Path.home() / default)))
+    monkeypatch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
+
+
+@pytest.fixture(autouse=True)
 def own_processes_only(tmp_path_factory, monkeypatch):
     """Commands find all of the user's servers. In a test they must never meet, let alone stop, another's."""
     running_with, ours = processes.running_with, tmp_path_factory.getbasetemp()

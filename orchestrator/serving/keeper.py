@@ -1,6 +1,9 @@
-"""Outlives a killed supervisor to remove its container, which is no process's child and would stay.
+"""Remove the container of a supervisor that was killed.
 
-It waits for its standard input to close. Its one argument is the runtime.
+A container is no process's child, so it would stay. The keeper waits for its standard input to close, which happens
+however the supervisor dies. Its one argument is the container runtime.
+
+Users' systemd units run `python -m orchestrator.serving.keeper`, so this module must keep its name.
 """
 
 import sys
@@ -8,7 +11,7 @@ import time
 
 from orchestrator.host.containers import remove_abandoned
 
-_PAUSES_S = (0.1, 1, 4)  # a client that was cut off may still be creating one
+_PAUSES_S = (0.1, 1, 4)  # a client that was cut off may still be creating a container, so look several times
 
 
 def main(runtime: str) -> None:

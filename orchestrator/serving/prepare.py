@@ -1,6 +1,7 @@
-"""This user's other servers: which of them are in a target's way, and how much memory they leave it.
+"""Do all that comes before a load, in the order that refuses soonest: engine, flags, fit, and only then the download.
 
-Everything before a load, in the order that refuses soonest: engine, flags, fit, and only then the download.
+The fit takes this user's other servers into account: some are in the target's way and will go, and the rest keep
+their memory.
 """
 
 from collections.abc import Sequence
@@ -22,83 +23,121 @@ from orchestrator.serving.launch import Launch
 from orchestrator.serving.server import Server, running_servers
 from orchestrator.units import MIB
 
-_EVERY_ADDRESS = {"0.0.0.0", "::"}
 
-
-def in_the_way(target: Target, state: StateFolder) -> list[Server]:
-    """The server that holds its port, from whichever project, and this project's server of its name."""
-
-    def blocks(server: Server) -> bool:
-        hosts = {server.host, target.knobs.host}
-        is_here = server.home.path == state.path
-        shares_address = is_here or len(hosts) == 1 or bool(hosts & _EVERY_ADDRESS)
-        return (server.port == target.knobs.port and shares_address) or (is_here and server.name == target.name)
-
-    return list(filter(blocks, running_servers()))
-
-
-def box_for(target: Target, state: StateFolder) -> Box:
-    """This machine as it would be with the target served in place of the twin that now holds its port."""
-    return beside_servers(target.read_box(), in_the_way(target, state))
-
-
-def beside_servers(box: Box, leaving: Sequence[Server] = ()) -> Box:
-    """A reading of this machine, corrected for the servers that run on it, whichever registry they came from."""
-    staying: list[Launch] = []
-    going: list[Launch] = []
-    unrecorded_mib = 0.0
-    for server in running_servers():
-        is_leaving = any(server.supervisor == other.supervisor for other in leaving)
-        if launch := server.known_launch:
-            (going if is_leaving else staying).append(launch)
-        elif not is_leaving:
-            unrecorded_mib += processes.activity(server.members()).mapped_bytes / MIB
-    host = box.host and replace(box.host, available_mib=box.host.available_mib - unrecorded_mib)
-    host = host and _corrected(host, staying, going)
-    cards = tuple(_corrected(card, staying, going) for card in box.cards)
-    floor_mib = max((launch.sizing.floor_mib for launch in staying), default=0)
-    return replace(box, host=host, cards=cards, floor_mib=floor_mib)
-
-
-def _corrected(pool: Pool, staying: list[Launch], going: list[Launch]) -> Pool:
-    freed_mib = sum(launch.held_mib(pool) for launch in going if launch.observed)
-    available = pool.available_mib + freed_mib
-    if pool.name == HOST:  # the kernel counts mapped weights as available
-        available -= sum(launch.mapped_mib for launch in staying + going)
-    else:  # some drivers report only the asking process's own use
-        available = min(available, pool.total_mib - sum(launch.held_mib(pool) for launch in staying))
-    for launch in staying:
-        planned = launch.fit_in(pool)
-        if planned and not launch.observed:  # it is still loading, and has not yet taken all that it will
-            available = min(available, planned.headroom_mib)
-    pool = replace(pool, available_mib=min(max(available, 0), pool.total_mib))
-    if pool.own_mib:  # a carve-out fills first, so it is freed by what the host did not give
-        from_host_mib = sum(launch.shared_mib for launch in going if launch.observed)
-        pool = replace(pool, own_mib=pool.own_mib + max(freed_mib - from_host_mib, 0))
-    return pool
+def prepare(target: Target, state: StateFolder, progress: Progress, *, force: bool, refresh: bool = False) -> Sized:
+    """Admit a target, download its weights, and return it with its sizing."""
+    sized = admit(target, state, progress, force=force, refresh=refresh)
+    listed_weights = target.weights
+    target.download(progress)
+    if target.weights == listed_weights:
+        return sized
+    return size_for_launch(target, box_for(target, state), force)  # a conversion is another file
 
 
 def admit(target: Target, state: StateFolder, progress: Progress, *, force: bool, refresh: bool = False) -> Sized:
-    """Raises unless its engine takes its flags and it fits. No weights are downloaded."""
+    """Return a target with its sizing, or raise unless its engine takes its flags and it fits.
+
+    The engine is installed, but no weights are downloaded. With `refresh`, the hub is asked for a newer commit.
+    """
     target.engine.check_flags(target.install(progress))
     progress.working(f"{target.name}: checking the fit")
     if refresh:
-        _refresh(target, progress)
+        _refresh_weights(target, progress)
     box = box_for(target, state)
     sized = size_for_launch(target, box, force)
     require_fit(sized, box, force)
     return sized
 
 
-def prepare(target: Target, state: StateFolder, progress: Progress, *, force: bool, refresh: bool = False) -> Sized:
-    sized, listed = admit(target, state, progress, force=force, refresh=refresh), target.weights
-    target.download(progress)
-    if target.weights == listed:
-        return sized
-    return size_for_launch(target, box_for(target, state), force)  # a conversion is another file
+def size_for_launch(target: Target, box: Box, force: bool) -> Sized:
+    """Size a target by asking its engine. If that fails and the load is forced, size it without the engine."""
+    try:
+        sizing = target.engine.size(target.weights, target.installation, box)
+    except Failure:
+        if not force:
+            raise
+        sizing = target.engine.size(target.weights, None, box)
+    return Sized(target, sizing)
 
 
-def _refresh(target: Target, progress: Progress) -> None:
+def require_fit(sized: Sized, box: Box, force: bool) -> Fit:
+    """Return the fit, or raise with advice if it does not allow a launch and the launch is not forced."""
+    fit = judge([sized.sizing], box)
+    if fit.may_launch or force:
+        return fit
+    name = sized.target.entry.name
+    if fit.verdict == "unknown":
+        message = f"{name} may not fit: it {fit.summary}, without {' or '.join(fit.unknowns)}."
+        hint = "Pin an engine that has llama-fit-params, or take the risk with --force."
+        raise Refused(Cause.FIT_UNKNOWN, message, hint)
+    hint = f"{_remedy(sized, box, fit)}; see `orchestrator fit {name}`."
+    raise Refused(Cause.DOES_NOT_FIT, f"{name} does not fit: it {fit.summary}.", hint)
+
+
+def in_the_way(target: Target, state: StateFolder) -> list[Server]:
+    """Return the server that holds the target's port, from whichever project, and this project's server of its name."""
+    knobs = target.knobs
+    return [server for server in running_servers() if server.blocks(target.name, knobs.host, knobs.port, state)]
+
+
+def box_for(target: Target, state: StateFolder) -> Box:
+    """Return this machine as it would be once the servers in the target's way have stopped."""
+    return beside_servers(target.read_box(), in_the_way(target, state))
+
+
+def beside_servers(box: Box, leaving: Sequence[Server] = ()) -> Box:
+    """Return a reading of this machine, corrected for the servers that run on it, from whichever project.
+
+    The memory of the `leaving` servers counts as free.
+    """
+    leaving_supervisors = {server.supervisor for server in leaving}
+    staying: list[Launch] = []
+    going: list[Launch] = []
+    unrecorded_mib = 0.0  # mapped by servers whose records are gone
+    for server in running_servers():
+        launch = server.known_launch
+        if server.supervisor in leaving_supervisors:
+            if launch:
+                going.append(launch)
+        elif launch:
+            staying.append(launch)
+        else:
+            unrecorded_mib += processes.activity(server.members()).mapped_bytes / MIB
+
+    host = box.host
+    if host:
+        host = replace(host, available_mib=host.available_mib - unrecorded_mib)
+        host = _corrected(host, staying, going)
+    cards = tuple(_corrected(card, staying, going) for card in box.cards)
+    floor_mib = max((launch.sizing.floor_mib for launch in staying), default=0)
+    return replace(box, host=host, cards=cards, floor_mib=floor_mib)
+
+
+def _corrected(pool: Pool, staying: list[Launch], going: list[Launch]) -> Pool:
+    """Return a pool with what is truly available in it once the `going` loads have stopped."""
+    loaded_and_going = [launch for launch in going if launch.observed]
+    freed_mib = sum(launch.held_mib(pool) for launch in loaded_and_going)
+    available_mib = pool.available_mib + freed_mib
+    if pool.name == HOST:  # the kernel counts mapped weights as available
+        available_mib -= sum(launch.mapped_mib for launch in staying + going)
+    else:  # some drivers report only the asking process's own use
+        held_mib = sum(launch.held_mib(pool) for launch in staying)
+        available_mib = min(available_mib, pool.total_mib - held_mib)
+
+    for launch in staying:
+        planned = launch.fit_in(pool)
+        if planned and not launch.observed:  # it is still loading, and has not yet taken all that it will
+            available_mib = min(available_mib, planned.headroom_mib)
+    pool = replace(pool, available_mib=min(max(available_mib, 0), pool.total_mib))
+
+    if pool.own_mib:  # a carve-out fills first, so it is freed by what the host did not give
+        from_host_mib = sum(launch.shared_mib for launch in loaded_and_going)
+        pool = replace(pool, own_mib=pool.own_mib + max(freed_mib - from_host_mib, 0))
+    return pool
+
+
+def _refresh_weights(target: Target, progress: Progress) -> None:
+    """Move the target to the hub's newest commit. Weights that are already known stay if the hub is not reached."""
     before = target.known_weights()
     try:
         target.refresh_weights()
@@ -110,30 +149,16 @@ def _refresh(target: Target, progress: Progress) -> None:
         progress.note(f"{target.name}: moving from {before.main.label} to {target.weights.main.label}")
 
 
-def size_for_launch(target: Target, box: Box, force: bool) -> Sized:
-    try:
-        return Sized(target, target.engine.size(target.weights, target.installation, box))
-    except Failure:
-        if not force:
-            raise
-        return Sized(target, target.engine.size(target.weights, None, box))
-
-
-def require_fit(sized: Sized, box: Box, force: bool) -> Fit:
-    fit, model = judge([sized.sizing], box), sized.target.entry
-    if fit.may_launch or force:
-        return fit
-    if fit.verdict == "unknown":
-        message = f"{model.name} may not fit: it {fit.summary}, without {' or '.join(fit.unknowns)}."
-        raise Refused(
-            Cause.FIT_UNKNOWN, message, "Pin an engine that has llama-fit-params, or take the risk with --force."
-        )
-    advice = advise(WhatIf(sized, box))
-    settings = " or ".join(f"{key} = {value}{advice.proviso(key)}" for key, value in advice.keys.items())
-    remedy = f"Set {settings} ({model.where})" if settings else "Use a smaller quant, or free memory"
+def _remedy(sized: Sized, box: Box, fit: Fit) -> str:
+    """Return what the user can do about a target that does not fit."""
+    where = sized.target.entry.where
     if fit.shortfall and sized.target.knobs.gpu_layers:
-        remedy = f"Check the driver with `orchestrator doctor`, or set n_gpu_layers = 0 ({model.where})"
-    elif fit.shortfall:
+        return f"Check the driver with `orchestrator doctor`, or set n_gpu_layers = 0 ({where})"
+    advice = advise(WhatIf(sized, box))
+    settings = [f"{key} = {value}{advice.proviso(key)}" for key, value in advice.keys.items()]
+    remedy = "Use a smaller quant, or free memory"
+    if settings:
+        remedy = f"Set {' or '.join(settings)} ({where})"
+    if fit.shortfall:
         remedy += ", or change that flag"
-    message = f"{model.name} does not fit: it {fit.summary}."
-    raise Refused(Cause.DOES_NOT_FIT, message, f"{remedy}; see `orchestrator fit {model.name}`.")
+    return remedy

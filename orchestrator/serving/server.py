@@ -1,14 +1,12 @@
-"""A supervised server as any command sees it, whether or not that command started it.
+"""Find, inspect and stop this user's servers, whichever command started them.
 
-Find all of this user's servers. Those that run are found in the process table, which needs no file.
+A server that runs is found in the process table, which needs no file. One that has ended is found by its record.
 """
 
-from collections.abc import Iterator
 from contextlib import suppress
 from enum import StrEnum, auto
 from pathlib import Path
 
-import psutil
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -17,7 +15,6 @@ from orchestrator.engines.logs import UNNAMED, LogFacts, last_line
 from orchestrator.engines.target import read_log
 from orchestrator.errors import BadInput, Failure
 from orchestrator.host import containers, memory, ports, processes
-from orchestrator.host.memory import host_pool
 from orchestrator.host.processes import ProcessId
 from orchestrator.runs import seen
 from orchestrator.runs.folders import EntryFolder, StateFolder
@@ -25,17 +22,25 @@ from orchestrator.runs.records import decode, encode, read_if_sound, write_recor
 from orchestrator.serving.launch import Launch
 from orchestrator.serving.supervisor import Ending, ProcessRecord
 
+SUPERVISOR = "orchestrator.serving.supervisor"
+NOT_STARTED = ProcessId(0, "")
+
 _STOP_TIMEOUT_S = 180  # freeing 100 GB can take a while
+_SETTLE_TIMEOUT_S = 30
 _SETTLED_MIB = 64
+_EVERY_ADDRESS = {"0.0.0.0", "::"}
 _OWN_EXIT_CODES = range(1, 128)  # the others follow a signal
 _FIXES = {
     "memory_guard": "Lower ctx_size or cache_ram_mib. If it is meant to run this close, lower memory_floor_mib.",
     "oom_killed": "Lower ctx_size or cache_ram_mib, or stop what else holds memory.",
     "rank_died": "Read that rank's log. Every rank has been stopped.",
 }
+_GENERAL_FIX = "Read the log. If something killed it, see dmesg and earlyoom's journal."
 
 
 class ServerState(StrEnum):
+    """A ServerState is where a server stands in its life."""
+
     LOADING = auto()
     READY = auto()
     RUNNING = auto()  # its records are gone, so no more is known
@@ -43,16 +48,16 @@ class ServerState(StrEnum):
 
 
 class Server(Struct, frozen=True, kw_only=True):
-    """A server, and the record by which `status` and `stop` find it. Other commands may borrow a `shared` one."""
+    """A Server is a supervised engine. Its fields are also the record by which `status` and `stop` find it."""
 
     name: str
     host: str
     port: int
-    path: Path
+    path: Path  # of the folder that holds its launch and its logs
     supervisor: ProcessId
-    shared: bool = False
-    dismissed: bool = False
-    registry: Path | None = None  # None for the packaged one, and for a server of the first release
+    shared: bool = False  # other commands may borrow it
+    dismissed: bool = False  # `stop` has cleared it from `status`
+    registry: Path | None = None  # None for the packaged one
 
     @property
     def folder(self) -> EntryFolder:
@@ -60,11 +65,12 @@ class Server(Struct, frozen=True, kw_only=True):
 
     @property
     def home(self) -> StateFolder:
+        """Return the state folder of the project that started it."""
         return StateFolder(self.folder.run.state.path, self.registry)
 
     @property
     def project(self) -> Path:
-        """What to tell a user about where it is from."""
+        """Return the path by which a user would know its project."""
         return self.registry or self.home.path
 
     @property
@@ -73,10 +79,12 @@ class Server(Struct, frozen=True, kw_only=True):
 
     @property
     def known_launch(self) -> Launch | None:
+        """Return the record of its load, or None if that is gone or damaged."""
         return read_if_sound(self.folder.launch, Launch)
 
     @property
     def launch(self) -> Launch:
+        """Return the record of its load, or raise if that is gone or damaged."""
         launch = self.known_launch
         if launch is None:
             message = f"{self.folder.launch} is gone or damaged."
@@ -84,14 +92,8 @@ class Server(Struct, frozen=True, kw_only=True):
         return launch
 
     @property
-    def loaded_at(self) -> float | None:
-        """When its load began."""
-        with suppress(OSError):
-            return self.folder.supervisor_log.stat().st_mtime
-        return None
-
-    @property
     def process(self) -> ProcessRecord:
+        """Return what its supervisor has recorded so far."""
         return read_if_sound(self.folder.process, ProcessRecord) or ProcessRecord()
 
     @property
@@ -101,14 +103,19 @@ class Server(Struct, frozen=True, kw_only=True):
         launch = self.known_launch
         if launch is None:
             return ServerState.RUNNING
-        return ServerState.READY if launch.observed else ServerState.LOADING
+        if launch.observed:
+            return ServerState.READY
+        return ServerState.LOADING
 
     @property
     def ending(self) -> Ending | None:
-        """How it ended, or None while it runs. A supervisor outlives its record of the ending by a moment."""
-        supervised = self.supervisor.alive  # asked first: once this is false, the record is final
+        """Return how it ended, or None while it runs.
+
+        A supervisor outlives its record of the ending by a moment, so the record decides.
+        """
+        is_supervised = self.supervisor.alive  # asked first: once this is false, the record is final
         recorded = self.process.ending
-        if recorded or supervised:
+        if recorded or is_supervised:
             return recorded
         return Ending("supervisor_died", "its supervisor was killed, or the machine restarted")
 
@@ -118,48 +125,57 @@ class Server(Struct, frozen=True, kw_only=True):
 
     @property
     def has_failed(self) -> bool:
+        """Return True if it has ended although nobody stopped it."""
         ending = self.ending
         return ending is not None and not ending.was_wanted
 
+    def blocks(self, name: str, host: str, port: int, state: StateFolder) -> bool:
+        """Return True if this server must stop before that project can serve that name at that address."""
+        if self.home.path == state.path:
+            return self.port == port or self.name == name
+        shares_address = self.host == host or self.host in _EVERY_ADDRESS or host in _EVERY_ADDRESS
+        return self.port == port and shares_address
+
     def members(self) -> list[ProcessId]:
+        """Return its live processes, apart from the supervisor."""
         return processes.family([*processes.descendants(self.supervisor), *self.process.members])
 
     def read_log(self, path: Path) -> LogFacts:
-        launch = self.known_launch
-        return launch.read_log(path) if launch else read_log(path)
+        """Read one of its logs, in the light of its launch if that is known."""
+        if launch := self.known_launch:
+            return launch.read_log(path)
+        return read_log(path)
 
     def failure(self) -> Failure:
-        """Why it ended, from the supervisor's record and the engine's own words."""
+        """Return the error that says why it ended, from the supervisor's record and the engine's own words."""
         ending = self.ending or Ending("exited", "it stopped answering")
         log = self.folder.rank_log(ending.rank)
         if not log.exists():
             log = self.folder.supervisor_log
+
         said = None
         if log.exists() and ending.reason in ("exited", "rank_died"):
             facts = self.read_log(log)
             said = facts.said or last_line(log)
             if facts.cause and facts.outcome == "fatal" and ending.reason == "exited":
                 return Failure(facts.cause, f"{self.name} failed: {facts.summary}.", facts.fix, said=said, log=log)
+
         container = self.process.container
         if container and ending.exit_code == containers.RUNTIME_FAILED:
             return containers.runtime_failure(container.runtime, said, log)
-        hint = _FIXES.get(ending.reason, "Read the log. If something killed it, see dmesg and earlyoom's journal.")
-        if ending.reason == "exited" and (ending.exit_code or 0) in _OWN_EXIT_CODES:
-            hint = UNNAMED.fix
+
         cause = Cause.ENGINE_DIED if ending.reason == "exited" else Cause(ending.reason)
-        return Failure(cause, f"{self.name} is down: {ending.detail}.", hint, said=said, log=log)
+        return Failure(cause, f"{self.name} is down: {ending.detail}.", _fix_for(ending), said=said, log=log)
 
     def require_alive(self, patience_s: float = 0) -> None:
-        """Raises if it has ended. `patience_s` lets the supervisor record a death that a request has just noticed."""
-        engine = self.process.engine
-        engine_is_gone = engine is not None and not engine.alive
-        if engine_is_gone or (self.state is ServerState.READY and ports.refuses_connections(self.host, self.port)):
+        """Raise if it has ended. `patience_s` lets the supervisor record a death that a request has just noticed."""
+        if self._is_surely_dying():
             patience_s = _STOP_TIMEOUT_S
         if processes.wait_until(lambda: self.ending, patience_s):
             raise self.failure()
 
     def wait_for_end(self) -> None:
-        """Returns when it has been asked to stop, and raises if it ends in any other way."""
+        """Return when it has been asked to stop, and raise if it ends in any other way."""
         processes.wait_until(lambda: not self.supervisor.alive, float("inf"), interval_s=0.25)
         if self.ending and self.ending.reason != "stopped":
             raise self.failure()
@@ -170,17 +186,8 @@ class Server(Struct, frozen=True, kw_only=True):
         processes.send(self.supervisor)
         processes.wait_until(lambda: not self.supervisor.alive, _STOP_TIMEOUT_S)
         record = self.process
-        if record.ending is None or self.members():  # the supervisor did not finish, so its work falls to us
-            leftovers = processes.family([self.supervisor, *self.members()])
-            _remove_container(record)
-            if not processes.end_all(lambda: processes.family(leftovers), grace_s=0):
-                message = f"{self.name} cannot be killed: it is stuck in the kernel."
-                raise Failure(Cause.STUCK, message, "Look for a GPU driver fault in dmesg; it may take a reboot.")
-            if leftovers:  # otherwise the machine may have restarted, and the inodes be someone else's
-                memory.remove_abandoned_shared_memory(set(record.shared_memory))
-            if self.path.exists():  # so that it is done once: a later container may have the same name
-                with suppress(OSError):
-                    write_record(self.folder.process, replace(record, ending=self.ending))
+        if record.ending is None or self.members():
+            self._clean_up_after_supervisor(record)
         if was_running:
             _wait_for_memory_to_settle()
 
@@ -188,81 +195,95 @@ class Server(Struct, frozen=True, kw_only=True):
         """Stop it and take it off `status`. Its record stays, for `log`, unless the disk is full."""
         self.stop()
         path = self.home.server(self.name)
-        current = read_if_sound(path, Server)
-        if path.exists() and (current is None or current.supervisor == self.supervisor):
-            try:
-                write_record(path, replace(self, dismissed=True))
-            except OSError:
-                with suppress(OSError):
-                    path.unlink()
+        recorded = read_if_sound(path, Server)
+        has_a_successor = recorded is not None and recorded.supervisor != self.supervisor
+        if has_a_successor or not path.exists():
+            return
+        try:
+            write_record(path, replace(self, dismissed=True))
+        except OSError:
+            with suppress(OSError):
+                path.unlink()
 
+    def _is_surely_dying(self) -> bool:
+        """Return True if its engine has gone or has closed its port, which the supervisor is bound to notice."""
+        engine = self.process.engine
+        if engine is not None and not engine.alive:
+            return True
+        return self.state is ServerState.READY and ports.refuses_connections(self.host, self.port)
 
-def _remove_container(record: ProcessRecord) -> None:
-    if record.container:
-        record.container.remove()
-    elif record.cleanup_argv:
-        with suppress(Failure):
-            processes.capture(record.cleanup_argv)
-
-
-def _wait_for_memory_to_settle() -> None:
-    """Wait until free memory stops rising. A GPU driver gives it back a moment after the process has gone."""
-    samples = [-float("inf")]
-
-    def settled() -> bool:
-        samples.append(host_pool().available_mib)
-        return samples[-1] - samples[-2] < _SETTLED_MIB
-
-    processes.wait_until(settled, 30, interval_s=0.1)
-
-
-SUPERVISOR = "orchestrator.serving.supervisor"
-NOT_STARTED = ProcessId(0, "")
+    def _clean_up_after_supervisor(self, record: ProcessRecord) -> None:
+        """Do the work that a killed or stuck supervisor did not finish."""
+        leftovers = processes.family([self.supervisor, *self.members()])
+        if record.container:
+            record.container.remove()
+        if not processes.end_all(lambda: processes.family(leftovers), grace_s=0):
+            message = f"{self.name} cannot be killed: it is stuck in the kernel."
+            raise Failure(Cause.STUCK, message, "Look for a GPU driver fault in dmesg; it may take a reboot.")
+        if leftovers:  # otherwise the machine may have restarted, and the inodes be someone else's
+            memory.remove_abandoned_shared_memory(set(record.shared_memory))
+        # Record the ending so that this is done once: a later container may have the same name.
+        if self.path.exists():
+            with suppress(OSError):
+                write_record(self.folder.process, replace(record, ending=self.ending))
 
 
 def label_of(server: Server) -> str:
-    """The argument by which its supervisor is recognised."""
+    """Return the argument that its supervisor is started with, from which any command can rebuild the Server."""
     return encode(server).decode()
 
 
 def running_servers() -> list[Server]:
-    found = []
+    """Return all of this user's servers that have a live supervisor."""
+    servers = []
     for supervisor, arguments in processes.running_with("-m", SUPERVISOR).items():
-        with suppress(BadInput, psutil.Error, OSError):  # it has just ended
-            if arguments:
-                found.append(replace(decode(arguments[0], Server, "a label"), supervisor=supervisor))
-            else:
-                found.append(_unlabelled(supervisor))
-    return found
-
-
-def _unlabelled(supervisor: ProcessId) -> Server:
-    """A server of the first release. Its supervisor has its log open, in the folder that holds its records."""
-    paths = [Path(file.path) for file in psutil.Process(supervisor.pid).open_files()]
-    folders = [folder for path in paths if path == (folder := EntryFolder(path.parent)).supervisor_log]
-    for folder in folders:
-        for server in _recorded_in(folder.run.state):
-            if server.supervisor == supervisor:
-                return server
-        if launch := read_if_sound(folder.launch, Launch):
-            knobs = launch.knobs
-            return Server(name=launch.name, host=knobs.host, port=knobs.port, path=folder.path, supervisor=supervisor)
-    nowhere = Path(f"pid-{supervisor.pid}")
-    return Server(name=nowhere.name, host="127.0.0.1", port=0, path=nowhere, supervisor=supervisor)
-
-
-def _recorded_in(state: StateFolder) -> Iterator[Server]:
-    with suppress(OSError):
-        yield from filter(None, (read_if_sound(path, Server) for path in state.servers()))
+        with suppress(BadInput, IndexError):  # its label is damaged or missing
+            server = decode(arguments[0], Server, "a label")
+            servers.append(replace(server, supervisor=supervisor))
+    return servers
 
 
 def recorded_servers(here: StateFolder) -> list[Server]:
-    """The last server of each name in each project, this one's first. Most have ended."""
-    folders = dict.fromkeys(state.path for state in (here, *seen.states()))
-    return [server for path in folders for server in _recorded_in(StateFolder(path))]
+    """Return the last server of each name in each project, with this project's first. Most have ended."""
+    state_paths = [state.path for state in (here, *seen.states())]
+    servers = []
+    for path in dict.fromkeys(state_paths):
+        servers += _recorded_in(StateFolder(path))
+    return servers
 
 
 def all_servers(here: StateFolder) -> list[Server]:
-    """The servers that run, and the ones that have ended but that `stop` has not yet cleared."""
-    uncleared = [server for server in recorded_servers(here) if not server.dismissed]
-    return list({server.supervisor: server for server in (*uncleared, *running_servers())}.values())
+    """Return the servers that run, and those that have ended but that `stop` has not yet cleared."""
+    by_supervisor = {}
+    for server in recorded_servers(here):
+        if not server.dismissed:
+            by_supervisor[server.supervisor] = server
+    for server in running_servers():
+        by_supervisor[server.supervisor] = server
+    return list(by_supervisor.values())
+
+
+def _recorded_in(state: StateFolder) -> list[Server]:
+    servers = []
+    with suppress(OSError):
+        for path in state.servers():
+            if server := read_if_sound(path, Server):
+                servers.append(server)
+    return servers
+
+
+def _fix_for(ending: Ending) -> str | None:
+    if ending.reason == "exited" and (ending.exit_code or 0) in _OWN_EXIT_CODES:
+        return UNNAMED.fix
+    return _FIXES.get(ending.reason, _GENERAL_FIX)
+
+
+def _wait_for_memory_to_settle() -> None:
+    """Wait until free memory stops rising. A GPU driver gives it back a moment after the process has gone."""
+    samples_mib = [-float("inf")]
+
+    def has_settled() -> bool:
+        samples_mib.append(memory.host_pool().available_mib)
+        return samples_mib[-1] - samples_mib[-2] < _SETTLED_MIB
+
+    processes.wait_until(has_settled, _SETTLE_TIMEOUT_S, interval_s=0.1)

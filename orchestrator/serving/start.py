@@ -1,10 +1,10 @@
-"""Stop the servers that are in a load's way, and bring them back as they were if that load fails.
+"""Start a server under a supervisor, or borrow one that already runs, and own it until it is stopped or detached.
 
-Start a server under a supervisor, and own it until it is stopped or detached.
+With --replace, our servers that are in its way are stopped first, and can be brought back as they were.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import psutil
@@ -23,7 +23,7 @@ from orchestrator.host import containers, ports
 from orchestrator.host.box import Box
 from orchestrator.host.system import drop_page_cache
 from orchestrator.progress import SILENT, Progress
-from orchestrator.registry.schema import EntrySettings, configuration_of
+from orchestrator.registry.schema import configuration_of
 from orchestrator.runs.folders import EntryFolder, StateFolder
 from orchestrator.runs.records import locked
 from orchestrator.secrets import REMOVED, words_without_secrets
@@ -31,127 +31,22 @@ from orchestrator.serving.health import problem_of
 from orchestrator.serving.launch import Launch
 from orchestrator.serving.load import Owner, Timeouts, load, wait_for_port
 from orchestrator.serving.prepare import beside_servers, in_the_way, prepare, require_fit, size_for_launch
-from orchestrator.serving.server import Server, all_servers
+from orchestrator.serving.server import Server, all_servers, running_servers
 from orchestrator.serving.setup import changed_files, differences, stamps_of
 from orchestrator.serving.supervisor import Job
 from orchestrator.units import format_mib
 from orchestrator.weights.read import identify
 
+# Below the home folder, and subject to no variable: a login shell and a systemd unit agree on little else.
+_USER_LOCKS = ".local/state/llm-orchestrator-locks"
+# The time that a server gets to come back.
 _SLOWER_LOAD = 3  # times as long as its first load took, since its weights may have left the page cache
-
-
-class _Stopped(Struct, frozen=True):
-    """`job` is None if it could not be read."""
-
-    server: Server
-    job: Job | None
-
-
-@contextmanager
-def replacing(servers: list[Server], timeouts: Timeouts, progress: Progress) -> Iterator[None]:
-    """A server that a run had started for itself is not brought back: that run has ended with it."""
-    stopped = []
-    try:
-        for server in servers:
-            if server.shared:
-                stopped.append(_Stopped(server, _job_of(server)))
-            progress.working(f"stopping {server.name}")
-            server.dismiss()
-            progress.note(f"stopped {server.name}")
-        yield
-    except (OrchestratorError, OSError) as raised:
-        error = from_os_error(raised) if isinstance(raised, OSError) else raised
-        for old in stopped:
-            progress.warn(f"{error.message} Bringing {old.server.name} back.")
-            error.message += f" {_bring_back(old, timeouts, progress)}"
-        raise error from None
-    except KeyboardInterrupt:
-        for old in stopped:
-            progress.warn(f"{old.server.name} was stopped, and is not brought back after an interruption")
-        raise
-
-
-def _job_of(server: Server) -> Job | None:
-    """Its environment and the secrets in its flags are read from the engine's process, since they are never stored."""
-    launch, record = server.known_launch, server.process
-    engine = record.engine and record.engine.find()
-    if not (launch and launch.observed and engine):
-        return None
-    with suppress(psutil.Error, OSError):
-        env = engine.environ()
-        argv = _with_secrets_of(engine.cmdline(), launch.argv)
-        lacks_a_secret = any(
-            REMOVED in word for words in (argv, *(rank.argv for rank in launch.remote_ranks)) for word in words
-        )
-        knows_ranks = bool(launch.remote_ranks) == server.folder.rank_log(1).exists()
-        has_its_variables = record.container or launch.env.keys() <= env.keys()  # a container's are in its argv
-        if env and has_its_variables and knows_ranks and not (record.cleanup_argv or lacks_a_secret):
-            return Job(
-                folder=str(server.path),
-                cwd=engine.cwd(),
-                argv=argv,
-                env=env,
-                floor_mib=_floor_mib(launch),
-                address=(server.host, server.port),
-                remote_ranks=[(rank.node, rank.argv) for rank in launch.remote_ranks],
-                runtime=record.container.runtime if record.container else None,
-            )
-    return None
-
-
-def _with_secrets_of(running: list[str], recorded: list[str]) -> list[str]:
-    """Return the recorded command line with its secrets put back. The running one may have more words before them."""
-    pairs = zip(words_without_secrets(running), running, strict=True)
-    secrets = iter([word for shown, word in pairs if shown != word])
-    return [next(secrets, word) if REMOVED in word else word for word in recorded]
-
-
-def _floor_mib(launch: Launch) -> float:
-    if launch.files:
-        return launch.sizing.floor_mib
-    # The first release did not record it. This is the default, or less for a server that ran closer than that.
-    return min(EntrySettings().memory_floor_mib, (launch.headroom_mib or 0) / 2)
-
-
-def _bring_back(old: _Stopped, timeouts: Timeouts, progress: Progress) -> str:
-    """Returns a sentence on how it went."""
-    name = old.server.name
-    try:
-        _load_again(old, timeouts, progress)
-    except (OrchestratorError, OSError) as error:
-        reason = error.message if isinstance(error, OrchestratorError) else from_os_error(error).message
-        return f"The {name} that it replaced is down too, and could not be brought back: {reason}"
-    return f"The {name} that it was to replace is serving again."
-
-
-def _load_again(old: _Stopped, timeouts: Timeouts, progress: Progress) -> None:
-    server, job = old.server, old.job
-    if job is None:
-        raise Failure(Cause.BAD_RECORD, "it was not ready, or how it was started is not known.")
-    launch = server.launch
-    argv = _with_its_own_files(server, job)
-    timeouts = Timeouts(max(timeouts.health_s, _SLOWER_LOAD * (launch.load_s or 0), 60), max(timeouts.stall_s, 60))
-    launch = replace(launch, argv=argv, load_s=None, observed=None, audits=[], headroom_mib=None)
-    job = replace(job, folder=str(server.home.new_run("serve").entry(server.name).path), argv=argv)
-    wait_for_port(server.host, server.port, progress)
-    with Owner(server.home, shared=True) as owner:
-        load(launch, job, server.folder.template, owner, timeouts, progress, force=True)  # it is as it was
-        owner.detach()
-
-
-def _with_its_own_files(server: Server, job: Job) -> list[str]:
-    """Return its command line, with our copy in place of a template that has been edited. No other file may differ."""
-    argv, folder = job.argv, Path(job.cwd)
-    changed, template = changed_files(server.launch, server.loaded_at), server.launch.knobs.template_file
-    if template and folder / template in changed and server.folder.template.exists():
-        changed.remove(folder / template)
-        argv = [str(server.folder.template) if word == template else word for word in argv]
-    if changed:
-        raise Failure(Cause.CONFIGURATION_CHANGED, f"{changed[0].name} has changed since it was loaded.")
-    return argv
+_SHORTEST_TIMEOUT_S = 60
 
 
 class StartOptions(Struct, frozen=True, kw_only=True):
+    """This holds the user's choices about how a server is started."""
+
     force: bool = False  # launch whatever the fit says
     replace: bool = False  # stop our own servers that hold the port
     shared: bool = False  # other commands may borrow it
@@ -159,33 +54,45 @@ class StartOptions(Struct, frozen=True, kw_only=True):
     health_timeout_s: float | None = None
 
 
+class _Displaced(Struct, frozen=True):
+    """This holds a server that was stopped to make way, and what is needed to start it again."""
+
+    server: Server
+    launch: Launch | None  # None if its record is gone
+    job: Job | None  # None if it could not be read from the engine's process
+
+
 @contextmanager
 def served(
     target: Target, state: StateFolder, folder: EntryFolder, options: StartOptions, progress: Progress
 ) -> Iterator[Server]:
-    """A ready server. One that already runs with these weights, pin and flags is borrowed, never loaded twice."""
-    # Reading these refuses a missing key or a bad setting before any work is done.
+    """Yield a ready server, and stop it when the block ends unless it is detached or borrowed.
+
+    A server that already runs with these weights, pin and flags is borrowed, never loaded twice.
+    """
+    # These three refuse a missing key or a bad setting before any work is done.
     settings.api_key(target.engine.api_key_env)
     target.require_closed()
-    health_s = options.health_timeout_s or settings.health_timeout_s() or target.entry.health_timeout_s
-    timeouts = Timeouts(health_s, target.entry.stall_timeout_s)
-    if borrowed := _already_serving(target, state, options, progress):
+    timeouts = _timeouts_for(target, options)
+
+    if borrowed := _server_to_borrow(target, state, options, progress):
         yield borrowed
         return
+
     _clear_leftovers(target, state)
-    _servers_to_replace(target, state, options)
+    _servers_to_replace(target, state, options)  # to refuse a taken port before a build or a download
     if target.installation is None:
         target.install(progress)
         target.require_closed()  # again, now that its build can be asked
     sized = prepare(target, state, progress, force=options.force)
+
     with Owner(state, options.shared) as owner:
-        # One load at a time for this user: two that each saw the same free memory would freeze the box together.
-        with locked("load", "loading a model", progress):
-            server = _already_serving(target, state, options, progress)  # it may have come up while we waited
+        with _one_load_at_a_time(progress):
+            server = _server_to_borrow(target, state, options, progress)  # it may have come up while we waited
             if server is None:
-                with replacing(_servers_to_replace(target, state, options), timeouts, progress):
+                with _replacing(_servers_to_replace(target, state, options), timeouts, progress):
                     try:
-                        server = _load(sized, owner, folder, options.force, timeouts, progress)
+                        server = _load_target(sized, owner, folder, options.force, timeouts, progress)
                     except BaseException:
                         owner.release()  # the old server needs the port and the memory
                         raise
@@ -194,15 +101,72 @@ def served(
         yield server
 
 
-def _already_serving(target: Target, state: StateFolder, options: StartOptions, progress: Progress) -> Server | None:
-    """Raises if the entry's server runs but is not the one that the entry would now start, or does not work."""
-    namesakes = (one for one in in_the_way(target, state) if one.name == target.name and one.home.path == state.path)
-    server = next(namesakes, None)
-    if options.replace or not server or not server.can_be_borrowed:
+@contextmanager
+def stopped_meanwhile(target: Target, state: StateFolder, options: StartOptions, progress: Progress) -> Iterator[None]:
+    """Stop our servers that are in the target's way, and bring them back as they were however the block ends.
+
+    It does nothing without `options.replace`. A server that cannot be brought back gets a warning, and a sentence in
+    the block's error if there is one: the block's own result stands.
+    """
+    if not options.replace:
+        yield
+        return
+
+    timeouts = _timeouts_for(target, options)
+    displaced: list[_Displaced] = []
+    block_error = None
+    try:
+        _make_way(in_the_way(target, state), displaced, progress)
+        yield
+    except OrchestratorError as error:
+        block_error = error
+        raise
+    finally:
+        for old in displaced:
+            name = old.server.name
+            progress.note(f"bringing {name} back")
+            with _one_load_at_a_time(progress):
+                problem = _bring_back(old, timeouts, progress)
+            if problem is None:
+                progress.note(f"{name} is serving again")
+                continue
+            warning = f"{name} was stopped to make way, and could not be brought back: {problem}"
+            progress.warn(warning)
+            if block_error:
+                block_error.message += f" {warning}"
+
+
+def _timeouts_for(target: Target, options: StartOptions) -> Timeouts:
+    health_s = options.health_timeout_s or settings.health_timeout_s() or target.entry.health_timeout_s
+    return Timeouts(health_s, target.entry.stall_timeout_s)
+
+
+@contextmanager
+def _one_load_at_a_time(progress: Progress) -> Iterator[None]:
+    """Hold this user's load lock. Two loads that each saw the same free memory would freeze the box together."""
+    activity = "loading a model"
+    with ExitStack() as stack:
+        try:
+            folder = Path.home() / _USER_LOCKS
+            folder.mkdir(0o700, parents=True, exist_ok=True)  # whoever can open a lock's file can hold the lock
+            stack.enter_context(locked(folder / "load.lock", activity, progress))
+        except (OSError, RuntimeError):  # a service's account may have no home folder
+            progress.warn("the home folder cannot be written, so only loads that share this cache folder take turns")
+            stack.enter_context(locked("load", activity, progress))
+        yield
+
+
+def _server_to_borrow(target: Target, state: StateFolder, options: StartOptions, progress: Progress) -> Server | None:
+    """Return the entry's running server, if it may be borrowed.
+
+    Raise if that server is not the one that the entry would now start, or does not work.
+    """
+    server = _running_server_of(target, state)
+    if options.replace or server is None or not server.can_be_borrowed:
         return None
     hint = f"Add --replace to load it afresh, or run `orchestrator stop {server.name}`."
-    if found := differences(server.launch, target, server.loaded_at):
-        message = f"{server.name} is served on port {server.port}, but not as its entry now is: {'; '.join(found)}."
+    if changes := differences(server.launch, target):
+        message = f"{server.name} is served on port {server.port}, but not as its entry now is: {'; '.join(changes)}."
         raise Failure(Cause.PORT_TAKEN, message, hint)
     if problem := problem_of(server):
         message = f"{server.name} holds port {server.port} but produces nothing."
@@ -211,27 +175,46 @@ def _already_serving(target: Target, state: StateFolder, options: StartOptions, 
     return server
 
 
+def _running_server_of(target: Target, state: StateFolder) -> Server | None:
+    for server in running_servers():
+        if server.name == target.name and server.home.path == state.path:
+            return server
+    return None
+
+
 def _servers_to_replace(target: Target, state: StateFolder, options: StartOptions) -> list[Server]:
-    """Our servers that must stop first. Raises if something holds the port that we may not stop."""
-    model, host, port = target.entry, target.knobs.host, target.knobs.port
+    """Return our servers that must stop first. Raise if the port is held by something that we may not stop."""
+    entry = target.entry
+    host = target.knobs.host
+    port = target.knobs.port
     if not ports.is_ours(host):
-        message = f"{model.name}: {host} is not an address of this machine."
-        raise BadInput(Cause.BAD_VALUE, message, f"Correct host at {model.where}.")
-    ours = in_the_way(target, state)
-    if ours and not options.replace:
-        other = ours[0]
-        whose = "" if other.home.path == state.path else f", from {other.project}"
-        message = f"{model.name} cannot start: {other.name} is {other.state} on port {other.port}{whose}."
-        stop = f"orchestrator stop {other.name}{' --all' if whose else ''}"
-        raise Failure(Cause.PORT_TAKEN, message, f"Add --replace to swap them, or run `{stop}`.")
-    if not any(server.port == port for server in ours) and ports.is_held(host, port):
-        message = f"{model.name} cannot start: {ports.describe_holder(host, port)} holds port {port}."
-        raise Failure(Cause.PORT_TAKEN, message, f"Stop it, or give the model another port ({model.where}).")
-    return ours
+        message = f"{entry.name}: {host} is not an address of this machine."
+        raise BadInput(Cause.BAD_VALUE, message, f"Correct host at {entry.where}.")
+
+    blockers = in_the_way(target, state)
+    if blockers and not options.replace:
+        raise _blocked_by(blockers[0], entry.name, state)
+
+    is_held_by_us = any(server.port == port for server in blockers)
+    if not is_held_by_us and ports.is_held(host, port):
+        message = f"{entry.name} cannot start: {ports.describe_holder(host, port)} holds port {port}."
+        raise Failure(Cause.PORT_TAKEN, message, f"Stop it, or give the model another port ({entry.where}).")
+    return blockers
+
+
+def _blocked_by(blocker: Server, name: str, state: StateFolder) -> Failure:
+    """Return the error for an entry that cannot start because another of our servers is in its way."""
+    reason = f"{blocker.name} is {blocker.state} on port {blocker.port}"
+    command = f"orchestrator stop {blocker.name}"
+    if blocker.home.path != state.path:
+        reason += f", from {blocker.project}"
+        command += " --all"
+    hint = f"Add --replace to swap them, or run `{command}`."
+    return Failure(Cause.PORT_TAKEN, f"{name} cannot start: {reason}.", hint)
 
 
 def _clear_leftovers(target: Target, state: StateFolder) -> None:
-    """The workers of a server whose supervisor was killed may still hold memory, and its container the port too."""
+    """End what killed supervisors left behind: workers that still hold memory, and containers that hold a port."""
     for server in all_servers(state):
         if server.ending and server.ending.reason == "supervisor_died":
             server.stop()
@@ -239,59 +222,71 @@ def _clear_leftovers(target: Target, state: StateFolder) -> None:
         containers.remove_abandoned(target.installation.image.runtime)
 
 
-def _load(
+def _load_target(
     sized: Sized, owner: Owner, folder: EntryFolder, force: bool, timeouts: Timeouts, progress: Progress
 ) -> Server:
-    target, model, knobs = sized.target, sized.target.entry, sized.target.knobs
+    """Judge the fit against the memory that is free now, and load the target."""
+    target = sized.target
+    entry = target.entry
+    knobs = target.knobs
     wait_for_port(knobs.host, knobs.port, progress)
     target.engine.check_peers(target.weights, target.install(progress), sized.sizing)
-    if model.drop_page_cache:
-        cached = [*settings.models_dir().rglob("*.gguf"), *settings.models_dir().rglob("*.safetensors")]
-        progress.note(drop_page_cache({*cached, *target.weights.paths}))
+    if entry.drop_page_cache:
+        stored = [*settings.models_dir().rglob("*.gguf"), *settings.models_dir().rglob("*.safetensors")]
+        progress.note(drop_page_cache({*stored, *target.weights.paths}))
+
     box = beside_servers(target.read_box())  # read again: a download takes long enough for memory to go
     if len(box.cards) > 1:  # the engine divides the layers by what each card has free
         sized = size_for_launch(target, box, force)
     command = target.command(target.weights, Allowance.on(box, sized.sizing))
     launch = _planned_launch(sized, command, box, force)
     for warning in [*command.warnings, *_warnings_before(launch)]:
-        progress.warn(f"{model.name}: {warning}")
-    progress.note(f"{model.name}: {launch.fit.verdict}, {launch.fit.summary} (by {launch.fit.method})")
+        progress.warn(f"{entry.name}: {warning}")
+    progress.note(f"{entry.name}: {launch.fit.verdict}, {launch.fit.summary} (by {launch.fit.method})")
+
     job = Job(
         folder=str(folder.path),
-        cwd=str(model.folder),
+        cwd=str(entry.folder),
         argv=command.argv,
         env=command.environment(),
-        floor_mib=model.memory_floor_mib,
+        floor_mib=entry.memory_floor_mib,
         address=(knobs.host, knobs.port),
         remote_ranks=[(rank.node, rank.argv) for rank in command.remote_ranks],
         runtime=command.runtime,
     )
-    template = model.folder / knobs.template_file if knobs.template_file else None
+    template = entry.folder / knobs.template_file if knobs.template_file else None
     return load(launch, job, template, owner, timeouts, progress, force=force)
 
 
 def _planned_launch(sized: Sized, command: Command, box: Box, force: bool) -> Launch:
-    target, model, knobs = sized.target, sized.target.entry, sized.target.knobs
-    installation, invocation = target.install(SILENT), command.invocation
-    base_url = f"{ports.url_for(knobs.host, knobs.port)}/v1"
+    """Return the record of the load that is about to start. Raise if it no longer fits."""
+    target = sized.target
+    entry = target.entry
+    knobs = target.knobs
+    installation = target.install(SILENT)
+    endpoint = Endpoint(
+        f"{ports.url_for(knobs.host, knobs.port)}/v1",
+        knobs.model_id,
+        target.engine.api_key_env,
+        entry.system_prompt,
+        command.invocation.request_fields,
+    )
     return Launch(
-        name=model.name,
-        kind=model.kind,
-        configuration=configuration_of(model),
+        name=entry.name,
+        kind=entry.kind,
+        configuration=configuration_of(entry),
         overrides=target.overrides,
-        engine=model.engine_spec.kind,
+        engine=entry.engine_spec.kind,
         pin=installation.pin,
         pinned=installation.pinned,
         argv=command.argv,
-        tuning=invocation.tuning,
+        tuning=command.invocation.tuning,
         env=command.engine_env,
         knobs=knobs,
         weights=target.weights,
         identity=identify(target.weights.main),
         box=box,
-        endpoint=Endpoint(
-            base_url, knobs.model_id, target.engine.api_key_env, model.system_prompt, invocation.request_fields
-        ),
+        endpoint=endpoint,
         sizing=sized.sizing,
         fit=require_fit(sized, box, force),
         expects_gpu=target.engine.expects_gpu(installation),
@@ -307,3 +302,148 @@ def _warnings_before(launch: Launch) -> Iterator[str]:
     if launch.fit.verdict != "fits":
         left = format_mib(launch.fit.headroom_mib)
         yield f"launching with the verdict {launch.fit.verdict}: at most {left} is left for all that grows later"
+
+
+@contextmanager
+def _replacing(servers: list[Server], timeouts: Timeouts, progress: Progress) -> Iterator[None]:
+    """Stop these servers for good, unless the block fails: then bring them back, and say so in its error.
+
+    The caller holds the load lock.
+    """
+    displaced: list[_Displaced] = []
+    try:
+        _make_way(servers, displaced, progress)
+        yield
+    except (OrchestratorError, OSError) as raised:
+        error = from_os_error(raised) if isinstance(raised, OSError) else raised
+        for old in displaced:
+            name = old.server.name
+            progress.warn(f"{error.message} Bringing {name} back.")
+            if problem := _bring_back(old, timeouts, progress):
+                error.message += f" The {name} that it replaced is down too, and could not be brought back: {problem}"
+            else:
+                error.message += f" The {name} that it was to replace is serving again."
+        raise error from None
+    except KeyboardInterrupt:
+        for old in displaced:
+            progress.warn(f"{old.server.name} was stopped, and is not brought back after an interruption")
+        raise
+
+
+def _make_way(servers: list[Server], displaced: list[_Displaced], progress: Progress) -> None:
+    """Stop servers, adding each to `displaced` first so that the caller knows of it even if this is cut short.
+
+    A server that a run had started for itself is left out, and so is never brought back: that run ends with it.
+    """
+    for server in servers:
+        if server.shared:
+            displaced.append(_Displaced(server, server.known_launch, _job_of(server)))
+        progress.working(f"stopping {server.name}")
+        server.dismiss()
+        progress.note(f"stopped {server.name}")
+
+
+def _job_of(server: Server) -> Job | None:
+    """Return the job that would start a ready server again, or None if that cannot be known.
+
+    Its environment and the secrets in its flags are read from the engine's process, since they are never stored.
+    """
+    launch = server.known_launch
+    record = server.process
+    if launch is None or not launch.observed or record.engine is None:
+        return None
+    engine = record.engine.find()
+    if engine is None:
+        return None
+    try:
+        env = engine.environ()
+        argv = _with_secrets_of(engine.cmdline(), launch.argv)
+        cwd = engine.cwd()
+    except (psutil.Error, OSError):
+        return None
+
+    has_its_variables = record.container or launch.env.keys() <= env.keys()  # a container's are in its argv
+    if not env or not has_its_variables:
+        return None
+    if _lacks_a_secret(argv) or any(_lacks_a_secret(rank.argv) for rank in launch.remote_ranks):
+        return None
+    return Job(
+        folder=str(server.path),
+        cwd=cwd,
+        argv=argv,
+        env=env,
+        floor_mib=launch.sizing.floor_mib,
+        address=(server.host, server.port),
+        remote_ranks=[(rank.node, rank.argv) for rank in launch.remote_ranks],
+        runtime=record.container.runtime if record.container else None,
+    )
+
+
+def _with_secrets_of(running: list[str], recorded: list[str]) -> list[str]:
+    """Return the recorded command line with its secrets put back. The running one may have more words before them."""
+    pairs = zip(words_without_secrets(running), running, strict=True)
+    secrets = [word for shown, word in pairs if shown != word]
+    argv = []
+    for word in recorded:
+        if REMOVED in word and secrets:
+            argv.append(secrets.pop(0))
+        else:
+            argv.append(word)
+    return argv
+
+
+def _lacks_a_secret(argv: list[str]) -> bool:
+    return any(REMOVED in word for word in argv)
+
+
+def _bring_back(old: _Displaced, timeouts: Timeouts, progress: Progress) -> str | None:
+    """Start a displaced server again. Return the reason if that fails, or None if it is serving."""
+    if old.launch is None or old.job is None:
+        return "it was not ready, or how it was started is not known."
+    try:
+        _load_again(old.server, old.launch, old.job, timeouts, progress)
+    except OrchestratorError as error:
+        return error.message
+    except OSError as error:
+        return from_os_error(error).message
+    return None
+
+
+def _load_again(server: Server, launch: Launch, job: Job, timeouts: Timeouts, progress: Progress) -> None:
+    """Load a stopped server as it was, in a new run's folder, and leave it running."""
+    if server.supervisor.alive:  # stopping it was interrupted
+        server.stop()
+    for other in running_servers():
+        if not other.ending and other.blocks(server.name, server.host, server.port, server.home):
+            raise Failure(Cause.PORT_TAKEN, f"{other.name} has since been started on port {other.port}.")
+
+    argv = _with_its_own_files(server, launch, job)
+    timeouts = Timeouts(
+        health_s=max(timeouts.health_s, _SLOWER_LOAD * (launch.load_s or 0), _SHORTEST_TIMEOUT_S),
+        stall_s=max(timeouts.stall_s, _SHORTEST_TIMEOUT_S),
+    )
+    folder = server.home.new_run("serve").entry(server.name)
+    launch = replace(launch, argv=argv, load_s=None, observed=None, audits=[], headroom_mib=None)
+    job = replace(job, folder=str(folder.path), argv=argv)
+    wait_for_port(server.host, server.port, progress)
+    with Owner(server.home, shared=True) as owner:
+        # Forced, since it may have been forced the first time.
+        load(launch, job, server.folder.template, owner, timeouts, progress, force=True)
+        owner.detach()
+
+
+def _with_its_own_files(server: Server, launch: Launch, job: Job) -> list[str]:
+    """Return the job's command line, with our copy in place of a chat template that has been edited.
+
+    Raise if any other file that the server read has changed.
+    """
+    argv = job.argv
+    changed = changed_files(launch)
+    template = launch.knobs.template_file
+    our_copy = server.folder.template
+    if template and Path(job.cwd, template) in changed and our_copy.exists():
+        changed.remove(Path(job.cwd, template))
+        argv = [str(our_copy) if word == template else word for word in argv]
+    if changed:
+        raise Failure(Cause.CONFIGURATION_CHANGED, f"{changed[0].name} has changed since it was loaded.")
+    return argv

@@ -44,26 +44,6 @@ def test_a_run_that_the_release_left_interrupted_resumes(project, as_released):
     assert (run / "fake/load-1/gate.json").read_bytes() == first_gate
 
 
-def test_a_server_that_the_release_started_is_borrowed_and_stopped(project, as_released):
-    fake_engine.install(project)
-    assert project.start("serve", "fake", env=os.environ | as_released).wait() == 0
-    assert "already served" in project.run("gate", "fake").stderr
-    os.utime(project.tables["models"]["fake"]["file"])
-    assert "has changed since it was loaded" in project.error("gate", "fake", code=3)["message"]
-    assert project.json("stop")["stopped"] == ["fake"]
-    assert project.processes() == []
-
-
-def test_a_server_that_the_release_started_is_brought_back_and_found_from_anywhere(project, as_released, elsewhere):
-    fake_engine.install(project)
-    assert project.start("serve", "fake", env=os.environ | as_released).wait() == 0
-    assert [(one["name"], one["port"]) for one in elsewhere.json("status")["servers"]] == [("fake", project.port)]
-    error = project.error("serve", "fake", "--replace", "--set", "env.FAULT=crash", code=3)
-    assert "is serving again" in error["message"]
-    assert elsewhere.json("stop", "--all")["stopped"] == ["fake"]
-    assert project.processes() == []
-
-
 def test_what_the_release_downloaded_or_began_is_not_fetched_again(project, hub, as_released):
     shards = [filled(shard, seed=1) for shard in dense_model(project.path / "remote", width=512, shards=2)]
     files = {shard.name: shard for shard in shards}

@@ -15,7 +15,7 @@ from orchestrator.host.box import Box
 from orchestrator.host.memory import Pool
 from orchestrator.host.processes import wait_until
 from orchestrator.runs.records import write_record
-from orchestrator.serving import launch as headroom
+from orchestrator.serving.launch import headroom_mib
 from orchestrator.serving.prepare import beside_servers
 from orchestrator.serving.server import running_servers
 from orchestrator.serving.supervisor import Ending, Job, Supervisor
@@ -125,17 +125,17 @@ def test_a_kill_is_put_down_to_the_oom_killer_only_if_the_kernel_counted_one(
 def test_a_dip_in_memory_between_two_answers_fails_the_headroom_check(project, monkeypatch):
     fake_engine.install(project)
     project.run("serve", "fake")
-    real_headroom, samples = headroom.headroom_mib, []
+    samples = []
 
     def dipping(launch):
         """Low only while the gate waits for a reply, as in a long prefill."""
         if threading.current_thread() is threading.main_thread() or samples:
-            return real_headroom(launch)
+            return headroom_mib(launch)
         samples.append(launch)
         (project.path / "hold-fake").unlink()
         return 100
 
-    monkeypatch.setattr(headroom, "headroom_mib", dipping)
+    monkeypatch.setattr("orchestrator.serving.launch.headroom_mib", dipping)
     (project.path / "hold-fake").write_text("0")
     assert detail(project.json("gate", "fake", code=1), "headroom").startswith("100 MiB at its lowest")
 
