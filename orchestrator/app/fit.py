@@ -1,6 +1,7 @@
-"""fit and pull: the memory verdict, its advice, and the download that the verdict allows.
+"""Carry out `fit` and `pull`: judge the memory, advise on it, and download what the verdict allows.
 
-fit, for weights that have no entry: as `add` would register them, and with a quant chosen for the box.
+`fit` also takes weights that have no entry. They are judged as `add` would register them, and a repository that is
+named without a quant gets one that suits the box.
 """
 
 import os
@@ -23,19 +24,23 @@ from orchestrator.fit.sized import named_box, on_one_box, size_target, with_main
 from orchestrator.fit.verdict import BEST_FIRST, Fit, judge
 from orchestrator.host.box import Box, this_box
 from orchestrator.progress import Progress
-from orchestrator.registry.edit import free_ports
+from orchestrator.registry.edit import free_ports, set_values
 from orchestrator.registry.load import inherit, make_model
 from orchestrator.registry.overrides import Overrides, dotted, overridden
-from orchestrator.registry.schema import NEW_CONTEXT, NOTHINK, EngineSpec
+from orchestrator.registry.schema import NEW_CONTEXT, NOTHINK, EngineSpec, Entry, Registry
 from orchestrator.serving.prepare import beside_servers, box_for, in_the_way, prepare
 from orchestrator.weights.files import LATEST, bits_of, gguf_models, keys_of
 from orchestrator.weights.locate import Wanted, newest_listing
 
-NO_ENTRY = "not in the registry"  # in place of a line of it
+NO_ENTRY = "not in the registry"  # in place of the line at which an entry stands
+_MOST_USEFUL_BITS = 8  # more take twice the memory and the time, for answers that are hard to tell apart
 
 
 class Question(Struct, frozen=True, kw_only=True):
-    """The targets and what-ifs are served together. `ctx_size`, `quants` and the advice are about the first target."""
+    """A Question is what `fit` is asked.
+
+    The targets and what-ifs are served together. `ctx_size`, `quants` and the advice are about the first target.
+    """
 
     targets: Sequence[Target] = ()
     what_ifs: Sequence[Sizing] = ()
@@ -47,6 +52,8 @@ class Question(Struct, frozen=True, kw_only=True):
 
 
 class Answer(Struct, frozen=True):
+    """An Answer is what `fit` replies to a Question."""
+
     fit: Fit
     advice: Advice = Advice()
     quants: list[Option] = []
@@ -55,6 +62,8 @@ class Answer(Struct, frozen=True):
 
 
 class Pulled(Struct, frozen=True):
+    """This holds where `pull` put an entry's engine and weights."""
+
     name: str
     pin: str
     bin_dir: Path
@@ -62,23 +71,85 @@ class Pulled(Struct, frozen=True):
 
 
 def fit(project: Project, question: Question) -> Answer:
+    """Judge whether all that the question names fits its box together."""
     targets = list(question.targets)
     if not targets and not question.what_ifs:
         raise BadInput(Cause.USAGE, "There is nothing to fit.", "Give the name of a model.")
-    if question.ctx_size:
-        targets[0] = targets[0].varied(ctx_size=question.ctx_size)
     if not targets:
         return Answer(judge(question.what_ifs, question.box or beside_servers(this_box())))
-    leaving = [server for target in targets for server in in_the_way(target, project.state)]
-    boxes = [question.box or beside_servers(target.read_box(), leaving) for target in targets]
-    views = [(size_target(target, box, question.method), box) for target, box in zip(targets, boxes, strict=True)]
-    sized, box = on_one_box(views)
-    others = [*(one.sizing for one in sized[1:]), *question.what_ifs]
-    verdict = judge([sized[0].sizing, *others], box)
+    if question.ctx_size:
+        targets[0] = targets[0].varied(ctx_size=question.ctx_size)
+
+    leaving = []
+    for target in targets:
+        leaving += in_the_way(target, project.state)
+    views = []  # each target's sizing, with the box as its own engine sees it
+    for target in targets:
+        own_box = question.box or beside_servers(target.read_box(), leaving)
+        views.append((size_target(target, own_box, question.method), own_box))
+
+    (first, *rest), box = on_one_box(views)
+    others = [sized.sizing for sized in rest] + list(question.what_ifs)
+    verdict = judge([first.sizing, *others], box)
     if not question.wants_advice:
         return Answer(verdict)
     what_if = WhatIf(*views[0], box, others)
-    return Answer(verdict, advise(what_if), other_quants(what_if) if question.quants else [])
+    if question.quants:
+        return Answer(verdict, advise(what_if), other_quants(what_if))
+    return Answer(verdict, advise(what_if))
+
+
+def fit_or_recommend(project: Project, question: Question) -> tuple[Question, Answer]:
+    """Answer a question, and return the answer with the question that it is really about.
+
+    For a repository that was named without a quant, that is the recommended quant, or the smallest if none fits.
+    """
+    if not _leaves_the_quant_open(question):
+        return question, fit(project, question)
+    options = fit(project, replace(question, quants=True)).quants
+    candidates = [option for option in options if option.verdict in ("fits", "tight")]
+    for option in sorted(candidates, key=_preference):
+        narrowed = _about_one_quant(question, option)
+        answer = fit(project, narrowed)  # the table of options goes by file sizes, and this by the quant's own header
+        if answer.fit.passed:
+            return narrowed, replace(answer, quants=options, recommended=option.name)
+    narrowed = _about_one_quant(question, options[0])
+    return narrowed, replace(fit(project, narrowed), quants=options)
+
+
+def apply_fit(project: Project, question: Question) -> Answer:
+    """Write the context that was asked about, or else the largest that fits, and answer for the entry as it then is."""
+    (target,) = question.targets
+    if target.entry.where == NO_ENTRY:
+        raise BadInput(Cause.USAGE, f"{target.name} has no entry to write to.", "Run `orchestrator add` first.")
+    if target.overrides:
+        message = "--apply would write a context that was judged with other settings than the entry has."
+        raise BadInput(Cause.USAGE, message, "Write what you --set to the registry first, or drop --apply.")
+
+    question = replace(question, box=question.box or box_for(target, project.state))  # one reading for both answers
+    before = fit(project, question)
+    ctx_size = question.ctx_size or before.advice.max_ctx
+    if ctx_size is None or (question.ctx_size and not before.fit.passed):
+        return before
+    if Target(replace(target.entry, ctx_size=ctx_size)).knobs.ctx_size != ctx_size:
+        message = f"{target.name} sets its context in extra_args, which would win over ctx_size."
+        hint = f"Take it out of extra_args ({target.entry.where}), then apply again."
+        raise BadInput(Cause.BAD_ARGUMENT, message, hint)
+
+    project.adopt(set_values(project.registry, target.name, {"ctx_size": ctx_size}))
+    after = fit(project, replace(question, targets=[project.target(target.name)], ctx_size=None))
+    return replace(after, applied_ctx=ctx_size)
+
+
+def pull(project: Project, target: Target, progress: Progress, *, engine_only: bool, force: bool) -> Pulled:
+    """Install a target's engine and, if the target fits, download its newest weights."""
+    target.follow_its_tag(progress)
+    installation = target.install(progress)
+    weights = None
+    if not engine_only:
+        prepare(target, project.state, progress, force=force, refresh=True)
+        weights = target.weights.main.path
+    return Pulled(target.name, installation.pin, installation.bin_dir, weights)
 
 
 def planned_box(
@@ -89,13 +160,13 @@ def planned_box(
     gpu_bytes: Sequence[int] = (),
     host_bytes: int | None = None,
 ) -> Box | None:
-    """The box that these describe, or None for this machine as it is."""
-    by_parts = bool(gpu_bytes) or host_bytes is not None
-    if memory_bytes is not None and by_parts:
+    """Return the box that a name and these sizes describe, or None for this machine as it is."""
+    is_given_by_parts = bool(gpu_bytes) or host_bytes is not None
+    if memory_bytes is not None and is_given_by_parts:
         raise BadInput(Cause.USAGE, "--memory is for a box with one pool.", "Use it, or --gpu with --host-memory.")
     if name:
         box = named_box(name, project.registry.boxes)
-    elif by_parts:
+    elif is_given_by_parts:
         box = Box("planned box", None, planned=True)
     elif memory_bytes is not None:
         box = this_box()
@@ -106,97 +177,88 @@ def planned_box(
     return with_sizes(box, gpu_bytes, host_bytes)
 
 
-def apply_fit(project: Project, question: Question) -> Answer:
-    """Write the context that was asked about, or else the largest that fits, and answer for the entry as it then is."""
-    from orchestrator.registry.edit import set_values
-
-    (target,) = question.targets
-    if target.entry.where == NO_ENTRY:
-        raise BadInput(Cause.USAGE, f"{target.name} has no entry to write to.", "Run `orchestrator add` first.")
-    if target.overrides:
-        message = "--apply would write a context that was judged with other settings than the entry has."
-        raise BadInput(Cause.USAGE, message, "Write what you --set to the registry first, or drop --apply.")
-    question = replace(question, box=question.box or box_for(target, project.state))  # one reading for both answers
-    before = fit(project, question)
-    ctx_size = question.ctx_size or before.advice.max_ctx
-    if ctx_size is None or (question.ctx_size and not before.fit.passed):
-        return before
-    if Target(replace(target.entry, ctx_size=ctx_size)).knobs.ctx_size != ctx_size:
-        message = f"{target.name} sets its context in extra_args, which would win over ctx_size."
-        raise BadInput(
-            Cause.BAD_ARGUMENT, message, f"Take it out of extra_args ({target.entry.where}), then apply again."
-        )
-    project.adopt(set_values(project.registry, target.name, {"ctx_size": ctx_size}))
-    after = fit(project, replace(question, targets=[project.target(target.name)], ctx_size=None))
-    return replace(after, applied_ctx=ctx_size)
-
-
-def pull(project: Project, target: Target, progress: Progress, *, engine_only: bool, force: bool) -> Pulled:
-    target.follow_its_tag(progress)
-    installation, weights = target.install(progress), None
-    if not engine_only:
-        prepare(target, project.state, progress, force=force, refresh=True)
-        weights = target.weights.main.path
-    return Pulled(target.name, installation.pin, installation.bin_dir, weights)
-
-
-_MOST_USEFUL_BITS = 8  # more take twice the memory and the time, for answers that are hard to tell apart
-
-
 def target_for(project: Project, text: str, overrides: Overrides) -> Target:
-    """An entry of that name comes first."""
+    """Return the target for an entry's name, a repository or a file. An entry of that name comes first."""
     registry = project.registry
-    names_weights = re.search(r"[/\\]|\.gguf$", text, re.IGNORECASE) or os.path.exists(text)  # noqa: PTH110
-    if text in registry.entries or text.removesuffix(NOTHINK) in registry.entries or not names_weights:
+    is_an_entry = text in registry.entries or text.removesuffix(NOTHINK) in registry.entries
+    if is_an_entry or not _looks_like_weights(text):
         return project.target(text, overrides)
+    target = Target(_entry_for_weights(registry, text, overrides), dotted(overrides))
+    if "ctx_size" in overrides:
+        return target
+    native_ctx = target.engine.size(target.weights, None).native_ctx or NEW_CONTEXT
+    return Target(replace(target.entry, ctx_size=min(native_ctx, NEW_CONTEXT)), target.overrides)
+
+
+def _looks_like_weights(text: str) -> bool:
+    if re.search(r"[/\\]|\.gguf$", text, re.IGNORECASE):
+        return True
+    return os.path.exists(text)  # noqa: PTH110 - never raises
+
+
+def _entry_for_weights(registry: Registry, text: str, overrides: Overrides) -> Entry:
+    """Return the entry that `add` would make for a repository or a file. Nothing is written."""
     keys: dict[str, Any] = keys_of(text)
-    name = ":".join(filter(None, (keys.get("repo"), keys.get("quant") or Path(keys.get("file", "")).name)))
+    name = _name_for(keys)
     is_gguf = _is_gguf(keys)
     if is_gguf and "file" not in keys:
         keys.setdefault("quant", LATEST)
-    engine, new = engine_of_kind(registry, "llama.cpp" if is_gguf else "vllm")
-    engines = registry.engines | {one: EngineSpec(name=one, where=NO_ENTRY, **new[one]) for one in new}
-    keys |= {"n_parallel": 1, "port": next(free_ports(registry))}
-    defaults = registry.defaults if engine == registry.defaults.get("engine") else {"engine": engine}
-    model = make_model(name, NO_ENTRY, registry.path.parent, inherit(defaults, keys), engines)
-    target = Target(overridden(replace(registry, engines=engines), model, overrides), dotted(overrides))
-    if "ctx_size" in overrides:
-        return target
-    native = target.engine.size(target.weights, None).native_ctx or NEW_CONTEXT
-    return Target(replace(target.entry, ctx_size=min(native, NEW_CONTEXT)), target.overrides)
+    keys["n_parallel"] = 1
+    keys["port"] = next(free_ports(registry))
+
+    engine, new_engines = engine_of_kind(registry, "llama.cpp" if is_gguf else "vllm")
+    engines = dict(registry.engines)
+    for engine_name, table in new_engines.items():
+        engines[engine_name] = EngineSpec(name=engine_name, where=NO_ENTRY, **table)
+    defaults = registry.defaults
+    if engine != defaults.get("engine"):  # the defaults were written for another engine
+        defaults = {"engine": engine}
+
+    entry = make_model(name, NO_ENTRY, registry.path.parent, inherit(defaults, keys), engines)
+    return overridden(replace(registry, engines=engines), entry, overrides)
+
+
+def _name_for(keys: dict[str, str]) -> str:
+    """Return what weights with no entry are called: REPO, REPO:QUANT, REPO:FILE or FILE."""
+    repo = keys.get("repo")
+    quant_or_file = keys.get("quant") or Path(keys.get("file", "")).name
+    if repo and quant_or_file:
+        return f"{repo}:{quant_or_file}"
+    return repo or quant_or_file
 
 
 def _is_gguf(keys: dict[str, str]) -> bool:
+    """Return True if these keys name GGUF weights, and False for a folder or a repository of safetensors."""
     if "repo" not in keys:
         return Path(keys["file"]).is_file()
     if "quant" in keys or "file" in keys:
         return True
-    return bool(gguf_models(newest_listing(Wanted(Path(), keys["repo"], revision=keys.get("revision"))).files))
+    listing = newest_listing(Wanted(Path(), keys["repo"], revision=keys.get("revision")))
+    return bool(gguf_models(listing.files))
 
 
-def fit_or_recommend(project: Project, question: Question) -> tuple[Question, Answer]:
-    """For a repository with no quant, the answer is about the one that is recommended, or else the smallest."""
-    if not (
-        question.targets and question.targets[0].entry.where == NO_ENTRY and question.targets[0].entry.quant == LATEST
-    ):
-        return question, fit(project, question)
+def _leaves_the_quant_open(question: Question) -> bool:
+    """Return True if the first target is a repository that was named without a quant."""
+    if not question.targets:
+        return False
+    entry = question.targets[0].entry
+    return entry.where == NO_ENTRY and entry.quant == LATEST
+
+
+def _about_one_quant(question: Question, option: Option) -> Question:
+    """Return the question with this quant as its first target."""
     first, *others = question.targets
-    options = fit(project, replace(question, quants=True)).quants
-
-    def about(option: Option) -> tuple[Question, Answer]:
-        model = replace(first.entry, name=f"{first.entry.repo}:{option.name}", file=option.file, quant=None)
-        asked = replace(question, targets=[Target(model, first.overrides), *others], quants=False)
-        return asked, replace(fit(project, asked), quants=options)
-
-    for option in sorted((one for one in options if one.verdict in ("fits", "tight")), key=_preference):
-        asked, answer = about(option)  # the table goes by file sizes, and this by its own header
-        if answer.fit.passed:
-            return asked, replace(answer, recommended=option.name)
-    return about(options[0])
+    entry = replace(first.entry, name=f"{first.entry.repo}:{option.name}", file=option.file, quant=None)
+    return replace(question, targets=[Target(entry, first.overrides), *others], quants=False)
 
 
 def _preference(option: Option) -> tuple[bool, int, float]:
-    """The largest that `fits`, or else the smallest that is `tight`, which has the most room to grow."""
+    """Return a sort key that puts first the largest quant that `fits`, or else the smallest that is `tight`.
+
+    The smallest has the most room to grow.
+    """
     is_wasteful = bits_of(option.name) > _MOST_USEFUL_BITS
-    wants_large = option.verdict == "fits" and not is_wasteful
-    return is_wasteful, BEST_FIRST.index(option.verdict), -option.weights_mib if wants_large else option.weights_mib
+    size_rank = option.weights_mib
+    if option.verdict == "fits" and not is_wasteful:
+        size_rank = -size_rank
+    return is_wasteful, BEST_FIRST.index(option.verdict), size_rank

@@ -1,10 +1,7 @@
-"""serve, stop and log.
+"""Carry out `serve`, `stop`, `log` and `unit`.
 
-The environment for a command that something else starts, such as systemd or llama-swap.
-
-It goes into a file that anyone may read. So variables are carried by their exact names, and never with a secret.
-
-unit: a systemd system unit for a foreground, guarded server. Unlike a login session, it survives logging out.
+A unit, like a llama-swap file, starts our command from outside any shell, so it carries some of this shell's
+variables. Anyone may read such a file, so they are chosen by their exact names and never hold a secret.
 """
 
 import getpass
@@ -24,135 +21,22 @@ from orchestrator.engines.pins.image import runtime_of
 from orchestrator.engines.target import Target, read_log
 from orchestrator.errors import BadInput, Failure
 from orchestrator.host import processes, system
-from orchestrator.host.processes import python_module
+from orchestrator.host.processes import ProcessId, python_module
 from orchestrator.progress import Progress
 from orchestrator.registry.load import NAME
 from orchestrator.registry.overrides import parse_overrides
 from orchestrator.runs.folders import RunFolder
+from orchestrator.runs.records import read_if_sound
 from orchestrator.secrets import is_secret
 from orchestrator.serving import supervisor
 from orchestrator.serving.server import Server, all_servers, recorded_servers, running_servers
 from orchestrator.serving.start import StartOptions, served
-from orchestrator.serving.supervisor import KEEPER
 from orchestrator.units import listed
 
 _RUN_GRACE_S = 60
+_LOG_APPEARS_S = 5
 
-
-class Elsewhere(Struct, frozen=True):
-    name: str
-    project: Path
-
-
-class Stopped(Struct, frozen=True):
-    stopped: list[str]  # servers, by name
-    runs: list[str]  # detached runs, by id
-    others: list[Elsewhere] = []  # other projects' servers, which are left running
-
-
-@contextmanager
-def serve(project: Project, target: Target, options: StartOptions, progress: Progress) -> Iterator[Server]:
-    """A ready server that other commands may borrow. Unless it is detached, it stops when the block ends."""
-    folder = project.state.new_run("serve").entry(target.name)
-    with served(target, project.state, folder, replace(options, shared=True), progress) as server:
-        if options.detach and (risk := system.logout_risk()):
-            progress.warn(risk)
-        if target.entry.system_prompt:
-            progress.warn(
-                f"the system_prompt of {target.name} goes with our own requests only: other clients must send it"
-            )
-        yield server
-
-
-def chosen(project: Project, servers: list[Server], names: list[str], everywhere: bool) -> list[Server]:
-    """Return the servers that a command is about: this project's or everyone's, and of these names if any is given."""
-    reached = [server for server in servers if everywhere or project.owns(server.home)]
-    return [server for server in reached if server.name in names or not names]
-
-
-def stop(project: Project, names: list[str], everywhere: bool = False) -> Stopped:
-    """Stop the named servers, or with no name all servers and detached runs. Other projects' need `everywhere`."""
-    runs = [] if names else _stop_detached_runs(project, everywhere)
-    servers = chosen(project, all_servers(project.state), names, everywhere)
-    stopped, stuck = [], []
-    for server in servers:
-        if server.members():
-            stopped.append(server.name)
-        try:
-            server.dismiss()
-        except Failure as error:
-            stuck.append(error)
-    if stuck:
-        raise stuck[0]
-    others = [Elsewhere(server.name, server.project) for server in chosen(project, running_servers(), names, True)]
-    for name in set(names) - {server.name for server in servers}:
-        _require_known(project, name, others)
-    return Stopped(stopped, runs, others)
-
-
-def _require_known(project: Project, name: str, others: list[Elsewhere]) -> None:
-    """Refuse a name that this project does not have, so that a mistake does not look like success."""
-    try:
-        project.registry.entry(name)
-    except BadInput as error:
-        for other in others:
-            if other.name == name:
-                error.hint = f"It is served from {other.project}. Stop it there, or add --all."
-        raise
-
-
-def _stop_detached_runs(project: Project, everywhere: bool) -> list[str]:
-    stopped = []
-    for process, arguments in processes.running_with("orchestrator", "smoke", "--carry-on").items():
-        run = RunFolder(Path(arguments[0]))
-        registry = Path(arguments[arguments.index("--registry") + 1]) if "--registry" in arguments else None
-        if everywhere or project.owns(replace(run.state, registry=registry)):
-            processes.end(process, _RUN_GRACE_S)
-            stopped.append(run.id)
-    return stopped
-
-
-def _is_file(name_or_path: str) -> bool:
-    path = Path(name_or_path).expanduser()
-    return path.is_file() or not NAME.fullmatch(name_or_path) or path.suffix in (".log", ".txt")
-
-
-def _last_server(project: Project, name: str) -> Server:
-    """This project's, or else another's that runs."""
-    running = running_servers()
-    own = [server for server in (*running, *recorded_servers(project.state)) if project.owns(server.home)]
-    for server in (*own, *running):
-        if server.name == name:
-            return server
-    raise BadInput(
-        Cause.NO_LOG, f"{project.registry.entry(name).name} has never been launched here.", "Give a log's path."
-    )
-
-
-def explain_log(project: Project, name_or_path: str) -> tuple[Path, LogFacts]:
-    """Any log, or the last one of a model's server together with how that server ended."""
-    if _is_file(name_or_path):
-        path = Path(name_or_path).expanduser()
-        return path, read_log(path)
-    server = _last_server(project, name_or_path)
-    facts = server.read_log(server.folder.server_log)
-    if server.has_failed:
-        failure = server.failure()
-        facts = replace(facts, outcome="fatal", cause=failure.cause, summary=failure.message, fix=failure.hint)
-    return server.folder.server_log, facts
-
-
-def follow_log(project: Project, name_or_path: str) -> Iterator[str]:
-    """A server's log until the server ends, or any log for ever."""
-    if _is_file(name_or_path):
-        path, _ = explain_log(project, name_or_path)  # which refuses one that cannot be read
-        return supervisor.follow_log(path, lambda: False)
-    server = _last_server(project, name_or_path)
-    processes.wait_until(lambda: server.folder.server_log.exists() or server.ending, 5)
-    path, _ = explain_log(project, name_or_path)
-    return supervisor.follow_log(path, lambda: server.ending is not None)
-
-
+# The variables that are carried, by who reads them.
 _OURS = "LOCAL_LLM_LLAMA_BIN_DIR LOCAL_LLM_HEALTH_TIMEOUT_S"
 _SYSTEM = "PATH LD_LIBRARY_PATH XDG_CACHE_HOME XDG_CONFIG_HOME XDG_DATA_HOME SSL_CERT_FILE SSL_CERT_DIR"
 _PROXIES = "HTTP_PROXY HTTPS_PROXY NO_PROXY http_proxy https_proxy no_proxy"
@@ -171,72 +55,142 @@ _CONTAINERS = """
     DOCKER_HOST DOCKER_CONTEXT DOCKER_CONFIG DOCKER_CERT_PATH DOCKER_TLS_VERIFY CONTAINER_HOST CONTAINER_CONNECTION
     CONTAINERS_CONF CONTAINERS_STORAGE_CONF CONTAINERS_REGISTRIES_CONF
 """
-_CARRIED = {
-    name for names in (_OURS, _SYSTEM, _PROXIES, _HUB, _DEVICES, _ENGINES, _CONTAINERS) for name in names.split()
-}
-_BEAR_ON_A_SERVER = ("GGML_", "VLLM_", "NCCL_", "HIP_", "HSA_", "RADV_", "OMP_", "PYTORCH_", "TRITON_", "FLASHINFER_")
+_CARRIED = set(f"{_OURS} {_SYSTEM} {_PROXIES} {_HUB} {_DEVICES} {_ENGINES} {_CONTAINERS}".split())
+# Other variables that begin like this bear on a server too, so leaving one behind gets a warning.
+_SERVER_PREFIXES = ("GGML_", "VLLM_", "NCCL_", "HIP_", "HSA_", "RADV_", "OMP_", "PYTORCH_", "TRITON_", "FLASHINFER_")
+
+_SYSTEMD_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r", "%": "%%"})
 
 
-def carried_variables() -> dict[str, str]:
-    """Return those of this shell's variables that may be written to a file."""
-    named = {name: value for name, value in sorted(os.environ.items()) if name in _CARRIED}
-    return {name: value for name, value in named.items() if not is_secret(name, value)}
+class Elsewhere(Struct, frozen=True):
+    """This names a server of another project."""
+
+    name: str
+    project: Path
 
 
-def environment_for(project: Project) -> dict[str, str]:
-    return carried_variables() | {
-        "LOCAL_LLM_MODELS_TOML": str(project.path),
-        "LOCAL_LLM_STATE_DIR": str(project.state.path),
-        "LOCAL_LLM_CACHE_DIR": str(settings.cache_dir()),
-        "LOCAL_LLM_MODELS_DIR": str(settings.models_dir()),
-    }
+class Stopped(Struct, frozen=True):
+    """This holds what `stop` did."""
+
+    stopped: list[str]  # servers, by name
+    runs: list[str]  # detached runs, by id
+    others: list[Elsewhere] = []  # other projects' servers, which are left running
 
 
-def left_behind_warnings() -> list[str]:
-    """Name the variables that a server would get from this shell, and that are not carried."""
-    wanted = [name for name in sorted(os.environ) if name in _CARRIED or name.startswith(_BEAR_ON_A_SERVER)]
-    carried = carried_variables()
-    left = [name for name in wanted if name not in carried and not is_secret(name)]
-    if not left:
-        return []
-    return [f"this shell's {listed(left)} will not be carried over: set what the server needs in the entry's env"]
+class _DetachedRun(Struct, frozen=True):
+    """This holds a run that --detach started, and that is still going."""
+
+    process: ProcessId
+    folder: RunFolder
+    entry_name: str | None  # of the entry that it is at work on; None if its record is gone
 
 
-def quote(word: str) -> str:
-    """One word as systemd reads it, which is not as a shell does: % starts a specifier even inside quotes."""
-    for special, escaped in (("\\", "\\\\"), ('"', '\\"'), ("\n", "\\n"), ("\r", "\\r"), ("%", "%%")):
-        word = word.replace(special, escaped)
-    return f'"{word}"'
+@contextmanager
+def serve(project: Project, target: Target, options: StartOptions, progress: Progress) -> Iterator[Server]:
+    """Yield a ready server that other commands may borrow. Unless it is detached, it stops when the block ends."""
+    folder = project.state.new_run("serve").entry(target.name)
+    with served(target, project.state, folder, replace(options, shared=True), progress) as server:
+        if options.detach and (risk := system.logout_risk()):
+            progress.warn(risk)
+        if target.entry.system_prompt:
+            progress.warn(
+                f"the system_prompt of {target.name} goes with our own requests only: other clients must send it"
+            )
+        yield server
+
+
+def select_servers(project: Project, servers: list[Server], names: list[str], everywhere: bool) -> list[Server]:
+    """Return the servers that a command is about: this project's or everyone's, and of these names if any is given."""
+    if not everywhere:
+        servers = [server for server in servers if project.owns(server.home)]
+    if names:
+        servers = [server for server in servers if server.name in names]
+    return servers
+
+
+def stop(project: Project, names: list[str], everywhere: bool = False) -> Stopped:
+    """Stop the named servers and the detached runs that are at work on those names, or with no name all of them.
+
+    Other projects' servers and runs are reached only with `everywhere`.
+    """
+    # Runs go first, or one that is still building or downloading would load a model afterwards.
+    runs = _detached_runs(project, everywhere)
+    if names:
+        runs = [run for run in runs if run.entry_name in names]
+    for run in runs:
+        processes.end(run.process, _RUN_GRACE_S)
+
+    servers = select_servers(project, all_servers(project.state), names, everywhere)
+    stopped = _dismiss_all(servers)
+
+    still_running = select_servers(project, running_servers(), names, everywhere=True)
+    others = [Elsewhere(server.name, server.project) for server in still_running]
+    reached_names = {server.name for server in servers} | {run.entry_name for run in runs}
+    for name in names:
+        if name not in reached_names:
+            _require_known(project, name, others)
+    return Stopped(stopped, [run.folder.id for run in runs], others)
+
+
+def explain_log(project: Project, name_or_path: str) -> tuple[Path, LogFacts]:
+    """Return a log's path and what it shows. For an entry's name that is its last log, with how its server ended."""
+    if _is_a_path(name_or_path):
+        path = Path(name_or_path).expanduser()
+        return path, read_log(path)
+    server = _last_server(project, name_or_path)
+    facts = server.read_log(server.folder.server_log)
+    if server.has_failed:
+        failure = server.failure()
+        facts = replace(facts, outcome="fatal", cause=failure.cause, summary=failure.message, fix=failure.hint)
+    return server.folder.server_log, facts
+
+
+def follow_log(project: Project, name_or_path: str) -> Iterator[str]:
+    """Yield the text of a server's log until the server ends, or that of any file for ever."""
+    if _is_a_path(name_or_path):
+        path, _ = explain_log(project, name_or_path)  # which refuses a file that cannot be read
+        return supervisor.follow_log(path, lambda: False)
+    server = _last_server(project, name_or_path)
+    processes.wait_until(lambda: server.folder.server_log.exists() or server.ending, _LOG_APPEARS_S)
+    path, _ = explain_log(project, name_or_path)
+    return supervisor.follow_log(path, lambda: server.ending is not None)
 
 
 def unit_text(project: Project, name: str, assignments: list[str]) -> str:
-    """`assignments` are KEY=VALUE, for the unit to pass to --set."""
+    """Return a systemd system unit for a guarded server, which unlike a login session survives logging out.
+
+    `assignments` are KEY=VALUE, for the unit to pass to --set.
+    """
     target = project.target(name, parse_overrides(assignments))
     target.require_closed()
-    model, api_key_env = target.entry, target.engine.api_key_env
-    if api_key_env and not model.api_key_env:  # it is this shell's, and the unit must not start without it
+    entry = target.entry
+    api_key_env = target.engine.api_key_env
+    if api_key_env and not entry.api_key_env:  # the key is this shell's, and the unit must not start without it
         assignments = [*assignments, f"api_key_env={api_key_env}"]
-    serve = python_module("orchestrator", "serve", name, "--foreground", *(f"--set={one}" for one in assignments))
-    runtime = runtime_of(model.engine_spec) if model.engine_spec.container_image else None
-    key_file = f"/etc/orchestrator/{model.name}.env"
-    key_lines = [f"# Set {api_key_env} in this file, with mode 600.", f"EnvironmentFile={key_file}"]
+    set_flags = [f"--set={assignment}" for assignment in assignments]
+    serve_argv = python_module("orchestrator", "serve", name, "--foreground", *set_flags)
+    runtime = runtime_of(entry.engine_spec) if entry.engine_spec.container_image else None
+
     lines = [
-        f"# Save as /etc/systemd/system/{model.name}.service, then: systemctl enable --now {model.name}.service",
+        f"# Save as /etc/systemd/system/{entry.name}.service, then: systemctl enable --now {entry.name}.service",
         "[Unit]",
-        f"Description=orchestrator: {model.name}",
+        f"Description=orchestrator: {entry.name}",
         "Wants=network-online.target",
         # A server that starts before the driver falls back to the CPU in silence.
         "After=network-online.target nvidia-persistenced.service",
-        *["Wants=docker.service", "After=docker.service"] * (runtime == "docker"),
-        "StartLimitIntervalSec=1h",
-        "StartLimitBurst=3",
-        "",
-        "[Service]",
-        f"User={getpass.getuser()}",
-        *(f"Environment={quote(f'{key}={value}')}" for key, value in environment_for(project).items()),
-        *(key_lines if api_key_env else []),
-        f"ExecStart={_command_line(serve)}",
-        *(_container_lines(runtime) if runtime else []),
+    ]
+    if runtime == "docker":
+        lines += ["Wants=docker.service", "After=docker.service"]
+    lines += ["StartLimitIntervalSec=1h", "StartLimitBurst=3", "", "[Service]", f"User={getpass.getuser()}"]
+    for variable, value in environment_for(project).items():
+        lines.append("Environment=" + _quoted(f"{variable}={value}"))
+    if api_key_env:
+        lines.append(f"# Set {api_key_env} in this file, with mode 600.")
+        lines.append(f"EnvironmentFile=/etc/orchestrator/{entry.name}.env")
+    lines.append(f"ExecStart={_command_line(serve_argv)}")
+    if runtime:
+        lines += _container_lines(runtime)
+    lines += [
         "KillMode=mixed",
         "TimeoutStopSec=200",
         "Restart=on-failure",
@@ -250,15 +204,136 @@ def unit_text(project: Project, name: str, assignments: list[str]) -> str:
     return "\n".join(lines) + "\n"
 
 
+def environment_for(project: Project) -> dict[str, str]:
+    """Return the variables with which a command that something else starts finds this project and its folders."""
+    return carried_variables() | {
+        "LOCAL_LLM_MODELS_TOML": str(project.path),
+        "LOCAL_LLM_STATE_DIR": str(project.state.path),
+        "LOCAL_LLM_CACHE_DIR": str(settings.cache_dir()),
+        "LOCAL_LLM_MODELS_DIR": str(settings.models_dir()),
+    }
+
+
+def carried_variables() -> dict[str, str]:
+    """Return those of this shell's variables that may be written to a file."""
+    carried = {}
+    for name, value in sorted(os.environ.items()):
+        if name in _CARRIED and not is_secret(name, value):
+            carried[name] = value
+    return carried
+
+
+def left_behind_warnings() -> list[str]:
+    """Return a warning that names the variables that a server would get from this shell, and that are not carried."""
+    carried = carried_variables()
+    left_behind = []
+    for name in sorted(os.environ):
+        matters = name in _CARRIED or name.startswith(_SERVER_PREFIXES)
+        if matters and name not in carried and not is_secret(name):
+            left_behind.append(name)
+    if not left_behind:
+        return []
+    names = listed(left_behind)
+    return [f"this shell's {names} will not be carried over: set what the server needs in the entry's env"]
+
+
+def _dismiss_all(servers: list[Server]) -> list[str]:
+    """Dismiss every server, and return the names of those that were running. A stuck one raises only at the end."""
+    stopped = []
+    errors = []
+    for server in servers:
+        if server.members():
+            stopped.append(server.name)
+        try:
+            server.dismiss()
+        except Failure as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+    return stopped
+
+
+def _require_known(project: Project, name: str, others: list[Elsewhere]) -> None:
+    """Refuse a name that this project does not have, so that a mistake does not look like success."""
+    try:
+        project.registry.entry(name)
+    except BadInput as error:
+        for other in others:
+            if other.name == name:
+                error.hint = f"It is served from {other.project}. Stop it there, or add --all."
+        raise
+
+
+def _detached_runs(project: Project, everywhere: bool) -> list[_DetachedRun]:
+    """Return this project's detached runs, or everyone's, whatever their verb.
+
+    They are found in the process table, as `-m orchestrator VERB --carry-on RUN_FOLDER`, which needs no file.
+    """
+    runs = []
+    for process, arguments in processes.running_with("-m", "orchestrator").items():
+        if len(arguments) < 3 or arguments[1] != "--carry-on":
+            continue
+        folder = RunFolder(Path(arguments[2]))
+        registry = None
+        if "--registry" in arguments:
+            registry = Path(arguments[arguments.index("--registry") + 1])
+        if everywhere or project.owns(replace(folder.state, registry=registry)):
+            runs.append(_DetachedRun(process, folder, _entry_in_hand(folder, process)))
+    return runs
+
+
+def _entry_in_hand(folder: RunFolder, process: ProcessId) -> str | None:
+    """Return the name of the entry that a run is at work on, which is the first that it has not finished with."""
+    from orchestrator.app.run.record import Outcome, Run  # slow to import, and most stops meet no run
+
+    run = read_if_sound(folder.record, Run)
+    running = process.find()
+    if run is None or not run.names or running is None:
+        return None
+    for name in run.names[:-1]:
+        path = folder.entry(name).outcome
+        outcome = read_if_sound(path, Outcome)
+        if outcome is None:
+            return name
+        is_being_retried = not outcome.is_final and path.stat().st_mtime < running.create_time()
+        if is_being_retried:
+            return name
+    return run.names[-1]
+
+
+def _is_a_path(name_or_path: str) -> bool:
+    """Return True if this is a file's path, not an entry's name."""
+    path = Path(name_or_path).expanduser()
+    return path.is_file() or not NAME.fullmatch(name_or_path) or path.suffix in (".log", ".txt")
+
+
+def _last_server(project: Project, name: str) -> Server:
+    """Return this project's last server of that name, or else another project's that is running."""
+    running = running_servers()
+    own = [server for server in running + recorded_servers(project.state) if project.owns(server.home)]
+    for server in own + running:
+        if server.name == name:
+            return server
+    entry = project.registry.entry(name)  # which refuses a misspelt name
+    raise BadInput(Cause.NO_LOG, f"{entry.name} has never been launched here.", "Give a log's path.")
+
+
+def _quoted(word: str) -> str:
+    """Return one word as systemd reads it. Unlike in a shell, % starts a specifier even inside quotes."""
+    return f'"{word.translate(_SYSTEMD_ESCAPES)}"'
+
+
 def _command_line(argv: list[str]) -> str:
+    """Return a command as the value of an Exec line, where systemd expands $ in the arguments only."""
     program, *arguments = argv
-    return " ".join([quote(program), *(quote(word).replace("$", "$$") for word in arguments)])
+    quoted_arguments = [_quoted(word).replace("$", "$$") for word in arguments]
+    return " ".join([_quoted(program), *quoted_arguments])
 
 
 def _container_lines(runtime: str) -> list[str]:
     lines = [
         "# A container is outside this unit's cgroup, and would outlive a kill.",
-        f"ExecStopPost={_command_line(python_module(KEEPER, runtime))}",
+        f"ExecStopPost={_command_line(python_module(supervisor.KEEPER, runtime))}",
     ]
     if runtime == "podman" and getpass.getuser() != "root":
         lines.append(f"# Rootless podman needs: loginctl enable-linger {getpass.getuser()}")

@@ -1,4 +1,4 @@
-"""status: what is being served, what ended by itself, and how runs stand."""
+"""Carry out `status`: tell what is being served, what ended by itself, and how runs stand."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from orchestrator.app.project import Project
 from orchestrator.app.run.plan import Verb
 from orchestrator.app.run.record import Outcome, Run, RunState, read_entries, read_run
 from orchestrator.app.run.steps import products
-from orchestrator.app.servers import chosen
+from orchestrator.app.servers import select_servers
 from orchestrator.causes import Cause
 from orchestrator.engines.logs import last_line
 from orchestrator.errors import BadInput, OrchestratorError
@@ -26,7 +26,7 @@ _RECENT_RUNS = 50
 
 
 class ServerStatus(Struct, frozen=True, kw_only=True):
-    """What its launch recorded is None, or empty, if that record is gone."""
+    """This holds what is shown of one running server. What comes from its launch is None, or empty, if that is gone."""
 
     name: str
     state: ServerState
@@ -48,6 +48,8 @@ class ServerStatus(Struct, frozen=True, kw_only=True):
 
 
 class RunStatus(Struct, frozen=True, kw_only=True):
+    """This holds what is shown of one run."""
+
     id: str
     verb: Verb
     state: RunState
@@ -60,8 +62,10 @@ class RunStatus(Struct, frozen=True, kw_only=True):
 
 
 class Status(Struct, frozen=True):
+    """This holds the whole answer of `status`."""
+
     servers: list[ServerStatus]
-    ended: list[dict[str, str | None]]  # each server's name, and its error
+    ended: list[dict[str, str | None]]  # each failed server's name, and its error
     runs: list[RunStatus]  # those in progress, and the latest
     damaged: list[Path] = []  # runs whose records cannot be read
     missing: list[str] = []  # names that were asked for, and that nothing serves
@@ -70,40 +74,49 @@ class Status(Struct, frozen=True):
     def is_well(self) -> bool:
         """Return True if a server was checked, and no problem was found with any."""
         checked = [server for server in self.servers if server.problem is not UNSET]
-        return bool(checked) and not (self.ended or self.missing or any(server.problem for server in checked))
+        if not checked or self.ended or self.missing:
+            return False
+        return not any(server.problem for server in checked)
 
 
 def status(project: Project, names: list[str], *, check: bool, everywhere: bool = False) -> Status:
-    """With no name, every running server is shown. Only this project's are checked."""
+    """Return the status of the named servers, or with no name of all that run, and of this project's runs.
+
+    Only this project's servers are checked, unless `everywhere` is set or there is no project.
+    """
     servers = all_servers(project.state)
-    # A namesake in another project may be shown, but must not hide an outage from a check.
-    meant = chosen(project, servers, names, everywhere or project.is_nowhere or bool(names and not check))
-    shown = meant if names else sorted(servers, key=lambda server: server not in meant)
+    if project.is_nowhere:
+        everywhere = True
+    if names and not check:  # a namesake in another project may be shown, but must not hide an outage from a check
+        everywhere = True
+    selected = select_servers(project, servers, names, everywhere)
+    shown = list(selected)
+    if not names:
+        shown += [server for server in servers if server not in selected]
+
     running = [server for server in shown if not server.ending]
-    found = [_status_now(project, server, check and server in meant) for server in running]
-    failed = [server for server in meant if server not in running and server.has_failed]
-    missing = [name for name in names if all(server.name != name for server in running + failed)]
+    statuses = [_status_now(project, server, check and server in selected) for server in running]
+    failed = [server for server in selected if server not in running and server.has_failed]
+
+    known_names = {server.name for server in running + failed}
+    missing = [name for name in names if name not in known_names]
     for name in missing:
         project.registry.entry(name)  # a misspelt name is bad input, and not a server that is down
 
-    recent = [(folder, read_if_sound(folder.record, Run)) for folder in project.state.runs()[-_RECENT_RUNS:]]
-    runs, damaged = [], []
-    for folder, run in recent:
-        if folder == recent[-1][0] or (run and run.is_active):
-            try:
-                runs.append(_run_status(folder, run or read_run(folder)))
-            except BadInput:
-                damaged.append(folder.path)
-    return Status(found, [{"name": one.name, **one.failure().as_dict()} for one in failed], runs, damaged, missing)
+    runs, damaged = _recent_runs(project)
+    ended = [{"name": server.name, **server.failure().as_dict()} for server in failed]
+    return Status(statuses, ended, runs, damaged, missing)
 
 
 def status_at_launch(server: Server) -> ServerStatus:
-    launch, engine = server.known_launch, server.process.engine
-    found = ServerStatus(
+    """Return a server's status from its records alone, with the headroom that it had when it became ready."""
+    engine = server.process.engine
+    launch = server.known_launch
+    bare = ServerStatus(
         name=server.name,
         state=server.state,
         base_url=server.base_url,
-        model=launch.endpoint.model if launch else server.name,
+        model=server.name,
         port=server.port,
         pid=engine.pid if engine else None,
         supervisor_pid=server.supervisor.pid,
@@ -111,28 +124,40 @@ def status_at_launch(server: Server) -> ServerStatus:
         project=server.project,
     )
     if launch is None:
-        return found
-    memory = replace(found, kv_mib=launch.kv_mib, headroom_mib=launch.headroom_mib)
-    return replace(memory, verdict=launch.fit.verdict, audits=launch.audits, set=launch.overrides)
-
-
-def _status_now(project: Project, server: Server, check: bool) -> ServerStatus:
-    launch, own = server.known_launch, project.owns(server.home)
+        return bare
     return replace(
-        status_at_launch(server),
-        own=own,
-        headroom_mib=headroom_mib(launch) if launch else None,
-        changed=_changes(project, server),
-        problem=(problem_of(server) or _degradation(launch)) if check else UNSET,
+        bare,
+        model=launch.endpoint.model,
+        kv_mib=launch.kv_mib,
+        headroom_mib=launch.headroom_mib,
+        verdict=launch.fit.verdict,
+        audits=launch.audits,
+        set=launch.overrides,
     )
 
 
+def _status_now(project: Project, server: Server, check: bool) -> ServerStatus:
+    launch = server.known_launch
+    server_status = replace(
+        status_at_launch(server),
+        own=project.owns(server.home),
+        headroom_mib=headroom_mib(launch) if launch else None,
+        changed=_changes(project, server),
+    )
+    if check:
+        return replace(server_status, problem=problem_of(server) or _degradation(launch))
+    return server_status
+
+
 def _degradation(launch: Launch | None) -> str | None:
-    observed = launch.observed if launch else None
-    return observed.summary if observed and observed.outcome == "degraded" else None
+    """Return what is wrong with a load that was forced to go on, such as having landed on the CPU."""
+    if launch and launch.observed and launch.observed.outcome == "degraded":
+        return launch.observed.summary
+    return None
 
 
 def _changes(project: Project, server: Server) -> list[str] | None:
+    """Return how the server's entry now differs from its load, or None if that cannot be told."""
     launch = server.known_launch
     if server.registry:
         project = Project.of(server.home)
@@ -140,36 +165,65 @@ def _changes(project: Project, server: Server) -> list[str] | None:
         return None
     try:
         project.add_default_pair()
-        return differences(launch, project.target(server.name, launch.overrides), server.loaded_at)
-    except (OrchestratorError, OSError) as error:
-        return ["the registry no longer has it"] if getattr(error, "cause", None) == Cause.UNKNOWN_MODEL else None
-
-
-def _passed(folder: RunFolder, run: Run) -> bool | None:
-    """Return None for a run that has not ended, or that measured something and judged nothing."""
-    verdicts = [entry.verdict for entry in read_entries(folder, run.plan.entry_names)]
-    if not run.finished or len(verdicts) < len(run.plan.entry_names):
+        return differences(launch, project.target(server.name, launch.overrides))
+    except OrchestratorError as error:
+        if error.cause == Cause.UNKNOWN_MODEL:
+            return ["the registry no longer has it"]
         return None
-    if False in verdicts:
-        return False
-    return None if None in verdicts else True
+    except OSError:
+        return None
+
+
+def _recent_runs(project: Project) -> tuple[list[RunStatus], list[Path]]:
+    """Return the runs in progress and the latest run, and the folders of any of them whose records are damaged."""
+    folders = project.state.runs()[-_RECENT_RUNS:]
+    runs = []
+    damaged = []
+    for folder in folders:
+        run = read_if_sound(folder.record, Run)
+        is_active = run is not None and run.is_active
+        if is_active or folder == folders[-1]:
+            try:
+                runs.append(_run_status(folder, run or read_run(folder)))
+            except BadInput:
+                damaged.append(folder.path)
+    return runs, damaged
 
 
 def _run_status(folder: RunFolder, run: Run) -> RunStatus:
-    outcomes = list(filter(None, (read_record(entry.outcome, Outcome) for entry in folder.entries())))
-    wanted = [product for product in products() if product.wanted(run.plan)]
-    steps = {
-        name: {step.name: step.finished(folder.entry(name)) is not None for step in wanted}
-        for name in run.plan.entry_names
-    }
+    done = []
+    for entry_folder in folder.entries():
+        if outcome := read_record(entry_folder.outcome, Outcome):
+            done.append(outcome.name)
+
+    planned_steps = [step for step in products() if step.wanted(run.plan)]
+    steps = {}
+    for name in run.plan.entry_names:
+        steps[name] = {step.name: step.finished(folder.entry(name)) is not None for step in planned_steps}
+
+    now = None
+    if run.is_active and folder.console_log.exists():
+        now = last_line(folder.console_log)
     return RunStatus(
         id=folder.id,
         verb=run.verb,
         state=run.state,
         passed=_passed(folder, run),
-        done=[outcome.name for outcome in outcomes],
+        done=done,
         steps=steps,
         set=run.plan.overrides,
         run_dir=folder.path,
-        now=last_line(folder.console_log) if run.is_active and folder.console_log.exists() else None,
+        now=now,
     )
+
+
+def _passed(folder: RunFolder, run: Run) -> bool | None:
+    """Return whether a run passed, or None if it has not ended, or measured something and judged nothing."""
+    verdicts = [result.verdict for result in read_entries(folder, run.plan.entry_names)]
+    if not run.finished or len(verdicts) < len(run.plan.entry_names):
+        return None
+    if False in verdicts:
+        return False
+    if None in verdicts:
+        return None
+    return True

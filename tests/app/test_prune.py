@@ -10,7 +10,7 @@ import pytest
 
 from orchestrator.engines.pins import packages, store
 from orchestrator.runs.records import locked
-from orchestrator.weights.store import lock_file as weights_lock
+from orchestrator.weights.store import lock_file
 from tests.support import fake_engine
 from tests.support.models import dense_model, filled
 
@@ -48,7 +48,7 @@ def test_only_what_is_ours_unnamed_and_unserved_goes_and_only_with_yes(project, 
     with subprocess.Popen([sys.executable, "-c", "input()", f"--model={quants[1]}"], stdin=subprocess.PIPE) as by_hand:
         assert spare(project) == []
         by_hand.kill()
-    with locked(weights_lock("org/m"), "downloading"):
+    with locked(lock_file("org/m"), "downloading"):
         assert spare(project) == []
 
 
