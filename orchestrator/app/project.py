@@ -107,7 +107,7 @@ class Project:
             return
         packaged = resolve(Source(packaged_registry(halo=False)), vocabulary())
         pair = {entry.name: entry for entry in packaged.with_twins([DEFAULT_MODEL])}
-        self.registry = replace(self.registry, models=pair | self.registry.entries)
+        self.registry = replace(self.registry, entries=pair | self.registry.entries)
 
 
 def vocabulary() -> Vocabulary:
