@@ -36,12 +36,18 @@ def test_a_bisection_is_ended_during_a_build_together_with_its_tools(project):
     (source / "wait.sh").write_text(f'echo $$ > "{pid_file}.new"; mv "{pid_file}.new" "{pid_file}"; exec sleep 600\n')
     (source / "CMakeLists.txt").write_text(f'execute_process(COMMAND sh "{source}/wait.sh")\n')
     git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com"]
-    for arguments in (["init", "-q"], ["add", "."], ["commit", "-qm", "first"]):
+    for arguments in (
+        ["init", "-q"],
+        ["add", "."],
+        ["commit", "-qm", "good"],
+        ["commit", "--allow-empty", "-qm", "bad"],
+    ):
         subprocess.run([*git, *arguments], check=True)
-    fake_engine.install(project, "instant")
-    project.engine("built", git=source, commit=subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip())
+    bad, good = subprocess.check_output([*git, "rev-list", "HEAD"], text=True).split()
+    fake_engine.install(project, "instant", engine="built")
+    project.engine("built", git=source, commit=good)
 
-    started = project.json("bisect", "fake", "--good", "built", "--bad", "fake", "--detach")
+    started = project.json("bisect", "fake", "--good", good, "--bad", bad, "--detach")
     assert wait_until(pid_file.exists, 60), Path(started["log"]).read_text()
     tool = identify(int(pid_file.read_text()))
     assert project.json("stop", "fake")["runs"] == [Path(started["run_dir"]).name]
