@@ -15,7 +15,6 @@ from msgspec.structs import replace
 
 from orchestrator.app.project import Project
 from orchestrator.causes import Cause
-from orchestrator.configs.drafts import engine_of_kind
 from orchestrator.engines.sizing import Sizing, SizingMethod
 from orchestrator.engines.target import Target
 from orchestrator.errors import BadInput
@@ -198,6 +197,8 @@ def _looks_like_weights(text: str) -> bool:
 
 def _entry_for_weights(registry: Registry, text: str, overrides: Overrides) -> Entry:
     """Return the entry that `add` would make for a repository or a file. Nothing is written."""
+    from orchestrator.configs.drafts import engine_of_kind  # slow to import, and an entry does not need it
+
     keys: dict[str, Any] = keys_of(text)
     name = _name_for(keys)
     is_gguf = _is_gguf(keys)
