@@ -47,7 +47,7 @@ RegistryPath = str | PathLike[str] | None
 
 
 class Served:
-    """A server that is ready, for as long as its `with` block lasts."""
+    """This is a server that is ready, for as long as the `with` block of `serve` lasts."""
 
     def __init__(self, project: Project, target: Target, server: Server) -> None:
         self._project = project
@@ -59,7 +59,7 @@ class Served:
 
 
 def fit(*names: str, registry: RegistryPath = None, box: str | None = None, overrides: Overrides | None = None) -> Fit:
-    """The memory verdict for these models served together, here or on a planned box such as "gb10"."""
+    """Return the fit of these entries served together, here or on a planned box such as "gb10"."""
     project = _project(registry)
     targets = [project.target(name, overrides) for name in names]
     question = fitting.Question(targets=targets, box=fitting.planned_box(project, box), wants_advice=False)
@@ -94,7 +94,7 @@ def gate(
     progress: Progress = SILENT,
 ) -> GateResult:
     """Gate a server from `serve` against its entry, or any endpoint against `reasoning`."""
-    project, request, server = _aim(target, registry, settings, reasoning)
+    project, request, server = _request_for(target, registry, settings, reasoning)
     request = _consented(request, spend, self_hosted)
     return cast(GateResult, measuring.gate(project, request, progress, server=server).entries[0].gate)
 
@@ -112,7 +112,7 @@ def bench(
     progress: Progress = SILENT,
 ) -> BenchResult:
     """Gate a server, then measure its speed. A failed gate raises `Refused`, unless `ignore_gate` is given."""
-    project, request, server = _aim(target, registry, settings)
+    project, request, server = _request_for(target, registry, settings)
     request = structs.replace(_consented(request, spend, self_hosted), ignore_gate=ignore_gate, regate=regate)
     (entry,) = measuring.bench(project, request, progress, grid, gate_url=True, server=server).entries
     if entry.gate and "bench" not in entry.steps:
@@ -132,7 +132,7 @@ def smoke(
     overrides: Overrides | None = None,
     progress: Progress = SILENT,
 ) -> RunResult:
-    """The whole job, for each name and its twins. An entry's error is in its `outcome`, and is not raised."""
+    """Do the whole job for each name and its twins. An entry's error is in its `outcome`, and is not raised."""
     project = _project(registry)
     request = Request(names=list(names), overrides=overrides or {}, start=StartOptions(force=force, replace=replace))
     plan = measuring.plan_smoke(project, request, full=full, grid=grid, resume=resume)
@@ -148,25 +148,31 @@ def _project(registry: RegistryPath) -> Project:
     return Project(None if registry is None else Path(registry)).remember()
 
 
-def _aim(
+def _request_for(
     target: Served | Endpoint, registry: RegistryPath, settings: GateSettings | None, reasoning: Switch = "auto"
 ) -> tuple[Project, Request, Server | None]:
-    """Gate settings that are not the entry's own become overrides, and so keep the result off its card."""
+    """Return what the verbs need to measure a server.
+
+    Gate settings that are not the entry's own become overrides, and so keep the result off its card.
+    """
     if isinstance(target, Endpoint):
         remote = Remote(endpoint=target, claims=Claims(reasoning=reasoning))
-        return _project(registry), Request(remote=remote, overrides=_differences(settings, GateSettings())), None
+        return _project(registry), Request(remote=remote, overrides=_overrides_between(settings, GateSettings())), None
     if not isinstance(target, Served):
         raise BadInput(Cause.USAGE, f"{target!r} is not a server.", "Give what `serve` yields, or an Endpoint.")
-    overrides = target._target.overrides | _differences(settings, target._target.entry.gate)
+    overrides = target._target.overrides | _overrides_between(settings, target._target.entry.gate)
     return target._project, Request(names=[target._target.name], overrides=overrides), target._server
 
 
 def _consented(request: Request, spend: bool, self_hosted: bool) -> Request:
-    remote = request.remote and request.remote.for_measuring(spend=spend, self_hosted=self_hosted)
-    return structs.replace(request, remote=remote)
+    """Return the request, after refusing a hosted API whose cost the caller has not accepted."""
+    if request.remote is None:
+        return request
+    return structs.replace(request, remote=request.remote.for_measuring(spend=spend, self_hosted=self_hosted))
 
 
-def _differences(settings: GateSettings | None, own: GateSettings) -> Overrides:
+def _overrides_between(settings: GateSettings | None, own: GateSettings) -> Overrides:
+    """Return the overrides that turn the entry's own gate settings into those that the caller gave."""
     given = structs.asdict(settings or own)
     if given["suites"] != own.suites:  # a program's paths start at its working folder, and not at the registry
         given["suites"] = [str(Path(path).absolute()) for path in given["suites"]]

@@ -19,59 +19,77 @@ def file_for(project: Project, name: str) -> Path:
 
 
 def from_here(baseline: str) -> str:
-    """A name as it is, and a file as a path that holds in any folder."""
-    return str(local_path(baseline, Path.cwd())) if _is_a_file(baseline) else baseline
-
-
-def _is_a_file(baseline: str) -> bool:
-    """As against the name of an entry."""
-    return bool(re.search(r"[/\\]|\.json$", baseline))
+    """Return an entry's name as it is, and a file's path in a form that holds in any folder."""
+    if _is_a_path(baseline):
+        return str(local_path(baseline, Path.cwd()))
+    return baseline
 
 
 def with_its_baseline(project: Project, plan: Plan, name: str | None, settings: GateSettings) -> GateSettings:
-    """The settings, with `baseline` as the path of a sound file or None. `name` is None for a server at a URL."""
+    """Return the settings with `baseline` as the path of a sound file, or as None if there is no baseline.
+
+    `name` is the entry's, and is None for a server at a URL.
+    """
+    recording = plan.recording
     path = None
     if settings.baseline:
         folder = project.path.parent if name else Path.cwd()
-        path = _asked_for(project, settings.baseline, folder, plan)
-    elif name and (not plan.recording or _would_displace(plan.recording, file_for(project, name))):
+        path = _asked_for(project, settings.baseline, folder, recording)
+    elif name and (recording is None or _would_displace_a_twins(recording, file_for(project, name))):
         path = _kept_for(project, name)
-    if plan.recording and path in (None, Path(plan.recording.file)):  # a baseline is not held to the one it replaces
-        return replace(settings, baseline=None, require=tuple(one for one in settings.require if one != "fidelity"))
+
+    if recording and path in (None, Path(recording.file)):  # a baseline is not held to the one that it replaces
+        require = tuple(check for check in settings.require if check != "fidelity")
+        return replace(settings, baseline=None, require=require)
     if path:
         read_baseline(path)
-    elif settings.max_kl and not plan.is_a_search:  # which records its own
+        return replace(settings, baseline=str(path))
+    if settings.max_kl and not plan.is_an_experiment:  # an experiment records a baseline of its own
         message = f"gate.max_kl is set, but {name or 'this server'} has no baseline to be held to."
-        raise BadInput(
-            Cause.NO_BASELINE, message, "Name one with gate.baseline, or record one: `orchestrator baseline`."
-        )
-    return replace(settings, baseline=str(path) if path else None)
+        hint = "Name one with gate.baseline, or record one: `orchestrator baseline`."
+        raise BadInput(Cause.NO_BASELINE, message, hint)
+    return replace(settings, baseline=None)
 
 
-def _would_displace(recording: Recording, own: Path) -> bool:
-    """An entry's own baseline comes before its twin's, so the server must first pass that one."""
-    return Path(recording.file) == own and not recording.overwrite
+def _is_a_path(baseline: str) -> bool:
+    """Return True if this is a file's path, and not an entry's name."""
+    return bool(re.search(r"[/\\]|\.json$", baseline))
 
 
-def _asked_for(project: Project, baseline: str, folder: Path, plan: Plan) -> Path:
-    if _is_a_file(baseline):
+def _would_displace_a_twins(recording: Recording, own_file: Path) -> bool:
+    """Return True if this is to be the entry's first own baseline.
+
+    It will come before its twin's from then on, so the server must first pass the twin's.
+    """
+    return Path(recording.file) == own_file and not recording.overwrite
+
+
+def _asked_for(project: Project, baseline: str, folder: Path, recording: Recording | None) -> Path:
+    """Return the file of the baseline that gate.baseline names. A relative path starts at `folder`."""
+    if _is_a_path(baseline):
         return local_path(baseline, folder)
-    own = file_for(project, baseline)
-    path = own if plan.recording and own == Path(plan.recording.file) else _kept_for(project, baseline)
-    if path is None:
-        kept = ", ".join(sorted(file.stem for file in project.baselines.glob("*.json"))) or "none"
-        message = f"There is no baseline {baseline} in {project.baselines}, which has {kept}."
-        raise BadInput(
-            Cause.NO_BASELINE, message, f"Record it with `orchestrator baseline {baseline}`, or name a file."
-        )
-    return path
+    own_file = file_for(project, baseline)
+    if recording and Path(recording.file) == own_file:
+        return own_file
+    if path := _kept_for(project, baseline):
+        return path
+    kept = ", ".join(sorted(file.stem for file in project.baselines.glob("*.json"))) or "none"
+    message = f"There is no baseline {baseline} in {project.baselines}, which has {kept}."
+    raise BadInput(Cause.NO_BASELINE, message, f"Record it with `orchestrator baseline {baseline}`, or name a file.")
 
 
 def _kept_for(project: Project, name: str) -> Path | None:
-    """An entry's own, or else a twin's. Twins have the same weights, and the tokens are fed past the template."""
-    base = name.removesuffix(NOTHINK)
+    """Return an entry's own baseline, or else a twin's.
+
+    A twin's serves as well, since twins have the same weights and a baseline's tokens bypass the chat template.
+    """
+    entries = project.registry.entries
     names = [name]
-    if model := project.registry.entries.get(name) or project.registry.entries.get(base):
-        twins = [one.name for one in project.registry.entries.values() if model.is_twin_of(one)]
-        names += [*twins, *(twin + NOTHINK for twin in twins if twin + NOTHINK not in project.registry.entries)]
-    return next((path for one in names if (path := file_for(project, one)).exists()), None)
+    if entry := entries.get(name) or entries.get(name.removesuffix(NOTHINK)):
+        twins = [other.name for other in entries.values() if entry.is_twin_of(other)]
+        implied_twins = [twin + NOTHINK for twin in twins if twin + NOTHINK not in entries]
+        names += twins + implied_twins
+    for candidate in names:
+        if file_for(project, candidate).exists():
+            return file_for(project, candidate)
+    return None

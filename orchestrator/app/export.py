@@ -1,24 +1,16 @@
-"""Which entries are exported, and what is said of each.
-
-An export for llama-server's own router.
-
-An export for llama-swap, with the sets of models that fit together.
-
-export: a router's file, which is written whole or not at all.
-"""
+"""Write gated entries as a router's file: a preset for llama-server's own router, or llama-swap's YAML."""
 
 import re
 import shlex
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from orchestrator.app.history import standing_of
 from orchestrator.app.project import Project
 from orchestrator.app.servers import carried_variables, environment_for, left_behind_warnings
+from orchestrator.app.verdicts import Verdicts
 from orchestrator.configs import llama_swap, preset
 from orchestrator.configs.original import Skipped
 from orchestrator.engines.command import Command
@@ -35,36 +27,34 @@ from orchestrator.host.ports import is_loopback
 from orchestrator.host.processes import python_module
 from orchestrator.progress import Progress
 from orchestrator.registry.schema import NOTHINK
+from orchestrator.reports.cards.verdict_log import Standing
 from orchestrator.secrets import is_secret, setting_holds_a_secret
 from orchestrator.serving.prepare import beside_servers
-from orchestrator.serving.server import running_servers
+from orchestrator.serving.server import Server, running_servers
 from orchestrator.units import format_mib, listed
 
-HEADER = "Written by `orchestrator export`."
-_LOOPBACK = "127.0.0.1"
+_KIND = "export"
+_COMMENTS = {"llama-swap": "# {}", "preset": "; {}"}
+_HEADER = "Written by `orchestrator export`."
+_HOLDS = "This file holds:"
+_LISTEN = "Start llama-swap with -listen 127.0.0.1:8080, or give it apiKeys: left alone, it is open to the network."
 _PULL = "`orchestrator pull NAME` fetches them."
+_LOOPBACK = "127.0.0.1"
+_MANY_SETS = 1000
+# A twin that differs in these keys alone can be served with no second load.
+_FREE_TO_DIFFER = ("name", "where", "primary", "gate", "reasoning", "reasoning_beats_args")
 
-
-class Chosen(Struct, frozen=True):
-    target: Target
-    is_gated: bool
-    standing: str
-
-    @property
-    def mark(self) -> str:
-        return (
-            f"{self.target.name} {self.standing}."
-            if self.is_gated
-            else f"NOT GATED: {self.target.name} {self.standing}."
-        )
+_SizedOnBox = tuple[Sized, Box]
 
 
 class Export(Struct, kw_only=True):
+    """An Export is the text of a router's file, with what it holds and what was left out."""
+
     format: str
     exported: list[str] = []
-    not_gated: list[str] = []  # those of `exported`
+    not_gated: list[str] = []  # the exported entries that have no current pass
     skipped: list[Skipped] = []
-    missing: list[str] = []  # those of the models not exported that were named, or that the old file holds
+    missing: list[str] = []  # the entries that were named, or that the old file holds, and that were not exported
     warnings: list[str] = []
     sets: list[list[str]] = []
     text: str = ""
@@ -72,253 +62,6 @@ class Export(Struct, kw_only=True):
     @property
     def passed(self) -> bool:
         return bool(self.exported) and not self.missing
-
-    def include(self, one: Chosen) -> None:
-        self.exported.append(one.target.name)
-        if not one.is_gated:
-            self.not_gated.append(one.target.name)
-
-
-def wanted_names(project: Project, names: list[str]) -> list[str]:
-    """Return the names, or those of all entries, each with its twin."""
-    pairs = ((name, name.removesuffix(NOTHINK) + NOTHINK) for name in names or project.registry.entries)
-    return list(dict.fromkeys(name for pair in pairs for name in pair))
-
-
-def choose(project: Project, names: list[str], everything: bool, export: Export) -> list[Chosen]:
-    """Those that are passed over go into `export`. A twin with no entry of its own is taken if it has been gated."""
-    declared, chosen = project.registry.entries, []
-    for name in wanted_names(project, names):
-        is_implied = name not in declared and name not in names
-        try:
-            one = _judged(project, name)
-        except BadInput as error:
-            if name in names:
-                raise
-            export.skipped += [Skipped.by(name, error)] * (not is_implied)
-            continue
-        if one.is_gated or (everything and not is_implied):
-            chosen.append(one)
-        elif not is_implied:
-            export.skipped.append(Skipped(name, f"It {one.standing}."))
-    return chosen
-
-
-def _judged(project: Project, name: str) -> Chosen:
-    target, found = project.target(name), standing_of(project, name)
-    if not is_loopback(target.knobs.host):  # clients come through the router, which has its own address and keys
-        target = target.varied(host=_LOOPBACK)
-    target.require_closed()
-    if found is None:
-        return Chosen(target, False, "has no verdict yet")
-    if not found.passed:
-        return Chosen(target, False, f"did not pass on {found.date}")
-    if not found.is_current:
-        doubt = "has changed" if found.is_outdated else "is not known to be unchanged"
-        return Chosen(target, False, f"{doubt} since it passed on {found.date}")
-    waiver = f", with {listed(found.waived)} waived" if found.waived else ""
-    return Chosen(target, True, f"passed the gate on {found.date}{waiver}")
-
-
-def bare_command(target: Target, allowance: Allowance | None = None) -> Command:
-    """The server's own command, for a launcher that will install, download and convert nothing."""
-    weights = target.known_weights()
-    if target.installation is None or weights is None or any(part.missing for part in weights.parts):
-        raise unusable("its engine or its weights are not here", _PULL)
-    command = target.command(weights, allowance)
-    if setting_holds_a_secret(command.argv):
-        raise unusable("its flags hold a secret, which the file would show", "Use llama-swap with the guard.")
-    if command.remote_ranks:
-        raise unusable("it spans several machines, which only the guard can start")
-    if any(
-        word.startswith("<") and word.endswith(">") and word not in target.entry.extra_args for word in command.argv
-    ):
-        raise unusable("its command line is not known yet", _PULL)
-    return command
-
-
-def variables_of(command: Command) -> dict[str, str]:
-    """Return the variables that may be written out: the entry's, and this shell's that bear on the run."""
-    inherited = {} if command.runtime else carried_variables()
-    variables = {name: value for name, value in command.engine_env.items() if name in inherited} | command.env
-    return {name: value for name, value in variables.items() if not is_secret(name, value)}
-
-
-def secret_variables_of(target: Target) -> dict[str, str]:
-    """Return each secret variable that the server needs, and the one in the router's environment that must hold it."""
-    own = {name: name for name, value in target.entry.env.items() if is_secret(name, value)}
-    return own | target.engine.key_variables
-
-
-def write_preset(chosen: list[Chosen], export: Export) -> None:
-    """The router starts every model with its own program and variables, so all must have been gated with those."""
-    sections: list[str] = []
-    first: Target | None = None
-    for one in chosen:
-        target = one.target
-        try:
-            sections.append(preset.section(target.name, _arguments(target, first), [one.mark]))
-        except BadInput as error:
-            export.skipped.append(Skipped.by(target.name, error))
-            continue
-        first = first or target
-        export.include(one)
-        if target.entry.system_prompt:
-            export.warnings.append(f"{target.name}: a preset cannot carry its system_prompt, so clients must send it")
-    if first:
-        header = [HEADER, "The router counts models, not memory, and nothing guards it. Start it with:"]
-        header.append(f"  {_router(first)} --models-preset THIS_FILE --models-max 1")
-        export.text = "\n".join(["".join(f"; {line}\n" for line in header), *sections])
-
-
-def _arguments(target: Target, first: Target | None) -> list[str]:
-    spec = target.entry.engine_spec
-    if not isinstance(target.engine, preset.ENGINE) or spec.container_image:
-        raise unusable("a preset is for a llama-server outside a container", "Use --to llama-swap.")
-    if first and _router(first) != _router(target):
-        raise unusable(
-            f"its engine, env, key or allowed_origins is not that of {first.name}", "Name it in an export of its own."
-        )
-    return target.engine.from_anywhere(bare_command(target).argv[1:])
-
-
-def _router(target: Target) -> str:
-    """Return the start of the router's command. The router is what checks keys and origins."""
-    command = bare_command(target)
-    words = [f"{name}={shlex.quote(value)}" for name, value in variables_of(command).items()]
-    # With :? a shell refuses to start it if the variable is not set.
-    words += [f'{name}="${{{holder}:?}}"' for name, holder in secret_variables_of(target).items()]
-    words.append(shlex.join([command.argv[0], *preset.router_flags(command.argv[1:])]))
-    return printable(" ".join(words)).replace("\n", " ")
-
-
-View = tuple[Sized, Box]
-
-_FREE_TO_DIFFER = ("name", "where", "primary", "gate", "reasoning", "reasoning_beats_args")  # in a twin with no reload
-_MANY_SETS = 1000
-_LISTEN = "Start llama-swap with -listen 127.0.0.1:8080, or give it apiKeys: left alone, it is open to the network."
-
-
-def write_llama_swap(
-    project: Project, chosen: list[Chosen], export: Export, progress: Progress, *, box: Box | None, guard: bool
-) -> None:
-    tables: dict[str, dict[str, Any]] = {}
-    views: list[View] = []
-    for one, twin in _paired(chosen):
-        target, both = one.target, [one, twin] if twin else [one]
-        progress.working(f"{target.name}: checking the fit")
-        view, doubts = _sized(target, box)
-        remarks = [*(each.mark for each in both), *doubts]
-        try:
-            tables[target.name] = llama_swap.table_of(_swappable(project, target, twin, view, remarks, guard))
-        except BadInput as error:
-            export.skipped += [Skipped.by(each.target.name, error) for each in both]
-            continue
-        views += [view] if view else []
-        for each in both:
-            export.include(each)
-        export.warnings += [f"{target.name}: {text.rstrip('.')}" for text in (*doubts, *_warnings(target))]
-    if tables:
-        header, matrix = _routing(views, export, guard)
-        slowest_s = max(one.target.entry.health_timeout_s for one in chosen)
-        export.text = llama_swap.file_text([HEADER, _LISTEN, *header], tables, slowest_s) + matrix
-
-
-def _paired(chosen: list[Chosen]) -> list[tuple[Chosen, Chosen | None]]:
-    """A twin that differs only in not thinking is the same server, asked in another way."""
-    by_name = {one.target.name: one for one in chosen}
-    twins = {}
-    for name, one in by_name.items():
-        if (twin := by_name.get(name + NOTHINK)) and one.target.knobs.reasoning != "off":
-            model = one.target.entry
-            if replace(twin.target.entry, **{key: getattr(model, key) for key in _FREE_TO_DIFFER}) == model:
-                twins[name] = twin
-    return [
-        (one, twins.get(name))
-        for name, one in by_name.items()
-        if not (name.endswith(NOTHINK) and name.removesuffix(NOTHINK) in twins)
-    ]
-
-
-def _sized(target: Target, planned: Box | None) -> tuple[View | None, list[str]]:
-    """On this machine with none of our servers loaded, since llama-swap will be the one to load them."""
-    try:
-        box = planned or beside_servers(target.read_box(), running_servers())
-        sized = size_target(target, box)
-    except OrchestratorError as error:
-        return None, [f"It is in no set, since it could not be sized: {error.message}"]
-    fit = judge([sized.sizing], box)
-    doubt = f"It is in no set, since it {'does' if fit.verdict == 'no' else 'may'} not fit: it {fit.summary}."
-    return (sized, box), [doubt] * (not fit.passed)
-
-
-def _swappable(
-    project: Project, target: Target, twin: Chosen | None, view: View | None, remarks: list[str], guard: bool
-) -> llama_swap.Swappable:
-    prompt, server = target.entry.system_prompt, None
-    with suppress(*[OrchestratorError] * guard):
-        server = _server(target, view)
-    return llama_swap.Swappable(
-        name=target.name,
-        model_id=target.knobs.model_id,
-        host=target.knobs.host,
-        server=server,
-        guard=_guard(project, target) if guard else None,
-        twin=twin.target.name if twin else None,
-        system_prompt=prompt if prompt and llama_swap.can_carry(prompt) else None,
-        api_key_env=secret_variables_of(target).get(target.engine.key_variable),
-        remarks=remarks,
-    )
-
-
-def _server(target: Target, view: View | None) -> llama_swap.Start:
-    command = bare_command(target, Allowance.on(view[1], view[0].sizing) if view else None)
-    argv = command.argv if command.runtime else target.engine.from_anywhere(command.argv)
-    return llama_swap.Start(argv, variables_of(command), secret_variables_of(target))
-
-
-def _guard(project: Project, target: Target) -> llama_swap.Start:
-    address = f"--set=host={target.knobs.host}", f"--set=port={target.knobs.port}"
-    argv = python_module("orchestrator", "serve", target.name, "--foreground", *address)
-    variables = {name: value for name, value in environment_for(project).items() if name.isupper()}
-    # `serve` refuses to start without a key that the entry names. One from this shell must be insisted on here.
-    return llama_swap.Start(argv, variables, {} if target.entry.api_key_env else target.engine.key_variables)
-
-
-def _warnings(target: Target) -> list[str]:
-    model, warnings = target.entry, []
-    if model.system_prompt:
-        where = (
-            "it is in the model's metadata"
-            if llama_swap.can_carry(model.system_prompt)
-            else "it cannot be written there"
-        )
-        warnings.append(f"llama-swap adds no system_prompt to requests, so clients must send it; {where}")
-    if variable := target.engine.api_key_env:
-        warnings.append(f"llama-swap must have {variable} in its environment, and clients must send that key")
-    return warnings
-
-
-def _routing(views: list[View], export: Export, guard: bool) -> tuple[list[str], str]:
-    """Lines for the header, and the matrix. A tight set can run out of memory later, so it needs the guard."""
-    if not views:
-        return [], ""
-    sized, box = on_one_box(views)
-    names = [one.target.name for one in sized]
-    sets = largest_sets([one.sizing for one in sized], box, tight=guard)
-    export.sets = [[names[at] for at in one.members] for one in sets]
-    if len(sets) > _MANY_SETS:
-        export.warnings.append(f"there are {len(sets):,} sets, which llama-swap may refuse: name fewer models")
-    pools = ", ".join(f"{pool.name} {format_mib(pool.available_mib)}" for pool in box.pools)
-    header = [" ".join(printable(f"The sets fit {box.name}, with this much available: {pools}.").split())]
-    if any(one.is_tight for one in sets):
-        header.append("A tight set has no room for all that grows later. If memory runs out, the guard stops a model.")
-    return header, llama_swap.matrix_text(names, sets)
-
-
-_KIND = "export"
-_COMMENTS = {"llama-swap": "# {}", "preset": "; {}"}
-_HOLDS = "This file holds:"
 
 
 def export(
@@ -332,30 +75,319 @@ def export(
     box: Box | None,
     guard: bool,
 ) -> Export:
-    """Export the entries. A file is left alone if the new one would lack a model that is named, or that it has now."""
+    """Export the entries. A file is left alone if the new one would lack an entry that is named, or that it has now."""
     output = Output(path, _KIND, lambda data: is_sealed(data, _KIND)) if path else None
-    done = Export(format=to)
-    chosen = choose(project, names, everything, done)
+    exporter = _Exporter(project, Export(format=to))
+    targets = exporter.choose(names, everything=everything)
     if to == "preset":
-        write_preset(chosen, done)
+        exporter.write_preset(targets)
     else:
-        write_llama_swap(project, chosen, done, progress, box=box, guard=guard)
+        exporter.write_llama_swap(targets, progress, box=box, guard=guard)
 
-    due = [*names, *_models_in(output.old_bytes if output else b"")]
-    done.missing = [name for name in wanted_names(project, names) if name in due and name not in done.exported]
-    if done.text:
-        done.warnings += left_behind_warnings()
-        holds = _COMMENTS[to].format(" ".join([_HOLDS, *done.exported]))
-        done.text = sealed(f"{done.text}{holds}\n", _KIND, _COMMENTS[to])
-    if output and done.passed:
+    result = exporter.result
+    due = list(names)
+    if output:
+        due += _entries_in(output.old_bytes)
+    result.missing = [name for name in _with_twins(project, names) if name in due and name not in result.exported]
+    if result.text:
+        result.warnings += left_behind_warnings()
+        holds = _COMMENTS[to].format(" ".join([_HOLDS, *result.exported]))
+        result.text = sealed(f"{result.text}{holds}\n", _KIND, _COMMENTS[to])
+    if output and result.passed:
         # It may hold a system prompt, so it is no more readable than the registry.
-        output.write(done.text.encode(), private=not project.path.stat().st_mode & 0o044)
+        others_may_read = project.path.stat().st_mode & 0o044
+        output.write(result.text.encode(), private=not others_may_read)
     elif output:
-        done.exported = []
-        done.not_gated = []
-    return done
+        result.exported = []
+        result.not_gated = []
+    return result
 
 
-def _models_in(old_export: bytes) -> list[str]:
+class _Exporter:
+    """This fills in an Export: it chooses the entries, and writes them in one of the formats."""
+
+    def __init__(self, project: Project, result: Export) -> None:
+        self.result = result
+        self._project = project
+        self._standings: dict[str, Standing | None] = {}
+
+    def choose(self, names: list[str], *, everything: bool) -> list[Target]:
+        """Return the targets to export. A twin with no entry of its own is taken only if it has been gated."""
+        verdicts = Verdicts(self._project)
+        targets = []
+        for name in _with_twins(self._project, names):
+            is_implied = name not in self._project.registry.entries and name not in names
+            if is_implied and verdicts.newest_on(name) is None:
+                continue
+            try:
+                target = self._project.target(name)
+                self._standings[name] = verdicts.standing_of(name, target)
+                target = _behind_a_router(target)
+            except BadInput as error:
+                if name in names:
+                    raise
+                if not is_implied:
+                    self.result.skipped.append(Skipped.by(name, error))
+                continue
+            standing = self._standings[name]
+            if _is_gated(standing) or (everything and not is_implied):
+                targets.append(target)
+            elif not is_implied:
+                self.result.skipped.append(Skipped(name, f"It {_standing_in_words(standing)}."))
+        return targets
+
+    def write_preset(self, targets: list[Target]) -> None:
+        """Write a preset. Its router starts every entry with one program and one environment, which all must share."""
+        sections = []
+        first: Target | None = None
+        for target in targets:
+            try:
+                sections.append(preset.section(target.name, _preset_arguments(target, first), [self._mark(target)]))
+            except BadInput as error:
+                self.result.skipped.append(Skipped.by(target.name, error))
+                continue
+            first = first or target
+            self._include(target)
+            if target.entry.system_prompt:
+                warning = f"{target.name}: a preset cannot carry its system_prompt, so clients must send it"
+                self.result.warnings.append(warning)
+        if first:
+            header = [
+                _HEADER,
+                "The router counts models, not memory, and nothing guards it. Start it with:",
+                f"  {_router_command(first)} --models-preset THIS_FILE --models-max 1",
+            ]
+            comments = "".join(f"; {line}\n" for line in header)
+            self.result.text = "\n".join([comments, *sections])
+
+    def write_llama_swap(self, targets: list[Target], progress: Progress, *, box: Box | None, guard: bool) -> None:
+        """Write llama-swap's file, with the sets of entries that fit together."""
+        tables: dict[str, dict[str, Any]] = {}
+        all_sized = []
+        servers = running_servers()
+        for target, twin in _paired_with_twins(targets):
+            served = [target, twin] if twin else [target]
+            progress.working(f"{target.name}: checking the fit")
+            sized, doubts = _sized_alone(target, box, servers)
+            remarks = [self._mark(each) for each in served] + doubts
+            try:
+                swappable = _swappable(self._project, target, twin, sized, remarks, guard=guard)
+                tables[target.name] = llama_swap.table_of(swappable)
+            except BadInput as error:
+                self.result.skipped += [Skipped.by(each.name, error) for each in served]
+                continue
+            if sized:
+                all_sized.append(sized)
+            for each in served:
+                self._include(each)
+            for warning in doubts + _llama_swap_warnings(target):
+                self.result.warnings.append(f"{target.name}: {warning.rstrip('.')}")
+        if tables:
+            header, matrix = self._routing(all_sized, guard=guard)
+            slowest_s = max(target.entry.health_timeout_s for target in targets)
+            self.result.text = llama_swap.file_text([_HEADER, _LISTEN, *header], tables, slowest_s) + matrix
+
+    def _routing(self, all_sized: list[_SizedOnBox], *, guard: bool) -> tuple[list[str], str]:
+        """Return lines for the header, and the matrix of sets. A tight set is allowed only under the guard."""
+        if not all_sized:
+            return [], ""
+        sized, box = on_one_box(all_sized)
+        names = [each.target.name for each in sized]
+        sets = largest_sets([each.sizing for each in sized], box, tight=guard)
+        for fitting_set in sets:
+            self.result.sets.append([names[position] for position in fitting_set.members])
+        if len(sets) > _MANY_SETS:
+            self.result.warnings.append(f"there are {len(sets):,} sets, which llama-swap may refuse: name fewer models")
+
+        pools = ", ".join(f"{pool.name} {format_mib(pool.available_mib)}" for pool in box.pools)
+        header = [" ".join(printable(f"The sets fit {box.name}, with this much available: {pools}.").split())]
+        if any(fitting_set.is_tight for fitting_set in sets):
+            header.append(
+                "A tight set has no room for all that grows later. If memory runs out, the guard stops a model."
+            )
+        return header, llama_swap.matrix_text(names, sets)
+
+    def _include(self, target: Target) -> None:
+        self.result.exported.append(target.name)
+        if not _is_gated(self._standings[target.name]):
+            self.result.not_gated.append(target.name)
+
+    def _mark(self, target: Target) -> str:
+        """Return the comment that stands above an entry in the file."""
+        standing = self._standings[target.name]
+        sentence = f"{target.name} {_standing_in_words(standing)}."
+        return sentence if _is_gated(standing) else f"NOT GATED: {sentence}"
+
+
+def _with_twins(project: Project, names: list[str]) -> list[str]:
+    """Return the names, or those of all entries, each with its twin."""
+    with_twins = []
+    for name in names or project.registry.entries:
+        with_twins += [name, name.removesuffix(NOTHINK) + NOTHINK]
+    return list(dict.fromkeys(with_twins))
+
+
+def _entries_in(old_export: bytes) -> list[str]:
     lines = re.findall(rf"^[#;] {_HOLDS}(.*)", old_export.decode(), re.MULTILINE)
     return " ".join(lines).split()
+
+
+def _behind_a_router(target: Target) -> Target:
+    """Return the target on loopback, since clients come through the router, which has its own address and keys."""
+    if not is_loopback(target.knobs.host):
+        target = target.varied(host=_LOOPBACK)
+    target.require_closed()
+    return target
+
+
+def _is_gated(standing: Standing | None) -> bool:
+    return standing is not None and standing.verdict.passed and standing.is_current
+
+
+def _standing_in_words(standing: Standing | None) -> str:
+    """Return a clause that follows an entry's name, such as "did not pass on 2026-12-01"."""
+    if standing is None:
+        return "has no verdict yet"
+    verdict = standing.verdict
+    if not verdict.passed:
+        return f"did not pass on {verdict.date}"
+    if standing.is_outdated:
+        return f"has changed since it passed on {verdict.date}"
+    if not standing.is_current:
+        return f"is not known to be unchanged since it passed on {verdict.date}"
+    if verdict.waived:
+        return f"passed the gate on {verdict.date}, with {listed(verdict.waived)} waived"
+    return f"passed the gate on {verdict.date}"
+
+
+def _bare_command(target: Target, allowance: Allowance | None = None) -> Command:
+    """Return the server's own command, for a router that will install, download and convert nothing."""
+    weights = target.known_weights()
+    if target.installation is None or weights is None or any(part.missing for part in weights.parts):
+        raise unusable("its engine or its weights are not here", _PULL)
+    command = target.command(weights, allowance)
+    if setting_holds_a_secret(command.argv):
+        raise unusable("its flags hold a secret, which the file would show", "Use llama-swap with the guard.")
+    if command.remote_ranks:
+        raise unusable("it spans several machines, which only the guard can start")
+    for word in command.argv:
+        is_a_placeholder = word.startswith("<") and word.endswith(">")
+        if is_a_placeholder and word not in target.entry.extra_args:
+            raise unusable("its command line is not known yet", _PULL)
+    return command
+
+
+def _variables_of(command: Command) -> dict[str, str]:
+    """Return the variables that may be written out: the entry's, and this shell's that bear on the run."""
+    inherited = {} if command.runtime else carried_variables()
+    variables = {name: value for name, value in command.engine_env.items() if name in inherited} | command.env
+    return {name: value for name, value in variables.items() if not is_secret(name, value)}
+
+
+def _secret_variables_of(target: Target) -> dict[str, str]:
+    """Return each secret variable that the server needs, and the one in the router's environment that must hold it."""
+    own = {name: name for name, value in target.entry.env.items() if is_secret(name, value)}
+    return own | target.engine.key_variables
+
+
+def _preset_arguments(target: Target, first: Target | None) -> list[str]:
+    if not isinstance(target.engine, preset.ENGINE) or target.entry.engine_spec.container_image:
+        raise unusable("a preset is for a llama-server outside a container", "Use --to llama-swap.")
+    if first and _router_command(first) != _router_command(target):
+        reason = f"its engine, env, key or allowed_origins is not that of {first.name}"
+        raise unusable(reason, "Name it in an export of its own.")
+    return target.engine.from_anywhere(_bare_command(target).argv[1:])
+
+
+def _router_command(target: Target) -> str:
+    """Return the start of the command of a preset's router. The router is what checks keys and origins."""
+    command = _bare_command(target)
+    words = [f"{name}={shlex.quote(value)}" for name, value in _variables_of(command).items()]
+    # With :? a shell refuses to start it if the variable is not set.
+    words += [f'{name}="${{{holder}:?}}"' for name, holder in _secret_variables_of(target).items()]
+    words.append(shlex.join([command.argv[0], *preset.router_flags(command.argv[1:])]))
+    return printable(" ".join(words)).replace("\n", " ")
+
+
+def _paired_with_twins(targets: list[Target]) -> list[tuple[Target, Target | None]]:
+    """Return each server with its twin, if it has one that is the same server asked not to think."""
+    by_name = {target.name: target for target in targets}
+    twins = {}
+    for target in targets:
+        twin = by_name.get(target.name + NOTHINK)
+        if twin is None or target.knobs.reasoning == "off":
+            continue
+        own_values = {key: getattr(target.entry, key) for key in _FREE_TO_DIFFER}
+        if replace(twin.entry, **own_values) == target.entry:
+            twins[target.name] = twin
+    paired_names = {twin.name for twin in twins.values()}
+    return [(target, twins.get(target.name)) for target in targets if target.name not in paired_names]
+
+
+def _sized_alone(target: Target, planned: Box | None, servers: list[Server]) -> tuple[_SizedOnBox | None, list[str]]:
+    """Size a target as if none of our servers were loaded, since llama-swap will be the one to load them.
+
+    The list has a sentence on why the target is in no set, if that is so.
+    """
+    try:
+        box = planned or beside_servers(target.read_box(), servers)
+        sized = size_target(target, box)
+    except OrchestratorError as error:
+        return None, [f"It is in no set, since it could not be sized: {error.message}"]
+    fit = judge([sized.sizing], box)
+    if fit.passed:
+        return (sized, box), []
+    doubt = "does not fit" if fit.verdict == "no" else "may not fit"
+    return (sized, box), [f"It is in no set, since it {doubt}: it {fit.summary}."]
+
+
+def _swappable(
+    project: Project, target: Target, twin: Target | None, sized: _SizedOnBox | None, remarks: list[str], *, guard: bool
+) -> llama_swap.Swappable:
+    try:
+        server = _server_start(target, sized)
+    except OrchestratorError:
+        if not guard:  # the guard starts the server itself, and needs no bare command
+            raise
+        server = None
+    prompt = target.entry.system_prompt
+    return llama_swap.Swappable(
+        name=target.name,
+        model_id=target.knobs.model_id,
+        host=target.knobs.host,
+        server=server,
+        guard=_guard_start(project, target) if guard else None,
+        twin=twin.name if twin else None,
+        system_prompt=prompt if prompt and llama_swap.can_carry(prompt) else None,
+        api_key_env=_secret_variables_of(target).get(target.engine.key_variable),
+        remarks=remarks,
+    )
+
+
+def _server_start(target: Target, sized_on_box: _SizedOnBox | None) -> llama_swap.Start:
+    allowance = None
+    if sized_on_box:
+        sized, box = sized_on_box
+        allowance = Allowance.on(box, sized.sizing)
+    command = _bare_command(target, allowance)
+    argv = command.argv if command.runtime else target.engine.from_anywhere(command.argv)
+    return llama_swap.Start(argv, _variables_of(command), _secret_variables_of(target))
+
+
+def _guard_start(project: Project, target: Target) -> llama_swap.Start:
+    address = [f"--set=host={target.knobs.host}", f"--set=port={target.knobs.port}"]
+    argv = python_module("orchestrator", "serve", target.name, "--foreground", *address)
+    variables = {name: value for name, value in environment_for(project).items() if name.isupper()}
+    # `serve` refuses to start without a key that the entry names. One from this shell must be insisted on here.
+    secret_variables = {} if target.entry.api_key_env else target.engine.key_variables
+    return llama_swap.Start(argv, variables, secret_variables)
+
+
+def _llama_swap_warnings(target: Target) -> list[str]:
+    warnings = []
+    if prompt := target.entry.system_prompt:
+        where = "it is in the model's metadata" if llama_swap.can_carry(prompt) else "it cannot be written there"
+        warnings.append(f"llama-swap adds no system_prompt to requests, so clients must send it; {where}")
+    if variable := target.engine.api_key_env:
+        warnings.append(f"llama-swap must have {variable} in its environment, and clients must send that key")
+    return warnings

@@ -1,7 +1,4 @@
-"""Gate results as JUnit XML, for CI.
-
---junit: a report that is never an earlier run's, however this one ends.
-"""
+"""The report that --junit writes for CI. It is never an earlier run's, however this run ends."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -12,39 +9,16 @@ from xml.etree import ElementTree
 from orchestrator.app.run.record import RunResult
 from orchestrator.errors import OrchestratorError
 from orchestrator.files import Output, is_sealed, printable, sealed
-from orchestrator.measure.gate.result import GateResult
-
-
-def junit_xml(results: dict[str, GateResult | str]) -> bytes:
-    """One suite for each model. A string is the error that kept its gate from running."""
-    root = ElementTree.Element("testsuites")
-    for name, result in results.items():
-        suite = ElementTree.SubElement(root, "testsuite", name=printable(name))
-        if isinstance(result, str):
-            case = ElementTree.SubElement(suite, "testcase", classname=printable(name), name="serve")
-            ElementTree.SubElement(case, "error", message=printable(result))
-        else:
-            suite.set("time", str(result.wall_s))
-            for check in result.checks:
-                case = ElementTree.SubElement(suite, "testcase", classname=printable(name), name=check.name)
-                if check.blocks or check.status == "skipped":
-                    tag = "failure" if check.blocks else "skipped"
-                    ElementTree.SubElement(case, tag, message=printable(check.detail)).text = check.fix
-                else:
-                    ElementTree.SubElement(case, "system-out").text = f"{check.status}: {printable(check.detail)}"
-        for total, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
-            suite.set(total, str(len(suite.findall(f".//{tag}"))))
-    ElementTree.indent(root)
-    return bytes(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True))
-
+from orchestrator.measure.gate.result import Check, GateResult
 
 _KIND = "JUnit report"
-# Reports that were stored before they had a seal.
+# Some stored reports have no seal, and are known as ours by their shape.
 _UNSEALED = re.compile(
     rb"<\?xml version='1.0' encoding='utf-8'\?>\n<testsuites>\n  <testsuite name=.*"
     rb' name="(?:serve|model_identity)".*</testsuites>',
     re.DOTALL,
 )
+_TOTALS = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
 @contextmanager
@@ -67,3 +41,32 @@ def junit_report(path: Path | None, name: str) -> Iterator[Callable[[RunResult],
     except OrchestratorError as error:
         write({name: str(error)})
         raise
+
+
+def junit_xml(gates: dict[str, GateResult | str]) -> bytes:
+    """Return a test suite for each entry. In place of a gate, an entry may have the error that kept it from running."""
+    root = ElementTree.Element("testsuites")
+    for name, gate in gates.items():
+        suite = ElementTree.SubElement(root, "testsuite", name=printable(name))
+        if isinstance(gate, str):
+            case = ElementTree.SubElement(suite, "testcase", classname=printable(name), name="serve")
+            ElementTree.SubElement(case, "error", message=printable(gate))
+        else:
+            suite.set("time", str(gate.wall_s))
+            for check in gate.checks:
+                case = ElementTree.SubElement(suite, "testcase", classname=printable(name), name=check.name)
+                _add_finding(case, check)
+        for total, tag in _TOTALS.items():
+            suite.set(total, str(len(suite.findall(f".//{tag}"))))
+    ElementTree.indent(root)
+    return bytes(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True))
+
+
+def _add_finding(case: ElementTree.Element, check: Check) -> None:
+    detail = printable(check.detail)
+    if check.blocks:
+        ElementTree.SubElement(case, "failure", message=detail).text = check.fix
+    elif check.status == "skipped":
+        ElementTree.SubElement(case, "skipped", message=detail).text = check.fix
+    else:
+        ElementTree.SubElement(case, "system-out").text = f"{check.status}: {detail}"

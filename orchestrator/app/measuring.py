@@ -1,17 +1,16 @@
-"""Someone else's tool, run against a gated endpoint.
+"""The verbs that make a run: each turns a request into a plan, and gives it to the runner.
 
-gate, baseline, eval, bench, probe and run: each is a run on one target, whose error is raised.
-
-smoke: install, fit, download, serve and gate each twin, then update the card.
+`smoke` works on several entries and updates their cards. The others work on one server, and raise its error.
 """
 
 import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -23,55 +22,95 @@ from orchestrator.app.overview import Preview, preview
 from orchestrator.app.past_runs import are_placeholders
 from orchestrator.app.project import DEFAULT_MODEL, Project
 from orchestrator.app.run import runner
-from orchestrator.app.run.plan import Plan, Recording, Remote, Request, Verb
+from orchestrator.app.run.plan import Plan, Recording, Request, Verb
 from orchestrator.app.run.record import RunResult
-from orchestrator.app.run.runner import Execution, open_run
 from orchestrator.app.run.session import Session
-from orchestrator.app.run.steps import require_free, steps_of
+from orchestrator.app.run.steps import require_recordable, steps_of
 from orchestrator.causes import Cause
 from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.facts import only_model
-from orchestrator.errors import BadInput, OrchestratorError
+from orchestrator.errors import BadInput, Failure
 from orchestrator.files import Output
 from orchestrator.host import processes
+from orchestrator.host.tether import tethered
 from orchestrator.measure.grid import PRESETS, Grid
 from orchestrator.measure.probe import select
 from orchestrator.progress import Progress
 from orchestrator.runs.records import encode_rows
+from orchestrator.serving.prepare import in_the_way
 from orchestrator.serving.server import Server
 
-_GRACE_S = 5
+
+class DryRun(Struct, frozen=True):
+    """A DryRun is what `smoke` would do: its stages, and each entry's command."""
+
+    steps: list[str]
+    previews: list[Preview]
 
 
 class Tool:
+    """A Tool is someone else's program, which `run` starts against a gated endpoint."""
+
     def __init__(self, argv: list[str], *, stdout_to_stderr: bool = False) -> None:
-        if not shutil.which(argv[0]):  # found out now, not after the load
-            raise BadInput(
-                Cause.TOOL_MISSING, f"There is no command {argv[0]}.", "Give a program on PATH, or its path."
-            )
+        if not shutil.which(argv[0]):  # this must show now, and not after the load
+            message = f"There is no command {argv[0]}."
+            raise BadInput(Cause.TOOL_MISSING, message, "Give a program on PATH, or its path.")
         self._argv = argv
         self._stdout = sys.stderr if stdout_to_stderr else None
         self.exit_code: int | None = None
 
     def run(self, session: Session) -> None:
+        """Run the program to its end. It does not outlive this command."""
         handover = session.handover
-        env = {
-            **os.environ,
+        variables = {
             "OPENAI_BASE_URL": handover.base_url,
             "OPENAI_MODEL": handover.model,
-            # Clients insist on one, and the user's real OpenAI key has no business here.
+            # Clients insist on a key, and the user's real OpenAI key has no business here.
             "OPENAI_API_KEY": settings.api_key(handover.api_key_env) or "none",
             "LOCAL_LLM_ENDPOINT_RECORD": str(session.folder.endpoint),
         }
-        child = subprocess.Popen(self._argv, env=env, stdout=self._stdout)
-        started = processes.identify(child.pid)
-        try:
+        child = subprocess.Popen(self._argv, env=os.environ | variables, stdout=self._stdout)
+        program = processes.identify(child.pid)
+        with tethered(program) if program else nullcontext():
             code = child.wait()
-        except KeyboardInterrupt:
-            members = processes.family([started] if started else [])
-            processes.end_all(lambda: processes.family(members), _GRACE_S)
-            raise
         self.exit_code = code if code >= 0 else 128 - code  # a signal, as a shell reports it
+
+
+def plan_smoke(project: Project, request: Request, *, full: bool, grid: Grid | None, resume: bool) -> Plan:
+    """Return the plan of `smoke`, in which each name brings its twins.
+
+    No name means the default pair, or when resuming, whatever was run last.
+    """
+    project.add_default_pair()
+    names = request.names
+    if not names and not resume:
+        names = [DEFAULT_MODEL]
+    twins = [entry.name for entry in project.registry.with_twins(names)]
+    return replace(request, names=twins).plan(Verb.SMOKE, gate=True, eval=full, grid=grid)
+
+
+def smoke(project: Project, plan: Plan, progress: Progress, *, resume: bool) -> RunResult:
+    """Install, fit, download, serve and gate each entry, and then update their cards."""
+    return _smoke(runner.open_run(project, plan, resume=resume), progress)
+
+
+def dry_run(project: Project, plan: Plan, *, resume: bool) -> DryRun:
+    plan = runner.planned(project, plan, resume=resume)
+    steps = [step.name for step in steps_of(plan)]
+    stages = ["install", "fit", "download", "fit again", "serve", *steps, "stop"]
+    if not plan.overrides:
+        stages.append("card")
+    return DryRun(stages, [preview(load.target) for load in runner.loads_of(project, plan) if load.target])
+
+
+def detach(project: Project, plan: Plan, progress: Progress, *, resume: bool, junit: Path | None) -> runner.Detached:
+    return runner.detach(project, runner.open_run(project, plan, resume=resume), progress, junit)
+
+
+def carry_on(project: Project, run_dir: Path, progress: Progress) -> RunResult:
+    """Carry out the run of `smoke` that `detach` has handed to this process."""
+    project.add_default_pair()
+    return _smoke(runner.handed_over(project, run_dir), progress)
 
 
 def gate(project: Project, request: Request, progress: Progress, *, server: Server | None = None) -> RunResult:
@@ -81,15 +120,21 @@ def gate(project: Project, request: Request, progress: Progress, *, server: Serv
 def baseline(
     project: Project, request: Request, progress: Progress, out: Path | None, depth: int | None, overwrite: bool
 ) -> RunResult:
-    if request.remote and not out:
+    """Gate a server, and record what it computes."""
+    if out:
+        path = out.expanduser().absolute()
+    elif request.remote:
         raise BadInput(Cause.USAGE, "A server at a URL has no entry to name its baseline after.", "Add --out FILE.")
-    path = out.expanduser().absolute() if out else baselines.file_for(project, request.names[0])
+    else:
+        path = baselines.file_for(project, request.names[0])
     recording = Recording(str(path), depth, overwrite)
-    require_free(recording)
+    require_recordable(recording)
+    plan = request.plan(Verb.BASELINE, gate=True, reuse_gate=not request.regate, recording=recording)
     try:
-        return _run_one(project, request.plan(Verb.BASELINE, gate=True, recording=recording), progress)
-    except OrchestratorError as error:
-        if error.cause == Cause.PORT_TAKEN and "--replace" in (error.hint or ""):  # which here is about the file
+        return _run_one(project, plan, progress)
+    except Failure as error:
+        # The usual fix is --replace, which for this verb replaces the file and not the server.
+        if error.cause is Cause.PORT_TAKEN and _is_one_of_ours_in_the_way(project, request):
             error.hint = "Stop that server first, with `orchestrator stop`."
         raise
 
@@ -109,12 +154,12 @@ def bench(
     out: Path | None = None,
     server: Server | None = None,
 ) -> RunResult:
-    """An entry is always gated first, and a server at a URL only with `gate_url`."""
+    """Measure a grid of speeds. An entry is always gated first, and a server at a URL only if that is asked for."""
     if grid is None and not resume:  # a resumed run keeps its own
         grid = PRESETS["quick"]
-    asks_for_a_gate = gate_url or request.regate or "baseline" in request.gate_overrides
-    plan = request.plan(Verb.BENCH, gate=asks_for_a_gate or not request.remote, grid=grid)
-    output = Output(out, "benchmark", partial(_can_be_spared, project)) if out else None
+    needs_gate = not request.remote or gate_url or request.regate or "baseline" in request.gate_overrides
+    plan = request.plan(Verb.BENCH, gate=needs_gate, reuse_gate=not request.regate, grid=grid)
+    output = Output(out, "benchmark", partial(_can_be_overwritten, project)) if out else None
     result = _run_one(project, plan, progress, resume=resume, server=server)
     measured = result.entries[0].steps.get("bench")
     if output and measured:
@@ -122,71 +167,55 @@ def bench(
     return result
 
 
-def _can_be_spared(project: Project, rows: bytes) -> bool:
-    """Return True for placeholders, and for measured rows of which one of the project's runs has a copy."""
-    copies = (entry.bench_rows for run in project.state.runs() for entry in run.entries())
-    return are_placeholders(rows) or any(path.is_file() and path.read_bytes() == rows for path in copies)
-
-
 def probe(project: Project, request: Request, progress: Progress, only: list[str]) -> RunResult:
-    return _run_one(project, request.plan(Verb.PROBE, gate=request.regate, probe=select(only)), progress)
+    plan = request.plan(Verb.PROBE, gate=request.regate, reuse_gate=not request.regate, probe=select(only))
+    return _run_one(project, plan, progress)
 
 
 def run_tool(project: Project, request: Request, progress: Progress, tool: Tool) -> RunResult:
-    return _run_one(project, request.plan(Verb.RUN, gate=True), progress, use=tool.run)
+    plan = request.plan(Verb.RUN, gate=True, reuse_gate=not request.regate)
+    return _run_one(project, plan, progress, afterwards=tool.run)
 
 
-def _run_one(project: Project, plan: Plan, progress: Progress, *, resume: bool = False, **options: Any) -> RunResult:
-    if plan.remote and not plan.remote.endpoint.model:
-        plan = replace(plan, remote=_with_its_only_model(plan.remote))
-    result = Execution(project.state, open_run(project, plan, resume=resume), progress, **options).carry_out()
+def _smoke(run: runner.OpenRun, progress: Progress) -> RunResult:
+    result = runner.carry_out(run, progress)
+    if run.plan.overrides:
+        return result
+    return replace(result, cards=update_after_a_run(run.project, run.plan.names, progress))
+
+
+def _run_one(
+    project: Project,
+    plan: Plan,
+    progress: Progress,
+    *,
+    resume: bool = False,
+    server: Server | None = None,
+    afterwards: Callable[[Session], None] | None = None,
+) -> RunResult:
+    """Carry out a plan on its one server, and raise the error if it ends in one."""
+    remote = plan.remote
+    if remote and not remote.endpoint.model:
+        with Client(remote.endpoint) as client:
+            endpoint = replace(remote.endpoint, model=only_model(client))
+        plan = replace(plan, remote=replace(remote, endpoint=endpoint))
+    run = runner.open_run(project, plan, resume=resume)
+    result = runner.carry_out(run, progress, server=server, afterwards=afterwards)
     if error := result.entries[0].outcome.exception:
         raise error
     return result
 
 
-def _with_its_only_model(remote: Remote) -> Remote:
-    with Client(remote.endpoint) as client:
-        return replace(remote, endpoint=replace(remote.endpoint, model=only_model(client)))
+def _is_one_of_ours_in_the_way(project: Project, request: Request) -> bool:
+    return bool(in_the_way(project.target(request.names[0], request.overrides), project.state))
 
 
-class DryRun(Struct, frozen=True):
-    steps: list[str]
-    previews: list[Preview]
-
-
-def plan_smoke(project: Project, request: Request, *, full: bool, grid: Grid | None, resume: bool) -> Plan:
-    """Each name brings its twins. No name means the default pair, or when resuming, whatever was run last."""
-    project.add_default_pair()
-    names = request.names or ([] if resume else [DEFAULT_MODEL])
-    twins = [model.name for model in project.registry.with_twins(names)]
-    return replace(request, names=twins).plan(Verb.SMOKE, gate=True, eval=full, grid=grid)
-
-
-def smoke(project: Project, plan: Plan, progress: Progress, *, resume: bool) -> RunResult:
-    return _carry_out(project, runner.open_run(project, plan, resume=resume), progress)
-
-
-def dry_run(project: Project, plan: Plan, *, resume: bool) -> DryRun:
-    plan = runner.planned(project, plan, resume=resume)
-    steps = ["install", "fit", "download", "fit again", "serve", *(step.name for step in steps_of(plan)), "stop"]
-    if not plan.overrides:
-        steps.append("card")
-    return DryRun(steps, [preview(one.target) for one in runner.subjects_of(project, plan) if one.target])
-
-
-def detach(project: Project, plan: Plan, progress: Progress, *, resume: bool, junit: Path | None) -> runner.Detached:
-    return runner.detach(project, runner.open_run(project, plan, resume=resume), progress, junit)
-
-
-def carry_on(project: Project, run_dir: Path, progress: Progress) -> RunResult:
-    """What the process that `detach` starts does."""
-    project.add_default_pair()
-    return _carry_out(project, runner.handed_over(project, run_dir), progress)
-
-
-def _carry_out(project: Project, run: runner.OpenRun, progress: Progress) -> RunResult:
-    result = Execution(project.state, run, progress).carry_out()
-    if run.plan.overrides:
-        return result
-    return replace(result, cards=update_after_a_run(project, run.plan.names, progress))
+def _can_be_overwritten(project: Project, rows: bytes) -> bool:
+    """Return True for placeholders, and for measured rows of which one of the project's runs has a copy."""
+    if are_placeholders(rows):
+        return True
+    for run in project.state.runs():
+        for entry in run.entries():
+            if entry.bench_rows.is_file() and entry.bench_rows.read_bytes() == rows:
+                return True
+    return False

@@ -1,7 +1,4 @@
-"""runs: what was run, on which pin, and how it ended.
-
-compare, and the placeholder rows of `bench --dry-run`: what needs no server.
-"""
+"""What needs only stored runs and no server: `runs`, `compare`, and the placeholder rows of `bench --dry-run`."""
 
 import json
 import re
@@ -11,9 +8,10 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from orchestrator.app.history import entry_of
+from orchestrator.app.cards import describe_entry
 from orchestrator.app.project import Project
-from orchestrator.app.run.record import EntryResult, RunResult, RunState, read_entries, read_run
+from orchestrator.app.run.record import EntryResult, Run, RunResult, RunState, read_entries, read_run
+from orchestrator.app.run.steps import GATE, gate_verdict_of
 from orchestrator.causes import Cause
 from orchestrator.errors import BadInput
 from orchestrator.files import Output
@@ -22,13 +20,14 @@ from orchestrator.measure.grid import PRESETS, Grid
 from orchestrator.registry.overrides import Overrides
 from orchestrator.registry.schema import NOTHINK
 from orchestrator.reports import comparison
+from orchestrator.reports.cards.verdict_log import verdict_in_words
 from orchestrator.runs.folders import RunFolder, started_at
 from orchestrator.runs.records import decode, encode, encode_rows, read_if_sound
 from orchestrator.serving.launch import Launch
 
 
 class PastEntry(Struct, frozen=True):
-    """`passed` is None if it has not ended, or was measured and not judged."""
+    """A PastEntry is one entry in a past run. `passed` is None if it has not ended, or was measured and not judged."""
 
     name: str
     pin: str | None
@@ -38,6 +37,8 @@ class PastEntry(Struct, frozen=True):
 
 
 class PastRun(Struct, frozen=True, kw_only=True):
+    """A PastRun is one run in the list that `runs` shows."""
+
     id: str
     started: str
     state: RunState | Literal["damaged"]
@@ -47,24 +48,25 @@ class PastRun(Struct, frozen=True, kw_only=True):
 
 
 def list_runs(project: Project, name: str | None, limit: int) -> list[PastRun]:
-    """The newest first. A name brings its twin."""
-    folders = project.state.runs()[::-1]
+    """Return the newest runs, newest first. With a name, return only those of that entry and its twin."""
+    folders = list(reversed(project.state.runs()))
     if name:
-        names = name, name + NOTHINK
-        folders = [folder for folder in folders if any(folder.entry(one).path.exists() for one in names)]
+        folders = [folder for folder in folders if _holds(folder, name) or _holds(folder, name + NOTHINK)]
         if not folders:
-            project.registry.entry(name)  # a misspelt name must not look like a model with no runs
-    return list(map(summary_of, folders[:limit]))
+            project.registry.entry(name)  # a misspelt name must not look like an entry with no runs
+    return [summary_of(folder) for folder in folders[:limit]]
 
 
 def find_run(project: Project, text: str) -> RunFolder | None:
-    """By its id, the start of its id, or its path. None if the text is meant as a model's name."""
+    """Return a run by its id, the start of its id, or its path. Return None if the text is an entry's name."""
     if RunFolder(Path(text)).record.exists():
         return RunFolder(Path(text).absolute())
     if not re.match(r"\d{8}(?:T|$)", text):
         return None
     folders = [folder for folder in project.state.runs() if folder.id.startswith(text)]
-    folders = [folder for folder in folders if folder.id == text] or folders
+    for folder in folders:
+        if folder.id == text:
+            return folder
     if len(folders) != 1:
         hint = "`orchestrator runs` lists their ids. For what `serve` started, see `log NAME`."
         raise BadInput(Cause.NO_RUN, f"{len(folders)} runs begin with {text}.", hint)
@@ -78,39 +80,25 @@ def results_of(folder: RunFolder) -> RunResult:
 
 def summary_of(folder: RunFolder) -> PastRun:
     try:
-        run, ended = read_run(folder), {entry.name: entry for entry in results_of(folder).entries}
+        run = read_run(folder)
+        results = {result.name: result for result in read_entries(folder, run.plan.entry_names)}
     except BadInput:
         return PastRun(id=folder.id, started=started_at(folder.id), state="damaged", run_dir=folder.path)
-    models = []
-    for name in run.plan.entry_names:
-        launch, result = read_if_sound(folder.entry(name).launch, Launch), ended.get(name)
-        pin, weights = (launch.pin, launch.identity.checkpoint) if launch else (None, None)
-        verdict = _verdict(result) if result else {"finished": "its records are gone"}.get(run.state, run.state)
-        models.append(PastEntry(name, pin, weights, result.verdict if result else None, verdict))
+    entries = [_past_entry(folder, run, name, results.get(name)) for name in run.plan.entry_names]
     return PastRun(
-        id=folder.id, started=run.started, state=run.state, run_dir=folder.path, models=models, set=run.plan.overrides
+        id=folder.id, started=run.started, state=run.state, run_dir=folder.path, models=entries, set=run.plan.overrides
     )
 
 
-def _verdict(result: EntryResult) -> str:
-    entry = entry_of(result)
-    others = [step.summary for step in entry.contributions if not step.verdict]
-    return "; ".join(filter(None, [entry.verdict, *others, entry.remark])) or f"exit code {result.outcome.exit_code}"
-
-
 def compare(project: Project, a: Path, b: Path, band: float) -> comparison.Comparison:
-    """Each side is a path, or else a run's id."""
-    pairs = comparison.paired(_found(project, a), _found(project, b))
-    first, *others = (comparison.compare(ours, theirs, band) for ours, theirs in pairs)
+    """Compare two sides, each of which is given as a path or as a run's id."""
+    pairs = comparison.paired(_path_of(project, a), _path_of(project, b))
+    first, *others = [comparison.compare(side_a, side_b, band) for side_a, side_b in pairs]
     return replace(first, others=others)
 
 
-def _found(project: Project, given: Path) -> Path:
-    run = None if given.exists() or not given.parts else find_run(project, given.parts[0])
-    return run.path.joinpath(*given.parts[1:]) if run and not given.is_absolute() else given
-
-
 def placeholder_rows(grid: Grid | None, model_id: str, out: Path | None) -> list[BenchRow]:
+    """Return rows in the shape of a benchmark's, with no figure measured, and write them if a file is given."""
     rows = fixture_rows(grid or PRESETS["quick"], model_id)
     if out:
         Output(out, "file of placeholders", are_placeholders).write(encode_rows(rows))
@@ -128,3 +116,38 @@ def are_placeholders(data: bytes) -> bool:
 def _is_a_placeholder(line: bytes) -> bool:
     row = decode(line, BenchRow, "a row")
     return row.measurement != LIVE and json.loads(encode(row)) == json.loads(line)
+
+
+def _holds(folder: RunFolder, name: str) -> bool:
+    return folder.entry(name).path.exists()
+
+
+def _past_entry(folder: RunFolder, run: Run, name: str, result: EntryResult | None) -> PastEntry:
+    launch = read_if_sound(folder.entry(name).launch, Launch)
+    pin = launch.pin if launch else None
+    weights = launch.identity.checkpoint if launch else None
+    if result:
+        return PastEntry(name, pin, weights, result.verdict, _ending_in_words(result))
+    if run.finished:
+        return PastEntry(name, pin, weights, None, "its records are gone")
+    return PastEntry(name, pin, weights, None, run.state)
+
+
+def _ending_in_words(result: EntryResult) -> str:
+    """Return an entry's verdict, then what its other steps found, then any error that is no verdict."""
+    gate = None
+    if result.gate and not result.gate.reused_from:
+        gate = gate_verdict_of(result.gate)
+        result = replace(result, steps={name: step for name, step in result.steps.items() if name != GATE.name})
+    entry = describe_entry(result)
+    clauses = [verdict_in_words(gate, entry.failure), *(step.summary for step in entry.contributions), entry.remark]
+    return "; ".join(clause for clause in clauses if clause) or f"exit code {result.outcome.exit_code}"
+
+
+def _path_of(project: Project, given: Path) -> Path:
+    """Return a path as it is, or with a run's id at its start replaced by that run's folder."""
+    if given.exists() or given.is_absolute() or not given.parts:
+        return given
+    run_id, *rest = given.parts
+    run = find_run(project, run_id)
+    return run.path.joinpath(*rest) if run else given

@@ -1,14 +1,15 @@
-"""A launch in named parts, such as its box, its pin and each of its flags."""
+"""A set-up in the words that results store, for the layer that measures a server and knows no engine."""
 
 from msgspec import Struct
 
 from orchestrator.secrets import with_bare_urls, without_secrets
 
+# For each part that differs, the words of the first side and of the second. None means that a side lacks the part.
 Differences = dict[str, tuple[str | None, str | None]]
 
 
 class Description(Struct, frozen=True, kw_only=True):
-    """A launch in words, for a reader who has never seen its flags."""
+    """A Description tells a set-up to a reader who has never seen its flags."""
 
     hardware: str
     pin: str
@@ -18,12 +19,16 @@ class Description(Struct, frozen=True, kw_only=True):
 
 
 def differences(first: dict[str, str], second: dict[str, str]) -> Differences:
-    """Each side's words for the parts on which they differ."""
-    first, second = _without_secrets(first), _without_secrets(second)
-    side_by_side = {part: (first.get(part), second.get(part)) for part in first | second}
-    return {part: (a, b) for part, (a, b) in side_by_side.items() if a != b}
+    """Return the parts, such as the box, the pin or one flag, in which two stored configurations differ."""
+    first = _without_secrets(first)
+    second = _without_secrets(second)
+    differing: Differences = {}
+    for part in first | second:
+        if first.get(part) != second.get(part):
+            differing[part] = (first.get(part), second.get(part))
+    return differing
 
 
 def _without_secrets(parts: dict[str, str]) -> dict[str, str]:
-    """A stored baseline or benchmark may hold a secret, which must not travel on into a gate's result."""
+    """Return the parts without secrets. A stored baseline may hold one, which must not reach a new result."""
     return {part: without_secrets(with_bare_urls(words)) for part, words in parts.items()}

@@ -1,29 +1,45 @@
-"""Where everything is stored. No other module spells these file names."""
+"""Where everything is stored. No other module spells the names of these files."""
 
+import hashlib
+import os
 import re
+import time
 from contextlib import suppress
 from datetime import UTC, datetime
-from itertools import count
 from pathlib import Path
 
 from msgspec import Struct
 
 RUN_ID = r"\d{8}T\d{6}Z-[a-z]+(?:-\d+)?"
+
 _STATE_NAMES = ("runs", "servers", "cards", "baselines", ".gitignore")
+_RUN_RECORD = "run.json"
+_CONSOLE_LOG = "console.log"
+_LONGEST_NAME_BYTES = 255
+_SHORTENED_NAME_LENGTH = 50
+
+
+def iso_time(timestamp: float) -> str:
+    """Return a time in the form that records hold: ISO 8601, in UTC and to the millisecond."""
+    return datetime.fromtimestamp(timestamp, UTC).isoformat(timespec="milliseconds")
+
+
+def now() -> str:
+    return iso_time(time.time())
 
 
 def started_at(run_id: str) -> str:
-    """As ISO 8601, in UTC and to the second."""
+    """Return the time in a run's id as ISO 8601, in UTC and to the second."""
     return re.sub(r"(....)(..)(..)T(..)(..)(..).*", r"\1-\2-\3T\4:\5:\6", run_id)
 
 
 def older_part(log: Path) -> Path:
-    """Where a log's lines go when it has grown too long."""
+    """Return the file to which a log's lines go when it has grown too long."""
     return log.with_name(f"{log.name}.1")
 
 
 class EntryFolder:
-    """What one registry entry did in one run."""
+    """An EntryFolder holds what one entry did in one run."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -35,6 +51,7 @@ class EntryFolder:
         self.gate_rows = path / "gate-rows.jsonl"
         self.gate_replies = path / "gate-replies.jsonl"
         self.last_gate = path / "last-gate.json"
+        self.verdict = path / "verdict.json"
         self.probe_replies = path / "probe-replies.jsonl"
         self.endpoint = path / "endpoint.json"
         self.eval_rows = path / "eval-rows.jsonl"
@@ -61,17 +78,19 @@ class EntryFolder:
 
     @property
     def control(self) -> "EntryFolder":
-        """The paired launch of a probe, with speculation off."""
+        """Return the folder of a probe's second load, which has speculation off."""
         return EntryFolder(self.path / "control")
 
     def inner(self, label: str) -> "EntryFolder":
-        """One load of a trial or a bisection."""
+        """Return the folder of one load in an experiment."""
         return EntryFolder(self.path / re.sub(r"[^\w.+=-]+", "_", label))
 
     @property
     def run(self) -> "RunFolder":
-        runs = (path for path in self.path.parents if re.fullmatch(RUN_ID, path.name))
-        return RunFolder(next(runs, self.path.parent))
+        for parent in self.path.parents:
+            if re.fullmatch(RUN_ID, parent.name):
+                return RunFolder(parent)
+        return RunFolder(self.path.parent)
 
     @property
     def logs(self) -> list[Path]:
@@ -80,7 +99,7 @@ class EntryFolder:
 
     @property
     def records(self) -> list[Path]:
-        """Every file that we may write here, apart from the steps' results."""
+        """Return every file that we may write here, apart from the steps' results."""
         named = [path for path in vars(self).values() if path != self.path]
         return [*named, *self.logs, *self.borrowers()]
 
@@ -92,19 +111,29 @@ class EntryFolder:
         gate = [self.result("gate"), self.gate_rows, self.gate_replies, self.last_gate, self.endpoint]
         # The gate goes first and the launch last, so that a kill in between leaves no gate without its launch.
         present = [path for path in (*gate, *self.logs, self.template, self.process, self.launch) if path.exists()]
-        if present:
-            earlier = next(path for number in count(1) if not (path := self.path / f"load-{number}").exists())
-            earlier.mkdir()
-            for path in present:
-                path.rename(earlier / path.name)
+        if not present:
+            return
+        number = 1
+        while (self.path / f"load-{number}").exists():
+            number += 1
+        earlier = self.path / f"load-{number}"
+        earlier.mkdir()
+        for path in present:
+            path.rename(earlier / path.name)
 
 
 class RunFolder(Struct, frozen=True):
+    """A RunFolder holds one run: its record, and a folder for each entry."""
+
     path: Path
 
     @property
     def id(self) -> str:
         return self.path.name
+
+    def citation(self, earlier_endings: int) -> str:
+        """Return how a card cites this run. One that failed, was resumed and ended again is a second event."""
+        return f"{self.id}+{earlier_endings}" if earlier_endings else self.id
 
     @property
     def state(self) -> "StateFolder":
@@ -112,43 +141,56 @@ class RunFolder(Struct, frozen=True):
 
     @property
     def record(self) -> Path:
-        return self.path / "run.json"
+        return self.path / _RUN_RECORD
 
     @property
     def console_log(self) -> Path:
-        return self.path / "console.log"
+        return self.path / _CONSOLE_LOG
 
     def entry(self, name: str) -> EntryFolder:
-        # A model id behind --url may hold slashes or dots.
-        safe_name = re.sub(r"[^\w.+-]", "_", name).strip(".")
-        return EntryFolder(self.path / (safe_name or "_"))
+        """Return an entry's folder. The name may also be the id of a model behind --url, which can be any text."""
+        safe_name = re.sub(r"[^\w.+-]", "_", name).strip(".") or "_"
+        if len(safe_name.encode()) > _LONGEST_NAME_BYTES or safe_name.lower() in (_RUN_RECORD, _CONSOLE_LOG):
+            digest = hashlib.sha256(safe_name.encode()).hexdigest()[:8]
+            safe_name = f"{safe_name[:_SHORTENED_NAME_LENGTH]}-{digest}"
+        return EntryFolder(self.path / safe_name)
+
+    def entry_folder_names(self) -> list[str]:
+        with os.scandir(self.path) as children:
+            return sorted(child.name for child in children if child.is_dir())
 
     def entries(self) -> list[EntryFolder]:
-        return [EntryFolder(path) for path in sorted(self.path.iterdir()) if path.is_dir()]
+        return [EntryFolder(self.path / name) for name in self.entry_folder_names()]
 
 
 class StateFolder(Struct, frozen=True):
+    """A StateFolder holds a project's runs, and the records of its servers."""
+
     path: Path
-    registry: Path | None = None  # whose runs these are, if that is known and is not the packaged one
+    registry: Path | None = None  # whose runs these are, if that is known and is not the packaged registry
 
     def make_private(self) -> None:
         """Create it, closed to other users and ignored by git, since runs hold prompts, replies and command lines."""
         self.path.mkdir(0o700, parents=True, exist_ok=True)
-        is_all_ours = all(path.name in _STATE_NAMES for path in self.path.iterdir())
-        # LOCAL_LLM_STATE_DIR may name a folder that holds other things, which must stay as they are.
-        for folder in [self.path] if is_all_ours else [self.path / "runs", self.path / "servers"]:
+        if all(path.name in _STATE_NAMES for path in self.path.iterdir()):
+            folders = [self.path]
+        else:  # LOCAL_LLM_STATE_DIR names a folder that holds other things, which must stay as they are
+            folders = [self.path / "runs", self.path / "servers"]
+        for folder in folders:
             folder.mkdir(0o700, exist_ok=True)
-            with suppress(PermissionError):  # another user's
+            with suppress(PermissionError):  # it is another user's
                 folder.chmod(0o700)
                 if not (folder / ".gitignore").exists():
                     (folder / ".gitignore").write_text("*\n")
 
     def new_run(self, verb: str) -> RunFolder:
+        """Create the folder of a new run, named for the time and the verb."""
         self.make_private()
         runs = self.path / "runs"
         runs.mkdir(exist_ok=True)
         name = f"{datetime.now(UTC):%Y%m%dT%H%M%SZ}-{verb}"
-        path, attempt = runs / name, 1
+        path = runs / name
+        attempt = 1
         while True:
             try:
                 path.mkdir()
@@ -161,11 +203,12 @@ class StateFolder(Struct, frozen=True):
         return RunFolder(self.path / "runs" / run_id)
 
     def runs(self) -> list[RunFolder]:
-        """Every run that has a record, oldest first."""
-        return [RunFolder(record.parent) for record in sorted((self.path / "runs").glob("*/run.json"))]
+        """Return every run that has a record, oldest first."""
+        records = (self.path / "runs").glob(f"*/{_RUN_RECORD}")
+        return [RunFolder(record.parent) for record in sorted(records)]
 
     def run_folders(self) -> list[RunFolder]:
-        """Those of `serve` too, which have no record."""
+        """Return every run's folder, and also the folders of `serve`, which have no record."""
         paths = sorted((self.path / "runs").glob("*"))
         return [RunFolder(path) for path in paths if re.fullmatch(RUN_ID, path.name) and path.is_dir()]
 

@@ -1,7 +1,4 @@
-"""The record of one load: exactly what was started, what was predicted, and what was seen.
-
-The memory that is left beside a running server.
-"""
+"""The record of one load: exactly what was started, what was predicted, and what was seen."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -25,13 +22,17 @@ from orchestrator.secrets import variables_without_secrets, with_bare_urls, with
 from orchestrator.weights.files import Bundle
 from orchestrator.weights.read import Identity
 
+_HEADROOM_SAMPLE_S = 0.2
+
 
 class Launch(Struct, frozen=True, kw_only=True):
+    """A Launch is the record in launch.json."""
+
     name: str
     kind: str
-    configuration: str  # see `configuration_of`
+    configuration: str  # the entry's fingerprint
     overrides: Overrides = {}
-    engine: str  # its kind
+    engine: str  # the engine's kind
     pin: str
     pinned: bool
     argv: list[str]
@@ -46,8 +47,8 @@ class Launch(Struct, frozen=True, kw_only=True):
     fit: Fit
     expects_gpu: bool = False
     remote_ranks: list[RemoteRank] = []
-    files: dict[str, str] = {}  # each file that it read, with its stamp from `sameness`
-    # Known once it is ready.
+    files: dict[str, str] = {}  # each file that it read, with its stamp from `stamps_of`
+    # These are known once the server is ready.
     load_s: float | None = None
     observed: LogFacts | None = None
     audits: list[Audit] = []
@@ -63,7 +64,7 @@ class Launch(Struct, frozen=True, kw_only=True):
 
     @property
     def parts(self) -> dict[str, str]:
-        """The launch in named parts, each of which `compare` counts as one difference."""
+        """Return the launch in named parts, each of which `compare` counts as one difference."""
         parts = {
             "box": self.box.name,
             "engine": self.pin,
@@ -84,12 +85,13 @@ class Launch(Struct, frozen=True, kw_only=True):
 
     @property
     def memory_mib(self) -> float:
-        """What it holds in all pools: the fit, corrected wherever the log gave a size."""
+        """Return what it holds in all pools: the fit, corrected wherever the log gave a size."""
         logged = [audit for audit in self.audits if audit.part in (*PARTS, "total")]
         return round(self.fit.need_mib + sum(audit.observed_mib - audit.predicted_mib for audit in logged), 2)
 
     @property
     def mapped_mib(self) -> float:
+        """Return the host memory that its mapped weights take, which the kernel still counts as available."""
         mapped_mib = self.observed.mapped_mib if self.observed else 0
         if len(self.sizing.places) < 2:
             return mapped_mib
@@ -98,20 +100,23 @@ class Launch(Struct, frozen=True, kw_only=True):
 
     @property
     def shared_mib(self) -> float:
-        """What its devices took of the host's memory."""
+        """Return what its devices took of the host's memory."""
         return sum(pool.parts.get("shared", 0) for pool in self.fit.pools)
 
     def fit_in(self, pool: Pool) -> PoolFit | None:
-        """Its fit in a pool, which it may know by another name."""
+        """Return its fit in a pool, which it may know by another name."""
         names = [own.name for own in self.box.pools if own.is_same_as(pool)]
-        return next((fit for fit in self.fit.pools if fit.name in names), None)
+        for fit in self.fit.pools:
+            if fit.name in names:
+                return fit
+        return None
 
     def held_mib(self, pool: Pool) -> float:
         fit = self.fit_in(pool)
         return fit.need_mib if fit else 0
 
     def read_log(self, path: Path) -> LogFacts:
-        """Its log, in which a load on the CPU is a fault only if a GPU was expected."""
+        """Read its log, in which a load on the CPU is a fault only if a GPU was expected."""
         facts = read_log(path, self.engine)
         landed_on_cpu = KINDS[self.engine].uses_gpu(facts) is False
         is_fault = landed_on_cpu and self.expects_gpu
@@ -122,26 +127,24 @@ class Launch(Struct, frozen=True, kw_only=True):
         return facts
 
 
-_SAMPLE_S = 0.2
-
-
 def headroom_mib(launch: Launch) -> float:
-    """What is available now, in the fullest pool that the server uses and that a driver reports."""
+    """Return what is available now, in the fullest pool that the server uses and that a driver reports."""
     on_host = host_pool().available_mib - launch.mapped_mib
     on_cards = [available_now_mib(card) for card in launch.box.cards if launch.held_mib(card)]
-    return round(min([on_host, *(mib for mib in on_cards if mib is not None)]))
+    reported = [mib for mib in on_cards if mib is not None]
+    return round(min([on_host, *reported]))
 
 
 @contextmanager
 def lowest_headroom(launch: Launch) -> Iterator[Callable[[], float]]:
-    """Yields a function that gives the lowest headroom so far. A thread samples it, since it dips inside a prefill."""
+    """Yield a function that gives the lowest headroom so far. A thread samples it, since it dips inside a prefill."""
     finished = threading.Event()
     with nvml():  # held open, so that a sample does not start it again
         lowest = headroom_mib(launch)
 
         def sample() -> None:
             nonlocal lowest
-            while not finished.wait(_SAMPLE_S):
+            while not finished.wait(_HEADROOM_SAMPLE_S):
                 lowest = min(lowest, headroom_mib(launch))
 
         sampler = threading.Thread(target=sample, daemon=True)

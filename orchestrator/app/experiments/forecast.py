@@ -1,19 +1,17 @@
-"""trial --dry-run: the loads, and how long they should take. Nothing is installed, downloaded or started."""
+"""The loads that a trial would make, and how long they should take. Nothing is installed, downloaded or started."""
 
 from typing import cast
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from orchestrator.app.experiments import contest
-from orchestrator.app.experiments.contest import Entrant
-from orchestrator.app.experiments.loads import grid_for
-from orchestrator.app.experiments.trial import UNCHANGED, the_same_as, variants_of
-from orchestrator.app.history import run_with_newest_verdict
+from orchestrator.app.experiments.contest import LOADS_FOR_A_SETTING, Variant, values_to_try
+from orchestrator.app.experiments.trial import UNCHANGED, grid_of, same_as_the_control, variants_of
 from orchestrator.app.project import Project
-from orchestrator.app.run import runner
 from orchestrator.app.run.plan import Budget, Plan, Trial
 from orchestrator.app.run.record import read_entry
+from orchestrator.app.run.runner import loads_of, planned
+from orchestrator.app.verdicts import Verdicts
 from orchestrator.engines.target import Target
 from orchestrator.errors import OrchestratorError
 from orchestrator.fit.sized import size_target
@@ -24,8 +22,8 @@ from orchestrator.registry.overrides import Overrides
 from orchestrator.registry.schema import GateSettings
 from orchestrator.serving.prepare import box_for, require_fit
 
-_SHARE_OF_A_GATE = 0.6  # the longer of its two documents, and the short checks
-_POSITIONS = 200  # that fidelity scores, each in a request of its own
+_SCREENING_SHARE_OF_A_GATE = 0.6  # it reads the longer of the two documents, and makes the short checks
+_FIDELITY_POSITIONS = 200  # each is scored in a request of its own
 _READINGS_TO_RECORD = 3
 
 
@@ -36,61 +34,81 @@ class PlannedLoad(Struct, frozen=True):
 
 
 class Forecast(Struct, frozen=True, kw_only=True):
+    """A Forecast is the answer of `trial --dry-run`."""
+
     goal: Goal
     grid: Grid
     loads: list[PlannedLoad]
-    not_loaded: dict[str, str]  # why, by label
+    not_loaded: dict[str, str]  # the reason, by the variant's label
     expected_s: float | None  # None until the entry has been gated here
     budget: Budget | None
 
 
 class _Pace(Struct, frozen=True):
-    """In seconds, from the entry's last gate."""
+    """This is how long each part of a load should take, going by the entry's last gate."""
 
-    timing: float
-    checks: float
-    fidelity: float
-    gate: float
+    timing_s: float = 0  # the load itself, and the timed requests
+    checks_s: float = 0
+    fidelity_s: float = 0
+    full_gate_s: float = 0
 
 
 def forecast(project: Project, plan: Plan, *, resume: bool) -> Forecast:
-    plan = replace(runner.planned(project, plan, resume=resume), apply=plan.apply)
-    (subject,) = runner.subjects_of(project, plan)
-    wanted, target = cast(Trial, plan.trial), cast(Target, subject.target)
-    goal, variants = wanted.workload.goal, variants_of(project, plan, target)
-    grid = grid_for(wanted.workload, [target, *(one.target for one in variants if one.target)], subject.settings)
-    reasons = {one: _obstacle(project, one) for one in variants}
-    reasons |= dict.fromkeys(the_same_as(Entrant({}, target), variants), UNCHANGED)
-    tried = [one.changes for one in variants if not reasons[one]]
-    closing = ["the control again", "the leader again"] * (goal is not Goal.MEMORY)
+    plan = replace(planned(project, plan, resume=resume), apply=plan.apply)
+    (load,) = loads_of(project, plan)
+    wanted = cast(Trial, plan.trial)
+    target = cast(Target, load.target)
+    variants = variants_of(project, plan, target)
+    grid = grid_of(wanted, target, variants, load.settings)
+
+    unchanged = same_as_the_control(Variant({}, target), variants)
+    not_loaded = {}
+    tried = []
+    for variant in variants:
+        reason = UNCHANGED if variant in unchanged else _obstacle_to(project, variant)
+        if reason:
+            not_loaded[variant.label] = reason
+        else:
+            tried.append(variant.changes)
+    repeats = ["the control again", "the leader again"]
+    if wanted.workload.goal is Goal.MEMORY:
+        repeats = []
     if wanted.budget:
-        tried = _first_values(project, target, goal)[: (wanted.budget.loads or 2**31) - 1 - len(closing)]
+        tried = _first_values(project, target, wanted.workload.goal)
+        if wanted.budget.loads:
+            tried = tried[: wanted.budget.loads - 1 - len(repeats)]
 
-    pace, loads = _pace(project, target, subject.settings, grid), []
-
-    def add(purpose: str, changes: Overrides, **parts: float) -> None:
-        seconds = round(sum(times * getattr(pace, part) for part, times in parts.items())) if pace else None
-        loads.append(PlannedLoad(purpose, changes, seconds))
-
-    if tried:
-        add("the control", {}, timing=1, checks=1, fidelity=1 if subject.settings.baseline else _READINGS_TO_RECORD)
-        for changes in tried:
-            add("a variant", changes, timing=1, checks=1, fidelity=1)
-        for purpose in closing:
-            add(purpose, {}, timing=1)
-        if plan.apply:
-            add("the winner's full gate", {}, gate=1)
+    pace = _pace_of(project, target, load.settings, grid)
+    loads = _planned_loads(tried, repeats, pace or _Pace(), load.settings, applies=plan.apply)
+    if pace is None:
+        loads = [replace(load, expected_s=None) for load in loads]
     return Forecast(
-        goal=goal,
+        goal=wanted.workload.goal,
         grid=grid,
         loads=loads,
-        not_loaded={one.label: reason for one, reason in reasons.items() if reason},
+        not_loaded=not_loaded,
         expected_s=sum(load.expected_s or 0 for load in loads) if pace else None,
         budget=wanted.budget,
     )
 
 
-def _obstacle(project: Project, variant: Entrant) -> str | None:
+def _planned_loads(
+    tried: list[Overrides], repeats: list[str], pace: _Pace, settings: GateSettings, *, applies: bool
+) -> list[PlannedLoad]:
+    if not tried:
+        return []
+    screening_s = pace.timing_s + pace.checks_s
+    readings = 1 if settings.baseline else _READINGS_TO_RECORD
+    loads = [PlannedLoad("the control", {}, round(screening_s + readings * pace.fidelity_s))]
+    loads += [PlannedLoad("a variant", changes, round(screening_s + pace.fidelity_s)) for changes in tried]
+    loads += [PlannedLoad(purpose, {}, round(pace.timing_s)) for purpose in repeats]
+    if applies:
+        loads.append(PlannedLoad("the winner's full gate", {}, round(pace.full_gate_s)))
+    return loads
+
+
+def _obstacle_to(project: Project, variant: Variant) -> str | None:
+    """Return why a variant would not be loaded, or None if it would."""
     if variant.target is None:
         return variant.refusal
     try:
@@ -102,24 +120,32 @@ def _obstacle(project: Project, variant: Entrant) -> str | None:
 
 
 def _first_values(project: Project, target: Target, goal: Goal) -> list[Overrides]:
-    """As if no value were better than the entry's own."""
+    """Return the values that --auto would try if none were better than the entry's own."""
     sizing = size_target(target, box_for(target, project.state)).sizing
-    return [
-        one
-        for values in contest.settings_for(target, sizing, goal).values()
-        for one in values[: contest.LOADS_A_SETTING]
-    ]
+    first_values = []
+    for values in values_to_try(target, sizing, goal).values():
+        first_values += values[:LOADS_FOR_A_SETTING]
+    return first_values
 
 
-def _pace(project: Project, target: Target, settings: GateSettings, grid: Grid) -> _Pace | None:
-    run = run_with_newest_verdict(project, target.name)
-    last = run and read_entry(project.state.run(run.id).entry(target.name))
-    gate, launch = (last.gate, last.launch) if last else (None, None)
-    if not (gate and launch and gate.passed and gate.decode_tps and gate.cold_prefill_tps):
+def _pace_of(project: Project, target: Target, settings: GateSettings, grid: Grid) -> _Pace | None:
+    """Return the entry's pace, or None if its newest verdict is not a pass that was timed on this box."""
+    verdict = Verdicts(project).newest_on(target.name)
+    last = read_entry(project.state.run(verdict.run_id).entry(target.name)) if verdict else None
+    if last is None or last.gate is None or last.launch is None:
         return None
-    load_s, requests = launch.load_s or 0, grid.repeats * grid.streams[0]
+    gate = last.gate
+    if not (gate.passed and gate.decode_tps and gate.cold_prefill_tps):
+        return None
+
+    load_s = last.launch.load_s or 0
     round_s = sum(length / gate.cold_prefill_tps + grid.output_tokens / gate.decode_tps for length in grid.lengths)
-    depth = default_depth(launch.sizing.span_tokens, settings.prompt_tokens)
-    fidelity_s = depth / gate.cold_prefill_tps + _POSITIONS * 2 / gate.decode_tps
-    checks_s = _SHARE_OF_A_GATE * max(gate.wall_s - fidelity_s * bool(gate.fidelity), 0)
-    return _Pace(load_s + requests * round_s, checks_s, fidelity_s, load_s + gate.wall_s)
+    depth = default_depth(last.launch.sizing.span_tokens, settings.prompt_tokens)
+    fidelity_s = depth / gate.cold_prefill_tps + _FIDELITY_POSITIONS * 2 / gate.decode_tps
+    other_checks_s = max(gate.wall_s - fidelity_s, 0) if gate.fidelity else gate.wall_s
+    return _Pace(
+        timing_s=load_s + grid.repeats * grid.streams[0] * round_s,
+        checks_s=_SCREENING_SHARE_OF_A_GATE * other_checks_s,
+        fidelity_s=fidelity_s,
+        full_gate_s=load_s + gate.wall_s,
+    )

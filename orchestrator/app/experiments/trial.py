@@ -1,148 +1,114 @@
-"""--apply: the winner gets the full gate, and only then takes the entry's place in the registry.
-
-trial: an entry against its variants.
-"""
+"""A trial holds an entry's variants to the entry itself, reports on them, and may write the winner to the registry."""
 
 import shutil
+from collections import defaultdict
 from datetime import UTC, datetime
-from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
 from msgspec.structs import asdict, replace
 
 from orchestrator.app.cards import update_after_a_run
-from orchestrator.app.experiments import contest as auto
-from orchestrator.app.experiments.contest import Contest, Entrant, side_of, variant_of
-from orchestrator.app.experiments.loads import Exam, Load, Loader, carry_out, grid_for, open_search, require_own_engines
+from orchestrator.app.experiments.contest import Contest, Variant
+from orchestrator.app.experiments.loads import (
+    Exam,
+    Loader,
+    LoadResult,
+    grid_for,
+    open_search,
+    require_own_engines,
+    run_experiment,
+)
 from orchestrator.app.project import Project
 from orchestrator.app.run.plan import Plan, Trial
-from orchestrator.app.run.runner import OpenRun, Subject, planned
-from orchestrator.app.run.steps import TRIAL
+from orchestrator.app.run.record import read_run
+from orchestrator.app.run.runner import OpenRun, planned
+from orchestrator.app.run.steps import GATE, TRIAL
 from orchestrator.causes import Cause
 from orchestrator.engines.target import Target
 from orchestrator.errors import BadInput
+from orchestrator.measure import tuning
+from orchestrator.measure.bench_rows import CellSpeeds, speeds_of
 from orchestrator.measure.fidelity import read_baseline
 from orchestrator.measure.gate.result import WHOLE
-from orchestrator.measure.tuning import TrialResult, Variant
+from orchestrator.measure.grid import Grid
+from orchestrator.measure.tuning import Goal, TrialResult, typical
 from orchestrator.progress import Progress
 from orchestrator.registry import edit
 from orchestrator.registry.overrides import as_written, dotted
-from orchestrator.registry.schema import Registry, configuration_of, portable_configuration_of
+from orchestrator.registry.schema import GateSettings, Registry, configuration_of, portable_configuration_of
 from orchestrator.reports import experiment_report
 from orchestrator.reports.page import publish
 from orchestrator.units import listed
 
-
-def require_writable(project: Project, control: Target, variant: Entrant) -> None:
-    """So that a trial does not find out at its end."""
-    if variant.target:
-        _write(project, control, variant, save=False)
-
-
-def apply(project: Project, contest: Contest, winner: Entrant) -> str | None:
-    """Returns why nothing was written, if that is so. The gate is the one that the entry would have."""
-    target, loader = cast(Target, winner.target), contest.loader
-    if winner.other_changes and contest.may_cost_any_kl(winner):
-        return "Nothing was written: with no gate.max_kl, the cost of other weights could hide a fault in the flags."
-    loader.progress.note(f"Load {len(contest.loads) + 1}: {winner.label}, for the full gate")
-    gated = loader.load(f"{winner.name}-gate", target, Exam(settings=contest.settings, scope=WHOLE))
-    winner.loads.append(gated)
-    if gated.problem:
-        return f"Nothing was written, since {winner.label} failed the full gate."
-    before = project.registry
-    project.adopt(_write(project, cast(Target, contest.control.target), winner, save=True))
-    entry = project.target(target.name).entry
-    loader.run.update(changed_the_entry=True, portable={entry.name: portable_configuration_of(entry)})
-    if not loader.run.plan.overrides:
-        _make_it_the_entrys(gated, contest)
-    if others := _changed_entries(before, project.registry, entry.name):
-        contest.notes.append(f"This also changed {listed(others)}, which the trial did not gate.")
-    return None
-
-
-def _make_it_the_entrys(gated: Load, contest: Contest) -> None:
-    """Cards read the entry's own folder."""
-    for path in (gated.folder.launch, gated.folder.server_log, gated.folder.result("gate")):
-        shutil.copy(path, contest.loader.folder.path)
-
-
-def _changed_entries(before: Registry, after: Registry, apart_from: str) -> list[str]:
-    both = [name for name in before.entries if name in after.entries and name != apart_from]
-    return [name for name in both if configuration_of(before.entries[name]) != configuration_of(after.entries[name])]
-
-
-def _write(project: Project, control: Target, variant: Entrant, *, save: bool) -> Registry:
-    tried = cast(Target, variant.target)
-    values: dict[str, Any] = as_written(project.registry, tried.entry, variant.changes)
-    for key in ("file", "quant", "revision"):  # one way to name the weights displaces another
-        if getattr(control.entry, key) and not getattr(tried.entry, key):
-            values[key] = None
-    if "extra_args" in values or tried.entry.extra_args != control.entry.extra_args:
-        values["extra_args"] = list(tried.entry.extra_args)  # less the flags that a varied key overruled
-
-    def require_what_was_tried(edited: Registry) -> None:
-        if not Entrant({}, Target(edited.entry(tried.name))).is_same_as(variant):
-            message = f"Writing {variant.label} at {control.entry.where} would not give the set-up that is tried."
-            hint = "The entry inherits that key, or has been edited meanwhile. Drop --apply, and write it by hand."
-            raise BadInput(Cause.CANNOT_APPLY, message, hint)
-
-    return edit.set_values(project.registry, tried.name, values, require_what_was_tried, save=save)
-
-
-UNCHANGED = "it is the entry as it stands"
-
-
-def variants_of(project: Project, plan: Plan, control: Target) -> list[Entrant]:
-    """Those that were named. Every mistake that can be seen in them is refused here, before any load."""
-    wanted = cast(Trial, plan.trial).variants
-    variants = [Entrant.of(project, control.name, plan.overrides, one, place) for place, one in enumerate(wanted)]
-    if any("engine" in one for one in wanted):
-        require_own_engines()
-    if plan.apply:
-        if any(not key.startswith("gate.") for key in dotted(plan.overrides)):
-            message = "--apply would write a winner that was judged with other settings than the entry has."
-            raise BadInput(Cause.USAGE, message, "Give those keys to --vary instead of --set, or drop --apply.")
-        for variant in [Entrant({}, control), *variants]:
-            require_writable(project, control, variant)
-    return variants
-
-
-def the_same_as(control: Entrant, variants: list[Entrant]) -> list[Entrant]:
-    """Those that need no load of their own. If that is all of them, the entry is being held to itself."""
-    unchanged = [one for one in variants if one.is_same_as(control)]
-    return unchanged if len(unchanged) < len(variants) else []
+UNCHANGED = "it is the same as the unchanged entry"
 
 
 def open_trial(project: Project, plan: Plan, *, resume: bool) -> OpenRun:
+    """Open a trial's run, after refusing every mistake that can be seen in its variants."""
     stored = planned(project, plan, resume=resume)
     variants_of(project, replace(stored, apply=plan.apply), project.target(stored.names[0], stored.overrides))
     return open_search(project, plan, resume=resume)
 
 
 def trial(project: Project, run: OpenRun, progress: Progress) -> TrialResult:
-    result = carry_out(project.state, run, TRIAL, partial(_conduct, project), progress)
+    result = run_experiment(run, TRIAL, _conduct, progress)
     if result.applied:
         update_after_a_run(project, [result.name], progress)
     return result
 
 
-def _conduct(project: Project, subject: Subject, loader: Loader) -> TrialResult:
-    plan, target = loader.run.plan, cast(Target, subject.target)
-    wanted, variants = cast(Trial, plan.trial), variants_of(project, plan, target)
-    grid = grid_for(wanted.workload, [target, *(one.target for one in variants if one.target)], subject.settings)
-    contest = Contest(loader, subject.settings, wanted.workload.goal, grid, Entrant({}, target))
-    unchanged = the_same_as(contest.control, variants)
-    if wanted.budget:
-        winner = auto.search(contest, wanted.budget, partial(Entrant.of, project, target.name, plan.overrides, place=0))
-    else:
-        winner = _try_each(contest, [one for one in variants if one not in unchanged])
+def variants_of(project: Project, plan: Plan, control: Target) -> list[Variant]:
+    """Return the variants that the user named. With --apply, raise now for any that could not be written."""
+    variants = []
+    for place, changes in enumerate(cast(Trial, plan.trial).variants):
+        variants.append(Variant.of(project, control.name, plan.overrides, changes, place))
+    if any("engine" in variant.changes for variant in variants):
+        require_own_engines()
+    if not plan.apply:
+        return variants
 
-    applied, not_applied = False, None
+    if any(not key.startswith("gate.") for key in dotted(plan.overrides)):
+        message = "--apply would write a winner that was judged with other settings than the entry has."
+        raise BadInput(Cause.USAGE, message, "Give those keys to --vary instead of --set, or drop --apply.")
+    for variant in [Variant({}, control), *variants]:
+        if variant.target:
+            _write(project, control, variant, save=False)
+    return variants
+
+
+def same_as_the_control(control: Variant, variants: list[Variant]) -> list[Variant]:
+    """Return the variants that need no load of their own, since they change nothing.
+
+    If that is all of them, the user is holding the entry to itself, and each is loaded.
+    """
+    unchanged = [variant for variant in variants if variant.is_same_as(control)]
+    return unchanged if len(unchanged) < len(variants) else []
+
+
+def grid_of(trial: Trial, control: Target, variants: list[Variant], settings: GateSettings) -> Grid:
+    targets = [variant.target for variant in variants if variant.target]
+    return grid_for(trial.workload, [control, *targets], settings)
+
+
+def _conduct(loader: Loader) -> TrialResult:
+    plan = loader.run.plan
+    wanted = cast(Trial, plan.trial)
+    variants = variants_of(loader.run.project, plan, loader.target)
+    grid = grid_of(wanted, loader.target, variants, loader.settings)
+    contest = Contest(loader, wanted.workload.goal, grid, Variant({}, loader.target))
+    unchanged = same_as_the_control(contest.control, variants)
+    if wanted.budget:
+        winner = contest.search(wanted.budget)
+    else:
+        winner = contest.try_each([variant for variant in variants if variant not in unchanged])
+
+    applied = False
+    not_applied = None
     if plan.apply and winner and not winner.is_same_as(contest.control):
-        not_applied = apply(project, contest, winner)
+        not_applied = _apply(contest, winner)
         applied = not_applied is None
-    if winner and winner.problem:
+    if winner and winner.problem:  # it failed the full gate
         winner = None
     result = _result(contest, variants or contest.variants, unchanged, winner)
     result = replace(result, applied=applied, not_applied=not_applied)
@@ -150,44 +116,183 @@ def _conduct(project: Project, subject: Subject, loader: Loader) -> TrialResult:
     return result
 
 
-def _try_each(contest: Contest, variants: list[Entrant]) -> Entrant | None:
-    contest.admit_control()
-    admitted = list(filter(contest.admit, variants))
-    if admitted:
-        contest.screen_control()
-    for variant in admitted:
-        contest.screen(variant)
-    contest.hold_each_quant_to_itself()
-    return contest.decide(admitted)
+def _apply(contest: Contest, winner: Variant) -> str | None:
+    """Give the winner the entry's full gate, and then write it to the registry. Return why not, if it was not."""
+    loader = contest.loader
+    run = loader.run
+    project = run.project
+    name = loader.target.name
+    if winner.changes_beside_weights and contest.may_cost_any_kl(winner):
+        return "Nothing was written: with no gate.max_kl, the cost of other weights could hide a fault in the flags."
+    loader.progress.note(f"Load {len(contest.loads) + 1}: {winner.label}, for the full gate")
+    gated = loader.load(f"{winner.name}-gate", cast(Target, winner.target), Exam(settings=loader.settings, scope=WHOLE))
+    winner.loads.append(gated)
+    if gated.problem:
+        return f"Nothing was written, since {winner.label} failed the full gate."
+    if _was_edited_meanwhile(run, name):
+        return f"Nothing was written: {name} or its suites were edited while the trial ran, so it gated other settings."
+
+    before = project.registry
+    project.adopt(_write(project, loader.target, winner, save=True))
+    run.update(changed_the_entry=True, portable={name: portable_configuration_of(project.target(name).entry)})
+    if not run.plan.overrides:
+        # Cards read the entry's own folder.
+        for path in (gated.folder.launch, gated.folder.server_log, gated.folder.result(GATE.name)):
+            shutil.copy(path, loader.folder.path)
+        run.store_verdict(name, gated.result.gate, None, loader.progress)
+    if others := _other_changed_entries(before, project.registry, name):
+        contest.notes.append(f"This also changed {listed(others)}, which the trial did not gate.")
+    return None
 
 
-def _result(contest: Contest, entrants: list[Entrant], unchanged: list[Entrant], winner: Entrant | None) -> TrialResult:
-    control, reference = contest.control, None
-    side = side_of(control, contest.goal, [])
-    variants = {}
-    for entrant in entrants:
-        if entrant in unchanged:
-            figures = replace(side, set=entrant.changes, loads=0, warnings=[])
-            variants[entrant] = Variant(**asdict(figures), verdict="level", reason=UNCHANGED, is_the_control=True)
+def _was_edited_meanwhile(run: OpenRun, name: str) -> bool:
+    """Return True if the entry on disk, with its gate and suites, is no longer what the run began with."""
+    entry_now = Project(run.project.path).target(name, run.plan.overrides).entry
+    return portable_configuration_of(entry_now) != read_run(run.folder).portable.get(name)
+
+
+def _other_changed_entries(before: Registry, after: Registry, name: str) -> list[str]:
+    """Return the names of the entries that have changed along with this one, since they extend it."""
+    others = [other for other in before.entries if other in after.entries and other != name]
+    return [other for other in others if configuration_of(before.entry(other)) != configuration_of(after.entry(other))]
+
+
+def _write(project: Project, control: Target, variant: Variant, *, save: bool) -> Registry:
+    """Return the registry with a variant's changes in the entry. Raise if the entry would not then be that variant."""
+    tried = cast(Target, variant.target).entry
+    values: dict[str, Any] = as_written(project.registry, tried, variant.changes)
+    for key in ("file", "quant", "revision"):  # one way to name the weights displaces another
+        if getattr(control.entry, key) and not getattr(tried, key):
+            values[key] = None
+    if "extra_args" in values or tried.extra_args != control.entry.extra_args:
+        values["extra_args"] = list(tried.extra_args)  # less the flags that a varied key has overruled
+
+    def require_what_was_tried(edited: Registry) -> None:
+        if not Variant({}, Target(edited.entry(tried.name))).is_same_as(variant):
+            message = f"Writing {variant.label} at {control.entry.where} would not give the set-up that is tried."
+            hint = "The entry inherits that key, or has been edited meanwhile. Drop --apply, and write it by hand."
+            raise BadInput(Cause.CANNOT_APPLY, message, hint)
+
+    return edit.set_values(project.registry, tried.name, values, require_what_was_tried, save=save)
+
+
+def _result(contest: Contest, variants: list[Variant], unchanged: list[Variant], winner: Variant | None) -> TrialResult:
+    control = contest.control
+    control_figures = _figures_of(control, contest.goal, [])
+    results = {}
+    for variant in variants:
+        if variant in unchanged:
+            figures = replace(control_figures, set=variant.changes, loads=0, warnings=[])
+            result = tuning.Variant(**asdict(figures), verdict="level", reason=UNCHANGED, is_the_control=True)
         else:
-            found = variant_of(entrant, control, contest.goal)
-            variants[entrant] = (
-                replace(found, reason=found.reason or UNCHANGED) if entrant.is_same_as(control) else found
-            )
-    if control.loads:
-        own = contest.settings.baseline
-        reference = f"the baseline {read_baseline(Path(own)).label}" if own else "the control"
-    best = winner or next(iter(unchanged), None)
+            result = _result_of(variant, control, contest.goal)
+            if variant.is_same_as(control):
+                result = replace(result, reason=result.reason or UNCHANGED)
+        results[variant] = result
+
+    best = winner
+    if best is None and unchanged:
+        best = unchanged[0]
     return TrialResult(
-        name=cast(Target, control.target).name,
+        name=contest.loader.target.name,
         date=datetime.now(UTC).date().isoformat(),
         goal=contest.goal,
         grid=contest.grid,
-        control=side if control.loads else None,
-        variants=list(variants.values()),
-        best=variants[best] if best else None,
-        reference=reference,
+        control=control_figures if control.loads else None,
+        variants=list(results.values()),
+        best=results[best] if best else None,
+        reference=_reference_of(contest),
         loads=len(contest.loads),
         wall_s=round(sum(load.wall_s for load in contest.loads), 1),
         notes=contest.notes,
     )
+
+
+def _reference_of(contest: Contest) -> str | None:
+    """Return, in words, what the variants' fidelity was measured against."""
+    if not contest.control.loads:
+        return None
+    if baseline := contest.loader.settings.baseline:
+        return f"the baseline {read_baseline(Path(baseline)).label}"
+    return "the control"
+
+
+def _result_of(variant: Variant, control: Variant, goal: Goal) -> tuning.Variant:
+    against_control = variant.against(control, goal)
+    if against_control is None:
+        figures = _figures_of(variant, goal, [])
+        lacks_room = variant.failed_load and variant.failed_load.lacks_room
+        return tuning.Variant(**asdict(figures), verdict="no_fit" if lacks_room else "broken", reason=variant.problem)
+
+    warnings = []
+    if against_control.verdict == "inconclusive":
+        warnings.append(f"this box was too noisy to show a difference under {against_control.noise:.0%}")
+    if against_control.verdict != "worse":
+        warnings += _costs_of(variant, control)
+    figures = _figures_of(variant, goal, warnings)
+    return tuning.Variant(**asdict(figures), verdict=against_control.verdict, contrast=against_control)
+
+
+def _costs_of(variant: Variant, control: Variant) -> list[str]:
+    """Return a warning for each of decoding, prefill and memory in which a variant is worse than the control."""
+    warnings = []
+    for goal in (Goal.DECODE, Goal.PREFILL, Goal.MEMORY):
+        against_control = variant.against(control, goal)
+        if against_control and against_control.verdict == "worse":
+            times = 1 / against_control.gain if goal.is_a_cost else against_control.gain
+            warnings.append(f"its {goal.in_words} is {times:.2f} times the control's")
+    return warnings
+
+
+def _figures_of(variant: Variant, goal: Goal, warnings: list[str]) -> tuning.Side:
+    if not variant.loads:
+        return tuning.Side(set=variant.changes)
+    first = variant.loads[0]
+    launch = first.result.launch
+    gate = first.result.gate
+    is_the_reference = "baseline" in first.result.steps
+    return tuning.Side(
+        set=variant.changes,
+        loads=len([load for load in variant.loads if load.was_started]),
+        figure=_typical_figure(variant, goal),
+        decode_tps=_typical_figure(variant, Goal.DECODE),
+        prefill_tps=_typical_figure(variant, Goal.PREFILL),
+        memory_mib=launch.memory_mib if launch and launch.observed else None,
+        kl=0 if is_the_reference else first.kl,
+        recalled_tokens=gate.longest_prompt_tokens if gate else None,
+        cells=_cells_of(variant.loads),
+        setup=first.bench.setup if first.bench else None,
+        warnings=warnings + _caveats_of(first),
+        folder=first.folder.path,
+    )
+
+
+def _typical_figure(variant: Variant, goal: Goal) -> float | None:
+    figures = variant.figures(goal)
+    return round(typical(figures), 3) if figures else None
+
+
+def _caveats_of(load: LoadResult) -> list[str]:
+    caveats = []
+    if load.result.gate:
+        for check in load.result.gate.checks:
+            if check.name == "fidelity" and check.status == "warn":
+                caveats.append(f"fidelity warned: {check.detail.splitlines()[0]}")
+    if load.bench:
+        row = load.bench.rows[0]
+        if row.speculative != "off":
+            caveats.append(f"it speculates, with acceptance {row.accepted_token_ratio} on this text; yours will differ")
+        caveats += list(load.bench.disputes.values())[:1]
+    return caveats
+
+
+def _cells_of(loads: list[LoadResult]) -> list[CellSpeeds]:
+    """Return the speeds in each cell of the grid, over all of a variant's loads."""
+    bench = loads[0].bench
+    if bench is None:
+        return []
+    batches = defaultdict(list)
+    for load in loads:
+        for measured in load.measured:
+            batches[measured.prompt_shape].append(measured.batch)
+    return [speeds_of(cell, batches[cell.shape]) for cell in bench.grid.cells]

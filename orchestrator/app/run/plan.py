@@ -1,4 +1,7 @@
-"""What a run is to do. It is stored with the run, so that a resumed one does the same."""
+"""What a run is to do: its targets, and its steps with the options of each.
+
+The plan is stored with the run, so that a resumed run does the same.
+"""
 
 from enum import StrEnum, auto
 from typing import Any
@@ -17,7 +20,7 @@ from orchestrator.serving.start import StartOptions
 
 
 class Verb(StrEnum):
-    """The use cases that make a run."""
+    """These are the commands that make a run."""
 
     SMOKE = auto()
     GATE = auto()
@@ -31,7 +34,7 @@ class Verb(StrEnum):
 
 
 class Remote(Struct, frozen=True, kw_only=True):
-    """A server as it is seen over HTTP, and what we were told of it."""
+    """A Remote is a server as it is seen over HTTP, with what we were told about it."""
 
     endpoint: Endpoint
     claims: Claims = Claims()
@@ -39,13 +42,13 @@ class Remote(Struct, frozen=True, kw_only=True):
     speculative: str | None = None
 
     def for_measuring(self, *, spend: bool, self_hosted: bool, speculative: str | None = None) -> "Remote":
-        """Measuring a hosted API costs money, so that is refused unless the user accepts it."""
+        """Return this server, marked as hosted or not. A hosted API is refused unless the user accepts its cost."""
         hosted = is_hosted(self.endpoint, spend=spend, self_hosted=self_hosted)
         return replace(self, hosted=hosted, speculative=speculative)
 
 
 class Recording(Struct, frozen=True):
-    """A baseline that is to be made."""
+    """A Recording holds the options of the step that records a baseline."""
 
     file: str
     depth: int | None = None
@@ -53,12 +56,14 @@ class Recording(Struct, frozen=True):
 
 
 class Budget(Struct, frozen=True):
+    """A Budget limits `trial --auto` to a number of loads, or to a time."""
+
     loads: int | None = None
     seconds: float | None = None
 
 
 class Workload(Struct, frozen=True, kw_only=True):
-    """What speeds are measured on. None is chosen to suit the entry."""
+    """A Workload is the requests that an experiment times. A field that is None is chosen to suit the entry."""
 
     goal: Goal = Goal.REQUEST
     lengths: tuple[int, ...] | None = None
@@ -68,7 +73,7 @@ class Workload(Struct, frozen=True, kw_only=True):
 
 
 class Trial(Struct, frozen=True, kw_only=True):
-    """With a `budget`, the variants are chosen as the trial goes."""
+    """A Trial holds the options of `trial`. With a budget, the variants are chosen as the trial goes."""
 
     variants: list[Overrides] = []
     budget: Budget | None = None
@@ -76,47 +81,68 @@ class Trial(Struct, frozen=True, kw_only=True):
 
 
 class Bisection(Struct, frozen=True, kw_only=True):
+    """A Bisection holds the options of `bisect`."""
+
     good: str
     bad: str
     among: list[str] = []
-    slower: float | None = None  # the share of its speed that a good build may not lose
+    slower: float | None = None  # a build that loses more than this share of the good end's speed is bad
     workload: Workload = Workload()
 
 
 class Request(Struct, frozen=True, kw_only=True):
-    """What to work on, and how: registry entries by name, or a server that someone else started."""
+    """A Request says what to work on, and how: entries by their names, or a server that someone else started."""
 
     names: list[str] = []
     remote: Remote | None = None
     overrides: Overrides = {}  # from --set. With any, the results are not the entry's own
     gate_overrides: dict[str, Any] = {}  # from the gate's own flags, such as --corpus
-    ignore_gate: bool = False
-    regate: bool = False  # gate a process again that has already passed
+    ignore_gate: bool = False  # go on to the other steps though the gate has failed
+    regate: bool = False  # gate a server again that has already passed
     start: StartOptions = StartOptions()
 
     def plan(self, verb: Verb, **steps: Any) -> "Plan":
-        ignore_gate = verb not in (Verb.GATE, Verb.BASELINE) and (self.ignore_gate or self.start.force)
+        """Return the plan that carries out these steps on what was requested."""
+        ignore_gate = self.ignore_gate or self.start.force
+        if verb in (Verb.GATE, Verb.BASELINE):  # neither has any use without a gate that passed
+            ignore_gate = False
         return Plan(**asdict(replace(self, ignore_gate=ignore_gate)), verb=verb, **steps)
 
 
 class Plan(Request, frozen=True, kw_only=True):
-    """Targets × steps. Each step reads from the fields below whether it is wanted."""
+    """A Plan is a request with its steps. Each step reads from its own fields whether it is wanted, and how."""
 
     verb: Verb
+
     gate: bool = False
-    eval: bool = False
-    grid: Grid | None = None
-    probe: list[str] = []
-    recording: Recording | None = None
     scope: Scope = WHOLE
+    reuse_gate: bool = False  # a gate that this same process has passed may stand in for a new one
+
+    eval: bool = False
+
+    grid: Grid | None = None
+    measure_drift: bool = True
+
+    recording: Recording | None = None
+
+    probe: list[str] = []
+
     trial: Trial | None = None
     apply: bool = False  # write the trial's winner to the registry
     bisect: Bisection | None = None
 
     @property
-    def is_a_search(self) -> bool:
+    def is_an_experiment(self) -> bool:
         return self.verb in (Verb.TRIAL, Verb.BISECT)
 
     @property
+    def gate_sets_exit_code(self) -> bool:
+        """Return True if a failed gate fails the run. It does for `smoke` even where the other steps go on."""
+        return self.verb is Verb.SMOKE or not self.ignore_gate
+
+    @property
     def entry_names(self) -> list[str]:
-        return [self.remote.endpoint.model] if self.remote else self.names
+        """Return the names under which results are stored. A server at a URL goes by its model's id."""
+        if self.remote:
+            return [self.remote.endpoint.model]
+        return self.names

@@ -1,7 +1,4 @@
-"""A run's own record, and how each of its entries ended.
-
-What a run recorded, read back.
-"""
+"""What a run records: its own record, how each entry ended, and each step's result."""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -10,7 +7,7 @@ from msgspec import Struct
 
 from orchestrator.app.run.plan import Plan, Verb
 from orchestrator.app.run.steps import products
-from orchestrator.causes import Cause
+from orchestrator.causes import Blame, Cause
 from orchestrator.errors import BadInput, Failure, OrchestratorError, Refused
 from orchestrator.host.processes import ProcessId
 from orchestrator.measure.gate.result import GateResult
@@ -22,21 +19,32 @@ RunState = Literal["running", "finished", "interrupted"]
 
 
 class Run(Struct, frozen=True, kw_only=True):
+    """A Run is the record in run.json."""
+
     verb: Verb
     started: str
-    names: list[str]  # registry entries; none for a run against a URL
+    names: list[str]  # the entries; a run against a URL has none
     plan: Plan
-    configuration: dict[str, str] = {}  # each entry's fingerprint
-    portable: dict[str, str] = {}  # the same, as a card holds it
-    owner: tuple[int, str] | None = None  # the pid and start time of the command at work on it
+    configuration: dict[str, str] = {}  # the fingerprints of all that must stay the same for a resume
+    portable: dict[str, str] = {}  # each entry's fingerprint as a verdict holds it
+    other_gate_keys: dict[str, list[str]] | None = None  # for each entry, the gate keys that flags have changed
+    stores_verdicts: bool = False  # if not, its verdicts are worked out from its other records
+    owner: tuple[int, str] | None = None  # the pid and start time of the command that is at work on it
     finished: str | None = None
-    times_finished: int = 0  # a run that ended in an error can be resumed and end again
+    times_finished: int = 0  # a run that ended in an error can be resumed, and end again
     changed_the_entry: bool = False  # a trial has written its winner to the registry
 
     @property
     def is_about_its_entries(self) -> bool:
-        """Overrides, variants and other builds are something else, and stay off the cards."""
-        return self.changed_the_entry or not (self.plan.overrides or self.plan.is_a_search)
+        """Return True if it belongs on cards. Overrides, variants and other builds do not."""
+        return self.changed_the_entry or not (self.plan.overrides or self.plan.is_an_experiment)
+
+    def other_gate_keys_of(self, name: str) -> list[str]:
+        """Return the keys in which this run's gate differs from the entry's own. With any, the gate is no verdict."""
+        if self.other_gate_keys is not None:
+            return self.other_gate_keys.get(name, [])
+        # A run without that field did not record the entry's own corpus, and its rows name the one that it read.
+        return [key for key in self.plan.gate_overrides if key not in ("keep_going", "corpus")]
 
     @property
     def is_active(self) -> bool:
@@ -49,13 +57,6 @@ class Run(Struct, frozen=True, kw_only=True):
         return "running" if self.is_active else "interrupted"
 
 
-def read_run(folder: RunFolder) -> Run:
-    run = read_record(folder.record, Run)
-    if run is None:
-        raise BadInput(Cause.NO_RUN, f"{folder.path} is not a run directory.", "`orchestrator runs` lists them.")
-    return run
-
-
 class ErrorRecord(Struct, frozen=True):
     cause: Cause
     message: str
@@ -65,10 +66,12 @@ class ErrorRecord(Struct, frozen=True):
 
 
 class Outcome(Struct, frozen=True, kw_only=True):
+    """An Outcome says how one entry ended in a run, or how one load ended in an experiment."""
+
     name: str
     exit_code: int
     error: ErrorRecord | None = None
-    wall_s: float | None = None  # of one load in a trial or a bisection
+    wall_s: float | None = None  # of one load in an experiment
 
     @classmethod
     def of_error(cls, name: str, error: OrchestratorError) -> "Outcome":
@@ -81,20 +84,21 @@ class Outcome(Struct, frozen=True, kw_only=True):
 
     @property
     def is_final(self) -> bool:
-        """A verdict stands. Anything else is tried again when the run is resumed."""
+        """Return True for a clear yes or no. Anything else is tried again when the run is resumed."""
         return self.error is None and self.exit_code != Failure.exit_code
 
     @property
     def exception(self) -> OrchestratorError | None:
-        """The error as it was raised."""
-        if self.error is None:
+        """Return the error as it was raised."""
+        error = self.error
+        if error is None:
             return None
         kind = {Refused.exit_code: Refused, BadInput.exit_code: BadInput}.get(self.exit_code, Failure)
-        return kind(self.error.cause, self.error.message, self.error.hint, said=self.error.said, log=self.error.log)
+        return kind(error.cause, error.message, error.hint, said=error.said, log=error.log)
 
 
 class EntryResult(Struct, frozen=True):
-    """All that one entry left in one run. `steps` has the result of each step that ended, by the step's name."""
+    """An EntryResult is all that one entry left in one run. `steps` has each ended step's result, by its name."""
 
     outcome: Outcome
     launch: Launch | None
@@ -109,6 +113,18 @@ class EntryResult(Struct, frozen=True):
         return self.outcome.passed
 
     @property
+    def gate(self) -> GateResult | None:
+        return self.steps.get("gate")
+
+    @property
+    def failure(self) -> Cause | None:
+        """Return why the server did not load or died, if it was started and the fault is the set-up's own."""
+        error = self.outcome.error
+        if error is None or self.launch is None or self.outcome.exit_code != Failure.exit_code:
+            return None
+        return None if error.cause.blame is Blame.OUTSIDE else error.cause
+
+    @property
     def verdict(self) -> bool | None:
         """Return whether it was shown to be sound, or None if it was only measured. Exit code 0 says less than this."""
         if not self.passed:
@@ -117,16 +133,14 @@ class EntryResult(Struct, frozen=True):
             return self.gate.passed
         return True if "trial" in self.steps else None
 
-    @property
-    def gate(self) -> GateResult | None:
-        return self.steps.get("gate")
-
 
 class RunResult(Struct, frozen=True):
+    """A RunResult is a run's plan, and the results of those of its entries that have ended."""
+
     run_dir: Path
     plan: Plan
     entries: list[EntryResult]
-    cards: list[Path] = []  # those that it brought up to date
+    cards: list[Path] = []  # the cards that it brought up to date
 
     @property
     def exit_code(self) -> int:
@@ -140,15 +154,32 @@ class RunResult(Struct, frozen=True):
         return RunFolder(self.run_dir).entry(entry.name)
 
 
+def read_run(folder: RunFolder) -> Run:
+    run = read_record(folder.record, Run)
+    if run is None:
+        raise BadInput(Cause.NO_RUN, f"{folder.path} is not a run directory.", "`orchestrator runs` lists them.")
+    return run
+
+
 def read_entries(run: RunFolder, names: list[str]) -> list[EntryResult]:
-    """An entry that has not ended is left out."""
-    return list(filter(None, (read_entry(run.entry(name)) for name in names)))
+    """Return the results of those of the named entries that have ended."""
+    results = [read_entry(run.entry(name)) for name in names]
+    return [result for result in results if result]
 
 
 def read_entry(folder: EntryFolder) -> EntryResult | None:
+    """Return what a folder holds, or None if its entry has not ended."""
     outcome = read_record(folder.outcome, Outcome)
     if outcome is None:
         return None
-    stored = {step.name: step.stored(folder) for step in products()}
-    steps = {name: result for name, result in stored.items() if result is not None}
+    return result_with(folder, outcome)
+
+
+def result_with(folder: EntryFolder, outcome: Outcome) -> EntryResult:
+    """Return what a folder holds, with an outcome that need not be stored there."""
+    steps = {}
+    for step in products():
+        result = step.stored(folder)
+        if result is not None:
+            steps[step.name] = result
     return EntryResult(outcome, read_record(folder.launch, Launch), steps)

@@ -1,14 +1,13 @@
-"""A run's life: checked, created or resumed, held by one command at a time, detached, finished.
+"""The one runner: it opens, resumes, detaches and finishes a run, and makes each of the run's loads.
 
-Carry out a plan. Each target is loaded once for all of its steps, and one's failure does not stop the next.
+`carry_out` performs a plan's steps on each of its entries. An experiment chooses its own loads, inside `conduct`.
+Both go through `OpenRun.load`.
 """
 
 import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +18,11 @@ from msgspec.structs import astuple, replace
 from orchestrator import settings
 from orchestrator.app.baselines import with_its_baseline
 from orchestrator.app.project import Project, vocabulary
-from orchestrator.app.run.plan import Plan, Verb
-from orchestrator.app.run.record import Outcome, Run, RunResult, read_entries, read_run
+from orchestrator.app.run.plan import Plan
+from orchestrator.app.run.record import Outcome, Run, RunResult, read_entries, read_run, result_with
 from orchestrator.app.run.session import Session, remote_of
-from orchestrator.app.run.steps import steps_of
+from orchestrator.app.run.steps import GATE, Product, Result, steps_of, verdict_on
+from orchestrator.app.verdicts import configuration_in, store_verdict
 from orchestrator.causes import Cause
 from orchestrator.endpoint.reply import endpoint_at
 from orchestrator.engines.target import Target
@@ -30,6 +30,7 @@ from orchestrator.errors import BadInput, Failure, OrchestratorError, from_os_er
 from orchestrator.host import processes
 from orchestrator.host.system import logout_risk
 from orchestrator.measure.gate import checks
+from orchestrator.measure.gate.result import GateResult
 from orchestrator.measure.suites.own_cases import read_cases
 from orchestrator.progress import Progress
 from orchestrator.registry.overrides import gate_of_a_url
@@ -41,16 +42,17 @@ from orchestrator.registry.schema import (
     portable_configuration_of,
     suites_of,
 )
-from orchestrator.runs.folders import EntryFolder, RunFolder, StateFolder
+from orchestrator.runs.folders import EntryFolder, RunFolder, StateFolder, now
 from orchestrator.runs.records import fingerprint, locked, read_if_sound, read_record, to_plain, write_record
 from orchestrator.secrets import setting_holds_a_secret
 from orchestrator.serving.health import being_measured
 from orchestrator.serving.launch import Launch
 from orchestrator.serving.server import Server
-from orchestrator.serving.setup import other_files_or_pin
+from orchestrator.serving.setup import changes_on_disk
 from orchestrator.serving.start import served
 from orchestrator.units import listed
 
+# The parts of a plan that a resumed run keeps, each in the user's words.
 _KEPT_ON_RESUMING = {
     "grid": "its speed grid",
     "gate_overrides": "its gate",
@@ -60,71 +62,328 @@ _KEPT_ON_RESUMING = {
 }
 
 
-class Subject(Struct, frozen=True):
-    """One thing that a run's steps are performed on."""
+class Load(Struct, frozen=True, kw_only=True):
+    """A Load is one server to start or reach, and the steps to perform on it."""
 
     name: str
     target: Target | None  # None for a server at a URL
+    plan: Plan
     settings: GateSettings
+    server: Server | None = None  # one that the caller holds, to be used in place of a launch
+    afterwards: Callable[[Session], None] | None = None  # called after the steps, while the server still runs
 
 
-class OpenRun(Struct, frozen=True):
-    """A run that this process holds."""
+class Detached(Struct, frozen=True):
+    """This is a run that another process has taken over."""
 
+    run_dir: Path
+    pid: int
+    log: Path
+
+
+@dataclass(frozen=True)
+class OpenRun:
+    """An OpenRun is a run that this process holds. `loads` has the load that the plan asks of each entry."""
+
+    project: Project
     folder: RunFolder
     plan: Plan
-    subjects: list[Subject]
+    loads: list[Load]
 
     def update(self, **changes: Any) -> None:
         write_record(self.folder.record, replace(read_run(self.folder), **changes))
 
-    def finish(self, did_work: bool) -> None:
+    def load(
+        self,
+        load: Load,
+        folder: EntryFolder,
+        progress: Progress,
+        store_gate: Callable[[GateResult], None] | None = None,
+    ) -> Outcome:
+        """Start or reach a server, perform its steps, and return how that ended. An error is not raised."""
+        folder.set_load_aside()
+        try:
+            for earlier in folder.earlier_loads():
+                if load.target and (launch := read_record(earlier.launch, Launch)):
+                    require_same_as_before(load.target, launch)
+            for step in steps_of(load.plan):
+                step.before_load(load.plan, load.settings, progress)
+            with _session(load, self.project.state, folder, progress) as session:
+                session.store_gate = store_gate
+                return Outcome(name=load.name, exit_code=_perform_steps(session, load.afterwards))
+        except OrchestratorError as error:
+            return Outcome.of_error(load.name, error)
+        except OSError as error:
+            return Outcome.of_error(load.name, from_os_error(error))
+
+    def store_verdict(self, name: str, gate: GateResult | None, failure: Cause | None, progress: Progress) -> None:
+        """Store what this run has found as an entry's newest verdict, if the entry's own settings were used."""
         run = read_run(self.folder)
-        if did_work or not run.finished:
-            self.update(finished=_now(), times_finished=run.times_finished + 1)
+        if name not in run.portable or self.plan.overrides:
+            return
+        if gate and (other_keys := run.other_gate_keys_of(name)):
+            if failure is None:
+                keys = listed([f"gate.{key}" for key in other_keys])
+                progress.note(f"{name}: this gate's {keys} is not the entry's own, so the entry's verdict stays")
+                return
+            gate = None
+        folder = self.folder.entry(name)
+        citation = self.folder.citation(earlier_endings=run.times_finished)
+        verdict = verdict_on(name, citation, read_record(folder.launch, Launch), gate, failure)
+        verdict = replace(verdict, configuration=configuration_in(self.project, run.portable[name]))
+        store_verdict(self.project, folder, verdict, progress)
+
+    def finish(self) -> None:
+        run = read_run(self.folder)
+        if not run.finished:
+            self.update(finished=now(), times_finished=run.times_finished + 1)
+
+    @contextmanager
+    def released_if_cut_off(self) -> Iterator[None]:
+        """Give up the run if this block raises. A program that calls us lives on, and its run must not look active."""
+        try:
+            yield
+        except BaseException:
+            with suppress(OSError):
+                self.update(owner=None)
+            raise
 
 
-def subjects_of(project: Project, plan: Plan) -> list[Subject]:
-    """Resolve each entry, and refuse the mistakes that would otherwise show only after a load."""
-    subjects = []
+def open_run(project: Project, plan: Plan, *, resume: bool = False) -> OpenRun:
+    """Create a run for a plan, or take over the newest run that is like it."""
+    if resume:
+        return _resume(project, _newest_like(project.state, plan), plan)
+    loads = loads_of(project, plan)
+    _require_storable(plan)
+    entries = {load.name: load.target.entry for load in loads if load.target}
+    run = Run(
+        verb=plan.verb,
+        started=now(),
+        names=plan.names,
+        plan=plan,
+        configuration=fingerprints_of(loads),
+        portable={name: portable_configuration_of(entry) for name, entry in entries.items()},
+        other_gate_keys={load.name: _other_gate_keys(project, load) for load in loads},
+        stores_verdicts=True,
+        owner=astuple(processes.this_process()),
+    )
+    folder = project.state.new_run(plan.verb)
+    write_record(folder.record, run)
+    return OpenRun(project, folder, plan, loads)
+
+
+def carry_out(
+    run: OpenRun,
+    progress: Progress,
+    *,
+    server: Server | None = None,
+    afterwards: Callable[[Session], None] | None = None,
+) -> RunResult:
+    """Do what the plan asks and the run's folder does not yet hold. One entry's failure does not stop the next."""
+    with run.released_if_cut_off():
+        for load in run.loads:
+            _settle(run, replace(load, server=server, afterwards=afterwards), progress)
+        run.finish()
+    return RunResult(run.folder.path, run.plan, read_entries(run.folder, run.plan.entry_names))
+
+
+def conduct(run: OpenRun, product: Product[Result], experiment: Callable[[], Result], progress: Progress) -> Result:
+    """Carry out an experiment as a run of one entry, and store its result. Its error is stored, and raised.
+
+    A resumed experiment starts again from its beginning, and finds the loads that it has already made.
+    """
+    (load,) = run.loads
+    folder = run.folder.entry(load.name)
+    run.update(finished=None)
+    with run.released_if_cut_off():
+        try:
+            GATE.before_load(run.plan, load.settings, progress)
+            result = experiment()
+            write_record(folder.result(product.name), result)
+        except OrchestratorError as error:
+            write_record(folder.outcome, Outcome.of_error(load.name, error))
+            run.finish()
+            raise
+    write_record(folder.outcome, Outcome(name=load.name, exit_code=product.exit_code(result)))
+    run.finish()
+    return result
+
+
+def detach(project: Project, run: OpenRun, progress: Progress, junit: Path | None = None) -> Detached:
+    """Hand a run to a process that the terminal cannot reach."""
+    argv = processes.python_module("orchestrator", run.plan.verb, "--carry-on", run.folder.path)
+    if not project.packaged:
+        argv += ["--registry", str(project.path)]
+    if junit:
+        argv += ["--junit", str(junit)]
+    with run.folder.console_log.open("ab") as log:
+        child = subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=log, stderr=log, **processes.detached())
+    with child.stdin or log:  # the child waits for this pipe to close, and so never reads a record that is still ours
+        new_owner = processes.identify(child.pid)
+        if new_owner is None:
+            raise Failure(Cause.DETACH_FAILED, "The detached run ended at once.", log=run.folder.console_log)
+        run.update(owner=astuple(new_owner), finished=None)
+    if risk := logout_risk():
+        progress.warn(risk)
+    return Detached(run.folder.path, child.pid, run.folder.console_log)
+
+
+def handed_over(project: Project, run_dir: Path) -> OpenRun:
+    """Return the run that `detach` has handed to this process."""
+    folder = RunFolder(run_dir)
+    plan = read_run(folder).plan
+    return OpenRun(project, folder, plan, loads_of(project, plan))
+
+
+def planned(project: Project, wanted: Plan, *, resume: bool) -> Plan:
+    """Return the plan that would be carried out, which for a resumed run is the stored one."""
+    if resume:
+        return read_run(_newest_like(project.state, wanted)).plan
+    return wanted
+
+
+def loads_of(project: Project, plan: Plan) -> list[Load]:
+    """Resolve each of a plan's entries, and refuse the mistakes that would otherwise show only after a load."""
+    steps = steps_of(plan)
+    may_gate = plan.is_an_experiment or bool(plan.probe) or any(step.is_gate for step in steps)
+    needs_text = plan.is_an_experiment or any(step.needs_text and step.name == plan.verb for step in steps)
+    loads = []
     for name in plan.entry_names:
         if plan.remote:
             settings.api_key(plan.remote.endpoint.api_key_env)
-            target, gate = None, gate_of_a_url(plan.overrides, vocabulary())
+            target = None
+            gate = gate_of_a_url(plan.overrides, vocabulary())
         else:
             target = project.target(name, plan.overrides)
             gate = target.entry.gate
         gate = _with_flags(gate, plan.gate_overrides)
         checks.validate(gate)
-        if any(step.is_gate for step in steps_of(plan)) or plan.probe or plan.is_a_search:
+        if may_gate:
             gate = with_its_baseline(project, plan, name if target else None, gate)
         read_cases(gate.suites)
-        verb_needs_text = plan.is_a_search or any(one.needs_text and one.name == plan.verb for one in steps_of(plan))
-        if target and target.entry.kind in VECTOR_KINDS and verb_needs_text:
+        if target and needs_text and target.entry.kind in VECTOR_KINDS:
             raise BadInput(Cause.WRONG_KIND, f"{name} generates no text.", f"Use `orchestrator gate {name}`.")
-        subjects.append(Subject(name, target, gate))
-    return subjects
+        loads.append(Load(name=name, target=target, plan=plan, settings=gate))
+    return loads
+
+
+def fingerprints_of(loads: list[Load]) -> dict[str, str]:
+    """Return a fingerprint of each thing that the results of these loads depend on, by its name for the user."""
+    fingerprints = {}
+    for load in loads:
+        if load.target:
+            fingerprints[load.name] = configuration_of(load.target.entry, with_gate=True)
+        if load.settings.suites:
+            fingerprints[f"{load.name}'s suites"] = suites_of(load.settings)
+        if load.settings.baseline:
+            fingerprints[f"{load.name}'s baseline"] = baseline_of(load.settings)
+    return fingerprints
+
+
+def require_same_as_before(target: Target, earlier: Launch) -> None:
+    """Raise if the engine or a file has changed since an earlier load of a run that is being resumed."""
+    if changes := changes_on_disk(earlier, target):
+        message = f"{target.name} cannot be resumed: {'; '.join(changes)}."
+        raise BadInput(Cause.CONFIGURATION_CHANGED, message, "Start a new run without --resume.")
+
+
+def _settle(run: OpenRun, load: Load, progress: Progress) -> None:
+    """Make one entry's load and record how it ended, unless an earlier attempt has given a clear answer."""
+    folder = run.folder.entry(load.name)
+    earlier = read_record(folder.outcome, Outcome)
+    if earlier and earlier.is_final:
+        progress.note(f"{load.name}: already done")
+        return
+    run.update(finished=None)
+    outcome = run.load(load, folder, progress, lambda gate: run.store_verdict(load.name, gate, None, progress))
+    if outcome.error:
+        result = result_with(folder, outcome)
+        if result.failure:
+            run.store_verdict(load.name, result.gate, result.failure, progress)
+        if len(run.loads) > 1:
+            progress.warn(outcome.error.message)
+    write_record(folder.outcome, outcome)
+
+
+@contextmanager
+def _session(load: Load, state: StateFolder, folder: EntryFolder, progress: Progress) -> Iterator[Session]:
+    with ExitStack() as stack:
+        server = load.server
+        remote = load.plan.remote
+        if load.target:
+            server = server or stack.enter_context(served(load.target, state, folder, load.plan.start, progress))
+            if server.path != folder.path:  # it is borrowed, and this run's records must stand on their own
+                stack.enter_context(being_measured(server))
+                write_record(folder.launch, server.launch)
+            remote = remote_of(load.target, server)
+        assert remote is not None  # a load has a target, or else its plan has a URL
+        yield Session(
+            plan=load.plan,
+            settings=load.settings,
+            state=state,
+            folder=folder,
+            progress=progress,
+            remote=remote,
+            target=load.target,
+            server=server,
+        )
+
+
+def _perform_steps(session: Session, afterwards: Callable[[Session], None] | None) -> int:
+    """Perform the gates and then, if they allow it, the other steps. Return the worst of their exit codes."""
+    plan = session.plan
+    steps = steps_of(plan)
+    if session.remote.claims.kind in VECTOR_KINDS:
+        steps = [step for step in steps if not step.needs_text]
+
+    gate_codes = [step.exit_code(step.perform(session)) for step in steps if step.is_gate]
+    if any(gate_codes) and not plan.ignore_gate:
+        return max(gate_codes)
+    session.hand_over()
+    codes = [step.exit_code(step.perform(session)) for step in steps if not step.is_gate]
+    if afterwards:
+        afterwards(session)
+    if plan.gate_sets_exit_code:
+        codes += gate_codes
+    return max(codes, default=0)
 
 
 def _with_flags(gate: GateSettings, flags: dict[str, Any]) -> GateSettings:
-    """A flag replaces its key, but --require only adds: it must never let go of what the entry requires."""
+    """Return an entry's gate settings as the gate's own flags change them.
+
+    A flag replaces its key. But --require only adds, since it must never let go of what the entry requires.
+    """
     still_required = [name for name in gate.require if name not in flags.get("advisory", ())]
     require = tuple(dict.fromkeys([*still_required, *flags.get("require", ())]))
-    suites = tuple(map(Path, flags.get("suites", gate.suites)))
+    suites = tuple(Path(path) for path in flags.get("suites", gate.suites))
     return replace(gate, **flags | {"require": require, "suites": suites})
 
 
-def open_run(project: Project, plan: Plan, *, resume: bool = False) -> OpenRun:
-    if resume:
-        return _resume(project, latest(project.state, plan), plan)
-    subjects = subjects_of(project, plan)
-    _require_storable(plan)
-    configuration = _fingerprints(subjects)
-    folder = project.state.new_run(plan.verb)
-    run = Run(verb=plan.verb, started=_now(), names=plan.names, plan=plan, configuration=configuration, owner=_me())
-    portable = {one.name: portable_configuration_of(one.target.entry) for one in subjects if one.target}
-    write_record(folder.record, replace(run, portable=portable))
-    return OpenRun(folder, plan, subjects)
+def _other_gate_keys(project: Project, load: Load) -> list[str]:
+    """Return the keys in which a load's gate differs from the one that a bare `gate NAME` would run."""
+    if load.target is None:
+        return []
+    own = load.target.entry.gate
+    keys = []
+    for key in load.plan.gate_overrides:
+        if key not in ("keep_going", "baseline") and not _same_setting(getattr(own, key), getattr(load.settings, key)):
+            keys.append(key)
+
+    recording = load.plan.recording
+    if recording or "baseline" in load.plan.gate_overrides:
+        own_baseline = None
+        with suppress(BadInput):
+            own_baseline = with_its_baseline(project, replace(load.plan, recording=None), load.name, own).baseline
+        is_being_replaced = recording is not None and recording.file == own_baseline
+        if own_baseline != load.settings.baseline and not is_being_replaced:
+            keys.append("baseline")
+    return keys
+
+
+def _same_setting(first: object, second: object) -> bool:
+    if isinstance(first, tuple | list) and isinstance(second, tuple | list):
+        return set(first) == set(second)
+    return first == second
 
 
 def _require_storable(plan: Plan) -> None:
@@ -137,33 +396,22 @@ def _require_storable(plan: Plan) -> None:
     try:
         msgspec.convert(to_plain(plan), Plan)
     except (msgspec.ValidationError, TypeError) as error:
-        raise BadInput(Cause.USAGE, f"An argument is not valid: {error}.", "Correct the value that is named.") from None
+        message = f"An argument is not valid: {error}."
+        raise BadInput(Cause.USAGE, message, "Correct the value that is named.") from None
 
 
-def latest(state: StateFolder, wanted: Plan) -> RunFolder:
-    """The newest run of this verb on these names, or on any if none is given."""
+def _newest_like(state: StateFolder, wanted: Plan) -> RunFolder:
+    """Return the newest run of this verb on these names, or on any names if none is given."""
     for folder in reversed(state.runs()):
         run = read_if_sound(folder.record, Run)
-        if run is None and f"-{wanted.verb}" not in folder.id:  # a damaged run that cannot be the one that is meant
+        if run is None and f"-{wanted.verb}" not in folder.id:  # it is damaged, but cannot be the one that is meant
             continue
         plan = (run or read_run(folder)).plan
-        same_remote = not wanted.remote or (plan.remote and plan.remote.endpoint == wanted.remote.endpoint)
-        if plan.verb is wanted.verb and same_remote and wanted.names in ([], plan.names):
+        same_server = not wanted.remote or (plan.remote and plan.remote.endpoint == wanted.remote.endpoint)
+        if plan.verb is wanted.verb and same_server and wanted.names in ([], plan.names):
             return folder
     message = f"There is no such {wanted.verb} run to resume in {state.path}."
     raise BadInput(Cause.NO_RUN, message, "Run it without --resume.")
-
-
-def planned(project: Project, wanted: Plan, *, resume: bool) -> Plan:
-    """The plan that would be carried out."""
-    return read_run(latest(project.state, wanted)).plan if resume else wanted
-
-
-def require_same_as_before(target: Target, earlier: Launch) -> None:
-    """An unpinned engine or a local file can change under a registry that has not."""
-    if found := other_files_or_pin(earlier, target):
-        message = f"{target.name} cannot be resumed: {'; '.join(found)}."
-        raise BadInput(Cause.CONFIGURATION_CHANGED, message, "Start a new run without --resume.")
 
 
 def _resume(project: Project, folder: RunFolder, wanted: Plan) -> OpenRun:
@@ -171,140 +419,21 @@ def _resume(project: Project, folder: RunFolder, wanted: Plan) -> OpenRun:
     with locked("runs", "resuming a run"):
         run = read_run(folder)
         if run.is_active:
-            raise BadInput(
-                Cause.RUN_ACTIVE, f"Run {folder.id} is still going.", "Follow it with `orchestrator status`."
-            )
+            hint = "Follow it with `orchestrator status`."
+            raise BadInput(Cause.RUN_ACTIVE, f"Run {folder.id} is still going.", hint)
         plan = replace(run.plan, start=wanted.start, apply=run.plan.apply or wanted.apply)
-        subjects = subjects_of(project, plan)
-        changed = [name for name, current in _fingerprints(subjects).items() if current != run.configuration.get(name)]
+        loads = loads_of(project, plan)
+        changed = [name for name, current in fingerprints_of(loads).items() if current != run.configuration.get(name)]
         changed += [f"its {step.name} step" for step in steps_of(wanted) if not step.wanted(plan)]
-        for part, in_words in _KEPT_ON_RESUMING.items():  # one that is not given again stays
-            if getattr(wanted, part) and fingerprint(getattr(wanted, part)) != fingerprint(getattr(plan, part)):
+        for part, in_words in _KEPT_ON_RESUMING.items():
+            given = getattr(wanted, part)
+            if given and fingerprint(given) != fingerprint(getattr(plan, part)):
                 changed.append(in_words)
         if changed:
             message = f"Run {folder.id} cannot be resumed: the configuration of {listed(changed)} has changed."
-            raise BadInput(Cause.CONFIGURATION_CHANGED, message, "Change it back, or start a new run without --resume.")
-        write_record(folder.record, replace(run, owner=_me(), plan=plan))
-    return OpenRun(folder, plan, subjects)
-
-
-class Detached(Struct, frozen=True):
-    run_dir: Path
-    pid: int
-    log: Path
-
-
-def detach(project: Project, run: OpenRun, progress: Progress, junit: Path | None = None) -> Detached:
-    """Hand the run to a process that the terminal cannot reach."""
-    argv = processes.python_module("orchestrator", run.plan.verb, "--carry-on", run.folder.path)
-    if not project.packaged:
-        argv += ["--registry", str(project.path)]
-    if junit:
-        argv += ["--junit", str(junit)]
-    with run.folder.console_log.open("ab") as log:
-        child = subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=log, stderr=log, **processes.detached())
-    with child.stdin or log:  # the child waits for this pipe to close, and so never reads a record that is still ours
-        started = processes.identify(child.pid)
-        if started is None:
-            raise Failure(Cause.DETACH_FAILED, "The detached run ended at once.", log=run.folder.console_log)
-        run.update(owner=astuple(started), finished=None)
-    if risk := logout_risk():
-        progress.warn(risk)
-    return Detached(run.folder.path, child.pid, run.folder.console_log)
-
-
-def handed_over(project: Project, run_dir: Path) -> OpenRun:
-    """The run, for the process that `detach` starts."""
-    folder = RunFolder(run_dir)
-    plan = read_run(folder).plan
-    return OpenRun(folder, plan, subjects_of(project, plan))
-
-
-def _fingerprints(subjects: list[Subject]) -> dict[str, str]:
-    entries = {one.name: configuration_of(one.target.entry, with_gate=True) for one in subjects if one.target}
-    entries |= {f"{one.name}'s suites": suites_of(one.settings) for one in subjects if one.settings.suites}
-    return entries | {f"{one.name}'s baseline": baseline_of(one.settings) for one in subjects if one.settings.baseline}
-
-
-def _me() -> tuple[int, str]:
-    return astuple(processes.this_process())
-
-
-def _now() -> str:
-    return datetime.now(UTC).isoformat(timespec="milliseconds")
-
-
-@dataclass(frozen=True)
-class Execution:
-    state: StateFolder
-    run: OpenRun
-    progress: Progress
-    server: Server | None = None  # one that the caller holds, to be used in place of a launch
-    use: Callable[[Session], None] | None = None  # called after the steps, while the server still runs
-
-    def carry_out(self) -> RunResult:
-        """Do what the plan asks and the run's folder does not yet hold."""
-        try:
-            worked_on = [subject for subject in self.run.subjects if self._settle(subject)]
-            self.run.finish(did_work=bool(worked_on))
-        except BaseException:
-            with suppress(OSError):
-                self.run.update(owner=None)  # a program that calls us lives on, and its run must not look active
-            raise
-        entries = read_entries(self.run.folder, self.run.plan.entry_names)
-        return RunResult(self.run.folder.path, self.run.plan, entries)
-
-    def _settle(self, subject: Subject) -> bool:
-        """Record how the subject fares. False if an earlier attempt already has."""
-        folder = self.run.folder.entry(subject.name)
-        earlier = read_record(folder.outcome, Outcome)
-        if earlier and earlier.is_final:
-            self.progress.note(f"{subject.name}: already done")
-            return False
-        self.run.update(finished=None)
-        folder.set_load_aside()
-        try:
-            for load in folder.earlier_loads():
-                if subject.target and (launch := read_record(load.launch, Launch)):
-                    require_same_as_before(subject.target, launch)
-            for step in steps_of(self.run.plan):
-                step.before_load(self.run.plan, subject.settings, self.progress)
-            with self._session(subject, folder) as session:
-                outcome = Outcome(name=subject.name, exit_code=self._perform_steps(session))
-        except OrchestratorError as error:
-            outcome = Outcome.of_error(subject.name, error)
-        except OSError as error:
-            outcome = Outcome.of_error(subject.name, from_os_error(error))
-        if outcome.error and len(self.run.subjects) > 1:
-            self.progress.warn(outcome.error.message)
-        write_record(folder.outcome, outcome)
-        return True
-
-    @contextmanager
-    def _session(self, subject: Subject, folder: EntryFolder) -> Iterator[Session]:
-        plan, target, progress = self.run.plan, subject.target, self.progress
-        session = partial(Session, plan, subject.settings, self.state, folder, progress)
-        if plan.remote:
-            yield session(plan.remote)
-        elif target:
-            with ExitStack() as stack:
-                server = self.server or stack.enter_context(served(target, self.state, folder, plan.start, progress))
-                if server.path != folder.path:  # a borrowed server: this run must stand on its own
-                    stack.enter_context(being_measured(server))
-                    write_record(folder.launch, server.launch)
-                yield session(remote_of(target, server), target, server)
-
-    def _perform_steps(self, session: Session) -> int:
-        """Returns the entry's exit code."""
-        plan, has_text = session.plan, session.remote.claims.kind not in VECTOR_KINDS
-        steps = [step for step in steps_of(plan) if has_text or not step.needs_text]
-        gate_code = max((step.exit_code(step.perform(session)) for step in steps if step.is_gate), default=0)
-        if gate_code and not plan.ignore_gate:
-            return gate_code
-        session.hand_over()
-        codes = [step.exit_code(step.perform(session)) for step in steps if not step.is_gate]
-        if self.use:
-            self.use(session)
-        if plan.verb is Verb.SMOKE:  # other verbs may be told to overlook the gate, but it is this one's answer
-            codes.append(gate_code)
-        return max(codes, default=0)
+            hint = "Change it back, or start a new run without --resume."
+            raise BadInput(Cause.CONFIGURATION_CHANGED, message, hint)
+        # The entries are unchanged, so their fingerprints can be given to a stored run that lacks them.
+        portable = {load.name: portable_configuration_of(load.target.entry) for load in loads if load.target}
+        write_record(folder.record, replace(run, owner=astuple(processes.this_process()), plan=plan, portable=portable))
+    return OpenRun(project, folder, plan, loads)

@@ -1,10 +1,7 @@
-"""A launch, put in the terms of the layer that measures it and that knows no engine.
-
-One live endpoint, and all that a step needs to work on it.
-"""
+"""A session is one live server, and all that a step needs to work on it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -31,53 +28,9 @@ from orchestrator.serving.start import served
 from orchestrator.units import format_mib
 
 
-def claims_of(target: Target, launch: Launch) -> Claims:
-    knobs, seen = launch.knobs, launch.observed or LogFacts(engine=launch.engine)
-    template = target.entry.folder / (knobs.template_file or "")
-    return Claims(
-        kind=target.entry.kind,
-        reasoning=knobs.reasoning,
-        reasoning_budget=knobs.reasoning_budget,
-        ctx_per_slot=target.engine.promised_context(knobs, launch.sizing),
-        slots=knobs.slots,
-        model_path=str(launch.weights.main.path),
-        template_file=knobs.template_file,
-        template_text=template.read_text(encoding="utf-8", errors="replace") if template.is_file() else None,
-        gpu_layers=knobs.gpu_layers,
-        expects_gpu=launch.expects_gpu,
-        layers_offloaded=seen.layers_offloaded,
-        layers_total=seen.layers_total,
-        uses_gpu=target.engine.uses_gpu(seen),
-        reread_tokens=launch.sizing.reread_tokens,
-        memory_floor_mib=target.entry.memory_floor_mib,
-        span_tokens=launch.sizing.span_tokens,
-        configuration=launch.parts,
-    )
-
-
-def setup_of(launch: Launch) -> Description:
-    """The hardware is that of the machine that asks, so this is called where the launch was made."""
-    box, meanings = launch.box, KINDS[launch.engine].flag_words
-    hardware = [processor(), *(f"{format_mib(pool.total_mib)} of {pool.name}" for pool in box.pools)]
-    if box.gpu:
-        hardware.insert(0, box.gpu)
-    settings = [meanings.get(flag, "{1}").format(_value_in(words), words) for flag, words in launch.tuning.items()]
-    return Description(
-        hardware=", ".join(hardware),
-        pin=launch.pin,
-        weights=launch.identity.checkpoint,
-        settings=list(filter(None, settings)),
-        flags=" ".join(launch.tuning.values()),
-    )
-
-
-def _value_in(words: str) -> str:
-    return re.sub(r"^[^ =]*[ =]?", "", words)
-
-
-@dataclass
+@dataclass(kw_only=True)
 class Session:
-    """What a step is given. `target` and `server` are None for a server at a URL."""
+    """A Session is what a step is given. `target` and `server` are None for a server at a URL."""
 
     plan: Plan
     settings: GateSettings
@@ -87,18 +40,20 @@ class Session:
     remote: Remote
     target: Target | None = None
     server: Server | None = None
+    store_gate: Callable[[GateResult], None] | None = None  # None where a gate is no verdict on the entry
     handover: Handover = field(init=False)  # set by `hand_over`, which runs before every step but a gate
 
     def client(self) -> Client:
         return Client(self.remote.endpoint, self.settings.request_timeout_s)
 
     def require_alive(self, patience_s: float = 0) -> None:
+        """Raise if the server has died, or dies within this time."""
         if self.server:
             self.server.require_alive(patience_s)
 
     @contextmanager
     def watched(self) -> Iterator[None]:
-        """If the server dies meanwhile, its death is raised in place of whatever the step concluded from it."""
+        """Raise the server's death, if it dies in this block, in place of whatever a step concluded from it."""
         try:
             yield
         except OrchestratorError:
@@ -111,29 +66,23 @@ class Session:
         with self.watched(), self.client() as client:
             require_reachable(client)
             facts = read_facts(client)
-        endpoint, gate = self.remote.endpoint, read_record(self.folder.result("gate"), GateResult)
+        pool_tokens = facts.kv_pool_tokens
+        if not pool_tokens and facts.ctx_per_slot and facts.slots:
+            pool_tokens = facts.ctx_per_slot * facts.slots  # at most this, since the slots may share one cache
+        endpoint = self.remote.endpoint
+        gate = read_record(self.folder.result("gate"), GateResult)
         handover = Handover(
             **structs.asdict(endpoint),
             hosted=self.remote.hosted,
             ctx_per_slot=facts.ctx_per_slot,
             slots=facts.slots,
-            # At most this, for a server whose slots may share one cache.
-            kv_pool_tokens=facts.kv_pool_tokens or (facts.ctx_per_slot or 0) * (facts.slots or 0) or None,
+            kv_pool_tokens=pool_tokens or None,
             speculative=self.remote.speculative,
             configuration={"url": endpoint.base_url, "model": endpoint.model},
             gate=GateSummary.of(gate) if gate else None,
         )
         if self.server:
-            launch = self.server.launch
-            handover = structs.replace(
-                handover,
-                slots=facts.slots or launch.knobs.slots,
-                kv_pool_tokens=(launch.observed and launch.observed.kv_tokens) or handover.kv_pool_tokens,
-                engine_pin=launch.pin,
-                weights=launch.identity.checkpoint,
-                flags=launch.argv[1:],
-                configuration=self.remote.claims.configuration,
-            )
+            handover = _with_launch(handover, self.server.launch)
         self.handover = handover.sealed()
         write_record(self.folder.endpoint, self.handover)
 
@@ -145,9 +94,75 @@ class Session:
             self.server.dismiss()
             self.server = None
         with served(target, self.state, folder, self.plan.start, self.progress) as server:
-            yield replace(self, remote=remote_of(target, server), folder=folder, target=target, server=server)
+            remote = remote_of(target, server)
+            yield replace(self, remote=remote, folder=folder, target=target, server=server, store_gate=None)
 
 
 def remote_of(target: Target, server: Server) -> Remote:
+    """Return one of our own servers in the terms of the layer that measures it, which knows no engine."""
     launch = server.launch
-    return Remote(endpoint=launch.endpoint, claims=claims_of(target, launch), speculative=launch.knobs.speculative)
+    return Remote(endpoint=launch.endpoint, claims=_claims_of(target, launch), speculative=launch.knobs.speculative)
+
+
+def description_of(launch: Launch) -> Description:
+    """Return a load's set-up in words. Call it on the machine that made the load, whose processor it names."""
+    hardware = [processor()]
+    hardware += [f"{format_mib(pool.total_mib)} of {pool.name}" for pool in launch.box.pools]
+    if launch.box.gpu:
+        hardware.insert(0, launch.box.gpu)
+
+    settings = []
+    for flag, words in launch.tuning.items():
+        template = KINDS[launch.engine].flag_words.get(flag, "{1}")
+        value = re.sub(r"^[^ =]*[ =]?", "", words)
+        if setting := template.format(value, words):
+            settings.append(setting)
+    return Description(
+        hardware=", ".join(hardware),
+        pin=launch.pin,
+        weights=launch.identity.checkpoint,
+        settings=settings,
+        flags=" ".join(launch.tuning.values()),
+    )
+
+
+def _claims_of(target: Target, launch: Launch) -> Claims:
+    """Return what the launch promises of its server, which the gate holds the server to."""
+    knobs = launch.knobs
+    observed = launch.observed or LogFacts(engine=launch.engine)
+    template = target.entry.folder / (knobs.template_file or "")
+    # The engine reads these bytes as UTF-8 too, whatever they were saved as.
+    template_text = template.read_text(encoding="utf-8", errors="replace") if template.is_file() else None
+    return Claims(
+        kind=target.entry.kind,
+        reasoning=knobs.reasoning,
+        reasoning_budget=knobs.reasoning_budget,
+        ctx_per_slot=target.engine.promised_context(knobs, launch.sizing),
+        slots=knobs.slots,
+        model_path=str(launch.weights.main.path),
+        template_file=knobs.template_file,
+        template_text=template_text,
+        gpu_layers=knobs.gpu_layers,
+        expects_gpu=launch.expects_gpu,
+        layers_offloaded=observed.layers_offloaded,
+        layers_total=observed.layers_total,
+        uses_gpu=target.engine.uses_gpu(observed),
+        reread_tokens=launch.sizing.reread_tokens,
+        memory_floor_mib=target.entry.memory_floor_mib,
+        span_tokens=launch.sizing.span_tokens,
+        configuration=launch.parts,
+    )
+
+
+def _with_launch(handover: Handover, launch: Launch) -> Handover:
+    """Return the handover with what we know of a server that we started ourselves."""
+    logged_tokens = launch.observed.kv_tokens if launch.observed else None
+    return structs.replace(
+        handover,
+        slots=handover.slots or launch.knobs.slots,
+        kv_pool_tokens=logged_tokens or handover.kv_pool_tokens,
+        engine_pin=launch.pin,
+        weights=launch.identity.checkpoint,
+        flags=launch.argv[1:],
+        configuration=launch.parts,
+    )

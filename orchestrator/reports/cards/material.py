@@ -1,19 +1,24 @@
-"""What a card is made from: finished runs, and what each of their steps has to say. All of it is plain text."""
+"""What a card's tables and changelog are made from: ended runs, and what each step has to say, as plain text."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from orchestrator.measure.probe import Dimension
-from orchestrator.measure.suites.suite import Speeds
+from orchestrator.causes import Cause
+from orchestrator.reports.cards.verdict_log import Standing, verdict_in_words
 from orchestrator.serving.launch import Launch
 from orchestrator.units import figure, format_mib, format_seconds
+
+if TYPE_CHECKING:  # both import the HTTP client, which `list` must not wait for
+    from orchestrator.measure.probe import Dimension
+    from orchestrator.measure.suites.suite import Speeds
 
 NOTHING = "–"
 
 
 class ResultRow(Struct, frozen=True):
-    """One row of a card's results table."""
+    """A ResultRow is one step's row in a card's results table."""
 
     task: str
     result: str
@@ -27,60 +32,59 @@ class ResultRow(Struct, frozen=True):
     wall_clock: str = NOTHING
 
     @classmethod
-    def of_speeds(cls, task: str, result: str, speeds: Speeds, wall_s: float) -> "ResultRow":
+    def of_speeds(cls, task: str, result: str, speeds: "Speeds", wall_s: float) -> "ResultRow":
+        """Return the row of a step that asked questions about documents."""
+        cold_ms = figure(speeds.cold_ttft_ms, ",.0f")
+        warm_ms = figure(speeds.warm_ttft_ms, ",.0f")
         return cls(
             task,
             result,
             decode_tps=figure(speeds.decode_tps),
             cold_prefill_tps=figure(speeds.cold_prefill_tps, ",.0f"),
-            first_token_ms=f"{figure(speeds.cold_ttft_ms, ',.0f')} cold, {figure(speeds.warm_ttft_ms, ',.0f')} warm",
+            first_token_ms=f"{cold_ms} cold, {warm_ms} warm",
             cache_reuse=figure(speeds.overall_cache_ratio, ".1%"),
             wall_clock=format_seconds(wall_s),
         )
 
 
 class Contribution(Struct, frozen=True):
-    """What one step's result adds to a card."""
+    """A Contribution is what one step's result adds to a card."""
 
-    summary: str | None = None  # a clause of the changelog entry
+    summary: str | None = None  # a clause of the changelog's line
     row: ResultRow | None = None
-    verdict: str | None = None  # for the status section
-    findings: dict[str, str] = {}  # what stands under that verdict, by label
-    dimensions: list[Dimension] = []
+    dimensions: "list[Dimension]" = []  # rows of the decoding scorecard
 
 
 class CardEntry(Struct, frozen=True, kw_only=True):
-    """One twin in one run."""
+    """A CardEntry is what one entry did in one run."""
 
     name: str
     launch: Launch | None = None
     contributions: list[Contribution] = []
-    failure: str | None = None  # an ending that is a verdict, such as "FAILED (out_of_memory)"
-    remark: str | None = None  # an ending that is none
-    configuration: str = ""  # see `History.configurations`
-
-    @property
-    def verdict(self) -> str | None:
-        verdicts = [*(step.verdict for step in self.contributions), self.failure]
-        return ", then ".join(filter(None, verdicts)) or None
+    failure: Cause | None = None  # why the server did not load, or died
+    remark: str | None = None  # an ending that is no verdict
 
     @property
     def summary(self) -> str:
-        clauses = [step.summary for step in self.contributions]
+        """Return the entry's sentence in the changelog."""
+        clauses = [step.summary for step in self.contributions if step.summary]
         if self.launch and self.launch.observed:
             clauses.append(f"KV {format_mib(self.launch.kv_mib)}, headroom {format_mib(self.launch.headroom_mib)}")
-        clauses += [self.failure, self.remark]
-        return f"{self.name}: {'; '.join(filter(None, clauses)) or 'served'}"
+        if self.failure:
+            clauses.append(verdict_in_words(None, self.failure))
+        if self.remark:
+            clauses.append(self.remark)
+        return f"{self.name}: {'; '.join(clauses) or 'served'}"
 
 
 class CardRun(Struct, frozen=True):
-    """A run, with those of its entries that have ended."""
+    """A CardRun is a run, with those of its entries that have ended."""
 
     id: str
-    citation: str  # the id, with a suffix for a run that was resumed and ended again
+    citation: str  # the id, with a suffix if the run was resumed and ended again
     ended: str  # as ISO 8601, in UTC
     entries: list[CardEntry]
-    is_whole: bool = True  # one that is unfinished or damaged shows in the status, and not in the changelog
+    is_finished: bool = True  # only a finished run gets its line in the changelog
 
     @property
     def date(self) -> str:
@@ -88,10 +92,12 @@ class CardRun(Struct, frozen=True):
 
 
 class History(Struct, frozen=True):
-    """`configurations` has each entry's fingerprint as it is now, as REGISTRY:ENTRY, since registries share cards."""
+    """A History is all that one card is drawn from."""
 
     runs: list[CardRun]  # oldest first
-    configurations: dict[str, str]
+    standings: list[Standing]
 
     def entries(self) -> Iterator[tuple[CardRun, CardEntry]]:
-        return ((run, entry) for run in self.runs for entry in run.entries)
+        for run in self.runs:
+            for entry in run.entries:
+                yield run, entry

@@ -1,10 +1,8 @@
-"""A comment at the end of a region, with a hash of each line that we wrote. Any other line there is a person's.
+"""Edit a card's text without touching a byte that its author wrote.
 
-What an author has quoted. A marker or a heading in there is an example, and not the thing itself.
-
-The marked parts of a Markdown file that belong to us. Everything outside them is the author's.
-
-Add entries to a card's changelog: under its own heading, in its own style, and without touching another byte.
+We write in two places: in the regions between our markers, and new lines in the changelog. A region ends in a seal,
+which is a comment with a hash of each line that we wrote. Any other line in a region is a person's, and is never lost.
+A marker or a heading that stands in code or in a quote is an example, and does not count.
 """
 
 import hashlib
@@ -12,212 +10,311 @@ import html
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping
-
-from markdown_it import MarkdownIt
+from functools import lru_cache
+from pathlib import Path
 
 from orchestrator.causes import Cause
 from orchestrator.errors import BadInput
+from orchestrator.files import TextFile, read_text_file
 from orchestrator.reports.markdown import lines_of
 from orchestrator.runs.folders import RUN_ID
 from orchestrator.secrets import without_secrets
+from orchestrator.units import MIB
 
 PLACEHOLDER = "No run yet."
+
+_MAX_CARD_BYTES = 16 * MIB
+_MARKER = re.compile(r"<!-- (/?)orchestrator:(\w+) -->")
+_MOVED = "*Written by hand in an earlier version of the section above:*"
 _SEAL = re.compile(r"<!-- generated((?: [0-9a-f]{6})*) -->")
-# The first release left no seal, so its lines are known by their shape.
-_UNSEALED = re.compile(
+# Some stored cards have no seal, so our lines there are known by their shape.
+_UNSEALED_LINE = re.compile(
     r"\| (?:Run \| Entry|Box \| Entry|Entry \| Dimension|Model \| Entry|From the model's own files) \|.*"
     r"|\| (?:Checkpoint|Size|Quantisation|Architecture|Parameters|Layers|Experts|Native context) \|[^|]*\|"
     r"|\|(?: --- \|)+|\| \[.*\| no run yet \|.*"
     rf"|\| {RUN_ID} \|.*\||\|.*\| {RUN_ID}(?:\+\d+)? \||- .*\(run {RUN_ID}(?:\+\d+)?\)"
 )
 _INDEX_ROW = "| ["  # it only repeats a card, which is where a person would edit
-
-
-def _hash(line: str) -> str:
-    """The same after a formatter has lined up a table, or an encoding has spelled out a character."""
-    plain = re.sub(r"-+", "-", "".join(html.unescape(line).split()))
-    return hashlib.sha256(plain.encode(errors="replace")).hexdigest()[:6]
-
-
-def _words(text: str) -> set[str]:
-    return set(re.findall(r"\w+", text.lower()))
-
-
-def _unsealed_but_ours(lines: list[str], new: str) -> list[str]:
-    """A line about a run that is written again is ours only if it says nothing that the new text does not."""
-    new_words, new_runs = _words(new), set(re.findall(RUN_ID, new))
-    shaped = [line for line in lines if _UNSEALED.fullmatch(line)]
-    if not any(re.search(RUN_ID, line) or "no run yet" in line for line in shaped):
-        return []
-    written_again = [line for line in shaped if new_runs & set(re.findall(RUN_ID, line)) and line[:3] != _INDEX_ROW]
-    edited = {line for line in written_again if not _words(line) <= new_words}
-    return [line for line in shaped if line not in edited]
-
-
-def resealed(old: str, new: str) -> tuple[str, str]:
-    """The new text under its seal, and the lines of the old that a person wrote and that would be lost."""
-    lines = [line for line in old.split("\n") if not _SEAL.fullmatch(line) and line != PLACEHOLDER]
-    seals = [found[1] for line in old.split("\n") if (found := _SEAL.fullmatch(line))]
-    ours = Counter("".join(seals).split() if seals else map(_hash, _unsealed_but_ours(lines, new)))
-    to_seal = Counter(_hash(line) for line in new.split("\n") if line.strip())
-    adopted = to_seal - ours  # lines that are new, or that a person wrote and that stay in place
-    lost = []
-    for line in lines:
-        digest = _hash(line)
-        if not line.strip():
-            lost.append("")
-        elif ours[digest]:
-            ours[digest] -= 1
-        elif adopted[digest]:
-            adopted[digest] -= 1
-            to_seal[digest] -= 1
-        else:
-            lost.append(line)
-    comment = " ".join(["<!-- generated", *to_seal.elements(), "-->"])
-    return f"{new}\n\n{comment}" if new else PLACEHOLDER, "\n".join(lost).strip("\n")
-
-
-_BLOCKS = MarkdownIt("commonmark").disable("inline")
-_QUOTING = ("fence", "code_block", "blockquote_open")
-_WITHIN_A_PARAGRAPH = r"(?:(?!(?:\r\n|\r(?!\n)|\n)[ \t]*[\r\n]).)+?"
-_SPAN = re.compile(rf"(?<![`\\])(`+)(?!`){_WITHIN_A_PARAGRAPH}(?<!`)\1(?!`)|<(pre|code)\b.*?</\2>", re.DOTALL)
-
-
-def quoted_lines(text: str) -> set[int]:
-    """The numbers, from 0, of the lines in code blocks and block quotes."""
-    blocks = [token.map for token in _BLOCKS.parse(text) if token.map and token.type in _QUOTING]
-    return {number for first, end in blocks for number in range(first, end)}
-
-
-def ends_in_open_fence(text: str) -> bool:
-    continued = f"{text}\n\nend"
-    return len(lines_of(continued)) - 1 in quoted_lines(continued)
-
-
-def without_quotes(text: str) -> str:
-    """The text with blanks in place of all that is quoted, so that every position stays."""
-    quoted = quoted_lines(text)
-    lines = (_blank(line) if number in quoted else line for number, line in enumerate(lines_of(text)))
-    return _SPAN.sub(lambda span: _blank(span[0]), "".join(lines))
-
-
-def _blank(text: str) -> str:
-    return re.sub(r"[^\r\n]", " ", text)
-
-
-_MARKER = re.compile(r"<!-- (/?)orchestrator:(\w+) -->")
-_SHORT_PIN = re.compile(
+_CITES_A_RUN = re.compile(rf"(?:Run |\| ){RUN_ID}(?:\+\d+)?(?:\.| \|)")  # a changelog line, or a row that was moved
+_PIN_WITH_LOGIN = re.compile(
     r"((?:\barchive|\bgit|\+) )(?:[^\s/]+@(?=\S*/))?([^\s?]*)(?:\?\S*)?(?= (?:sha256:)?[0-9a-f]{7})"
 )
-_MOVED = "*Written by hand in an earlier version of the section above:*"
+
+_QUOTING_BLOCKS = ("fence", "code_block", "blockquote_open")
+_WITHIN_A_PARAGRAPH = r"(?:(?!(?:\r\n|\r(?!\n)|\n)[ \t]*[\r\n]).)+?"
+_CODE_SPAN = re.compile(rf"(?<![`\\])(`+)(?!`){_WITHIN_A_PARAGRAPH}(?<!`)\1(?!`)|<(pre|code)\b.*?</\2>", re.DOTALL)
+
+_CHANGELOG_HEADING = re.compile(r"\s*(?:#{1,6}\s*|\*\*)?(?:\d+\.\s*)?change ?log:?(?:\*\*)?:?[\s#]*$", re.IGNORECASE)
+_UNDERLINE = re.compile(r"[-=]{3,}\s*")
+_ENDS_THE_CHANGELOG = re.compile(r"#|.*<!-- /?orchestrator:")
+_BULLET = re.compile(r"(?P<lead>[ \t]{0,3}(?:[-*+•–]|\d+[.)])[ \t]+)(?P<open>\*\*|`)?")
+_DATE = re.compile(r"(?P<date>\d{4}-\d\d-\d\d)(?P<after>:?(?:\*\*|`)?[ \t]*[-–—:]*[ \t]+)")
+_CONTINUED_BULLET = re.compile(r"[ \t]+\S")
+
+
+def read_card(path: Path) -> TextFile:
+    """Return a card, which is empty if its file does not exist yet."""
+    if path.exists():
+        return read_text_file(path, "card", _MAX_CARD_BYTES)
+    return TextFile(path, "")
 
 
 def marked(name: str, body: str) -> str:
     return f"<!-- orchestrator:{name} -->\n\n{body}\n\n<!-- /orchestrator:{name} -->"
 
 
-def _pairs(text: str) -> dict[str, tuple[re.Match[str], re.Match[str]]]:
-    """Each region's opening and closing marker."""
-    if ends_in_open_fence(text):
-        raise BadInput(Cause.BAD_CARD, "A code fence is never closed.", "Close it.")
-    markers, pairs = _MARKER.finditer(without_quotes(text)), {}
-    for opening in markers:
-        name, closing = opening[2], next(markers, None)
-        # Writing between markers that do not pair would overwrite the author's text.
-        if opening[1] or closing is None or closing.groups() != ("/", name) or name in pairs:
-            hint = f"It needs one <!-- orchestrator:{name} --> and then one <!-- /orchestrator:{name} -->."
-            raise BadInput(Cause.BAD_CARD, f"The markers of the {name} region do not pair.", hint)
-        pairs[name] = opening, closing
-    return pairs
-
-
-def card_text_without_secrets(text: str) -> str:
-    """Return generated text without secrets. Its rows may come from an older card, whose pins kept their logins."""
-    return without_secrets(_SHORT_PIN.sub(r"\1\2", text))
-
-
 def bodies(text: str) -> dict[str, str]:
-    between = {name: text[opening.end() : closing.start()] for name, (opening, closing) in _pairs(text).items()}
-    return {name: re.sub(r"\r\n?", "\n", body).strip("\n") for name, body in between.items()}
+    """Return the text of each region by its name, with Unix line ends."""
+    found = {}
+    for name, (opening, closing) in _marker_pairs(text).items():
+        body = text[opening.end() : closing.start()]
+        found[name] = re.sub(r"\r\n?", "\n", body).strip("\n")
+    return found
+
+
+def regions_of(path: Path, text: str) -> dict[str, str]:
+    """Return the same as `bodies`, but name the card in an error."""
+    try:
+        return bodies(text)
+    except BadInput as error:
+        raise BadInput(error.cause, f"{path}: {error.message}", error.hint) from None
 
 
 def outside(text: str) -> str:
-    for opening, closing in reversed(_pairs(text).values()):
+    """Return the text with its regions emptied."""
+    for opening, closing in reversed(_marker_pairs(text).values()):
         text = text[: opening.end()] + text[closing.start() :]
     return text
 
 
 def rewritten(text: str, renderers: Mapping[str, Callable[[str], str]], newline: str) -> str:
-    """Each renderer makes a region's new text from its old. A line that a person put there moves to just below it."""
+    """Return the text with each region made anew by its renderer, which is given the region's old text.
+
+    A line that a person put in a region, and that would be lost, moves to just below it.
+    """
     old_bodies = bodies(text)
-    for name, (opening, closing) in reversed(_pairs(text).items()):
+    for name, (opening, closing) in reversed(_marker_pairs(text).items()):
         if name not in renderers:
             continue
-        old = old_bodies[name]
-        body, theirs = resealed(old, card_text_without_secrets(renderers[name](old)))
-        if body != old:
-            new = f"\n\n{body}\n\n{closing[0]}" + (f"\n\n{_MOVED}\n\n{theirs}\n" if theirs else "")
-            text = text[: opening.end()] + new.replace("\n", newline) + text[closing.end() :]
+        old_body = old_bodies[name]
+        body, displaced = _resealed(old_body, card_text_without_secrets(renderers[name](old_body)))
+        if body == old_body:
+            continue
+        replacement = f"\n\n{body}\n\n{closing[0]}"
+        if displaced:
+            replacement += f"\n\n{_MOVED}\n\n{displaced}\n"
+        text = text[: opening.end()] + replacement.replace("\n", newline) + text[closing.end() :]
     return text
 
 
-_HEADING = re.compile(r"\s*(?:#{1,6}\s*|\*\*)?(?:\d+\.\s*)?change ?log:?(?:\*\*)?:?[\s#]*$", re.IGNORECASE)
-_BULLET = re.compile(r"(?P<lead>[ \t]{0,3}(?:[-*+•–]|\d+[.)])[ \t]+)(?P<open>\*\*|`)?")
-_ENDS_THE_SECTION = re.compile(r"#|.*<!-- /?orchestrator:")
-_OURS = re.compile(rf"(?:Run |\| ){RUN_ID}(?:\+\d+)?(?:\.| \|)")  # an entry, or a row that was moved out of its table
-_DATED = re.compile(r"(?P<date>\d{4}-\d\d-\d\d)(?P<after>:?(?:\*\*|`)?[ \t]*[-–—:]*[ \t]+)")
-
-
-def cited_runs(text: str) -> set[str]:
-    """The run ids that stand anywhere outside our regions, so that an author may reword or move an entry."""
-    return set(re.findall(rf"{RUN_ID}(?:\+\d+)?", outside(text)))
+def card_text_without_secrets(text: str) -> str:
+    """Return generated text without secrets. Its rows may come from a stored card whose pins kept their logins."""
+    return without_secrets(_PIN_WITH_LOGIN.sub(r"\1\2", text))
 
 
 def without_our_secrets(text: str) -> str:
     """Return a card's text without the secrets in lines that we wrote outside the regions, which cite a run."""
     lines = lines_of(text)
-    quoted = quoted_lines(text)
+    quoted = _quoted_lines(text)
     for number, line in enumerate(lines):
-        if number not in quoted and _OURS.search(line):
+        if number not in quoted and _CITES_A_RUN.search(line):
             lines[number] = card_text_without_secrets(line)
     return "".join(lines)
 
 
-def add_entries(text: str, entries: list[tuple[str, str]], newline: str) -> str:
-    """The card's text with these entries added. Each is a date and a sentence, oldest first."""
-    if not entries:
+def cited_runs(text: str) -> set[str]:
+    """Return the run ids that stand anywhere outside our regions, so that an author may reword or move a line."""
+    return set(re.findall(rf"{RUN_ID}(?:\+\d+)?", outside(text)))
+
+
+def add_to_changelog(text: str, dated_sentences: list[tuple[str, str]], newline: str) -> str:
+    """Return the text with a changelog line for each date and sentence, which are given oldest first.
+
+    The lines go under the author's own heading, and follow the author's bullets and order.
+    """
+    if not dated_sentences:
         return text
-    lines, quoted = lines_of(text), quoted_lines(text)
-    own = [n for n in range(len(lines)) if n not in quoted]
-    heading = next((n for n in reversed(own) if _HEADING.match(lines[n])), None)
-    if heading is None:
-        if lines:
-            lines[-1:] = [_ended(lines[-1], newline), newline]
-        heading = len(lines)
-        lines.append(f"## Changelog{newline}")
+    text = _with_a_changelog(text, newline)
+    lines = lines_of(text)
+    section = _changelog_section(text)
+    quoted = _quoted_lines(text)
+    bullets = {}
+    for number in section:
+        if number not in quoted and (bullet := _BULLET.match(lines[number])):
+            bullets[number] = bullet
+    dates = [_DATE.match(bullet.string, bullet.end()) for bullet in bullets.values()]
+    dated = [date for date in dates if date]
 
-    start = heading + 1
-    if lines[start:] and re.fullmatch(r"[-=]{3,}\s*", lines[start]):  # the heading's underline
-        start += 1
-    end = next((n for n in own if n >= start and _ENDS_THE_SECTION.match(lines[n])), len(lines))
-    bullets = [(n, match) for n in own if start <= n < end and (match := _BULLET.match(lines[n]))]
-    dates = [found for n, match in bullets if (found := _DATED.match(lines[n], match.end()))]
-    before, after = "- ", " — "  # what stands on each side of a date
-    if dates:
-        before, after = dates[0].string[: dates[0].start()], dates[0]["after"]
+    before_date, after_date = _style_of(list(bullets.values()), dated)
+    new_lines = [f"{before_date}{date}{after_date}{sentence}{newline}" for date, sentence in dated_sentences]
+    is_oldest_first = bool(dated) and dated[0]["date"] < dated[-1]["date"]
+    if is_oldest_first:
+        position = max(bullets) + 1
+        while position in section and _CONTINUED_BULLET.match(lines[position]):
+            position += 1
     elif bullets:
-        before = bullets[0][1]["lead"]
-    new = [f"{before}{date}{after}{sentence}{newline}" for date, sentence in entries]
-
-    if dates and dates[0]["date"] < dates[-1]["date"]:  # this author writes oldest first
-        at = next((n for n in range(bullets[-1][0] + 1, end) if not re.match(r"[ \t]+\S", lines[n])), end)
-    elif bullets:
-        at, new = bullets[0][0], new[::-1]
+        position = min(bullets)
+        new_lines.reverse()
     else:
-        at, new = start, [newline, *new[::-1]]
-        if lines[start:] and lines[start].strip():
-            new.append(newline)
-    return _ended("".join(lines[:at]), newline) + "".join(new + lines[at:])
+        position = section.start
+        new_lines = [newline, *reversed(new_lines)]
+        if position < len(lines) and lines[position].strip():
+            new_lines.append(newline)
+    return _ended("".join(lines[:position]), newline) + "".join(new_lines + lines[position:])
+
+
+def ends_in_open_fence(text: str) -> bool:
+    continued = f"{text}\n\nend"
+    return len(lines_of(continued)) - 1 in _quoted_lines(continued)
+
+
+def _marker_pairs(text: str) -> dict[str, tuple[re.Match[str], re.Match[str]]]:
+    """Return each region's opening and closing marker.
+
+    Markers that do not pair are refused, since writing between them would overwrite the author's text.
+    """
+    if ends_in_open_fence(text):
+        raise BadInput(Cause.BAD_CARD, "A code fence is never closed.", "Close it.")
+    markers = _MARKER.finditer(_with_quotes_blanked(text))
+    pairs = {}
+    for opening in markers:
+        slash, name = opening.groups()
+        closing = next(markers, None)
+        if slash or closing is None or closing.groups() != ("/", name) or name in pairs:
+            hint = f"It needs one <!-- orchestrator:{name} --> and then one <!-- /orchestrator:{name} -->."
+            raise BadInput(Cause.BAD_CARD, f"The markers of the {name} region do not pair.", hint)
+        pairs[name] = (opening, closing)
+    return pairs
+
+
+@lru_cache(maxsize=4)  # one card's text is asked about several times in a row
+def _quoted_lines(text: str) -> frozenset[int]:
+    """Return the numbers, from 0, of the lines in code blocks and block quotes."""
+    from markdown_it import MarkdownIt
+
+    numbers: set[int] = set()
+    for token in MarkdownIt("commonmark").disable("inline").parse(text):
+        if token.map and token.type in _QUOTING_BLOCKS:
+            numbers.update(range(*token.map))
+    return frozenset(numbers)
+
+
+def _with_quotes_blanked(text: str) -> str:
+    """Return the text with blanks in place of all that is quoted, so that every position stays."""
+    lines = lines_of(text)
+    for number in _quoted_lines(text):
+        if number < len(lines):
+            lines[number] = _blank(lines[number])
+    return _CODE_SPAN.sub(lambda span: _blank(span[0]), "".join(lines))
+
+
+def _blank(text: str) -> str:
+    return re.sub(r"[^\r\n]", " ", text)
+
+
+def _resealed(old_body: str, new_text: str) -> tuple[str, str]:
+    """Return the new text under its seal, and the lines of the old body that a person wrote and that it lacks."""
+    old_lines = []
+    seals = []
+    for line in old_body.split("\n"):
+        if seal := _SEAL.fullmatch(line):
+            seals.append(seal[1])
+        elif line != PLACEHOLDER:
+            old_lines.append(line)
+    if seals:
+        written_by_us = Counter("".join(seals).split())
+    else:
+        written_by_us = Counter(map(_line_hash, _our_unsealed_lines(old_lines, new_text)))
+
+    to_seal = Counter(_line_hash(line) for line in new_text.split("\n") if line.strip())
+    new_to_us = to_seal - written_by_us
+    displaced = []
+    for line in old_lines:
+        digest = _line_hash(line)
+        if not line.strip():
+            displaced.append("")
+        elif written_by_us[digest]:
+            written_by_us[digest] -= 1
+        elif new_to_us[digest]:  # a person wrote it and the new text keeps it, so it stays theirs
+            new_to_us[digest] -= 1
+            to_seal[digest] -= 1
+        else:
+            displaced.append(line)
+
+    body = PLACEHOLDER
+    if new_text:
+        body = " ".join([f"{new_text}\n\n<!-- generated", *to_seal.elements(), "-->"])
+    return body, "\n".join(displaced).strip("\n")
+
+
+def _line_hash(line: str) -> str:
+    """Return a hash that stays when a formatter lines up a table, or an encoding spells out a character."""
+    plain = re.sub(r"-+", "-", "".join(html.unescape(line).split()))
+    return hashlib.sha256(plain.encode(errors="replace")).hexdigest()[:6]
+
+
+def _our_unsealed_lines(lines: list[str], new_text: str) -> list[str]:
+    """Return the lines of a region with no seal that we wrote.
+
+    A line about a run that is written again is ours only if it has no word that the new text lacks.
+    """
+    shaped = [line for line in lines if _UNSEALED_LINE.fullmatch(line)]
+    if not any(re.search(RUN_ID, line) or "no run yet" in line for line in shaped):
+        return []
+    new_words = _words_in(new_text)
+    new_runs = set(re.findall(RUN_ID, new_text))
+    our_lines = []
+    for line in shaped:
+        is_written_again = not new_runs.isdisjoint(re.findall(RUN_ID, line)) and not line.startswith(_INDEX_ROW)
+        if not is_written_again or _words_in(line) <= new_words:
+            our_lines.append(line)
+    return our_lines
+
+
+def _words_in(text: str) -> set[str]:
+    return set(re.findall(r"\w+", text.lower()))
+
+
+def _changelog_heading(text: str) -> int | None:
+    """Return the number of the last line that heads a changelog."""
+    quoted = _quoted_lines(text)
+    heading = None
+    for number, line in enumerate(lines_of(text)):
+        if number not in quoted and _CHANGELOG_HEADING.match(line):
+            heading = number
+    return heading
+
+
+def _with_a_changelog(text: str, newline: str) -> str:
+    if _changelog_heading(text) is not None:
+        return text
+    if text:
+        text = _ended(text, newline) + newline
+    return f"{text}## Changelog{newline}"
+
+
+def _changelog_section(text: str) -> range:
+    """Return the numbers of the lines under the changelog's heading."""
+    lines = lines_of(text)
+    heading = _changelog_heading(text)
+    start = len(lines) if heading is None else heading + 1
+    if start < len(lines) and _UNDERLINE.fullmatch(lines[start]):
+        start += 1
+    quoted = _quoted_lines(text)
+    for number in range(start, len(lines)):
+        if number not in quoted and _ENDS_THE_CHANGELOG.match(lines[number]):
+            return range(start, number)
+    return range(start, len(lines))
+
+
+def _style_of(bullets: list[re.Match[str]], dates: list[re.Match[str]]) -> tuple[str, str]:
+    """Return what the author puts before a date, and what after it."""
+    if dates:
+        first = dates[0]
+        return first.string[: first.start()], first["after"]
+    if bullets:
+        return bullets[0]["lead"], " — "
+    return "- ", " — "
 
 
 def _ended(text: str, newline: str) -> str:

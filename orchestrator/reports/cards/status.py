@@ -1,99 +1,108 @@
-"""The status section: each entry's newest verdict, what it rests on, and whether it is about the entry as it now is."""
+"""The status section of a card: each entry's newest verdict, and what it rests on.
 
+The section is drawn from typed verdicts. It is read back only to import a verdict that no log holds, as on a card
+that is older than the logs, or that was copied without its log.
+"""
+
+import html
 import re
+from contextlib import suppress
 
 from msgspec import Struct
-from msgspec.structs import replace
 
+from orchestrator.causes import Cause
 from orchestrator.reports import markdown
-from orchestrator.reports.cards.material import CardEntry, CardRun, History
-from orchestrator.reports.cards.tables import pin_of
+from orchestrator.reports.cards.regions import card_text_without_secrets
+from orchestrator.reports.cards.verdict_log import GateVerdict, Standing, Verdict
 from orchestrator.runs.folders import RUN_ID, started_at
 
 OUTDATED = "not gated since its set-up changed"
+
+_OUTDATED_MARK = "outdated"
 _BLOCK = re.compile(
-    rf"^- (?P<name>\S+): (?P<verdict>.*), (?P<date>[\d-]{{10}}) \(run (?P<citation>{RUN_ID}(?:\+\d+)?)\)"
-    rf"(?P<outdated>; \*\*{OUTDATED}\*\*)?.*?(?: <!-- (?P<ended>\S+) (?P<configuration>\S*) -->)?$"
-    r"(?P<findings>(?:\n  - .*)*)",
-    re.MULTILINE,
+    rf"""
+    ^-\ (?P<entry>\S+):\ (?P<words>.*),\ (?P<date>[\d-]{{10}})\ \(run\ (?P<run>{RUN_ID}(?:\+\d+)?)\)
+    (?P<remark>.*?)
+    (?:\ <!--\ (?P<time>\S+)\ (?P<configuration>\S*)(?P<mark>\ {_OUTDATED_MARK})?\ -->)?$
+    (?P<findings>(?:\n\ \ -\ .*)*)
+    """,
+    re.MULTILINE | re.VERBOSE,
 )
+_FINDING = re.compile(r"^  - ([^:\n]+): (.*)", re.MULTILINE)
 
 
-class Standing(Struct, frozen=True, kw_only=True):
-    """One entry's verdict. Its texts are escaped."""
+class StatusLine(Struct, frozen=True):
+    """A StatusLine is one entry's verdict as it was read from a card. Its verdict has no sequence yet."""
 
-    name: str
-    verdict: str
-    date: str
-    citation: str
-    ended: str | None
-    configuration: str | None  # None on a card of the first release
-    findings: str
-    is_outdated: bool = False
-    is_current: bool = False  # with neither, it is not known what was gated
-
-    @property
-    def passed(self) -> bool:
-        return self.verdict.startswith("gate passed") and "FAILED" not in self.verdict
-
-    @property
-    def waived(self) -> list[str]:
-        waiver = re.search(r"passed with (.*) waived", self.verdict)
-        return re.split(", | and ", waiver[1]) if waiver else []
-
-    @property
-    def time(self) -> str:
-        return self.ended or max(started_at(self.citation), self.date)
-
-    def held_to(self, current: str | None) -> "Standing":
-        """Another registry's entry of the same name says nothing about this one."""
-        if not (current and self.configuration and current.split(":")[0] == self.configuration.split(":")[0]):
-            return self
-        return replace(self, is_outdated=current != self.configuration, is_current=current == self.configuration)
-
-    def __str__(self) -> str:
-        line = f"- {self.name}: {self.verdict}, {self.date} (run {self.citation})"
-        if self.is_outdated:
-            line += f"; **{OUTDATED}**"
-        if self.ended:
-            line += f" <!-- {self.ended} {self.configuration} -->"
-        return line + self.findings
+    verdict: Verdict
+    is_marked_outdated: bool
 
 
-def on_the_card(text: str) -> dict[str, Standing]:
-    found = {}
+def draw(standings: list[Standing]) -> str:
+    """Return the text of the status section."""
+    lines = []
+    for standing in standings:
+        lines.append(_headline(standing))
+        for label, text in standing.verdict.findings.items():
+            lines.append(f"  - {markdown.escape(label)}: {markdown.escape(text)}")
+    return "\n".join(lines)
+
+
+def _headline(standing: Standing) -> str:
+    verdict = standing.verdict
+    line = f"- {markdown.escape(verdict.entry)}: {markdown.escape(verdict.in_words)}"
+    line += f", {verdict.date} (run {verdict.run})"
+    hidden = [verdict.time, verdict.configuration or ""]
+    if standing.is_outdated:
+        line += f"; **{OUTDATED}**"
+        hidden.append(_OUTDATED_MARK)  # for a box that lacks the run, and so cannot see that a file has changed
+    if verdict.configuration:
+        line += f" <!-- {' '.join(hidden)} -->"
+    return line
+
+
+def lines_in(text: str) -> list[StatusLine]:
+    """Return the verdicts that stand in a text with Unix line ends."""
+    lines = []
     for block in _BLOCK.finditer(text):
-        fields = block.groupdict()
-        is_outdated = fields.pop("outdated") is not None
-        found[block["name"]] = Standing(**fields, is_outdated=is_outdated, is_current=False)
-    return found
+        words = _unescape(block["words"])
+        verdict = Verdict(
+            entry=_unescape(block["entry"]),
+            run=block["run"],
+            time=block["time"] or max(started_at(block["run"]), block["date"]),
+            configuration=block["configuration"] or None,
+            gate=_gate_in(words),
+            failure=_failure_in(words),
+            findings=_findings_in(block["findings"]),
+        )
+        lines.append(StatusLine(verdict, is_marked_outdated=bool(block["mark"]) or OUTDATED in block["remark"]))
+    return lines
 
 
-def _standing(run: CardRun, entry: CardEntry) -> Standing:
-    findings = {"Box and pin": f"{entry.launch.box.name}, {pin_of(entry.launch)}"} if entry.launch else {}
-    for step in entry.contributions:
-        findings |= step.findings
-    return Standing(
-        name=markdown.escape(entry.name),
-        verdict=markdown.escape(entry.verdict),
-        date=run.date,
-        citation=run.citation,
-        ended=run.ended,
-        configuration=entry.configuration,
-        findings="".join(f"\n  - {label}: {markdown.escape(text)}" for label, text in findings.items() if text),
-    )
+def _gate_in(words: str) -> GateVerdict | None:
+    """Read a gate's verdict in the words that stored cards have. These patterns stay when the wording changes."""
+    if failed := re.match(r"gate FAILED \(([^)]*)\)", words):
+        return GateVerdict(passed=False, blockers=failed[1].split(", "))
+    if waiver := re.match(r"gate passed with (.*) waived", words):
+        return GateVerdict(passed=True, waived=re.split(", | and ", waiver[1]))
+    if words.startswith("gate passed"):
+        return GateVerdict(passed=True)
+    return None
 
 
-def standings(history: History, old: str) -> dict[str, Standing]:
-    """A verdict gives way only to a newer one, so deleting a run brings no older verdict back."""
-    found = on_the_card(old)
-    for run, entry in history.entries():
-        before = found.get(markdown.escape(entry.name))
-        if entry.verdict and (before is None or before.time <= run.ended):
-            found[markdown.escape(entry.name)] = _standing(run, entry)
-    current = {markdown.escape(name): configuration for name, configuration in history.configurations.items()}
-    return {name: standing.held_to(current.get(name)) for name, standing in found.items()}
+def _failure_in(words: str) -> Cause | None:
+    if not re.search(r"(?<!gate )FAILED", words):
+        return None
+    if named := re.search(r"(?<!gate )FAILED \((\w+)\)", words):
+        with suppress(ValueError):
+            return Cause(named[1])
+    return Cause.ENGINE_DIED
 
 
-def status(history: History, old: str) -> str:
-    return "\n".join(map(str, standings(history, old).values()))
+def _findings_in(text: str) -> dict[str, str]:
+    findings = _FINDING.findall(card_text_without_secrets(text))
+    return {_unescape(label): _unescape(finding) for label, finding in findings}
+
+
+def _unescape(text: str) -> str:
+    return html.unescape(re.sub(r"\\(.)", r"\1", text))

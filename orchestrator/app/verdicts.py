@@ -1,0 +1,231 @@
+"""Store each verdict the moment that it is reached, and find an entry's newest one.
+
+A verdict is stored twice: in its run, and in the log beside its card. So it outlives both a run that is pruned and a
+log that is deleted or reverted. A verdict that the log lacks is imported from its run, or else from the card's text.
+"""
+
+from collections import defaultdict
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from orchestrator.app.project import Project
+from orchestrator.causes import Cause
+from orchestrator.engines.target import Target
+from orchestrator.errors import BadInput, OrchestratorError
+from orchestrator.progress import SILENT, Progress
+from orchestrator.registry.schema import NOTHINK, portable_configuration_of
+from orchestrator.reports.cards import status
+from orchestrator.reports.cards.regions import read_card, regions_of
+from orchestrator.reports.cards.verdict_log import Standing, Verdict, extend_log, log_beside, read_log
+from orchestrator.runs.folders import EntryFolder, RunFolder, iso_time, started_at
+from orchestrator.runs.records import fingerprint, locked, read_if_sound, read_record, write_record
+from orchestrator.serving.launch import Launch
+from orchestrator.serving.setup import changes_on_disk
+
+
+class _RunHead(Struct, frozen=True):
+    """This is the one field of a run's record that is needed to find its verdicts."""
+
+    stores_verdicts: bool = False
+
+
+def card_of(project: Project, name: str) -> Path:
+    return project.cards / f"{name.removesuffix(NOTHINK)}.md"
+
+
+def configuration_in(project: Project, entry_fingerprint: str) -> str:
+    """Return an entry's fingerprint as a verdict holds it. It names the registry too, since registries share cards."""
+    return f"{fingerprint(project.path.name)[:4]}:{entry_fingerprint[:8]}"
+
+
+def store_verdict(project: Project, folder: EntryFolder, verdict: Verdict, progress: Progress) -> None:
+    """Store a verdict as its entry's newest. If the log cannot be written, the copy in the run still counts."""
+    with locked("cards", "updating a card"):
+        earlier = Verdicts(project).all_on(verdict.entry)
+        sequence = max((older.sequence for older in earlier), default=0) + 1
+        verdict = replace(verdict, sequence=sequence)
+        write_record(folder.verdict, verdict)
+        try:
+            extend_log(card_of(project, verdict.entry), [*_worth_logging(earlier), verdict])
+        except (OrchestratorError, OSError) as error:
+            progress.warn(f"the verdict is stored in its run, but not beside its card: {error}")
+
+
+class Verdicts:
+    """This is a project's verdicts as they are stored now. It reads each file once, and only when it is needed."""
+
+    def __init__(self, project: Project, progress: Progress = SILENT) -> None:
+        self._project = project
+        self._progress = progress
+        self._by_entry: dict[str, list[Verdict]] = {}
+        self._cards: dict[Path, _Card] = {}
+
+    def all_on(self, name: str) -> list[Verdict]:
+        """Return every verdict on an entry, the newest last."""
+        if name not in self._by_entry:
+            self._by_entry[name] = self._gather(name)
+        return self._by_entry[name]
+
+    def newest_on(self, name: str) -> Verdict | None:
+        verdicts = self.all_on(name)
+        return verdicts[-1] if verdicts else None
+
+    def standing_of(self, name: str, target: Target | None = None) -> Standing | None:
+        """Return an entry's newest verdict, and whether the entry has changed since. Pass its target if you have it."""
+        verdict = self.newest_on(name)
+        if verdict is None:
+            return None
+        is_marked_outdated = self._card(name).marks_outdated(verdict)
+        try:
+            target = target or self._project.target(name)
+        except BadInput:  # the registry has no such entry, or the entry is wrong
+            return Standing(verdict, is_outdated=is_marked_outdated)
+        configuration = configuration_in(self._project, portable_configuration_of(target.entry))
+        if not verdict.configuration or not _same_registry(configuration, verdict.configuration):
+            return Standing(verdict, is_outdated=is_marked_outdated)
+
+        if configuration != verdict.configuration:
+            is_outdated = True
+        elif launch := self._launch_of(verdict):
+            is_outdated = _has_changed_on_disk(launch, target)
+        else:  # only the box that has the run can tell, and it says so on the card
+            is_outdated = is_marked_outdated
+        return Standing(verdict, is_outdated=is_outdated, is_current=not is_outdated)
+
+    def standings_on(self, card: Path) -> list[Standing]:
+        """Return the standing of a card's entry, and that of its twin."""
+        standings = [self.standing_of(card.stem), self.standing_of(card.stem + NOTHINK)]
+        return [standing for standing in standings if standing]
+
+    def complete_log(self, card: Path) -> None:
+        """Write the verdicts that were imported for a card to its log."""
+        extend_log(card, _worth_logging(self.all_on(card.stem) + self.all_on(card.stem + NOTHINK)))
+
+    def _gather(self, name: str) -> list[Verdict]:
+        card = self._card(name)
+        verdicts = [verdict for verdict in card.logged if verdict.entry == name]
+        logged_runs = {verdict.run_id for verdict in verdicts}
+        known_runs = set(logged_runs)
+        imported = []
+        damaged = []
+        for run in self._runs_by_entry.get(name, []):
+            try:
+                if stored := read_record(run.entry(name).verdict, Verdict):
+                    verdicts.append(stored)
+                elif run.id not in logged_runs:
+                    imported += self._verdicts_in_records(run, name)
+                known_runs.add(run.id)
+            except BadInput as error:
+                if error.cause is Cause.NEWER_FORMAT:
+                    raise
+                damaged.append(run)
+
+        for verdict in card.verdicts_beyond(known_runs, name):
+            imported.append(verdict)
+            known_runs.add(verdict.run_id)
+        # What is damaged may have been a failure, so an older pass must not stand as the newest verdict.
+        if card.log_damaged_at:
+            imported.append(Verdict(entry=name, run="unknown", time=card.log_damaged_at))
+        for run in damaged:
+            if run.id not in known_runs:
+                imported.append(Verdict(entry=name, run=run.id, time=f"{started_at(run.id)}.999"))
+
+        placed = [_placed_among(verdicts, verdict) for verdict in imported]
+        unique = {(verdict.order, verdict.run): verdict for verdict in verdicts + placed}
+        return [unique[key] for key in sorted(unique)]
+
+    def _verdicts_in_records(self, run: RunFolder, name: str) -> list[Verdict]:
+        """Return the verdict of a run that stored none of its own, as worked out from its other records."""
+        head = read_record(run.record, _RunHead)
+        if head is None or head.stores_verdicts:
+            return []
+        from orchestrator.app.cards import verdicts_in_records  # it imports every step, which `list` seldom needs
+
+        return verdicts_in_records(self._project, run, name)
+
+    @cached_property
+    def _runs_by_entry(self) -> dict[str, list[RunFolder]]:
+        runs = defaultdict(list)
+        for run in self._project.state.runs():
+            for name in run.entry_folder_names():
+                runs[name].append(run)
+        return runs
+
+    def _card(self, name: str) -> "_Card":
+        path = card_of(self._project, name)
+        if path not in self._cards:
+            self._cards[path] = _Card(path, self._progress)
+        return self._cards[path]
+
+    def _launch_of(self, verdict: Verdict) -> Launch | None:
+        folder = self._project.state.run(verdict.run_id).entry(verdict.entry)
+        for load in [folder, *reversed(folder.earlier_loads())]:
+            if launch := read_if_sound(load.launch, Launch):
+                return launch
+        return None
+
+
+class _Card:
+    """This is what one card and its log say of verdicts."""
+
+    def __init__(self, path: Path, progress: Progress) -> None:
+        self._path = path
+        self._text = ""
+        with suppress(BadInput):  # `card` reports a card that cannot be read
+            self._text = read_card(path).unix_text
+        self._lines = status.lines_in(self._text)
+        self.logged: list[Verdict] = []
+        self.log_damaged_at: str | None = None
+        try:
+            self.logged = read_log(path)
+        except BadInput as error:
+            if error.cause is Cause.NEWER_FORMAT:
+                raise
+            self.log_damaged_at = iso_time(log_beside(path).stat().st_mtime)
+            progress.warn(f"{error.message} {error.hint}")
+
+    def marks_outdated(self, verdict: Verdict) -> bool:
+        for line in self._lines:
+            if line.verdict.entry == verdict.entry and line.verdict.run_id == verdict.run_id:
+                return line.is_marked_outdated
+        return False
+
+    def verdicts_beyond(self, known_runs: set[str], name: str) -> list[Verdict]:
+        """Return the verdicts on an entry that stand in the card's status, and that come from none of these runs."""
+
+        def unknown_among(lines: list[status.StatusLine]) -> list[Verdict]:
+            verdicts = [line.verdict for line in lines if line.verdict.entry == name]
+            return [verdict for verdict in verdicts if verdict.run_id not in known_runs]
+
+        if not unknown_among(self._lines):  # which spares the slow search for the region
+            return []
+        with suppress(BadInput):
+            return unknown_among(status.lines_in(regions_of(self._path, self._text).get("status", "")))
+        return []
+
+
+def _has_changed_on_disk(launch: Launch, target: Target) -> bool:
+    """Return True if a pull or a rebuild has changed the set-up, which leaves the registry as it was."""
+    try:
+        return bool(changes_on_disk(launch, target))
+    except OrchestratorError:  # such as an engine that is no longer its pin
+        return True
+
+
+def _placed_among(sequenced: list[Verdict], imported: Verdict) -> Verdict:
+    """Return an imported verdict with the sequence that puts it after every verdict that is older by the clock."""
+    older = [verdict.sequence for verdict in sequenced if verdict.time <= imported.time]
+    return replace(imported, sequence=max(older, default=0))
+
+
+def _worth_logging(verdicts: list[Verdict]) -> list[Verdict]:
+    """Leave out the unknown verdicts of damaged runs, so that restoring a run brings its verdict back."""
+    return [verdict for verdict in verdicts if verdict.gate or verdict.failure]
+
+
+def _same_registry(first_configuration: str, second_configuration: str) -> bool:
+    return first_configuration.partition(":")[0] == second_configuration.partition(":")[0]

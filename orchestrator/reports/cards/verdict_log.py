@@ -1,0 +1,144 @@
+"""The typed verdict on an entry, and the log of verdicts that lies beside each card.
+
+The log has one verdict on each line, and is only ever added to. So git can merge the logs of two boxes.
+"""
+
+import re
+from pathlib import Path
+
+from msgspec import Struct
+
+from orchestrator.causes import Cause
+from orchestrator.errors import BadInput
+from orchestrator.files import TextFile, read_text_file
+from orchestrator.runs.records import decode, encode
+from orchestrator.units import MIB, listed
+
+_SUFFIX = ".verdicts.jsonl"
+_MAX_LOG_BYTES = 64 * MIB
+_MERGE_RULE = f"# Git keeps both sides' lines when it merges these logs.\n*{_SUFFIX} merge=union\n"
+# Keeping both sides is the right way to merge two logs, so the marks of a conflict can be passed over.
+_CONFLICT_MARK = re.compile(r"[<=>|]{7}")
+
+
+class GateVerdict(Struct, frozen=True):
+    """A GateVerdict is what one whole gate concluded."""
+
+    passed: bool
+    blockers: list[str] = []
+    waived: list[str] = []
+
+    @property
+    def in_words(self) -> str:
+        if not self.passed:
+            return f"FAILED ({', '.join(self.blockers)})"
+        if self.waived:
+            return f"passed with {listed(self.waived)} waived"
+        return "passed"
+
+
+class Verdict(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A Verdict says whether one load of an entry, with the entry's own settings, was sound.
+
+    With neither a gate nor a failure it is unknown: there was a run, and its records cannot be read.
+    """
+
+    entry: str
+    sequence: int = 0  # one more than that of any earlier verdict on the entry, so no clock can reorder them
+    run: str  # the run's id, with a suffix if the run was resumed after it had ended
+    time: str  # as ISO 8601, in UTC
+    configuration: str | None = None  # the fingerprints of the registry's name and of the entry, as REGISTRY:ENTRY
+    gate: GateVerdict | None = None
+    failure: Cause | None = None  # why the server did not load, or died
+    findings: dict[str, str] = {}  # what the verdict rests on, by label
+
+    @property
+    def passed(self) -> bool:
+        return self.gate is not None and self.gate.passed and self.failure is None
+
+    @property
+    def waived(self) -> list[str]:
+        if self.gate and self.gate.passed:
+            return self.gate.waived
+        return []
+
+    @property
+    def run_id(self) -> str:
+        return self.run.partition("+")[0]
+
+    @property
+    def date(self) -> str:
+        return self.time[:10]
+
+    @property
+    def order(self) -> tuple[int, str]:
+        """Return the key by which verdicts sort. The time decides only between two boxes' equal sequences."""
+        return self.sequence, self.time
+
+    @property
+    def in_words(self) -> str:
+        return verdict_in_words(self.gate, self.failure) or "unknown, since its records are damaged"
+
+
+class Standing(Struct, frozen=True):
+    """A Standing is an entry's newest verdict, and whether that verdict is about the entry as it is now.
+
+    With neither flag set, it is not known what was gated.
+    """
+
+    verdict: Verdict
+    is_outdated: bool = False
+    is_current: bool = False
+
+
+def verdict_in_words(gate: GateVerdict | None, failure: Cause | None) -> str:
+    """Return a text such as "gate passed, then FAILED (engine_died)". It is empty if there is nothing to say."""
+    clauses = []
+    if gate:
+        clauses.append(f"gate {gate.in_words}")
+    if failure:
+        clauses.append(f"FAILED ({failure})")
+    return ", then ".join(clauses)
+
+
+def log_beside(card: Path) -> Path:
+    return card.with_suffix(_SUFFIX)
+
+
+def read_log(card: Path) -> list[Verdict]:
+    """Return the verdicts that are logged beside a card. A damaged line raises, since it may have been a failure."""
+    log = _open_log(card)
+    verdicts = []
+    for number, line in enumerate(log.unix_text.split("\n"), 1):
+        if not line.strip() or _CONFLICT_MARK.match(line):
+            continue
+        try:
+            verdicts.append(decode(line, Verdict, f"{log.path}:{number}"))
+        except BadInput as error:
+            if error.cause is Cause.BAD_RECORD:
+                error.hint = "Restore that line from git, or delete it and gate the entry again."
+            raise
+    return verdicts
+
+
+def extend_log(card: Path, verdicts: list[Verdict]) -> None:
+    """Add those of the verdicts that the log beside a card lacks."""
+    logged = {(verdict.entry, verdict.run, verdict.order) for verdict in read_log(card)}
+    missing = [verdict for verdict in verdicts if (verdict.entry, verdict.run, verdict.order) not in logged]
+    if not missing:
+        return
+    log = _open_log(card)
+    lines = log.unix_text.rstrip("\n").split("\n") if log.text.strip() else []
+    lines += [encode(verdict).decode() for verdict in missing]
+    log.save(log.newline.join([*lines, ""]))
+
+    attributes = card.with_name(".gitattributes")
+    if not attributes.exists():
+        TextFile(attributes, "").save(_MERGE_RULE)
+
+
+def _open_log(card: Path) -> TextFile:
+    path = log_beside(card)
+    if path.exists():
+        return read_text_file(path, "log of verdicts", _MAX_LOG_BYTES)
+    return TextFile(path, "")
