@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 from orchestrator.errors import BadInput, Failure
 from orchestrator.files import TextFile
 from orchestrator.reports.cards import regions
-from orchestrator.reports.cards.card import blank_card, read_card, regenerate
+from orchestrator.reports.cards.card import blank_card, regenerate
+from orchestrator.reports.cards.regions import read_card
+from orchestrator.reports.cards.verdict_log import GateVerdict, Standing, Verdict
 from orchestrator.reports.cards.material import CardEntry, CardRun, Contribution, History, ResultRow
 from tests.support import fake_engine
 
@@ -41,12 +43,16 @@ WRITING = st.sampled_from(QUOTED) | st.sampled_from(ODD) | st.text(min_size=1)
 
 def history(*numbers):
     runs = []
+    standings = []
     for number in numbers:
-        step = Contribution(f"summary {number}", ResultRow("gate (x)", "passed"), f"verdict {number}", {"Pin": "p"})
+        step = Contribution(f"summary {number}", ResultRow("gate (x)", "passed"))
         run_id = f"2026120{number}T000000Z-smoke"
-        entry = CardEntry(name="m", contributions=[step], configuration="a:b")
-        runs.append(CardRun(run_id, run_id, f"2026-12-0{number}T00:00:01", [entry]))
-    return History(runs, {})
+        ended = f"2026-12-0{number}T00:00:01"
+        runs.append(CardRun(run_id, run_id, ended, [CardEntry(name="m", contributions=[step])]))
+        gate = GateVerdict(False, [f"check{number}"])
+        verdict = Verdict(entry="m", run=run_id, time=ended, configuration="a:b", gate=gate, findings={"Pin": "p"})
+        standings = [Standing(verdict)]
+    return History(runs, standings)
 
 
 def updated(text, *numbers):
@@ -84,9 +90,9 @@ def test_quoted_markers_are_text_and_the_real_ones_still_work(quoted):
 
 def test_a_note_in_a_region_moves_below_it_once_and_a_formatters_padding_is_no_note():
     card = updated(blank_card("m"), 1)
-    noted = updated(card.replace("- m: verdict 1", "My doubts.\n\n- m: verdict 1"), 1, 2)
+    noted = updated(card.replace("- m: gate", "My doubts.\n\n- m: gate"), 1, 2)
     assert "of the section above:*\n\nMy doubts.\n" in noted.partition("<!-- /orchestrator:status -->")[2]
-    assert "verdict 1" not in noted
+    assert "check1" not in noted
     assert updated(card.replace(" | ", "   |  ").replace("---", "------"), 1, 2) == updated(card, 1, 2)
 
 

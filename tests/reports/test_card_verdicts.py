@@ -58,8 +58,15 @@ def test_a_pass_names_its_waiver_and_what_it_rests_on(passed):
     assert "Quality parity: verified (22/22 right, with chat_template waived)" in shown
 
 
+def require_thinking_switch(project):
+    """Which the scripted engine fails."""
+    gate = project.tables["models"]["fake"]["gate"]
+    project.model("fake", gate=gate | {"require": ["thinking_switch"], "keep_going": True})
+
+
 def test_a_failure_stands_when_its_run_is_deleted(passed):
-    failed = passed.json("smoke", "fake", "--require", "thinking_switch", code=1)["run_dir"]
+    require_thinking_switch(passed)
+    failed = passed.json("smoke", "fake", code=1)["run_dir"]
     shutil.rmtree(failed)
     status, row, listed = verdicts(passed)
     assert not listed["passed"]
@@ -70,8 +77,15 @@ def test_a_failure_stands_when_its_run_is_deleted(passed):
 
 @pytest.mark.parametrize("record", ["run.json", "fake/gate.json", "fake/outcome.json"])
 def test_a_damaged_run_lets_no_older_pass_stand_and_blocks_nothing(passed, record):
-    failed = Path(passed.json("gate", "fake", "--require", "thinking_switch", code=1)["run_dir"])
+    require_thinking_switch(passed)
+    failed = Path(passed.json("gate", "fake", code=1)["run_dir"])
     (failed / record).write_text("{")
+    status, row, listed = verdicts(passed)
+    assert all("gate FAILED (thinking_switch)" in text for text in (status, row, listed["verdict"]))
+
+    shutil.rmtree(passed.path / "cards")
+    (failed / "fake/verdict.json").write_text("{")
+    passed.run("card", "fake")
     status, row, listed = verdicts(passed)
     assert all("records are damaged" in text for text in (status, row, listed["verdict"]))
     assert passed.json("status")["damaged"] == [str(failed)]
@@ -155,8 +169,9 @@ def test_a_resume_that_cannot_start_does_not_undo_a_crash(passed, scripted):
 def test_a_twin_that_failed_before_its_run_was_interrupted_counts(passed):
     passed.model("fake-nothink", extends="fake", reasoning="off")
     passed.model("fake", primary=True)
+    require_thinking_switch(passed)
     with fake_engine.hold(passed, "fake-nothink", after_items=1):
-        killed = passed.start("smoke", "fake", "--require", "thinking_switch", "--keep-going")
+        killed = passed.start("smoke", "fake")
         assert wait_until(lambda: list(passed.state.glob("runs/*/fake-nothink/gate-rows.jsonl")), 60)
         os.kill(killed.pid, signal.SIGKILL)
         killed.wait()
@@ -164,8 +179,8 @@ def test_a_twin_that_failed_before_its_run_was_interrupted_counts(passed):
 
 
 def test_a_gate_that_stopped_early_says_so(passed):
-    passed.model("fake", env={"FAULT": "no_cache"})
-    gate = passed.json("gate", "fake", "--advisory", "chat_template,multi_turn", code=1)
+    passed.model("fake", env={"FAULT": "no_cache"}, gate={"prompt_tokens": 900, "advisory": ["chat_template", "multi_turn"]})
+    gate = passed.json("gate", "fake", code=1)
     passed.run("card")
     assert 0 < gate["items"] < 22
     assert f"{gate['items']}/{gate['items']} right, stopped after {gate['items']} of 22" in newest_entry(passed)
@@ -175,4 +190,4 @@ def test_a_probes_problem_is_called_one():
     found = steps.PROBE.describe(ProbeResult("m", [measured("tool_calls", "0 of 12 parsed", 12, problem=True)]))
     run = CardRun("20261201T000000Z-probe", "20261201T000000Z-probe", "", [CardEntry(name="m", contributions=[found])])
     assert "PROBLEM in tool_calls" in found.summary
-    assert "| tool_calls | PROBLEM |" in tables.decoding(History([run], {}), "")
+    assert "| tool_calls | PROBLEM |" in tables.decoding(History([run], []), "")

@@ -36,7 +36,7 @@ NEW = [("2026-12-01", "first"), ("2026-12-02", "second")]
     ],
 )
 def test_entries_follow_the_authors_heading_bullets_and_order(before, after):
-    assert regions.add_entries(before, NEW, "\n") == after
+    assert regions.add_to_changelog(before, NEW, "\n") == after
 
 
 LINES = st.sampled_from(["# Changelog", "Changelog", "- 2026-01-01 — a", "* 2026-03-01: b", "```", "", "## x", "---"])
@@ -46,7 +46,7 @@ LINES = st.sampled_from(["# Changelog", "Changelog", "- 2026-01-01 — a", "* 20
 def test_an_entry_is_one_insertion_whatever_the_card_holds(lines, newline):
     before = newline.join(lines)
     assume(not ends_in_open_fence(before))  # such a card is refused
-    after = regions.add_entries(before, [("2026-12-25", "Run 20261225T000000Z-smoke.")], newline)
+    after = regions.add_to_changelog(before, [("2026-12-25", "Run 20261225T000000Z-smoke.")], newline)
     assert any(after.startswith(before[:at]) and after.endswith(before[at:]) for at in range(len(before) + 1))
     assert "20261225T000000Z-smoke" in regions.cited_runs(after)
 

@@ -1,6 +1,7 @@
 """Trials on a scripted engine, whose speeds and faults are what each test says."""
 
 import json
+import signal
 from pathlib import Path
 
 import pytest
@@ -215,3 +216,54 @@ def test_a_detached_trial_that_is_stopped_resumes_without_loading_anything_twice
     assert fake.error("trial", "fake", "--resume", "--vary", "threads=1", code=2)["cause"] == "configuration_changed"
     assert verdicts(fake.json("trial", "--resume")) == ["level", "level"]
     assert loads(fake) == 5 + 1
+
+
+def waiting_variant(project, *arguments):
+    """Start a trial, and return once the load of its variant is waiting for the file `go`."""
+    running = project.start("trial", "fake", *SHORT, "--goal", "decode", "--vary", "ubatch_size=64", *arguments, "--json")
+    assert wait_until(lambda: engines_of_the_variant(project), 60)
+    return running
+
+
+def engines_of_the_variant(project):
+    return [process for process in project.processes() if process.has("tests.support.fake_server") and process.has("64")]
+
+
+def test_a_gate_that_is_edited_during_the_trial_keeps_the_winner_from_being_applied(fake):
+    fake_engine.behave(fake, {"-ub 64": {"decode": [9], "waits_for": "go"}})
+    running = waiting_variant(fake, "--apply")
+    (fake.path / "hard.jsonl").write_text('{"prompt": "Hello", "expect": {"contains": "never said"}}\n')
+    fake.model("fake", gate=fake.tables["models"]["fake"]["gate"] | {"suites": ["hard.jsonl"]})
+    (fake.path / "go").touch()
+    found = json.loads(running.communicate(timeout=120)[0])
+    assert not found["applied"]
+    assert "edited while the trial ran" in found["not_applied"]
+    assert fake.entry("fake").ubatch_size is None
+    assert fake.json("list")["models"][0]["last_gate"] is None
+
+
+@pytest.mark.parametrize("kills", [1, 2])
+def test_an_engine_that_is_killed_from_outside_is_not_found_broken(fake, kills):
+    fake_engine.behave(fake, {"-ub 64": {"decode": [9], "waits_for": "go"}})
+    running = waiting_variant(fake)
+    killed = set()
+    for _ in range(kills):
+        assert wait_until(lambda: {engine.pid for engine in engines_of_the_variant(fake)} - killed, 60)
+        (engine,) = engines_of_the_variant(fake)
+        engine.send(signal.SIGKILL)
+        killed.add(engine.pid)
+    (fake.path / "go").touch()
+    found = json.loads(running.communicate(timeout=120)[0])
+    if kills == 2:
+        assert (running.returncode, found["error"]["cause"]) == (3, "engine_died")
+        found = fake.json("trial", "--resume")
+    assert verdicts(found) == ["better"]
+
+
+@pytest.mark.parametrize(("control", "code"), [({}, 0), ({"forgets": True}, 1)])
+def test_the_server_that_a_trial_replaced_comes_back_however_it_ends(fake, control, code):
+    fake.run("serve", "fake")
+    fake_engine.behave(fake, {"--alias": control, "-ub 64": {"decode": [9]}})
+    trial(fake, "--vary", "ubatch_size=64", "--goal", "decode", "--replace", code=code)
+    assert [server["name"] for server in fake.json("status")["servers"]] == ["fake"]
+    assert not engines_of_the_variant(fake)

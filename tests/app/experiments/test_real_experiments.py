@@ -23,7 +23,14 @@ def test_an_older_pin_gets_a_verdict_and_a_wrong_rope_base_is_broken(conda):
     baseline = write_short_baseline(conda.path / "short.json")
     found = conda.json("trial", "tiny-nothink", *varied, *short, "--baseline", baseline, code=(0, 1))
     sound, wrong = found["variants"]
-    assert sound["verdict"] in ("better", "level", "inconclusive", "worse")
+    # Which of two builds is faster depends on the machine, but the verdict must follow from the figures.
+    contrast = sound["contrast"]
+    assert contrast["gain"] == pytest.approx(found["control"]["figure"] / sound["figure"], rel=0.01)
+    assert sound["loads"] == found["control"]["loads"] == 2
+    if sound["verdict"] in ("better", "worse"):
+        assert (contrast["gain"] > 1) == (sound["verdict"] == "better")
+        assert max(contrast["gain"], 1 / contrast["gain"]) - 1 > contrast["noise"]
+    assert (found["best"] == sound) == (sound["verdict"] in ("better", "level"))
     assert "8646" in sound["setup"]["pin"]
     assert sound["kl"] < 0.01
     assert sound["decode_tps"] > 0
