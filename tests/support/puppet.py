@@ -1,0 +1,63 @@
+"""A puppet: a GGUF of 100 KB with which the real llama-server says what we choose, in milliseconds.
+
+Its one layer does nothing, so each token alone decides the next. Every token embeds to one direction, and the output
+matrix maps that direction to the token that is to follow. The vocabulary is the 256 bytes, and each whole phrase.
+"""
+
+import gguf
+import numpy as np
+
+REPLY = "81 / 9 = 9"
+THOUGHT = "Nine nines are 81."
+
+_WIDTH = 64
+_BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
+_CONTROL = ["<unk>", "<|im_start|>", "<|im_end|>"]
+_END = "<|im_end|>"
+_OPEN_THOUGHT = "<think>\n"
+
+
+def write_puppet(path, reply=REPLY):
+    """After any prompt it says `reply` and stops. If the template has opened a thought, it first ends that."""
+    phrases = [_OPEN_THOUGHT, THOUGHT, "</think>", reply]
+    tokens = _CONTROL + _BYTES + phrases
+    follows = {_OPEN_THOUGHT: THOUGHT, THOUGHT: "</think>", reply: _END}
+
+    embedding = np.zeros((len(tokens), _WIDTH), np.float32)
+    output = np.zeros_like(embedding)
+    embedding[:, 0] = 1
+    output[tokens.index(reply), 0] = 4
+    for direction, (token, following) in enumerate(follows.items(), 1):
+        embedding[tokens.index(token)] = np.eye(_WIDTH)[direction]
+        output[tokens.index(following), direction] = 4
+
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_block_count(1)
+    writer.add_context_length(32768)
+    writer.add_embedding_length(_WIDTH)
+    writer.add_feed_forward_length(_WIDTH)
+    writer.add_head_count(1)
+    writer.add_head_count_kv(1)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(tokens)
+    writer.add_token_scores([0.0] * len(tokens))
+    kinds = [gguf.TokenType.CONTROL] * len(_CONTROL) + [gguf.TokenType.BYTE] * len(_BYTES)
+    writer.add_token_types(kinds + [gguf.TokenType.USER_DEFINED] * len(phrases))
+    writer.add_unk_token_id(0)
+    writer.add_bos_token_id(tokens.index("<|im_start|>"))
+    writer.add_eos_token_id(tokens.index(_END))
+    writer.add_add_bos_token(False)
+    writer.add_add_space_prefix(False)
+
+    writer.add_tensor("token_embd.weight", embedding)
+    writer.add_tensor("output.weight", output)
+    for name in ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"):
+        writer.add_tensor(f"{name}.weight", np.ones(_WIDTH, np.float32))
+    for name in ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"):
+        writer.add_tensor(f"blk.0.{name}.weight", np.zeros((_WIDTH, _WIDTH), np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
