@@ -150,7 +150,8 @@ def decode_text(data: bytes, path: Path, what: str) -> TextFile:
     # read as UTF-8. With a sample, it takes some short files that are rich in punctuation for another encoding.
     match = from_bytes(data, steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
     if match is None or "\0" in str(match):
-        raise BadInput(Cause.UNREADABLE_FILE, f"The {what} {path} is not text.", "Save it as UTF-8.")
+        message = f"The {what} {path} is not text in UTF-8, UTF-16 with a BOM or Windows-1252."
+        raise BadInput(Cause.UNREADABLE_FILE, message, "Save it as UTF-8.")
     # With a BOM the library says only "utf_16", and writing the file back needs the byte order.
     for bom, encoding in _ENCODING_OF_BOM.items():
         if match.bom and data.startswith(bom):

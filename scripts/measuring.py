@@ -35,6 +35,7 @@ def scratch_project() -> Iterator[Any]:
     with tempfile.TemporaryDirectory() as folder:
         project = Project(Path(folder))
         project.env |= {"LOCAL_LLM_CACHE_DIR": f"{folder}/cache", "LOCAL_LLM_STATE_DIR": str(project.state)}
+        project.env["HOME"] = folder  # which holds the lock that lets one model load at a time
         project.use(tiny)
         try:
             with mock.patch.dict(os.environ, project.env):

@@ -13,7 +13,7 @@ from orchestrator.app.cards import update_cards
 from orchestrator.app.project import Project
 from orchestrator.causes import Cause
 from orchestrator.configs import llama_swap, preset, recipes
-from orchestrator.configs.drafts import Draft, Drafts, unused
+from orchestrator.configs.drafts import Draft, Drafts
 from orchestrator.configs.original import Config, Original, Skipped, entry_name, not_a_config, read_yaml, shell_words
 from orchestrator.engines.flags import wanted_weights
 from orchestrator.engines.target import Target
@@ -21,9 +21,9 @@ from orchestrator.errors import BadInput, Refused
 from orchestrator.files import read_text_file
 from orchestrator.host.box import is_halo
 from orchestrator.registry.edit import add_tables, as_toml, free_ports, remove_tables, with_twin, write_starter
-from orchestrator.registry.load import NAME
+from orchestrator.registry.load import NAME, unused
 from orchestrator.registry.schema import AUTO, NEW_CONTEXT, NOTHINK, VECTOR_KINDS, Registry
-from orchestrator.reports.cards.index import require_card_name
+from orchestrator.reports.cards.card import require_card_name
 from orchestrator.runs.records import locked
 from orchestrator.secrets import without_secrets
 from orchestrator.serving.server import running_servers

@@ -24,7 +24,7 @@ from orchestrator.fit.verdict import BEST_FIRST, Fit, judge
 from orchestrator.host.box import Box, this_box
 from orchestrator.progress import Progress
 from orchestrator.registry.edit import free_ports, set_values
-from orchestrator.registry.load import inherit, make_model
+from orchestrator.registry.load import engine_of_kind, inherit, make_model
 from orchestrator.registry.overrides import Overrides, dotted, overridden
 from orchestrator.registry.schema import NEW_CONTEXT, NOTHINK, EngineSpec, Entry, Registry
 from orchestrator.serving.prepare import beside_servers, box_for, in_the_way, prepare
@@ -197,8 +197,6 @@ def _looks_like_weights(text: str) -> bool:
 
 def _entry_for_weights(registry: Registry, text: str, overrides: Overrides) -> Entry:
     """Return the entry that `add` would make for a repository or a file. Nothing is written."""
-    from orchestrator.configs.drafts import engine_of_kind  # slow to import, and an entry does not need it
-
     keys: dict[str, Any] = keys_of(text)
     name = _name_for(keys)
     is_gguf = _is_gguf(keys)

@@ -104,7 +104,7 @@ def dry_run(project: Project, plan: Plan, *, resume: bool) -> DryRun:
 
 
 def detach(project: Project, plan: Plan, progress: Progress, *, resume: bool, junit: Path | None) -> runner.Detached:
-    return runner.detach(project, runner.open_run(project, plan, resume=resume), progress, junit)
+    return runner.detach(runner.open_run(project, plan, resume=resume), progress, junit)
 
 
 def carry_on(project: Project, run_dir: Path, progress: Progress) -> RunResult:

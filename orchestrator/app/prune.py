@@ -17,10 +17,10 @@ import psutil
 from msgspec import Struct
 
 from orchestrator import settings
-from orchestrator.app.history import run_with_newest_verdict
 from orchestrator.app.project import Project, folders_of, paths_written_in, repos_of
 from orchestrator.app.run.record import Run
 from orchestrator.app.run.steps import products
+from orchestrator.app.verdicts import Verdicts
 from orchestrator.causes import Cause
 from orchestrator.engines.pins import store as engine_store
 from orchestrator.engines.target import Target
@@ -28,7 +28,6 @@ from orchestrator.errors import BadInput, OrchestratorError
 from orchestrator.runs import seen
 from orchestrator.runs.folders import EntryFolder, RunFolder
 from orchestrator.runs.records import is_locked, read_if_sound
-from orchestrator.serving.health import measuring_lock
 from orchestrator.serving.server import all_servers
 from orchestrator.weights import bookkeeping, caches, convert, store
 from orchestrator.weights.files import Weights, shard_names
@@ -281,11 +280,12 @@ def _runs(project: Project, needed: _Needed, days: int) -> Iterator[_Item]:
 def _ids_of_runs_with_newest_verdicts(project: Project, folders: list[RunFolder]) -> set[str]:
     names: set[str] = set()
     for folder in folders:
-        names.update(entry_folder.path.name for entry_folder in folder.entries())
+        names.update(folder.entry_folder_names())
+    verdicts = Verdicts(project)
     run_ids = set()
     for name in names:
-        if run := run_with_newest_verdict(project, name):
-            run_ids.add(run.id)
+        if verdict := verdicts.newest_on(name):
+            run_ids.add(verdict.run_id)
     return run_ids
 
 
@@ -297,7 +297,6 @@ def _written_by_us(run: RunFolder) -> set[Path]:
             folder = EntryFolder(path)
             paths.update(folder.records)
             paths.update(folder.result(step.name) for step in products())
-            paths.add(measuring_lock(folder))
     return paths
 
 

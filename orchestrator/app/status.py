@@ -54,7 +54,7 @@ class RunStatus(Struct, frozen=True, kw_only=True):
     verb: Verb
     state: RunState
     passed: bool | None
-    done: list[str]  # the entries that have ended
+    ended: list[str]  # the names of the entries that have ended
     steps: dict[str, dict[str, bool]]  # for each entry, whether each planned step is done
     set: Overrides
     run_dir: Path
@@ -191,10 +191,10 @@ def _recent_runs(project: Project) -> tuple[list[RunStatus], list[Path]]:
 
 
 def _run_status(folder: RunFolder, run: Run) -> RunStatus:
-    done = []
+    ended = []
     for entry_folder in folder.entries():
         if outcome := read_record(entry_folder.outcome, Outcome):
-            done.append(outcome.name)
+            ended.append(outcome.name)
 
     planned_steps = [step for step in products() if step.wanted(run.plan)]
     steps = {}
@@ -209,7 +209,7 @@ def _run_status(folder: RunFolder, run: Run) -> RunStatus:
         verb=run.verb,
         state=run.state,
         passed=_passed(folder, run),
-        done=done,
+        ended=ended,
         steps=steps,
         set=run.plan.overrides,
         run_dir=folder.path,

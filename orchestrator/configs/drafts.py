@@ -6,7 +6,6 @@ none of the original's secrets.
 
 import os
 import re
-from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +22,7 @@ from orchestrator.engines.target import KINDS, Target
 from orchestrator.errors import BadInput, did_you_mean
 from orchestrator.host.ports import is_loopback
 from orchestrator.registry.edit import Tables, add_tables, free_ports, with_twin
+from orchestrator.registry.load import engine_of_kind, unused
 from orchestrator.registry.schema import NOTHINK, EngineSettings, EngineSpec, EntrySettings, Registry
 from orchestrator.secrets import is_secret, setting_holds_a_secret
 
@@ -172,31 +172,6 @@ class Drafts:
             # The message starts with a line of the registry that was never written.
             place = rf"^.*?{re.escape(self._registry.path.name)}:\d+\)?:? "
             raise BadInput(error.cause, re.sub(place, "", error.message), error.hint) from None
-
-
-def engine_of_kind(registry: Registry, kind: str) -> tuple[str | None, Tables]:
-    """Return the name of an engine of this kind, and its table if the engine is new.
-
-    The default engine is preferred, and then any other in the registry. A new one is found on PATH.
-    """
-    default = registry.defaults.get("engine")
-    if default is None and kind == EngineSettings().kind:
-        return None, {}
-    for name in sorted(registry.engines, key=lambda name: name != default):
-        if registry.engines[name].kind == kind:
-            return name, {}
-    name = unused(kind, registry.engines)
-    return name, {name: {"kind": kind}}
-
-
-def unused(name: str, taken: Container[str]) -> str:
-    """Return the name, with a number after it if it is taken."""
-    candidate = name
-    number = 1
-    while candidate in taken:
-        number += 1
-        candidate = f"{name}-{number}"
-    return candidate
 
 
 def _adopt_command(original: Original, command: ServerCommand) -> CommandLine:

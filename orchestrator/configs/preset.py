@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from orchestrator.configs.original import Config, Original, not_a_config, read_each
 from orchestrator.engines.flags import Flags, unusable
-from orchestrator.engines.llama_cpp.argv import ORIGINS, canonical
+from orchestrator.engines.llama_cpp.argv import ORIGINS
 from orchestrator.engines.llama_cpp.engine import LlamaCpp
-from orchestrator.engines.llama_cpp.flag_table import flag_of, words_of
+from orchestrator.engines.llama_cpp.flag_table import canonical, flag_of, words_of
 from orchestrator.files import UNNAMED_SECTION, parse_ini, quoted
 
 ENGINE = LlamaCpp

@@ -100,7 +100,7 @@ class Flags:
     def json(self, name: str) -> dict[str, Any]:
         """Return a flag's value as a JSON object, which is empty if the flag is not given."""
         text = self.get(name)
-        with suppress(ValueError):
+        with suppress(ValueError, RecursionError):
             fields = json.loads(text or "{}")
             if isinstance(fields, dict):
                 return fields

@@ -18,7 +18,7 @@ from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.facts import ServerFacts
 from orchestrator.endpoint.predictions import Prediction, predictor_for
 from orchestrator.errors import BadInput, Refused
-from orchestrator.files import Output, read_text_file
+from orchestrator.files import Output, decode_text, read_text_file
 from orchestrator.measure.configuration import Differences, differences
 from orchestrator.measure.fidelity_script import (
     Divergence,
@@ -232,8 +232,11 @@ def _is_complete(baseline: Baseline) -> bool:
 
 
 def _looks_like_a_baseline(data: bytes) -> bool:
-    # A damaged baseline may be replaced, so the file is not parsed. Its text may have been saved as UTF-16.
-    return b'"recorded":' in data.replace(b"\0", b"")
+    """Return True for a baseline, also a damaged one, which may be replaced too. So the file is not parsed."""
+    try:
+        return '"recorded":' in decode_text(data, Path(), "baseline").text
+    except BadInput:
+        return False
 
 
 def _readable_json(value: Any, level: int = 0) -> str:

@@ -264,3 +264,28 @@ def _check_pin(source: Source, keys: Keys, spec: EngineSpec, vocabulary: Vocabul
         value = getattr(spec, key)
         if value is not None and not re.fullmatch(pattern, value):
             raise source.error((*keys, key), Cause.BAD_ENGINE, f"{key} = {value!r} is not a pin.", hint)
+
+
+def engine_of_kind(registry: Registry, kind: str) -> tuple[str | None, dict[str, dict[str, Any]]]:
+    """Return the name of an engine of this kind, and its table if the engine is new.
+
+    The default engine is preferred, and then any other in the registry. A new one is found on PATH.
+    """
+    default = registry.defaults.get("engine")
+    if default is None and kind == EngineSettings().kind:
+        return None, {}
+    for name in sorted(registry.engines, key=lambda name: name != default):
+        if registry.engines[name].kind == kind:
+            return name, {}
+    name = unused(kind, registry.engines)
+    return name, {name: {"kind": kind}}
+
+
+def unused(name: str, taken: Container[str]) -> str:
+    """Return the name, with a number after it if it is taken."""
+    candidate = name
+    number = 1
+    while candidate in taken:
+        number += 1
+        candidate = f"{name}-{number}"
+    return candidate

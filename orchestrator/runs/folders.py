@@ -51,6 +51,7 @@ class EntryFolder:
         self.gate_rows = path / "gate-rows.jsonl"
         self.gate_replies = path / "gate-replies.jsonl"
         self.last_gate = path / "last-gate.json"
+        self.measuring_lock = path / "measuring.lock"
         self.verdict = path / "verdict.json"
         self.probe_replies = path / "probe-replies.jsonl"
         self.endpoint = path / "endpoint.json"

@@ -19,7 +19,6 @@ from orchestrator.errors import BadInput
 from orchestrator.host import processes
 from orchestrator.host.processes import ProcessId
 from orchestrator.progress import SILENT, Progress
-from orchestrator.runs.folders import EntryFolder
 from orchestrator.runs.records import locked, read_if_sound, write_record
 from orchestrator.serving.server import Server, ServerState
 
@@ -81,7 +80,7 @@ def being_measured(server: Server, progress: Progress = SILENT) -> Iterator[None
         return
     this_process = processes.this_process()
     record = server.folder.borrower(this_process.pid)
-    with locked(measuring_lock(server.folder), f"measuring {server.name}", progress):
+    with locked(server.folder.measuring_lock, f"measuring {server.name}", progress):
         with suppress(OSError):
             write_record(record, this_process)
         try:
@@ -89,11 +88,6 @@ def being_measured(server: Server, progress: Progress = SILENT) -> Iterator[None
         finally:
             with suppress(OSError):
                 record.unlink()
-
-
-def measuring_lock(folder: EntryFolder) -> Path:
-    """Return the lock file of the server that was loaded in this folder."""
-    return folder.path / "measuring.lock"
 
 
 def _live_borrowers(server: Server) -> list[ProcessId]:

@@ -107,7 +107,7 @@ def test_a_suite_takes_one_file_and_one_line(project, scripted, monkeypatch):
     assert gate["warm_cache_ratio"] > 0.9
     whole = project.json("eval", *flags)
     assert whole["suite"] == "capitals"
-    assert whole["misses"] == ["Norway", "Kenya"]
+    assert [failure["id"] for failure in whole["failures"]] == ["Norway", "Kenya"]
     rows = [json.loads(line) for line in Path(whole["run_dir"], "scripted/eval-rows.jsonl").read_text().splitlines()]
     assert [row["score"] for row in rows] == ["correct", "correct", "wrong", "no_number"]
     project.model("m", file="m.gguf", gate={"corpus": "atlas"})

@@ -72,7 +72,7 @@ def test_speculation_is_measured_against_a_control(real, tiny, short_probe, meth
         only = "spec_acceptance,spec_methods"
     found = {d["name"]: d for d in real.json("probe", "tiny-nothink", "--only", only)["dimensions"]}
     assert 0 < found["spec_acceptance"]["figures"]["acceptance_rate"] <= 1
-    assert [name for name, d in found.items() if d["status"] == "no-claim" and d["detail"] != "not selected"] == []
+    assert [name for name, d in found.items() if d["status"] == "no-claim"] == []
     assert method in found["spec_methods"]["figures"]["methods"]
     if method == "ngram":
         assert "ngram" in found["spec_speedup"]["detail"]

@@ -1,6 +1,5 @@
 """A verdict is stored as it is reached, ordered by its sequence, and given only by the entry's own settings."""
 
-from orchestrator.app.run import steps
 import json
 import shutil
 import signal
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from orchestrator.app.run import steps
 from orchestrator.causes import Blame, Cause
 from orchestrator.errors import Failure
 from orchestrator.host.processes import wait_until

@@ -173,7 +173,8 @@ def test_a_failure_shows_the_case_what_was_expected_and_what_came(project, paris
 def test_eval_scores_them_and_will_not_resume_on_a_changed_file(project, parisian):
     flags = [*parisian.flags, "--suite", "cases.jsonl"]
     found = project.json("eval", *flags)
-    assert [found[key] for key in ("suite", "items", "correct", "misses")] == ["own cases", 2, 1, ["cases.jsonl:2"]]
+    assert [found[key] for key in ("suite", "items", "correct")] == ["own cases", 2, 1]
+    assert [failure["id"] for failure in found["failures"]] == ["cases.jsonl:2"]
     assert "got 'Paris'" in project.run("eval", *flags).stdout
     (project.path / "cases.jsonl").write_text(LINES[0])
     assert project.error("eval", *flags, "--resume", code=2)["cause"] == "configuration_changed"

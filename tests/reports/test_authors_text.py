@@ -12,9 +12,9 @@ from orchestrator.errors import BadInput, Failure
 from orchestrator.files import TextFile
 from orchestrator.reports.cards import regions
 from orchestrator.reports.cards.card import blank_card, regenerate
+from orchestrator.reports.cards.material import CardEntry, CardRun, Contribution, History, ResultRow
 from orchestrator.reports.cards.regions import read_card
 from orchestrator.reports.cards.verdict_log import GateVerdict, Standing, Verdict
-from orchestrator.reports.cards.material import CardEntry, CardRun, Contribution, History, ResultRow
 from tests.support import fake_engine
 
 OPEN, CLOSE = "<!-- orchestrator:results -->", "<!-- /orchestrator:results -->"

@@ -179,7 +179,9 @@ def test_a_twin_that_failed_before_its_run_was_interrupted_counts(passed):
 
 
 def test_a_gate_that_stopped_early_says_so(passed):
-    passed.model("fake", env={"FAULT": "no_cache"}, gate={"prompt_tokens": 900, "advisory": ["chat_template", "multi_turn"]})
+    passed.model(
+        "fake", env={"FAULT": "no_cache"}, gate={"prompt_tokens": 900, "advisory": ["chat_template", "multi_turn"]}
+    )
     gate = passed.json("gate", "fake", code=1)
     passed.run("card")
     assert 0 < gate["items"] < 22

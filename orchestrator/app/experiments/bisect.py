@@ -16,7 +16,6 @@ from orchestrator.app.experiments.loads import (
     held_to,
     run_experiment,
 )
-from orchestrator.app.project import Project
 from orchestrator.app.run.plan import Bisection
 from orchestrator.app.run.runner import OpenRun
 from orchestrator.app.run.session import description_of
@@ -46,7 +45,7 @@ class _Test(Struct, frozen=True):
     exam: Exam | None  # None if it takes no load
 
 
-def bisect(project: Project, run: OpenRun, progress: Progress) -> BisectResult:
+def run_bisection(run: OpenRun, progress: Progress) -> BisectResult:
     return run_experiment(run, BISECT, _conduct, progress)
 
 

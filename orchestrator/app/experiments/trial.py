@@ -51,10 +51,11 @@ def open_trial(project: Project, plan: Plan, *, resume: bool) -> OpenRun:
     return open_search(project, plan, resume=resume)
 
 
-def trial(project: Project, run: OpenRun, progress: Progress) -> TrialResult:
+def run_trial(run: OpenRun, progress: Progress) -> TrialResult:
+    """Carry out a trial, and update the entry's card if the winner was written to the registry."""
     result = run_experiment(run, TRIAL, _conduct, progress)
     if result.applied:
-        update_after_a_run(project, [result.name], progress)
+        update_after_a_run(run.project, [result.name], progress)
     return result
 
 

@@ -209,8 +209,9 @@ def conduct(run: OpenRun, product: Product[Result], experiment: Callable[[], Res
     return result
 
 
-def detach(project: Project, run: OpenRun, progress: Progress, junit: Path | None = None) -> Detached:
-    """Hand a run to a process that the terminal cannot reach."""
+def detach(run: OpenRun, progress: Progress, junit: Path | None = None) -> Detached:
+    """Hand a run to a process that the terminal cannot reach. `stop` finds that process by its arguments."""
+    project = run.project
     argv = processes.python_module("orchestrator", run.plan.verb, "--carry-on", run.folder.path)
     if not project.packaged:
         argv += ["--registry", str(project.path)]
@@ -313,7 +314,7 @@ def _session(load: Load, state: StateFolder, folder: EntryFolder, progress: Prog
         if load.target:
             server = server or stack.enter_context(served(load.target, state, folder, load.plan.start, progress))
             if server.path != folder.path:  # it is borrowed, and this run's records must stand on their own
-                stack.enter_context(being_measured(server))
+                stack.enter_context(being_measured(server, progress))
                 write_record(folder.launch, server.launch)
             remote = remote_of(load.target, server)
         assert remote is not None  # a load has a target, or else its plan has a URL

@@ -67,7 +67,7 @@ def bisect(
       orchestrator bisect qwen3-8b --good b8646 --bad b9222
       orchestrator bisect qwen3-8b --good 82d6bb2 --bad master --slower 10
     """
-    from orchestrator.app.experiments.bisect import bisect as run_bisection
+    from orchestrator.app.experiments.bisect import run_bisection
     from orchestrator.app.experiments.loads import open_search
     from orchestrator.app.run import runner
     from orchestrator.app.run.plan import Verb
@@ -85,8 +85,8 @@ def bisect(
 
     with show_progress() as progress:
         if long_run.detach:
-            return report_detached(runner.detach(project, run, progress), common.as_json)
-        result = run_bisection(project, run, progress)
+            return report_detached(runner.detach(run, progress), common.as_json)
+        result = run_bisection(run, progress)
 
     folder = run.folder.entry(result.name)
     if common.as_json:

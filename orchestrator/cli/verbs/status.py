@@ -82,7 +82,7 @@ def _show_run(run: "RunStatus") -> None:
     say(f"Run {run.id}: ", coloured(word), hint)
     show_overrides(run.set)
     for name, steps in run.steps.items():
-        if run.state != "finished" and name not in run.done:
+        if run.state != "finished" and name not in run.ended:
             remaining = [step for step, is_done in steps.items() if not is_done]
             say(f"  {name}, still to do: {', '.join(remaining) or 'stop the server'}")
     if run.now:

@@ -70,8 +70,7 @@ def trial(
       orchestrator trial qwen3-8b --auto --goal decode --budget 2h --detach
     """
     from orchestrator.app.experiments.forecast import forecast
-    from orchestrator.app.experiments.trial import open_trial
-    from orchestrator.app.experiments.trial import trial as run_trial
+    from orchestrator.app.experiments.trial import open_trial, run_trial
     from orchestrator.app.run import runner
     from orchestrator.app.run.plan import Verb
     from orchestrator.cli.results import show_trial, trial_json
@@ -90,8 +89,8 @@ def trial(
 
     with show_progress() as progress:
         if long_run.detach:
-            return report_detached(runner.detach(project, run, progress), common.as_json)
-        result = run_trial(project, run, progress)
+            return report_detached(runner.detach(run, progress), common.as_json)
+        result = run_trial(run, progress)
 
     folder = run.folder.entry(result.name)
     if common.as_json:

@@ -11,8 +11,7 @@ from orchestrator.engines.flags import (
     user_flags,
     without_thinking,
 )
-from orchestrator.engines.llama_cpp.flag_table import FALSE_WORDS, TRUE_WORDS, Build, is_on
-from orchestrator.engines.llama_cpp.flag_table import canonical as canonical
+from orchestrator.engines.llama_cpp.flag_table import FALSE_WORDS, TRUE_WORDS, Build, canonical, is_on
 from orchestrator.registry.schema import AUTO, NOTHINK, Entry, Switch
 from orchestrator.weights.files import Bundle
 

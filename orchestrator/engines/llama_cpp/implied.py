@@ -5,7 +5,6 @@ which we can size, and others, which we cannot.
 """
 
 import os
-import re
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -17,7 +16,7 @@ from orchestrator.engines.llama_cpp.install import holds_text
 from orchestrator.engines.pins.image import variables_in, variables_in_files
 from orchestrator.engines.pins.store import Installation
 from orchestrator.errors import BadInput
-from orchestrator.files import read_text_file
+from orchestrator.files import UNNAMED_SECTION, parse_ini, read_text_file
 from orchestrator.registry.schema import Entry
 from orchestrator.units import MIB, format_bytes
 
@@ -76,15 +75,11 @@ def config_files(entry: Entry, installation: Installation | None) -> list[Path]:
 
 def read_config(path: Path) -> dict[str, str]:
     """Return the settings of a config.ini that apply to every model: those before any section, and under [*]."""
-    settings = {}
-    applies_to_all = True
-    for whole_line in read_text_file(path, "llama.cpp config", _LARGEST_CONFIG_BYTES).text.splitlines():
-        line = re.split(r"[;#]", whole_line)[0].strip()
-        if line.startswith("["):
-            applies_to_all = line.strip("[] \t") in ("*", "default")
-        elif applies_to_all and "=" in line:
-            key, _, value = line.partition("=")
-            settings[key.strip()] = value.strip()
+    text = read_text_file(path, "llama.cpp config", _LARGEST_CONFIG_BYTES).unix_text
+    settings: dict[str, str] = {}
+    for name, section in parse_ini(text).sections.items():
+        if name in (UNNAMED_SECTION, "*"):
+            settings.update(section)
     return settings
 
 

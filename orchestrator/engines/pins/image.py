@@ -17,12 +17,13 @@ from orchestrator.causes import Cause
 from orchestrator.engines.flags import Flags
 from orchestrator.engines.pins.store import Installation, Installer
 from orchestrator.errors import BadInput, Failure
-from orchestrator.files import write_atomically
+from orchestrator.files import read_text_file, write_atomically
 from orchestrator.host.containers import Image, inspected
 from orchestrator.progress import Progress
 from orchestrator.registry.schema import EngineSpec
 from orchestrator.runs.records import fingerprint
 from orchestrator.secrets import is_secret
+from orchestrator.units import MIB
 
 _IMAGE_ID = re.compile(r"sha256:[0-9a-f]{12,64}|[0-9a-f]{64}")
 _ID_OF_NO_IMAGE = "sha256:" + "0" * 64
@@ -126,7 +127,8 @@ def variables_in_files(arguments: Sequence[str], folder: Path) -> dict[str, str]
     for flag in flags_in(arguments).items:
         path = folder / flag.value
         if flag.name == "--env-file" and path.is_file():
-            variables.update(re.findall(r"^\s*(\w+)=(.*)$", path.read_text(errors="replace"), re.MULTILINE))
+            text = read_text_file(path, "file of variables", MIB).unix_text
+            variables.update(re.findall(r"^\s*(\w+)=(.*)$", text, re.MULTILINE))
     return variables
 
 

@@ -276,7 +276,6 @@ def _build_result(asker: Asker, judged: list[Check], answered: int, correct: int
         suite_failures=evidence.suite_failures,
         fidelity=evidence.fidelity,
         settings=evidence.settings,
-        template_sha256=text.template_sha256(evidence),
         stopped_early=evidence.stopped_early,
         refused_fields=sorted(asker.client.refused_fields),
         wall_s=round(time.monotonic() - started, 1),

@@ -59,7 +59,6 @@ class GateResult(Speeds, frozen=True, kw_only=True):
     suite_failures: list[Miss] = []
     fidelity: Fidelity | None = None
     settings: GateSettings
-    template_sha256: str | None
     stopped_early: str | None  # the reason
     refused_fields: list[str] = []  # request fields that the server does not take, and that were left out or renamed
     reused_from: str | None = None  # the earlier run that this result was taken from

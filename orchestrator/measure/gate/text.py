@@ -151,13 +151,6 @@ def degenerate_text(evidence: Evidence) -> Finding:
     return Finding("pass", "no long repeats or broken characters")
 
 
-def template_sha256(evidence: Evidence) -> str | None:
-    """Return the hash of the served chat template, or None if the server does not show it."""
-    if not evidence.facts.chat_template:
-        return None
-    return _sha256(evidence.facts.chat_template)
-
-
 def ran_out_of_budget(reply: Reply, claims: Claims) -> bool:
     """Return True if the reasoning was cut at its budget, and the model then stopped without an answer."""
     if reply.content.strip() or reply.finish_reason != "stop" or claims.reasoning == "off":

@@ -170,7 +170,7 @@ class EvalResult(Speeds, frozen=True, kw_only=True):
     truncated: int
     errors: int
     scale_errors: int
-    misses: list[str]
+    misses: list[str]  # their ids, which is all that some stored results have
     failures: list[Miss] = []  # the misses, in words
     wall_s: float  # the sum over the requests, so that resuming a run does not change it
 

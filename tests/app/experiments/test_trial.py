@@ -211,7 +211,7 @@ def test_a_detached_trial_that_is_stopped_resumes_without_loading_anything_twice
     assert wait_until(lambda: list(run.glob("fake/ubatch_size=128*/process.json")), 120)
     assert fake.json("status")["runs"][0]["state"] == "running"
     fake.run("stop")
-    assert wait_until(lambda: json.loads((run / "run.json").read_text())["finished"], 60)
+    assert fake.json("status")["runs"][0]["state"] == "interrupted"
     (fake.path / "go").touch()
     assert fake.error("trial", "fake", "--resume", "--vary", "threads=1", code=2)["cause"] == "configuration_changed"
     assert verdicts(fake.json("trial", "--resume")) == ["level", "level"]
@@ -220,13 +220,17 @@ def test_a_detached_trial_that_is_stopped_resumes_without_loading_anything_twice
 
 def waiting_variant(project, *arguments):
     """Start a trial, and return once the load of its variant is waiting for the file `go`."""
-    running = project.start("trial", "fake", *SHORT, "--goal", "decode", "--vary", "ubatch_size=64", *arguments, "--json")
+    running = project.start(
+        "trial", "fake", *SHORT, "--goal", "decode", "--vary", "ubatch_size=64", *arguments, "--json"
+    )
     assert wait_until(lambda: engines_of_the_variant(project), 60)
     return running
 
 
 def engines_of_the_variant(project):
-    return [process for process in project.processes() if process.has("tests.support.fake_server") and process.has("64")]
+    return [
+        process for process in project.processes() if process.has("tests.support.fake_server") and process.has("64")
+    ]
 
 
 def test_a_gate_that_is_edited_during_the_trial_keeps_the_winner_from_being_applied(fake):

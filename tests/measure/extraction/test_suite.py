@@ -10,7 +10,7 @@ def test_filings_that_do_not_fit_fall_back_and_are_counted_apart(project, script
     found = project.json("eval", *server.flags, "--corpus", "imported")
     counts = ("corpus", "items", "correct", "full", "section", "section_correct", "scale_errors")
     assert [found[key] for key in counts] == ["imported", 6, 2, 3, 3, 1, 2]
-    assert len(found["misses"]) == 4
+    assert len(found["failures"]) == 4
     assert found["interval"][0] < 1 / 3 < found["interval"][1]
     assert max(len(prompt_of(body)) // 4 + body["max_tokens"] for body in server.bodies) <= server.ctx
 
