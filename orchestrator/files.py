@@ -210,7 +210,7 @@ def write_atomically(path: Path, data: bytes, *, private: bool = False) -> None:
         draft.unlink(missing_ok=True)
 
 
-def sealed(text: str, kind: str, comment: str) -> str:
+def with_seal(text: str, kind: str, comment: str) -> str:
     """Return the text with a last line that holds its checksum, by which `is_sealed` knows it.
 
     `comment` shows how the file's format writes a comment, such as "# {}".

@@ -93,7 +93,7 @@ def format_seconds(seconds: float) -> str:
     return f"{seconds / 3600:.1f} h"
 
 
-def figure(value: float | None, spec: str = ",.1f") -> str:
+def format_figure(value: float | None, spec: str = ",.1f") -> str:
     """Return a number as text, or "unknown" if it was not measured."""
     if value is None:
         return "unknown"
@@ -107,7 +107,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}s"
 
 
-def listed(words: list[str]) -> str:
+def format_list(words: list[str]) -> str:
     """Return the words joined as in a sentence: "a, b and c"."""
     if len(words) < 2:
         return "".join(words)

@@ -13,7 +13,7 @@ from typing import Any
 from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.facts import read_facts
 from orchestrator.endpoint.reply import Endpoint
-from orchestrator.measure.fidelity import Baseline, Fidelity, compare, read_baseline
+from orchestrator.measure.fidelity import Baseline, Fidelity, measure_fidelity, read_baseline
 from scripts.measuring import scratch_project
 from tests.support.project import TEST_CACHE
 
@@ -70,7 +70,7 @@ def serving(project: Any, *assignments: str) -> Iterator[Client]:
 
 def fidelity_of(client: Client, baseline: Baseline) -> Fidelity:
     """The gate's check, without the time of its other ones."""
-    return compare(baseline, client, read_facts(client), {}, None, lambda *_: None)
+    return measure_fidelity(baseline, client, read_facts(client), {}, None, lambda *_: None)
 
 
 def is_right(project: Any, baseline: Baseline, name: str, assignments: list[str], due: list[str]) -> bool:

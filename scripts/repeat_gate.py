@@ -13,11 +13,13 @@ from orchestrator.progress import SILENT
 from orchestrator.serving.start import StartOptions
 from scripts.measuring import scratch_project
 
+_WRONG_ROPE = "--rope-scaling linear --rope-scale 2"
 # Each case's entry, its overrides, and the checks that must block its gate.
 CASES: dict[str, tuple[str, dict[str, object], list[str]]] = {
     "nothink": ("tiny-nothink", {}, []),
     "think": ("tiny", {}, []),
-    "rope": ("tiny-nothink", {"extra_args": "--rope-scaling linear --rope-scale 2"}, ["recall"]),
+    # On some processors a conversation fails first, and the gate must still go on to the documents.
+    "rope": ("tiny-nothink", {"extra_args": _WRONG_ROPE, "gate.keep_going": True}, ["recall"]),
 }
 
 
@@ -31,7 +33,7 @@ def wrong_verdicts(registry: Path, case: str, seeds: range) -> int:
         for seed in seeds:
             gate = run_gate(remote.endpoint, remote.claims, target.entry.gate, seed=seed)
             lost = sum(not found for document in gate.documents for found in document.recalled.values())
-            wrong += gate.blockers != due
+            wrong += gate.passed == bool(due) or not set(due) <= set(gate.blockers)
             warnings.update(check.name for check in gate.checks if check.status == "warn")
             print(f"{case}, seed {seed}: {', '.join(gate.blockers) or 'passed'}; {lost} codes lost", flush=True)
     print(f"{case}: {len(seeds) - wrong} of {len(seeds)} verdicts are right; warnings: {dict(warnings)}", flush=True)

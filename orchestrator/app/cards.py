@@ -12,7 +12,7 @@ from orchestrator.app.verdicts import Verdicts, configuration_in
 from orchestrator.causes import Cause
 from orchestrator.errors import BadInput, OrchestratorError
 from orchestrator.progress import SILENT, Progress
-from orchestrator.registry.schema import NOTHINK, configuration_of, portable_configuration_of
+from orchestrator.registry.schema import NOTHINK, entry_fingerprint, portable_fingerprint
 from orchestrator.reports.cards.card import CardUpdate, regenerate, regenerate_index, require_card_name
 from orchestrator.reports.cards.material import CardEntry, CardRun, Contribution, History
 from orchestrator.reports.cards.regions import read_card
@@ -191,6 +191,6 @@ def _fingerprint_then(project: Project, run: Run, name: str) -> str:
     # Some stored runs have only the fingerprint that a resume goes by. It shows whether the entry is still the same.
     with suppress(BadInput):
         entry = project.target(name).entry
-        if run.configuration.get(name) == configuration_of(entry, with_gate=True):
-            return portable_configuration_of(entry)
+        if run.configuration.get(name) == entry_fingerprint(entry, with_gate=True):
+            return portable_fingerprint(entry)
     return _NO_FINGERPRINT

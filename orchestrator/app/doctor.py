@@ -173,7 +173,7 @@ def _entries_and_ports(project: Project) -> Iterator[Diagnosis]:
     our_ports = {server.port for server in running_servers()}
     all_are_usable = True
     for host, port in sorted(addresses):
-        if port not in our_ports and ports.is_held(host, port):
+        if port not in our_ports and ports.has_listener(host, port):
             all_are_usable = False
             holder = ports.describe_holder(host, port)
             yield Diagnosis("ports", "warn", f"{holder} holds {port}", "Stop it, or change the port.")

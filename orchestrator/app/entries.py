@@ -21,20 +21,20 @@ from orchestrator.errors import BadInput, Refused
 from orchestrator.files import read_text_file
 from orchestrator.host.box import is_halo
 from orchestrator.registry.edit import add_tables, as_toml, free_ports, remove_tables, with_twin, write_starter
-from orchestrator.registry.load import NAME, unused
+from orchestrator.registry.load import NAME, unused_name
 from orchestrator.registry.schema import AUTO, NEW_CONTEXT, NOTHINK, VECTOR_KINDS, Registry
 from orchestrator.reports.cards.card import require_card_name
 from orchestrator.runs.records import locked
 from orchestrator.secrets import without_secrets
 from orchestrator.serving.server import running_servers
 from orchestrator.units import MIB
-from orchestrator.weights.caches import Found, found_models
+from orchestrator.weights.caches import FoundModel, found_models
 from orchestrator.weights.files import hub_keys, model_at
 from orchestrator.weights.locate import Wanted, find_local
 
 _MAX_CONFIG_BYTES = 1 * MIB
 
-FoundModels = list[tuple[Found, list[str]]]  # each with the entries that name its file
+FoundModels = list[tuple[FoundModel, list[str]]]  # each with the entries that name its file
 
 
 class Added(Struct, frozen=True):
@@ -126,7 +126,7 @@ def add_command(project: Project, name: str, command: list[str], engine: str | N
     return _write_card_and_report(project, [name], draft.notes)
 
 
-def found(project: Project) -> FoundModels:
+def downloads_of_other_tools(project: Project) -> FoundModels:
     """Return the GGUFs that other tools have downloaded, each with the names of the entries that use it."""
     names_by_file: dict[Path, list[str]] = {}
     for name, entry in project.registry.entries.items():
@@ -148,7 +148,7 @@ def import_file(project: Project, path: Path, *, prefix: str, engine: str | None
             if isinstance(original, Skipped):
                 skipped.append(original)
                 continue
-            name = unused(entry_name(prefix + original.name), used_names)
+            name = unused_name(entry_name(prefix + original.name), used_names)
             used_names.add(name)
             try:
                 name, draft = _add_draft(drafts, original, name)
@@ -181,12 +181,12 @@ def parse_config(text: str, name: str) -> Config:
 
     `name` is used only for a recipe, which holds one model.
     """
-    if preset.looks_like_one(text):
+    if preset.looks_like_preset(text):
         return preset.read(text)
     document = read_yaml(text)
     if isinstance(document, dict) and "models" in document:
         return llama_swap.read(document)
-    if isinstance(document, dict) and recipes.is_one(document):
+    if isinstance(document, dict) and recipes.is_recipe(document):
         return recipes.read(document, name)
     hint = "Give llama-swap's YAML, a llama.cpp preset, or a sparkrun or eugr recipe. For a command, use `add NAME --`."
     raise not_a_config("It names no models", hint)

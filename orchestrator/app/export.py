@@ -14,11 +14,11 @@ from orchestrator.app.verdicts import Verdicts
 from orchestrator.configs import llama_swap, preset
 from orchestrator.configs.original import Skipped
 from orchestrator.engines.command import Command
-from orchestrator.engines.flags import unusable
+from orchestrator.engines.flags import not_importable
 from orchestrator.engines.sizing import Allowance
 from orchestrator.engines.target import Target
 from orchestrator.errors import BadInput, OrchestratorError
-from orchestrator.files import Output, is_sealed, printable, sealed
+from orchestrator.files import Output, is_sealed, printable, with_seal
 from orchestrator.fit.sets import largest_sets
 from orchestrator.fit.sized import Sized, on_one_box, size_target
 from orchestrator.fit.verdict import judge
@@ -31,7 +31,7 @@ from orchestrator.reports.cards.verdict_log import Standing
 from orchestrator.secrets import is_secret, setting_holds_a_secret
 from orchestrator.serving.prepare import beside_servers
 from orchestrator.serving.server import Server, running_servers
-from orchestrator.units import format_mib, listed
+from orchestrator.units import format_list, format_mib
 
 _KIND = "export"
 _COMMENTS = {"llama-swap": "# {}", "preset": "; {}"}
@@ -64,7 +64,7 @@ class Export(Struct, kw_only=True):
         return bool(self.exported) and not self.missing
 
 
-def export(
+def export_entries(
     project: Project,
     to: Literal["llama-swap", "preset"],
     names: list[str],
@@ -92,7 +92,7 @@ def export(
     if result.text:
         result.warnings += left_behind_warnings()
         holds = _COMMENTS[to].format(" ".join([_HOLDS, *result.exported]))
-        result.text = sealed(f"{result.text}{holds}\n", _KIND, _COMMENTS[to])
+        result.text = with_seal(f"{result.text}{holds}\n", _KIND, _COMMENTS[to])
     if output and result.passed:
         # It may hold a system prompt, so it is no more readable than the registry.
         others_may_read = project.path.stat().st_mode & 0o044
@@ -256,7 +256,7 @@ def _standing_in_words(standing: Standing | None) -> str:
     if not standing.is_current:
         return f"is not known to be unchanged since it passed on {verdict.date}"
     if verdict.waived:
-        return f"passed the gate on {verdict.date}, with {listed(verdict.waived)} waived"
+        return f"passed the gate on {verdict.date}, with {format_list(verdict.waived)} waived"
     return f"passed the gate on {verdict.date}"
 
 
@@ -264,16 +264,16 @@ def _bare_command(target: Target, allowance: Allowance | None = None) -> Command
     """Return the server's own command, for a router that will install, download and convert nothing."""
     weights = target.known_weights()
     if target.installation is None or weights is None or any(part.missing for part in weights.parts):
-        raise unusable("its engine or its weights are not here", _PULL)
+        raise not_importable("its engine or its weights are not here", _PULL)
     command = target.command(weights, allowance)
     if setting_holds_a_secret(command.argv):
-        raise unusable("its flags hold a secret, which the file would show", "Use llama-swap with the guard.")
+        raise not_importable("its flags hold a secret, which the file would show", "Use llama-swap with the guard.")
     if command.remote_ranks:
-        raise unusable("it spans several machines, which only the guard can start")
+        raise not_importable("it spans several machines, which only the guard can start")
     for word in command.argv:
         is_a_placeholder = word.startswith("<") and word.endswith(">")
         if is_a_placeholder and word not in target.entry.extra_args:
-            raise unusable("its command line is not known yet", _PULL)
+            raise not_importable("its command line is not known yet", _PULL)
     return command
 
 
@@ -292,10 +292,10 @@ def _secret_variables_of(target: Target) -> dict[str, str]:
 
 def _preset_arguments(target: Target, first: Target | None) -> list[str]:
     if not isinstance(target.engine, preset.ENGINE) or target.entry.engine_spec.container_image:
-        raise unusable("a preset is for a llama-server outside a container", "Use --to llama-swap.")
+        raise not_importable("a preset is for a llama-server outside a container", "Use --to llama-swap.")
     if first and _router_command(first) != _router_command(target):
         reason = f"its engine, env, key or allowed_origins is not that of {first.name}"
-        raise unusable(reason, "Name it in an export of its own.")
+        raise not_importable(reason, "Name it in an export of its own.")
     return target.engine.from_anywhere(_bare_command(target).argv[1:])
 
 

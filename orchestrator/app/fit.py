@@ -24,11 +24,11 @@ from orchestrator.fit.verdict import BEST_FIRST, Fit, judge
 from orchestrator.host.box import Box, this_box
 from orchestrator.progress import Progress
 from orchestrator.registry.edit import free_ports, set_values
-from orchestrator.registry.load import engine_of_kind, inherit, make_model
-from orchestrator.registry.overrides import Overrides, dotted, overridden
+from orchestrator.registry.load import engine_of_kind, inherit, make_entry
+from orchestrator.registry.overrides import Overrides, flatten_overrides, with_overrides
 from orchestrator.registry.schema import NEW_CONTEXT, NOTHINK, EngineSpec, Entry, Registry
 from orchestrator.serving.prepare import beside_servers, box_for, in_the_way, prepare
-from orchestrator.weights.files import LATEST, bits_of, gguf_models, keys_of
+from orchestrator.weights.files import LATEST_QUANT, bits_of, gguf_models, keys_for_weights
 from orchestrator.weights.locate import Wanted, newest_listing
 
 NO_ENTRY = "not in the registry"  # in place of the line at which an entry stands
@@ -140,7 +140,7 @@ def apply_fit(project: Project, question: Question) -> Answer:
     return replace(after, applied_ctx=ctx_size)
 
 
-def pull(project: Project, target: Target, progress: Progress, *, engine_only: bool, force: bool) -> Pulled:
+def pull_target(project: Project, target: Target, progress: Progress, *, engine_only: bool, force: bool) -> Pulled:
     """Install a target's engine and, if the target fits, download its newest weights."""
     target.follow_its_tag(progress)
     installation = target.install(progress)
@@ -182,7 +182,7 @@ def target_for(project: Project, text: str, overrides: Overrides) -> Target:
     is_an_entry = text in registry.entries or text.removesuffix(NOTHINK) in registry.entries
     if is_an_entry or not _looks_like_weights(text):
         return project.target(text, overrides)
-    target = Target(_entry_for_weights(registry, text, overrides), dotted(overrides))
+    target = Target(_entry_for_weights(registry, text, overrides), flatten_overrides(overrides))
     if "ctx_size" in overrides:
         return target
     native_ctx = target.engine.size(target.weights, None).native_ctx or NEW_CONTEXT
@@ -197,11 +197,11 @@ def _looks_like_weights(text: str) -> bool:
 
 def _entry_for_weights(registry: Registry, text: str, overrides: Overrides) -> Entry:
     """Return the entry that `add` would make for a repository or a file. Nothing is written."""
-    keys: dict[str, Any] = keys_of(text)
+    keys: dict[str, Any] = keys_for_weights(text)
     name = _name_for(keys)
     is_gguf = _is_gguf(keys)
     if is_gguf and "file" not in keys:
-        keys.setdefault("quant", LATEST)
+        keys.setdefault("quant", LATEST_QUANT)
     keys["n_parallel"] = 1
     keys["port"] = next(free_ports(registry))
 
@@ -213,8 +213,8 @@ def _entry_for_weights(registry: Registry, text: str, overrides: Overrides) -> E
     if engine != defaults.get("engine"):  # the defaults were written for another engine
         defaults = {"engine": engine}
 
-    entry = make_model(name, NO_ENTRY, registry.path.parent, inherit(defaults, keys), engines)
-    return overridden(replace(registry, engines=engines), entry, overrides)
+    entry = make_entry(name, NO_ENTRY, registry.path.parent, inherit(defaults, keys), engines)
+    return with_overrides(replace(registry, engines=engines), entry, overrides)
 
 
 def _name_for(keys: dict[str, str]) -> str:
@@ -241,7 +241,7 @@ def _leaves_the_quant_open(question: Question) -> bool:
     if not question.targets:
         return False
     entry = question.targets[0].entry
-    return entry.where == NO_ENTRY and entry.quant == LATEST
+    return entry.where == NO_ENTRY and entry.quant == LATEST_QUANT
 
 
 def _about_one_quant(question: Question, option: Option) -> Question:

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 from orchestrator.app.run.record import RunResult
 from orchestrator.errors import OrchestratorError
-from orchestrator.files import Output, is_sealed, printable, sealed
+from orchestrator.files import Output, is_sealed, printable, with_seal
 from orchestrator.measure.gate.result import Check, GateResult
 
 _KIND = "JUnit report"
@@ -30,7 +30,7 @@ def junit_report(path: Path | None, name: str) -> Iterator[Callable[[RunResult],
     output = Output(path, _KIND, lambda data: is_sealed(data, _KIND) or bool(_UNSEALED.fullmatch(data)))
 
     def write(gates: dict[str, GateResult | str]) -> None:
-        output.write(sealed(f"{junit_xml(gates).decode()}\n", _KIND, "<!-- {} -->").encode())
+        output.write(with_seal(f"{junit_xml(gates).decode()}\n", _KIND, "<!-- {} -->").encode())
 
     def report(run: RunResult) -> None:
         write({entry.name: entry.gate or str(entry.outcome.exception) for entry in run.entries})

@@ -28,13 +28,13 @@ from orchestrator.app.run.session import Session
 from orchestrator.app.run.steps import require_recordable, steps_of
 from orchestrator.causes import Cause
 from orchestrator.endpoint.client import Client
-from orchestrator.endpoint.facts import only_model
+from orchestrator.endpoint.facts import only_listed_model
 from orchestrator.errors import BadInput, Failure
 from orchestrator.files import Output
 from orchestrator.host import processes
 from orchestrator.host.tether import tethered
 from orchestrator.measure.grid import PRESETS, Grid
-from orchestrator.measure.probe import select
+from orchestrator.measure.probe import select_dimensions
 from orchestrator.progress import Progress
 from orchestrator.runs.records import encode_rows
 from orchestrator.serving.prepare import in_the_way
@@ -168,7 +168,7 @@ def bench(
 
 
 def probe(project: Project, request: Request, progress: Progress, only: list[str]) -> RunResult:
-    plan = request.plan(Verb.PROBE, gate=request.regate, reuse_gate=not request.regate, probe=select(only))
+    plan = request.plan(Verb.PROBE, gate=request.regate, reuse_gate=not request.regate, probe=select_dimensions(only))
     return _run_one(project, plan, progress)
 
 
@@ -197,7 +197,7 @@ def _run_one(
     remote = plan.remote
     if remote and not remote.endpoint.model:
         with Client(remote.endpoint) as client:
-            endpoint = replace(remote.endpoint, model=only_model(client))
+            endpoint = replace(remote.endpoint, model=only_listed_model(client))
         plan = replace(plan, remote=replace(remote, endpoint=endpoint))
     run = runner.open_run(project, plan, resume=resume)
     result = runner.carry_out(run, progress, server=server, afterwards=afterwards)

@@ -92,7 +92,7 @@ def summary_of(folder: RunFolder) -> PastRun:
 
 def compare(project: Project, a: Path, b: Path, band: float) -> comparison.Comparison:
     """Compare two sides, each of which is given as a path or as a run's id."""
-    pairs = comparison.paired(_path_of(project, a), _path_of(project, b))
+    pairs = comparison.pair_sides(_path_of(project, a), _path_of(project, b))
     first, *others = [comparison.compare(side_a, side_b, band) for side_a, side_b in pairs]
     return replace(first, others=others)
 

@@ -20,7 +20,7 @@ from orchestrator.errors import BadInput, OrchestratorError
 from orchestrator.host.box import is_halo
 from orchestrator.measure.suites import SUITES
 from orchestrator.registry.load import resolve
-from orchestrator.registry.overrides import Overrides, dotted, overridden
+from orchestrator.registry.overrides import Overrides, flatten_overrides, with_overrides
 from orchestrator.registry.schema import EngineSpec, Entry, Registry, Vocabulary
 from orchestrator.registry.source import Source, packaged_registry
 from orchestrator.runs import seen
@@ -73,7 +73,7 @@ class Project:
         entry = self.registry.entry(name)
         if not overrides:
             return Target(entry)
-        return Target(overridden(self.registry, entry, overrides), dotted(overrides))
+        return Target(with_overrides(self.registry, entry, overrides), flatten_overrides(overrides))
 
     def owns(self, home: StateFolder) -> bool:
         """Return True if what was started from that state folder is this project's.
@@ -181,7 +181,7 @@ def _is_ours_or_roots(path: Path) -> bool:
     return sys.platform == "win32" or path.stat().st_uid in (os.getuid(), 0)
 
 
-def _named_by(registry: Registry) -> seen.Named:
+def _named_by(registry: Registry) -> seen.NamedWeights:
     """Return the repositories that a registry names, and the paths that it names among our weights and engines."""
     repos = set()
     paths = set()
@@ -194,7 +194,7 @@ def _named_by(registry: Registry) -> seen.Named:
                     paths.add(place.relative_to(models_dir))
     for spec in registry.engines.values():
         paths.update(folders_of(spec))
-    return seen.Named(sorted(repos), sorted(paths))
+    return seen.NamedWeights(sorted(repos), sorted(paths))
 
 
 def _file_names_in(word: str) -> Iterator[str]:

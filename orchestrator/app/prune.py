@@ -145,7 +145,7 @@ class _Needed:
                 problem = str(error).splitlines()[0].rstrip(".")
                 self.doubts.append(f"{state.registry} cannot be read ({problem})")
 
-    def _add_gone(self, registry: Path, named: seen.Named | None) -> None:
+    def _add_gone(self, registry: Path, named: seen.NamedWeights | None) -> None:
         """Keep what a registry last named, since it may only have moved, or be on a disk that is not mounted."""
         self.gone.add(registry)
         if named is None:
@@ -195,7 +195,7 @@ class _Needed:
             self._add(_files_and_sources_of(part), reason)
 
 
-def prune(project: Project, *, remove: bool, days: int) -> Pruned:
+def prune_files(project: Project, *, remove: bool, days: int) -> Pruned:
     """List every item, and with `remove` delete those that may go. Runs younger than `days` stay."""
     needed = _Needed(project)
     items = [*_weights(needed, days), *_engines(needed), *_runs(project, needed, days)]
@@ -256,7 +256,7 @@ def _files_and_sources_of(weights: Weights) -> Iterator[Path]:
     for file in weights.missing:
         yield from store.likely_copies(weights, file)
         yield store.partial_path(weights, file)
-        yield store.released_partial(weights.folder / file.name)
+        yield store.old_partial_path(weights.folder / file.name)
 
 
 def _runs(project: Project, needed: _Needed, days: int) -> Iterator[_Item]:
@@ -357,7 +357,7 @@ def _partial_downloads(needed: _Needed, days: int) -> Iterator[_Item]:
 
 
 def _conversions(needed: _Needed) -> Iterator[_Item]:
-    for path in sorted(convert.conversions_dir().glob(f"{_FINGERPRINT_GLOB}/*{convert.SUFFIX}")):
+    for path in sorted(convert.conversions_dir().glob(f"{_FINGERPRINT_GLOB}/*{convert.CONVERSION_SUFFIX}")):
         kept = _reason_to_keep([path], convert.lock_file(path), needed) or _doubt_about_origin([path])
         receipt = bookkeeping.read_receipt(path)
         if not kept and receipt and receipt.repo:

@@ -31,7 +31,7 @@ from orchestrator.secrets import is_secret
 from orchestrator.serving import supervisor
 from orchestrator.serving.server import Server, all_servers, recorded_servers, running_servers
 from orchestrator.serving.start import StartOptions, served
-from orchestrator.units import listed
+from orchestrator.units import format_list
 
 _RUN_GRACE_S = 60
 _LOG_APPEARS_S = 5
@@ -233,7 +233,7 @@ def left_behind_warnings() -> list[str]:
             left_behind.append(name)
     if not left_behind:
         return []
-    names = listed(left_behind)
+    names = format_list(left_behind)
     return [f"this shell's {names} will not be carried over: set what the server needs in the entry's env"]
 
 

@@ -79,7 +79,7 @@ class Status(Struct, frozen=True):
         return not any(server.problem for server in checked)
 
 
-def status(project: Project, names: list[str], *, check: bool, everywhere: bool = False) -> Status:
+def read_status(project: Project, names: list[str], *, check: bool, everywhere: bool = False) -> Status:
     """Return the status of the named servers, or with no name of all that run, and of this project's runs.
 
     Only this project's servers are checked, unless `everywhere` is set or there is no project.

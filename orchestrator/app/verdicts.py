@@ -17,7 +17,7 @@ from orchestrator.causes import Cause
 from orchestrator.engines.target import Target
 from orchestrator.errors import BadInput, OrchestratorError
 from orchestrator.progress import SILENT, Progress
-from orchestrator.registry.schema import NOTHINK, portable_configuration_of
+from orchestrator.registry.schema import NOTHINK, portable_fingerprint
 from orchestrator.reports.cards import status
 from orchestrator.reports.cards.regions import read_card, regions_of
 from orchestrator.reports.cards.verdict_log import Standing, Verdict, extend_log, log_beside, read_log
@@ -84,7 +84,7 @@ class Verdicts:
             target = target or self._project.target(name)
         except BadInput:  # the registry has no such entry, or the entry is wrong
             return Standing(verdict, is_outdated=is_marked_outdated)
-        configuration = configuration_in(self._project, portable_configuration_of(target.entry))
+        configuration = configuration_in(self._project, portable_fingerprint(target.entry))
         if not verdict.configuration or not _same_registry(configuration, verdict.configuration):
             return Standing(verdict, is_outdated=is_marked_outdated)
 

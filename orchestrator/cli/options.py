@@ -185,12 +185,12 @@ class ServerOptions(OptionGroup, frozen=True):
         `claimed` is what the user says about that server, as fields of `Claims`.
         """
         from orchestrator.app.run.plan import Remote
-        from orchestrator.endpoint.reply import endpoint_at
+        from orchestrator.endpoint.reply import endpoint_from_url
         from orchestrator.measure.gate.evidence import Claims
 
         claims = Claims(**claimed)
         if self.url and not self.name:
-            remote = Remote(endpoint=endpoint_at(self.url, self.model or "", self.api_key_env), claims=claims)
+            remote = Remote(endpoint=endpoint_from_url(self.url, self.model or "", self.api_key_env), claims=claims)
             return remote.for_measuring(spend=self.spend, self_hosted=self.self_hosted, speculative=speculative)
         if not self.name or self.url or self.model:
             raise BadInput(Cause.USAGE, "Give either NAME or --url.", "`orchestrator list` shows the names.")

@@ -18,13 +18,13 @@ from orchestrator.measure.gate.result import Check, GateResult
 from orchestrator.measure.probe import Dimension, ProbeResult
 from orchestrator.measure.suites.own_cases import OwnCases
 from orchestrator.measure.suites.suite import EvalResult, Speeds
-from orchestrator.measure.tuning import BisectResult, BisectStep, Side, TrialResult, Variant
+from orchestrator.measure.tuning import BisectResult, BisectStep, JudgedVariant, MeasuredSetup, TrialResult
 from orchestrator.reports import bench_report, experiment_report
 from orchestrator.reports.cards.material import NOTHING
 from orchestrator.reports.document import Table
 from orchestrator.runs.folders import EntryFolder
 from orchestrator.runs.records import to_plain
-from orchestrator.units import figure, format_seconds
+from orchestrator.units import format_figure, format_seconds
 
 _MISSES_SHOWN = 4
 _WIDEST_LABEL = 18  # what fits beside all of a trial's figures, in 80 columns
@@ -253,11 +253,13 @@ def _show_eval(name: str, scores: EvalResult) -> None:
         rows["right in shortened filings"] = f"{scores.section_correct}/{scores.section}"
     rows["too long to ask about"] = ", ".join(scores.too_long)
     rows["faults"] = f"{scores.truncated} cut off, {scores.scale_errors} off by scale, {scores.errors} errors"
-    rows["tokens/s"] = f"decode {figure(scores.decode_tps)}, uncached prefill {figure(scores.cold_prefill_tps, ',.0f')}"
-    rows["first token, ms"] = (
-        f"uncached {figure(scores.cold_ttft_ms, ',.0f')}, cached {figure(scores.warm_ttft_ms, ',.0f')}"
+    rows["tokens/s"] = (
+        f"decode {format_figure(scores.decode_tps)}, uncached prefill {format_figure(scores.cold_prefill_tps, ',.0f')}"
     )
-    rows["cache reuse"] = figure(scores.overall_cache_ratio, ".1%")
+    rows["first token, ms"] = (
+        f"uncached {format_figure(scores.cold_ttft_ms, ',.0f')}, cached {format_figure(scores.warm_ttft_ms, ',.0f')}"
+    )
+    rows["cache reuse"] = format_figure(scores.overall_cache_ratio, ".1%")
     rows["time taken"] = format_seconds(scores.wall_s)
     if not is_own_suite:
         rows["wrong answers"] = _first_few(scores.misses)
@@ -304,8 +306,8 @@ def _eval_json(scores: EvalResult) -> JsonObject:
 
 def _show_bench(name: str, bench: BenchResult, folder: EntryFolder) -> None:
     say((f"{name}: speed", "bold"))
-    show_table(bench_report.HEADINGS, map(bench_report.cells, bench.rows))
-    for note in bench_report.notes(bench):
+    show_table(bench_report.HEADINGS, map(bench_report.bench_table_cells, bench.rows))
+    for note in bench_report.bench_notes(bench):
         say((note, "dim"))
     say((f"Report: {folder.bench_page}\n", "dim"))
 
@@ -357,9 +359,9 @@ def _dimension_json(dimension: Dimension) -> JsonObject:
 def show_trial(trial: TrialResult, folder: EntryFolder) -> None:
     _show_verdict_table(experiment_report.trial_table(trial))
     if trial.control:
-        say((experiment_report.legend(trial), "dim"))
+        say((experiment_report.trial_legend(trial), "dim"))
     say()
-    for finding in experiment_report.findings(trial):
+    for finding in experiment_report.trial_findings(trial):
         say(finding)
     say((experiment_report.trial_headline(trial), "bold green" if trial.passed else "bold red"))
     if trial.applied:
@@ -415,7 +417,7 @@ def trial_json(trial: TrialResult) -> JsonObject:
     }
 
 
-def _variant_json(variant: Variant) -> JsonObject:
+def _variant_json(variant: JudgedVariant) -> JsonObject:
     return {
         **_measured_json(variant),
         "verdict": variant.verdict,
@@ -425,7 +427,7 @@ def _variant_json(variant: Variant) -> JsonObject:
     }
 
 
-def _measured_json(measured: Side) -> JsonObject:
+def _measured_json(measured: MeasuredSetup) -> JsonObject:
     """Return the keys that the control shares with the other variants."""
     return {
         "set": measured.set,

@@ -10,7 +10,7 @@ from pathlib import Path, PureWindowsPath
 from msgspec import Struct
 
 from orchestrator.configs.original import Original, shell_words
-from orchestrator.engines.flags import unusable
+from orchestrator.engines.flags import not_importable
 from orchestrator.engines.target import KINDS
 from orchestrator.files import quoted
 from orchestrator.host.ports import is_loopback
@@ -57,7 +57,7 @@ class ContainerRun:
             flag, value = _pop_option(rest)
             self._take_option(flag, value)
         if not rest:
-            raise unusable(f"its {runtime} run names no image")
+            raise not_importable(f"its {runtime} run names no image")
         self.image = rest[0]
         self.words += rest[1:]
 
@@ -198,7 +198,7 @@ def server_command_of(original: Original, folder: Path) -> ServerCommand:
     if container and opening[:1] in ("", "-"):  # it names no program, so the image's entrypoint runs
         what = container.image
     hint = "Leave out any wrapper, such as taskset. Any other server can be checked with `gate --url`."
-    raise unusable(f"it runs {quoted(what, 80)}, which is not known to be llama-server or vllm serve", hint)
+    raise not_importable(f"it runs {quoted(what, 80)}, which is not known to be llama-server or vllm serve", hint)
 
 
 def _without_wrappers(words: list[str], env: dict[str, str]) -> list[str]:

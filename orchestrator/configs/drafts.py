@@ -16,13 +16,13 @@ from orchestrator.causes import Cause
 from orchestrator.configs.commands import ContainerRun, ServerCommand, server_command_of
 from orchestrator.configs.original import ANY_PORT, VARIABLE_REFERENCE, Original, entry_name
 from orchestrator.engines.base import COMMON_KEYS
-from orchestrator.engines.flags import HUB_TOKEN, CommandLine, Flags, unusable
-from orchestrator.engines.pins.image import flags_in, require_usable
+from orchestrator.engines.flags import HUB_TOKEN, CommandLine, Flags, not_importable
+from orchestrator.engines.pins.image import container_flags_in, require_usable_container_args
 from orchestrator.engines.target import KINDS, Target
 from orchestrator.errors import BadInput, did_you_mean
 from orchestrator.host.ports import is_loopback
 from orchestrator.registry.edit import Tables, add_tables, free_ports, with_twin
-from orchestrator.registry.load import engine_of_kind, unused
+from orchestrator.registry.load import engine_of_kind, unused_name
 from orchestrator.registry.schema import NOTHINK, EngineSettings, EngineSpec, EntrySettings, Registry
 from orchestrator.secrets import is_secret, setting_holds_a_secret
 
@@ -82,9 +82,9 @@ class Drafts:
 
         for name in models:
             if name in self.models:
-                raise unusable(f"the file has {name} twice")
+                raise not_importable(f"the file has {name} twice")
         if secret := VARIABLE_REFERENCE.search(repr([models, new_engines])):
-            raise unusable(f"the value of {secret[1]} would be written to the registry, and may be a secret")
+            raise not_importable(f"the value of {secret[1]} would be written to the registry, and may be a secret")
         drafted_engines = self.engines | new_engines
         self._require_loadable(models, {name: values for name, values in drafted_engines.items() if name == engine})
 
@@ -128,7 +128,7 @@ class Drafts:
         """Return the name of the engine for a command, and its table if the engine is new."""
         if self._engine:
             if self._registry.engines[self._engine].kind != command.kind:
-                raise unusable(f"it is for {command.kind}, which the engine {self._engine} is not")
+                raise not_importable(f"it is for {command.kind}, which the engine {self._engine} is not")
             return self._engine, {}
         if command.container:
             table = _container_engine_table(command.kind, command.container)
@@ -150,7 +150,7 @@ class Drafts:
                 return name, {}
         without_digest = named_after.partition("@")[0]
         short_name = without_digest.rpartition("/")[2].removesuffix(":latest")
-        name = unused(entry_name(short_name), known)
+        name = unused_name(entry_name(short_name), known)
         return name, {name: table}
 
     def _require_loadable(self, models: Tables, engines: Tables) -> None:
@@ -159,7 +159,7 @@ class Drafts:
         def check(registry: Registry) -> None:
             entries = [registry.entry(name) for name in models]
             for entry in entries:
-                require_usable(entry.engine_spec)
+                require_usable_container_args(entry.engine_spec)
                 Target(entry)
             # Under another name the entry gets no help with turning its thinking off.
             if entries[0].name.endswith(NOTHINK) and Target(replace(entries[0], name="other")).knobs.reasoning != "off":
@@ -198,7 +198,7 @@ def _adopt_command(original: Original, command: ServerCommand) -> CommandLine:
 def _require_text(original: Original) -> None:
     texts = [*original.words, *original.env, *original.env.values(), *original.keys.values()]
     if _NOT_TEXT.search("".join(texts)):
-        raise unusable("it holds a character that is not text")
+        raise not_importable("it holds a character that is not text")
 
 
 def _require_servable(flags: Flags) -> None:
@@ -206,10 +206,10 @@ def _require_servable(flags: Flags) -> None:
     for flag in flags.items:
         if flag.name in _FLAGS_THAT_HIDE_A_SERVER:
             hint = "Take that flag out, or check the running server with `gate --url`."
-            raise unusable(f"it has {flag.name}, and we watch a server by plain HTTP at its root", hint)
+            raise not_importable(f"it has {flag.name}, and we watch a server by plain HTTP at its root", hint)
         if "#" in flag.words and len(flag.words) > 2:
             hint = "Put the comment on a line of its own."
-            raise unusable(f"the # after {flag.words[0]} would reach the server as an argument", hint)
+            raise not_importable(f"the # after {flag.words[0]} would reach the server as an argument", hint)
 
 
 def _take_api_key(line: CommandLine, original: Original, command: ServerCommand) -> None:
@@ -254,7 +254,7 @@ def _drop_secrets(line: CommandLine, container: ContainerRun | None) -> None:
     line.flags = line.flags.without(*_note_secret_flags(line.flags, line.notes))
 
     if container:
-        options = flags_in(container.arguments)
+        options = container_flags_in(container.arguments)
         if names := _note_secret_flags(options, line.notes):
             container.arguments = options.without(*names).words
         for variable in variables:  # so that the container gets it from the shell

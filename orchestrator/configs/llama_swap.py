@@ -22,8 +22,8 @@ from orchestrator.configs.original import (
     read_each,
     substitute,
 )
-from orchestrator.engines.flags import unusable
-from orchestrator.fit.sets import Together
+from orchestrator.engines.flags import not_importable
+from orchestrator.fit.sets import FittingSet
 from orchestrator.host.ports import url_for
 from orchestrator.registry.schema import NOTHINK
 
@@ -79,7 +79,7 @@ def read(document: dict[str, Any]) -> Config:
 
 def _read_model(name: str, table: Any, file_macros: dict[str, Any], api_key: str | None) -> Original:
     if not isinstance(table, dict) or not table.get("cmd"):
-        raise unusable("it has no cmd")
+        raise not_importable("it has no cmd")
     macros = file_macros | field(table, "macros", dict) | {"PORT": ANY_PORT, "MODEL_ID": name}
     metadata = field(table, "metadata", dict)
     start = field(metadata, _GUARDED_COMMAND, dict) or table
@@ -128,14 +128,14 @@ def _expand_macros(text: str, macros: dict[str, Any]) -> str:
     def value_of(macro: re.Match[str]) -> str:
         value = macros.get(macro[1])
         if not isinstance(value, str):
-            raise unusable(f"it uses the macro {macro[1]}, which is not defined as text or a number")
+            raise not_importable(f"it uses the macro {macro[1]}, which is not defined as text or a number")
         return value
 
     for _ in range(_MAX_MACRO_DEPTH):
         if not _MACRO.search(text):
             return expand_variables(text)
         text = substitute(_MACRO, value_of, text)
-    raise unusable("its macros go in a circle")
+    raise not_importable("its macros go in a circle")
 
 
 # Writing
@@ -175,7 +175,7 @@ def file_text(header: Sequence[str], tables: dict[str, dict[str, Any]], health_t
     return comments + _to_yaml(document)
 
 
-def matrix_text(names: Sequence[str], sets: Sequence[Together]) -> str:
+def matrix_text(names: Sequence[str], sets: Sequence[FittingSet]) -> str:
     """Return the part of a file that says which models may run together. Without it, one model runs at a time."""
     if not sets:
         return ""
@@ -210,7 +210,7 @@ def _start_table(start: Start) -> dict[str, Any]:
     env = []
     for name, value in start.env.items():
         if not _can_carry_variable(name, value):
-            raise unusable(f"llama-swap cannot be given the variable {name}", "Export it with the guard.")
+            raise not_importable(f"llama-swap cannot be given the variable {name}", "Export it with the guard.")
         env.append(f"{name}={value}")
     for name, holder in start.key_variables.items():
         env.append(f"{name}=${{env.{holder}}}")
@@ -252,7 +252,7 @@ def _quote_word(word: str) -> str:
     """
     if sys.platform == "win32":
         if not can_carry(word) or "\n" in word:
-            raise unusable("its command holds ${ or a line break, which llama-swap would change")
+            raise not_importable("its command holds ${ or a line break, which llama-swap would change")
         return subprocess.list2cmdline([word])
     return shlex.quote(word).replace("${", "$''{").replace("\n", "''\n''")
 

@@ -12,7 +12,7 @@ import yaml
 from msgspec import Struct
 
 from orchestrator.causes import Cause
-from orchestrator.engines.flags import unusable
+from orchestrator.engines.flags import not_importable
 from orchestrator.errors import BadInput
 from orchestrator.files import quoted
 from orchestrator.registry.source import split_command_line
@@ -121,7 +121,7 @@ def field(table: dict[str, Any], key: str, kind: type[T]) -> T:
     """Return a value of a YAML mapping, or an empty one if it is not there. Raise if it is of another kind."""
     value = table.get(key) or kind()
     if not isinstance(value, kind):
-        raise unusable(f"its {key} is not {_KIND_NAMES[kind]}")
+        raise not_importable(f"its {key} is not {_KIND_NAMES[kind]}")
     return value
 
 
@@ -211,7 +211,7 @@ def command_words(text: str) -> list[str]:
     try:
         return split_command_line(text)
     except ValueError:
-        raise unusable("its command has a quote that is never closed") from None
+        raise not_importable("its command has a quote that is never closed") from None
 
 
 def shell_words(text: str) -> list[str]:
@@ -221,7 +221,9 @@ def shell_words(text: str) -> list[str]:
     unquoted = _QUOTED_OR_COMMENT.sub(_what_a_shell_would_expand, VARIABLE_REFERENCE.sub("", text))
     if syntax := _SHELL_SYNTAX.search(unquoted):
         what = "several commands" if syntax[0] == "\n" else quoted(syntax[0])
-        raise unusable(f"its command has {what}, which only a shell could work out", "Add the server's own command.")
+        raise not_importable(
+            f"its command has {what}, which only a shell could work out", "Add the server's own command."
+        )
     return command_words(text)
 
 
@@ -239,7 +241,7 @@ def expand_variables(text: str, pattern: re.Pattern[str] = VARIABLE_REFERENCE) -
         if is_secret(name, os.environ.get(name, "")) or _ENDS_IN_A_KEY_FLAG.search(text_before):
             return f"${{env.{name}}}"
         if name not in os.environ:
-            raise unusable(f"it uses the variable {name}, which is not set", "Export it, and import again.")
+            raise not_importable(f"it uses the variable {name}, which is not set", "Export it, and import again.")
         return os.environ[name]
 
     return substitute(pattern, value_of, text)
@@ -260,7 +262,9 @@ def substitute(pattern: re.Pattern[str], replacement: Callable[[re.Match[str]], 
 
 def _require_short(text: str) -> None:
     if len(text) > _MAX_VALUE_LENGTH:
-        raise unusable(f"it has a value of over {_MAX_VALUE_LENGTH:,} characters, once everything in it is expanded")
+        raise not_importable(
+            f"it has a value of over {_MAX_VALUE_LENGTH:,} characters, once everything in it is expanded"
+        )
 
 
 def _without_comment(piece: re.Match[str]) -> str:

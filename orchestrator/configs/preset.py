@@ -4,10 +4,10 @@ import re
 from collections.abc import Sequence
 
 from orchestrator.configs.original import Config, Original, not_a_config, read_each
-from orchestrator.engines.flags import Flags, unusable
+from orchestrator.engines.flags import Flags, not_importable
 from orchestrator.engines.llama_cpp.argv import ORIGINS
 from orchestrator.engines.llama_cpp.engine import LlamaCpp
-from orchestrator.engines.llama_cpp.flag_table import canonical, flag_of, words_of
+from orchestrator.engines.llama_cpp.flag_table import canonical, flag_for_setting, words_for_setting
 from orchestrator.files import UNNAMED_SECTION, parse_ini, quoted
 
 ENGINE = LlamaCpp
@@ -17,7 +17,7 @@ _ROUTER_FLAGS = ("--host", "--port", "--alias", "--load-on-startup", "--stop-tim
 _WEIGHTS_FLAGS = {"-m", "--hf-repo", "--model-url"}
 
 
-def looks_like_one(text: str) -> bool:
+def looks_like_preset(text: str) -> bool:
     """Return True if the first line, apart from comments, is a [section] or a key = value."""
     for line in text.split("\n"):
         ini = parse_ini(line)
@@ -45,9 +45,9 @@ def section(name: str, arguments: Sequence[str], remarks: Sequence[str]) -> str:
     settings = {}
     for flag in Flags(arguments, canonical, name).without(*_ROUTER_FLAGS, ORIGINS).items:
         if len(flag.words) > 2 or flag.name in settings:
-            raise unusable(f"a preset cannot give {flag.words[0]} two values")
+            raise not_importable(f"a preset cannot give {flag.words[0]} two values")
         if re.search(r"[;#\n\r]", flag.value) or flag.value != flag.value.strip():
-            raise unusable(f"a preset cannot hold {quoted(flag.value)}: it has no way to quote")
+            raise not_importable(f"a preset cannot hold {quoted(flag.value)}: it has no way to quote")
         spelling, equals, _ = flag.words[0].partition("=")
         key = spelling.lstrip("-").replace("_", "-")
         if len(flag.words) == 1 and not equals:
@@ -73,15 +73,17 @@ def _read_model(name: str, settings: list[tuple[str, str]]) -> Original:
     words_by_flag: dict[str, list[str]] = {}  # a later setting replaces an earlier one, however each is spelled
     left_out = []
     for key, value in settings:
-        flag = canonical(flag_of(key))
+        flag = canonical(flag_for_setting(key))
         if flag not in _ROUTER_FLAGS:
-            words_by_flag[flag] = words_of(key, value)
+            words_by_flag[flag] = words_for_setting(key, value)
         elif key not in left_out:
             left_out.append(key)
 
     if _WEIGHTS_FLAGS.isdisjoint(words_by_flag):
         if "/" not in name:
-            raise unusable("it names no model: the router finds that in its --models-dir", "Give the section a model.")
+            raise not_importable(
+                "it names no model: the router finds that in its --models-dir", "Give the section a model."
+            )
         words_by_flag["--hf-repo"] = ["-hf", name]
     words = [ENGINE.server]
     for flag_words in words_by_flag.values():

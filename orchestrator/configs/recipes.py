@@ -8,7 +8,7 @@ import re
 from typing import Any
 
 from orchestrator.configs.original import Config, Original, expand_variables, field, read_each, shell_words, substitute
-from orchestrator.engines.flags import unusable
+from orchestrator.engines.flags import not_importable
 from orchestrator.secrets import words_without_secrets
 
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
@@ -23,7 +23,7 @@ _VLLM_FLAGS = {"tensor_parallel": "-tp", "pipeline_parallel": "-pp", "data_paral
 _LLAMA_FLAGS = {"max_model_len": "-c", "served_model_name": "--alias", "tensor_parallel": ""}
 
 
-def is_one(document: dict[str, Any]) -> bool:
+def is_recipe(document: dict[str, Any]) -> bool:
     """Return True if a YAML document is a recipe."""
     return "recipe_version" in document or "model" in document or {"command", "container"} <= document.keys()
 
@@ -51,7 +51,9 @@ def _command_words(recipe: dict[str, Any]) -> list[str]:
     runtime = field(recipe, "runtime", str)
     model = field(recipe, "model", str)
     if runtime and "vllm" not in runtime and runtime != "llama-cpp":
-        raise unusable(f"its runtime is {runtime}, and only llama.cpp and vLLM are launched here", "Use `gate --url`.")
+        raise not_importable(
+            f"its runtime is {runtime}, and only llama.cpp and vLLM are launched here", "Use `gate --url`."
+        )
     defaults = {key: _as_text(value) for key, value in field(recipe, "defaults", dict).items() if value is not None}
 
     command = field(recipe, "command", str)
@@ -63,7 +65,7 @@ def _command_words(recipe: dict[str, Any]) -> list[str]:
 
 def _words_from_defaults(runtime: str, model: str, defaults: dict[str, str]) -> list[str]:
     if not model:
-        raise unusable("it has neither a command nor a model")
+        raise not_importable("it has neither a command nor a model")
     if runtime == "llama-cpp":
         words = ["llama-server", "-hf", model]
         special_flags = _LLAMA_FLAGS
@@ -97,7 +99,7 @@ def _fill_placeholders(command: str, values: dict[str, str], has_doubled_braces:
         if key is None:  # a doubled brace
             return match[0][0]
         if key not in values or (key == "model" and not values[key]):
-            raise unusable(f"its command uses {match[0]}, to which its defaults give no value")
+            raise not_importable(f"its command uses {match[0]}, to which its defaults give no value")
         return values[key]
 
     if has_doubled_braces:
@@ -106,7 +108,7 @@ def _fill_placeholders(command: str, values: dict[str, str], has_doubled_braces:
         if not _PLACEHOLDER.search(command):
             return command
         command = substitute(_PLACEHOLDER, value_of, command)
-    raise unusable("its defaults go in a circle")
+    raise not_importable("its defaults go in a circle")
 
 
 def _as_text(value: Any) -> str:

@@ -192,7 +192,7 @@ class Client:
             return _Attempt(None)
         if deadline.has_passed or len(content) > MAX_EVENT_BYTES:
             return _Attempt(None)
-        return _Attempt(httpx.Response(response.status_code, content=content), wait_asked_s(response))
+        return _Attempt(httpx.Response(response.status_code, content=content), retry_after_s(response))
 
     def _try_completion(self, request: dict[str, Any], on_prefill: Callable[[Prefill], None] | None) -> _Attempt[Reply]:
         """Send a chat request, and send it again without each field that the server refuses."""
@@ -217,7 +217,7 @@ class Client:
                 with self._open(f"{self.endpoint.base_url}/chat/completions", body, deadline) as response:
                     if response.status_code != httpx.codes.OK:
                         reader.take_refusal(response.status_code, error_text(_read_body(response)))
-                        wait_s = wait_asked_s(response)
+                        wait_s = retry_after_s(response)
                     elif body["stream"]:
                         self._read_stream(response, reader, deadline)
                     else:
@@ -323,7 +323,7 @@ class _PlainBody(httpx.SyncByteStream):
         self._connection.close()
 
 
-def wait_asked_s(response: httpx.Response) -> float | None:
+def retry_after_s(response: httpx.Response) -> float | None:
     """Return how long a busy server asks us to wait, or None if the response does not say that it is busy."""
     if response.status_code not in _BUSY:
         return None

@@ -157,7 +157,7 @@ def require_access(endpoint: Endpoint, http_status: int | None) -> None:
     raise BadInput(Cause.UNAUTHORIZED, f"{endpoint.base_url} wants an API key.", hint)
 
 
-def only_model(client: Client) -> str:
+def only_listed_model(client: Client) -> str:
     """Return the id of the one model that the server lists. Raise if it lists none, or several."""
     require_reachable(client)
     ids = [str(model["id"]) for model in _list_models(client) if model.get("id")]

@@ -17,7 +17,9 @@ from orchestrator.endpoint.facts import Software, detokenize, tokenize
 from orchestrator.endpoint.stream import error_text
 from orchestrator.errors import Failure
 
-TOP = 20  # how many of the likeliest tokens are kept at each position, which is the most that vLLM gives by default
+TOP_TOKENS = (
+    20  # how many of the likeliest tokens are kept at each position, which is the most that vLLM gives by default
+)
 _LOGPROB_DIGITS = 4
 _LOWEST_LOGPROB = -100.0
 _MAX_REREAD_TOKENS = 250_000  # more than a whole gate reads
@@ -51,7 +53,7 @@ class Prediction(Struct, frozen=True):
             return False
         possible_tokens = sum(logprob > _LOWEST_LOGPROB for logprob in self.top.values())
         total_probability = sum(map(math.exp, self.top.values()))
-        return len(self.top) == TOP and possible_tokens > 1 and total_probability < 1.01
+        return len(self.top) == TOP_TOKENS and possible_tokens > 1 and total_probability < 1.01
 
 
 class Predictor(ABC):
@@ -129,7 +131,7 @@ class _LlamaCppPredictor(Predictor):
         # The bias forces the token, and leaves the reported figures as they were.
         bias = [[self._token_to_force(token), 100]]
         reply = self._complete(
-            before, temperature=0, n_predict=1, n_probs=TOP, post_sampling_probs=False, logit_bias=bias
+            before, temperature=0, n_predict=1, n_probs=TOP_TOKENS, post_sampling_probs=False, logit_bias=bias
         )
         if not reply.completion_probabilities:
             raise _no_logprobs("its reply holds none")
@@ -230,7 +232,7 @@ class _VllmPredictor(Predictor):
     def _forced_logprobs(self, before: list[int], token: int, count: int) -> list[dict[int, float]]:
         """Force `token` to come `count` times, and return the log-probabilities at each position by token id."""
         choice = self._complete(
-            before, max_tokens=count, logprobs=TOP, allowed_token_ids=[token], return_tokens_as_token_ids=True
+            before, max_tokens=count, logprobs=TOP_TOKENS, allowed_token_ids=[token], return_tokens_as_token_ids=True
         )
         if choice.logprobs is None or len(choice.logprobs.top_logprobs) != count:
             raise _no_logprobs("its reply holds none")
@@ -284,9 +286,9 @@ def _make_prediction(logprobs: dict[int, float], token: int) -> Prediction:
     for candidate, logprob in logprobs.items():
         rounded[candidate] = round(max(logprob, _LOWEST_LOGPROB), _LOGPROB_DIGITS)
     likeliest_first = sorted(rounded.items(), key=lambda item: -item[1])
-    prediction = Prediction(rounded.get(token), dict(likeliest_first[:TOP]))
+    prediction = Prediction(rounded.get(token), dict(likeliest_first[:TOP_TOKENS]))
     if not prediction.is_sound:
-        raise _no_logprobs(f"they are not the top {TOP} of the model's own distribution")
+        raise _no_logprobs(f"they are not the top {TOP_TOKENS} of the model's own distribution")
     return prediction
 
 
@@ -304,5 +306,5 @@ def _require_tokens(tokens: list[int] | None) -> list[int]:
 
 
 def _no_logprobs(reason: str) -> Failure:
-    hint = f"Use llama.cpp or vLLM, set to give its top {TOP} log-probabilities from before sampling."
+    hint = f"Use llama.cpp or vLLM, set to give its top {TOP_TOKENS} log-probabilities from before sampling."
     return Failure(Cause.NO_LOGPROBS, f"The server gives no usable token probabilities: {reason}.", hint)

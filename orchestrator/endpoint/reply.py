@@ -159,7 +159,7 @@ class Exchange(Struct, frozen=True):
     reply: Reply
 
 
-def endpoint_at(url: str, model: str, api_key_env: str | None = None) -> Endpoint:
+def endpoint_from_url(url: str, model: str, api_key_env: str | None = None) -> Endpoint:
     """Return the endpoint at a URL that a user typed, adding /v1 if the URL has no path."""
     parts = _split_http_url(url)
     if parts is None:

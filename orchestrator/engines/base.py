@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from orchestrator.causes import Cause
 from orchestrator.engines.command import Invocation
-from orchestrator.engines.flags import CommandLine, Flags, unusable, user_flags
+from orchestrator.engines.flags import CommandLine, Flags, not_importable, user_flags
 from orchestrator.engines.logs import LogFacts
 from orchestrator.engines.pins.store import Installation, Recipe
 from orchestrator.engines.sizing import Allowance, Sizing
@@ -50,7 +50,7 @@ COMMON_KEYS = (
 )
 
 # For each GPU back end, the environment variables that choose which devices it sees.
-CHOOSES_DEVICES = {
+DEVICE_VARIABLES_BY_BACKEND = {
     "CUDA": ("CUDA_VISIBLE_DEVICES",),
     "ROCm": ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
     "Vulkan": ("GGML_VK_VISIBLE_DEVICES",),
@@ -155,7 +155,7 @@ class Engine(ABC):
     @staticmethod
     def adopt(line: CommandLine) -> None:
         """Move the flags of someone else's command line into registry keys, as far as keys can express them."""
-        raise unusable("its command lines cannot be read")
+        raise not_importable("its command lines cannot be read")
 
     @abstractmethod
     def resolve_knobs(self) -> Knobs:
@@ -333,7 +333,7 @@ def budget_in_force(reasoning: Switch, budget: int | None) -> int | None:
     return budget
 
 
-def cache_of(kind: str) -> Overrides:
+def kv_type_overrides(kind: str) -> Overrides:
     """Return the overrides that give the KV cache this type.
 
     K and V change together, since GPU back ends have fast kernels only for matching types.
@@ -341,7 +341,7 @@ def cache_of(kind: str) -> Overrides:
     return {"cache_type_k": kind, "cache_type_v": kind}
 
 
-def speculation(method: str, supported: list[str], has_mtp: bool = False) -> Tunable:
+def speculation_tunable(method: str, supported: list[str], has_mtp: bool = False) -> Tunable:
     """Return the kinds of speculation to try in place of `method`, among those that need no second model.
 
     Speculation that is on is tried off, since a draft that is seldom accepted is slower than none.
@@ -357,15 +357,15 @@ def speculation(method: str, supported: list[str], has_mtp: bool = False) -> Tun
     return Tunable("speculation", ("decode",), [{"speculative": name} for name in alternatives])
 
 
-def variables_that_choose(entry: Entry) -> list[str]:
+def device_variables_of(entry: Entry) -> list[str]:
     """Return the names of the variables with which an entry chooses its GPUs."""
     in_use = []
-    for names in CHOOSES_DEVICES.values():
+    for names in DEVICE_VARIABLES_BY_BACKEND.values():
         in_use += [name for name in names if name in entry.env]
     return in_use
 
 
-def as_it_sees(entry: Entry, box: Box) -> Box:
+def with_chosen_cards(entry: Entry, box: Box) -> Box:
     """Return a planned box with only the cards that the entry chooses by number.
 
     A real box was read with the entry's variables, so it is returned as it is. A choice that matches no card is
@@ -374,7 +374,7 @@ def as_it_sees(entry: Entry, box: Box) -> Box:
     if not box.planned:
         return box
     card_by_number = {str(index): card for index, card in enumerate(box.cards)}
-    for variable in variables_that_choose(entry):
+    for variable in device_variables_of(entry):
         numbers = dict.fromkeys(word.strip() for word in entry.env[variable].split(","))
         cards = tuple(card_by_number[number] for number in numbers if number in card_by_number)
         if cards:

@@ -235,16 +235,16 @@ class CommandLine:
         """Return where some weights are on this machine. Raise if only a container has them, since we size them."""
         place = self.place_of(text)
         if place is None:
-            raise unusable(f"{text} is inside the container, and on no folder that the command mounts")
+            raise not_importable(f"{text} is inside the container, and on no folder that the command mounts")
         return place
 
 
-def unusable(reason: str, hint: str | None = None) -> BadInput:
+def not_importable(reason: str, hint: str | None = None) -> BadInput:
     """Return the error for a model that cannot be imported or exported. `reason` is a clause with no full stop."""
     return BadInput(Cause.NOT_IMPORTABLE, f"{reason[0].upper()}{reason[1:]}.", hint)
 
 
-def pairs(values: Mapping[str, object]) -> list[object]:
+def words_of_flags(values: Mapping[str, object]) -> list[object]:
     """Return each flag followed by its value, leaving out the flags whose value is None."""
     words: list[object] = []
     for flag, value in values.items():
@@ -270,7 +270,7 @@ def hub_token_variable(entry: Entry, canonical: Callable[[str], str]) -> dict[st
     return {"HF_TOKEN": token}
 
 
-def thinking_in(template_kwargs: dict[str, Any]) -> Switch | None:
+def thinking_switch_in(template_kwargs: dict[str, Any]) -> Switch | None:
     """Return whether a chat template's arguments turn thinking on or off, or None if they do neither."""
     for key in _THINKING_KEYS:
         if key not in template_kwargs:
@@ -322,7 +322,7 @@ def wanted_draft(entry: Entry) -> Wanted | None:
     return replace(wanted_from(draft, entry.folder), drafts_by=method)
 
 
-def paths_of(*parts: Weights) -> list[Path]:
+def paths_to_mount(*parts: Weights) -> list[Path]:
     """Return the paths that a container must see to load these weights.
 
     A GGUF is given file by file, since its folder may be the user's home.

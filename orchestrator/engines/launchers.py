@@ -16,7 +16,7 @@ from msgspec import Struct
 from orchestrator.causes import Cause
 from orchestrator.engines.command import Command, Invocation, Rank, RemoteRank, inherited_variables, remote_rank
 from orchestrator.engines.flags import Flags
-from orchestrator.engines.pins.image import flags_in, image_as_written
+from orchestrator.engines.pins.image import container_flags_in, image_as_written
 from orchestrator.engines.pins.store import Installation
 from orchestrator.errors import BadInput
 from orchestrator.host import containers, processes
@@ -68,17 +68,17 @@ def command_for(invocation: Invocation, entry: Entry, installation: Installation
     return _command(invocation, installation, entry)
 
 
-def answer_of(invocation: Invocation, installation: Installation, timeout_s: float = 60) -> processes.ProgramOutput:
+def run_engine_program(
+    invocation: Invocation, installation: Installation, timeout_s: float = 60
+) -> processes.ProgramOutput:
     """Run one of an engine's programs to its end, where its server would run, and return its output."""
     command = _command(invocation, installation, None)
     if command.runtime:
-        return run_to_its_end(command.argv, command.environment(), timeout_s)
+        return run_container(command.argv, command.environment(), timeout_s)
     return processes.capture(command.argv, command.environment(), timeout_s, invocation.folder)
 
 
-def run_to_its_end(
-    argv: list[str], env: dict[str, str] | None = None, timeout_s: float = 60
-) -> processes.ProgramOutput:
+def run_container(argv: list[str], env: dict[str, str] | None = None, timeout_s: float = 60) -> processes.ProgramOutput:
     """Run a `docker run` or `podman run` command, return its output, and leave no container behind.
 
     Raise if the runtime failed. An exit code of the program inside is left to the caller.
@@ -168,7 +168,7 @@ def _remote_ranks(
 
 def _rank_argv(image: Image, start: Sequence[str], invocation: Invocation, rank: Rank) -> list[str]:
     """Return the command that runs a rank in a container. `start` is what comes before its arguments in there."""
-    given = flags_in(image.arguments)
+    given = container_flags_in(image.arguments)
     options = []
     if "--network" not in given:
         options += ["--network", "host"]
@@ -288,7 +288,7 @@ def _mount_flags(image: Image, invocation: Invocation, rank: Rank) -> list[str]:
             cache_name = posixpath.basename(folder).lstrip(".")
             flags_by_place[place] = ["--volume", f"orchestrator-{short_id}-{cache_name}:{place}"]
 
-    given_volumes = [flag.value for flag in flags_in(image.arguments).items if flag.name == "--volume"]
+    given_volumes = [flag.value for flag in container_flags_in(image.arguments).items if flag.name == "--volume"]
     for mount in (*image.mounts, *given_volumes):
         place_and_options = mount.partition(":")[2]
         place = place_and_options.partition(":")[0].rstrip("/")
@@ -326,7 +326,7 @@ def _place_in_container(path: Path, image: Image, invocation: Invocation) -> str
     is_named_in_full = any(str(path) in word for word in (*rank.arguments, *rank.env.values()))
     if is_named_in_full or folder is None or not path.is_relative_to(folder):
         return posixpath.normpath(path.as_posix())
-    workdir = flags_in(image.arguments).get("--workdir") or image.workdir
+    workdir = container_flags_in(image.arguments).get("--workdir") or image.workdir
     return posixpath.normpath(posixpath.join(workdir, path.relative_to(folder).as_posix()))
 
 
@@ -388,7 +388,7 @@ def _entrypoint_prints_a_version(image: Image) -> bool:
 def _run_isolated(image: Image, process: Sequence[str]) -> processes.ProgramOutput:
     """Run a process in an image with no GPU, weights or network, since an unknown entrypoint may do anything."""
     options = []
-    if "--network" not in flags_in(image.arguments):
+    if "--network" not in container_flags_in(image.arguments):
         options += ["--network", "none"]
     options += _user_mount_flags(image)
-    return run_to_its_end(_run_argv(image, options, process))
+    return run_container(_run_argv(image, options, process))

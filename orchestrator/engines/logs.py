@@ -51,7 +51,7 @@ class Diagnosis(Struct, frozen=True):
     fatal: bool = True
 
 
-UNNAMED = Diagnosis(
+UNKNOWN_ERROR = Diagnosis(
     Cause.ENGINE_DIED,
     "it ended on an error",
     "This error is not one that we know. Read the log for more.",
@@ -162,10 +162,10 @@ def lines_in(blocks: Iterable[bytes], keywords: Iterable[str]) -> Iterator[str]:
                 position = block.find(needle, line_end)
         for start in sorted(line_starts):
             end = min(block.find(b"\n", start), start + _MAX_LINE_BYTES)
-            yield clean(block[start:end].decode(errors="replace"))
+            yield clean_log_line(block[start:end].decode(errors="replace"))
 
 
-def clean(line: str) -> str:
+def clean_log_line(line: str) -> str:
     """Return a line as the engine wrote it, without colour and without what a log collector put before it."""
     return _PREFIX.sub("", _COLOUR.sub("", line).strip())
 
@@ -175,7 +175,7 @@ def last_lines(path: Path, count: int) -> list[str]:
     with path.open("rb") as file:
         file.seek(max(path.stat().st_size - _MAX_LINE_BYTES, 0))
         lines = file.read().decode(errors="replace").strip().split("\n")
-    return [_quotable(clean(line)) for line in lines[-count:]]
+    return [_quotable(clean_log_line(line)) for line in lines[-count:]]
 
 
 def last_line(path: Path) -> str | None:

@@ -146,7 +146,7 @@ def spread(mib: float, part: str, proportions: dict[str, float]) -> Places:
     return {pool: {part: mib * (share / whole)} for pool, share in proportions.items()}
 
 
-def span_of(batch_tokens: int, window: object, ctx_size: int | None) -> int:
+def batch_or_window_tokens(batch_tokens: int, window: object, ctx_size: int | None) -> int:
     """Return the batch or the sliding window, whichever is longer.
 
     Some models state a window that is as long as their context. Such a window never slides, so it does not count.

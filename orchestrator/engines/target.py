@@ -29,7 +29,7 @@ from orchestrator.host.ports import is_loopback
 from orchestrator.progress import Progress
 from orchestrator.registry.overrides import Overrides
 from orchestrator.registry.schema import Entry
-from orchestrator.units import listed
+from orchestrator.units import format_list
 from orchestrator.weights.files import Bundle
 from orchestrator.weights.locate import AskHub
 
@@ -151,7 +151,7 @@ def _require_key_if_open(engine: Engine, installation: Installation | None) -> N
             hint = f"{_GIVE_A_KEY}. If that network is to be trusted, set allow_keyless = true."
             raise BadInput(Cause.KEYLESS, message, hint)
     if flags := engine.flags_open_to_any_page(installation):
-        message = f"{entry.label}: any web page could reach files or tools through {listed(flags)}."
+        message = f"{entry.label}: any web page could reach files or tools through {format_list(flags)}."
         hint = f"{_GIVE_A_KEY}. It needs none if its origins are limited, which llama.cpp can do from b10010."
         raise BadInput(Cause.KEYLESS, message, hint)
 

@@ -25,14 +25,14 @@ _Needs = NDArray[np.float64]
 _Mask = NDArray[np.bool_]
 
 
-class Together(Struct, frozen=True):
+class FittingSet(Struct, frozen=True):
     """This holds a set of models that can be loaded at the same time."""
 
     members: list[int]  # indexes into the sizings
     is_tight: bool
 
 
-def largest_sets(sizings: Sequence[Sizing], box: Box, *, tight: bool) -> list[Together]:
+def largest_sets(sizings: Sequence[Sizing], box: Box, *, tight: bool) -> list[FittingSet]:
     """Return each set that fits and that no other model can join. With `tight`, a tight fit is good enough."""
     needs_by_index = _needs_that_fit_alone(sizings, box, tight)
     if not needs_by_index:
@@ -51,7 +51,7 @@ def largest_sets(sizings: Sequence[Sizing], box: Box, *, tight: bool) -> list[To
     has_room = _fits(sets[is_largest], box, tight=False)
     largest = []
     for row, is_roomy in zip(has_sizing, has_room, strict=True):
-        largest.append(Together(row.nonzero()[0].tolist(), is_tight=not is_roomy))
+        largest.append(FittingSet(row.nonzero()[0].tolist(), is_tight=not is_roomy))
     return sorted(largest, key=lambda together: (together.is_tight, together.members))
 
 

@@ -57,7 +57,7 @@ def size_target(target: Target, box: Box, method: SizingMethod | None = None) ->
     return Sized(target, sizing)
 
 
-def what_if(weights_bytes: int, kv_bytes: int | None, compute_bytes: int | None) -> Sizing:
+def sizing_from_figures(weights_bytes: int, kv_bytes: int | None, compute_bytes: int | None) -> Sizing:
     """Return a sizing made of bare figures, for a model that has no entry. A figure that is None is an unknown."""
     unknowns = []
     if kv_bytes is None:

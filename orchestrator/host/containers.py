@@ -158,7 +158,7 @@ class _ImageDescription(Struct, rename="pascal"):
     config: _ImageConfig | None = None
 
 
-def inspected(image: Image) -> Image | None:
+def inspect_image(image: Image) -> Image | None:
     """Return the image with all that the runtime knows of it, or None if it is not on this machine."""
     try:
         printed = ask_runtime(image.runtime, "image", "inspect", image.reference)

@@ -34,7 +34,7 @@ def is_private(host: str) -> bool:
         return "." not in host or host.endswith(_PRIVATE_SUFFIXES)
 
 
-def is_ours(host: str) -> bool:
+def is_local_address(host: str) -> bool:
     """Return True if the host is an address of this machine."""
     return host == "0.0.0.0" or _bind_error(host, 0) is None
 
@@ -91,7 +91,7 @@ def is_taken(host: str, port: int) -> bool:
     return error is not None and error.errno == errno.EADDRINUSE
 
 
-def is_held(host: str, port: int) -> bool:
+def has_listener(host: str, port: int) -> bool:
     """Return True if the port is taken by something that listens on it.
 
     A port can also be taken by the closed connections of a server that has gone.

@@ -80,7 +80,7 @@ class ProgramOutput(Struct, frozen=True):
         return self.text.strip().rpartition("\n")[2].strip()
 
 
-class Limits(IntFlag):
+class JobLimits(IntFlag):
     """These are the limit flags of a Windows job, which is how Windows holds processes together.
 
     OpenSSH puts each login in a job, and kills all of that job when the login ends.
@@ -92,7 +92,7 @@ class Limits(IntFlag):
 
     @property
     def lets_children_leave(self) -> bool:
-        return bool(self & (Limits.BREAKAWAY_OK | Limits.SILENT_BREAKAWAY_OK))
+        return bool(self & (JobLimits.BREAKAWAY_OK | JobLimits.SILENT_BREAKAWAY_OK))
 
 
 # Finding processes
@@ -220,7 +220,7 @@ def _words_after(words: tuple[str, ...], argv: list[str]) -> list[str] | None:
 # Ending processes
 
 
-def send(process_id: ProcessId, *, kill: bool = False) -> None:
+def signal_to_end(process_id: ProcessId, *, kill: bool = False) -> None:
     """Ask a process to end, or kill it, without waiting."""
     process = process_id.find()
     if process is None:
@@ -246,13 +246,13 @@ def end_all(find_members: Callable[[], list[ProcessId]], grace_s: float, timeout
     """
     if grace_s:
         for member in find_members():
-            send(member)
+            signal_to_end(member)
         wait_until(lambda: not find_members(), grace_s)
 
     def all_killed() -> bool:
         members = find_members()
         for member in members:
-            send(member, kill=True)
+            signal_to_end(member, kill=True)
         return not members
 
     return wait_until(all_killed, timeout_s)
@@ -271,7 +271,7 @@ def wait_until(condition: Callable[[], object], timeout_s: float, interval_s: fl
 # Signals, and which processes live and die together
 
 
-def detached() -> dict[str, Any]:
+def detached_popen_options() -> dict[str, Any]:
     """Return the Popen arguments for a child that the terminal's Ctrl-C and hang-up do not reach."""
     if sys.platform == "win32":
         flags = subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW
@@ -302,7 +302,7 @@ def adopt_descendants() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def dying_with_us(*, gently: bool) -> Callable[[], None] | None:
+def die_with_parent_hook(*, gently: bool) -> Callable[[], None] | None:
     """Return the `preexec_fn` for a child that must end when this process does. Only Linux has one."""
     if sys.platform != "linux":
         return None
@@ -320,13 +320,13 @@ def dying_with_us(*, gently: bool) -> Callable[[], None] | None:
     return bind_to_parent
 
 
-def limits_of_our_job() -> Limits:
+def limits_of_our_job() -> JobLimits:
     """Return the limits of the Windows job that this process is in. Outside a job, and off Windows, no flag is set."""
     limits = (ctypes.c_uint32 * _JOB_LIMITS_WORDS)()
     if sys.platform == "win32":
         kernel = ctypes.WinDLL("kernel32")
         kernel.QueryInformationJobObject(None, _JOB_LIMITS_CLASS, limits, ctypes.sizeof(limits), None)
-    return Limits(limits[_JOB_LIMIT_FLAGS_INDEX])
+    return JobLimits(limits[_JOB_LIMIT_FLAGS_INDEX])
 
 
 def _join_job_that_dies_with_us() -> None:
@@ -337,7 +337,7 @@ def _join_job_that_dies_with_us() -> None:
         kernel.GetCurrentProcess.restype = ctypes.c_void_p
         job = ctypes.c_void_p(kernel.CreateJobObjectW(None, None))
         limits = (ctypes.c_uint32 * _JOB_LIMITS_WORDS)()
-        limits[_JOB_LIMIT_FLAGS_INDEX] = Limits.KILL_ON_JOB_CLOSE
+        limits[_JOB_LIMIT_FLAGS_INDEX] = JobLimits.KILL_ON_JOB_CLOSE
         if not kernel.SetInformationJobObject(job, _JOB_LIMITS_CLASS, limits, ctypes.sizeof(limits)):
             raise ctypes.WinError(ctypes.get_last_error())
         if not kernel.AssignProcessToJobObject(job, ctypes.c_void_p(kernel.GetCurrentProcess())):

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from orchestrator.host.processes import Limits, limits_of_our_job
+from orchestrator.host.processes import JobLimits, limits_of_our_job
 from orchestrator.units import MIB, counted
 
 _LOGIND_DEFAULTS = {"KillUserProcesses": "no", "KillExcludeUsers": "root"}
@@ -23,7 +23,7 @@ _LOGIND_SETTING = re.compile(r"^\s*(\w+)\s*=\s*(.*?)\s*$", re.MULTILINE)
 _STAT_BLOCK_BYTES = 512
 
 
-def processor(root: Path = Path("/")) -> str:
+def describe_processor(root: Path = Path("/")) -> str:
     """Return the processor's name and its number of cores, as words."""
     cpuinfo = _text_if_present(root / "proc/cpuinfo")
     if model_name := re.search(r"^model name\s*: (.+)", cpuinfo, re.MULTILINE):
@@ -112,12 +112,12 @@ def drop_page_cache(model_files: Iterable[Path], switch: Path = Path("/proc/sys/
     return f"evicted {evicted} model file(s) from the page cache (the system-wide drop needs root)"
 
 
-def _windows_logout_risk(job: Limits) -> str:
+def _windows_logout_risk(job: JobLimits) -> str:
     fix = (
         "Fix: start `orchestrator serve NAME --foreground` from a scheduled task "
         "that runs whether or not you are signed in."
     )
-    if Limits.KILL_ON_JOB_CLOSE in job and not job.lets_children_leave:
+    if JobLimits.KILL_ON_JOB_CLOSE in job and not job.lets_children_leave:
         return f"This terminal's job kills every process in it when the terminal closes, this server too. {fix}"
     return f"A server outlives this terminal, but Windows ends it when you sign out. {fix}"
 

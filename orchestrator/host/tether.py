@@ -19,7 +19,9 @@ _LET_GO = b"let go"
 def tethered(program: ProcessId) -> Iterator[None]:
     """End the program and its descendants if this block raises, or if this process dies inside it."""
     argv = processes.python_module(__name__, str(program.pid), program.started)
-    watcher = subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, **processes.detached())
+    watcher = subprocess.Popen(
+        argv, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, **processes.detached_popen_options()
+    )
     try:
         yield
     except BaseException:

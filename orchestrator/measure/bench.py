@@ -45,7 +45,7 @@ _TASKS = {
 }
 
 
-class Measured(Struct, frozen=True):
+class StoredBatch(Struct, frozen=True):
     """This holds one batch and its place in the grid. It is stored at once, so that a run can be resumed."""
 
     prompt_shape: str
@@ -95,7 +95,7 @@ def run_grid(
             progress.working(f"{handover.model}: bench, {activity}", len(done), len(schedule))
             seeds = [_seed_for(grid.seed, cell.shape, repeat, stream) for stream in range(cell.streams)]
             batch = _measure_cell(client, counter, handover, cell, seeds)
-            measured = Measured(cell.shape, repeat, is_drift_repeat, seeds, batch)
+            measured = StoredBatch(cell.shape, repeat, is_drift_repeat, seeds, batch)
             done.append(measured)
             append_row(requests_path, measured)
 
@@ -151,10 +151,10 @@ def _warn_of_queueing(cells: list[Cell], slots: int | None, progress: Progress) 
         )
 
 
-def _keep_sound_batches(requests_path: Path) -> list[Measured]:
+def _keep_sound_batches(requests_path: Path) -> list[StoredBatch]:
     """Remove each stored batch in which a request failed, and return the others."""
     sound = []
-    for measured in read_rows(requests_path, Measured):
+    for measured in read_rows(requests_path, StoredBatch):
         if not any(reply.error for reply in measured.batch.replies):
             sound.append(measured)
     write_rows(requests_path, sound)
@@ -208,7 +208,7 @@ def _prompt(counter: TokenCounter, content: str, tokens: int, seed: int) -> str:
     return f"{first_line}\n{body(characters)}"
 
 
-def _batches_of(cell: Cell, done: list[Measured], is_drift_repeat: bool = False) -> list[Batch]:
+def _batches_of(cell: Cell, done: list[StoredBatch], is_drift_repeat: bool = False) -> list[Batch]:
     batches = []
     for measured in done:
         if measured.prompt_shape == cell.shape and measured.is_drift_repeat == is_drift_repeat:

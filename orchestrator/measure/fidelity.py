@@ -124,7 +124,7 @@ class Fidelity(Divergence, frozen=True, kw_only=True):
         return "pass"
 
 
-def record(
+def measure_baseline(
     client: Client, facts: ServerFacts, depth: int, configuration: dict[str, str], progress: Progress
 ) -> Baseline:
     """Return a baseline of a live server, about `depth` tokens deep. Raise if the server is too noisy to be one."""
@@ -157,7 +157,7 @@ def record(
     )
 
 
-def compare(
+def measure_fidelity(
     baseline: Baseline,
     client: Client,
     facts: ServerFacts,

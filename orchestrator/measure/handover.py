@@ -13,7 +13,7 @@ from orchestrator.errors import BadInput
 from orchestrator.host.ports import is_private
 from orchestrator.measure.gate.result import GateResult
 from orchestrator.runs.records import fingerprint
-from orchestrator.units import listed
+from orchestrator.units import format_list
 
 # Two scores have parity within this share of the items. That is two of 22, about what a set-up differs from itself by.
 PARITY_SHARE = 0.1
@@ -77,7 +77,7 @@ class GateSummary(Struct, frozen=True, kw_only=True, omit_defaults=True):
         if self.fidelity:
             text += f", {self.fidelity}"
         if self.waived:
-            text += f", with {listed(self.waived)} waived"
+            text += f", with {format_list(self.waived)} waived"
         return text
 
 

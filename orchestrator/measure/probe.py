@@ -24,7 +24,7 @@ from orchestrator.measure.leaks import TOOL_MARKUP
 from orchestrator.measure.schemas import is_valid
 from orchestrator.measure.statistics import median, ratio
 from orchestrator.measure.suites import suite_for
-from orchestrator.measure.suites.suite import Row, ask, count_correct, schema_fields, short_reply_tokens
+from orchestrator.measure.suites.suite import Row, ask_case, count_correct, schema_fields, short_reply_tokens
 from orchestrator.progress import Progress
 from orchestrator.registry.schema import GateSettings
 from orchestrator.runs.records import write_rows
@@ -130,7 +130,7 @@ def no_claim(name: str, reason: str) -> Dimension:
     return Dimension(name, "no-claim", reason)
 
 
-def select(words: list[str]) -> list[str]:
+def select_dimensions(words: list[str]) -> list[str]:
     """Return the dimensions that these words name, singly or by group. With no words, return them all."""
     if not words:
         return list(DIMENSIONS)
@@ -231,7 +231,9 @@ def _structured_quality(client: Client, handover: Handover, settings: GateSettin
         for case in document.cases:
             progress.working(f"{handover.model}: probe, {case.id} with and without a schema")
             for rows, use_schema in ((constrained, True), (free, False)):
-                row = ask(client, document, case, replace(settings, json_schema=use_schema), warm=bool(constrained))
+                row = ask_case(
+                    client, document, case, replace(settings, json_schema=use_schema), warm=bool(constrained)
+                )
                 if row.reply.error:
                     return no_claim(name, f"a request failed: {row.reply.error}")
                 rows.append(row)

@@ -21,7 +21,7 @@ from orchestrator.endpoint.predictions import Predictor, predictor_for
 from orchestrator.endpoint.reply import Reply
 from orchestrator.errors import Failure, Refused
 from orchestrator.measure.bench_rows import Batch, all_replies, fixed_length, run_batch, total_drafts
-from orchestrator.measure.fidelity import LEAST_FLOOR, record
+from orchestrator.measure.fidelity import LEAST_FLOOR, measure_baseline
 from orchestrator.measure.fidelity_script import tokens_of
 from orchestrator.measure.filler import filler
 from orchestrator.measure.handover import Handover, parity_problem
@@ -112,7 +112,7 @@ class TokenReview(Struct, frozen=True):
         return any(departure.gap > _FAR_BEYOND_NOISE * self.tolerance for departure in self.departures)
 
 
-class Arm(Struct, kw_only=True):
+class ObservedLoad(Struct, kw_only=True):
     """This holds all that was observed of one load, with speculation either on or off."""
 
     handover: Handover
@@ -148,15 +148,15 @@ class Arm(Struct, kw_only=True):
         return None
 
 
-def measure_arm(
+def observe_load(
     client: Client,
     handover: Handover,
     progress: Progress,
     *,
     paired: bool,
-    control_of: Arm | None = None,
+    control_of: ObservedLoad | None = None,
     concurrency: bool = True,
-) -> Arm:
+) -> ObservedLoad:
     """Observe one load. For the plain control, `control_of` is what was observed of the speculating load.
 
     A load that is not `paired` with another is asked only what the acceptance rate needs.
@@ -171,7 +171,9 @@ def measure_arm(
     for done, request in enumerate(greedy_requests):
         progress.working(f"{label}, greedy", done, len(greedy_requests))
         batches.append(run_batch(client, [request]))
-    observed = Arm(handover=handover, free=batches[: len(_FREE_PROMPTS)], grounded=batches[len(_FREE_PROMPTS) :])
+    observed = ObservedLoad(
+        handover=handover, free=batches[: len(_FREE_PROMPTS)], grounded=batches[len(_FREE_PROMPTS) :]
+    )
     if not paired:
         return observed
 
@@ -203,7 +205,7 @@ def measure_arm(
     return observed
 
 
-def methods(supported: list[str] | None, declared: str | None) -> Dimension:
+def methods_dimension(supported: list[str] | None, declared: str | None) -> Dimension:
     """Return the dimension that says which methods of speculation the pin has, and if the declared one is missing."""
     if supported is None:
         return no_claim("spec_methods", "the engine's build is not here to be asked")
@@ -214,7 +216,7 @@ def methods(supported: list[str] | None, declared: str | None) -> Dimension:
     return measured("spec_methods", detail, 1, is_missing or not supported, methods=supported)
 
 
-def acceptance(speculating: Arm) -> Dimension:
+def acceptance_dimension(speculating: ObservedLoad) -> Dimension:
     """Return the dimension that says how many of the drafted tokens were accepted."""
     name = "spec_acceptance"
     if speculating.first_error:
@@ -234,7 +236,7 @@ def acceptance(speculating: Arm) -> Dimension:
     return measured(name, detail, len(speculating.single_stream), rate == 0, **figures)
 
 
-def paired(speculating: Arm, plain: Arm) -> list[Dimension]:
+def paired_dimensions(speculating: ObservedLoad, plain: ObservedLoad) -> list[Dimension]:
     """Return the dimensions that hold a speculating load against its plain control."""
     if error := speculating.first_error or plain.first_error:
         return [no_claim(name, f"a request failed: {error}") for name in NEED_A_CONTROL]
@@ -290,7 +292,7 @@ def _review_tokens(plain: Client, speculated: list[Continuation], progress: Prog
     if not review.is_lossy:
         return review
     # Only now is it worth the time to learn whether this box is noisier than the least floor.
-    baseline = record(plain, facts, depth=0, configuration={}, progress=progress)
+    baseline = measure_baseline(plain, facts, depth=0, configuration={}, progress=progress)
     return TokenReview(tokens, departures, baseline.floor)
 
 
@@ -328,7 +330,7 @@ def _departure(
     )
 
 
-def _lossless(speculating: Arm, plain: Arm) -> Dimension:
+def _lossless(speculating: ObservedLoad, plain: ObservedLoad) -> Dimension:
     """Return the dimension that says whether speculation changes the greedy replies or the sampled ones."""
     changed = _differing_texts(plain.greedy, speculating.greedy)
     control_changed = len(_differing_texts(plain.greedy, plain.greedy_again))
@@ -400,7 +402,7 @@ def _describe_texts(changed: list[tuple[str, str]], control_changed: int, prompt
     return detail
 
 
-def _reason_not_to_compare(speculating: Arm, plain: Arm, lossless: Dimension) -> str | None:
+def _reason_not_to_compare(speculating: ObservedLoad, plain: ObservedLoad, lossless: Dimension) -> str | None:
     """Return why a ratio between the speeds of the two loads would be unfair, or None if it would be fair."""
     if lossless.problem:
         return "quality parity not verified: speculation changes the output"
@@ -411,7 +413,7 @@ def _reason_not_to_compare(speculating: Arm, plain: Arm, lossless: Dimension) ->
     return None
 
 
-def _speed_at_one_stream(speculating: Arm, plain: Arm) -> list[Dimension]:
+def _speed_at_one_stream(speculating: ObservedLoad, plain: ObservedLoad) -> list[Dimension]:
     speedup = _speedup(speculating.single_stream, plain.single_stream)
     mode = _mode(speculating, speculating.single_stream)
     prompts = len(speculating.greedy)
@@ -426,7 +428,7 @@ def _speed_at_one_stream(speculating: Arm, plain: Arm) -> list[Dimension]:
     ]
 
 
-def _speed_by_task(speculating: Arm, plain: Arm) -> Dimension:
+def _speed_by_task(speculating: ObservedLoad, plain: ObservedLoad) -> Dimension:
     """Return the dimension that sets the speedup on copying and editing beside the speedup on free writing."""
     grounded = _speedup(speculating.grounded, plain.grounded)
     free = _speedup(speculating.free, plain.free)
@@ -438,7 +440,7 @@ def _speed_by_task(speculating: Arm, plain: Arm) -> Dimension:
     return measured("spec_grounded", detail, prompts, grounded.is_a_loss, grounded=grounded.value, free=free.value)
 
 
-def _speed_by_streams(speculating: Arm, plain: Arm) -> list[Dimension]:
+def _speed_by_streams(speculating: ObservedLoad, plain: ObservedLoad) -> list[Dimension]:
     """Return the dimensions that give the speedup at each number of streams, and the first number with no gain."""
     speedups = {}
     for streams in speculating.by_streams:
@@ -470,7 +472,7 @@ def _speed_by_streams(speculating: Arm, plain: Arm) -> list[Dimension]:
     ]
 
 
-def _throughput(observed: Arm, streams: int) -> float | None:
+def _throughput(observed: ObservedLoad, streams: int) -> float | None:
     return median(batch.aggregate_tps for batch in observed.by_streams.get(streams, []))
 
 
@@ -489,7 +491,7 @@ def _describe_speedup(speedup: Ratio) -> str:
     return str(speedup)
 
 
-def _mode(speculating: Arm, batches: Sequence[Batch]) -> str:
+def _mode(speculating: ObservedLoad, batches: Sequence[Batch]) -> str:
     """Return the method of speculation and its acceptance rate in these batches, which go with every speed ratio."""
     drafts = total_drafts(batches)
     rate = "unknown"

@@ -86,7 +86,7 @@ class Contrast(Struct, frozen=True):
         return judgement
 
 
-class Side(Struct, frozen=True, kw_only=True):
+class MeasuredSetup(Struct, frozen=True, kw_only=True):
     """This holds what a trial measured of one set-up, which is the control or a variant."""
 
     set: dict[str, Any]  # the changed settings, which are none for the control
@@ -104,10 +104,10 @@ class Side(Struct, frozen=True, kw_only=True):
 
     @property
     def label(self) -> str:
-        return label_of(self.set)
+        return label_of_changes(self.set)
 
 
-class Variant(Side, frozen=True, kw_only=True):
+class JudgedVariant(MeasuredSetup, frozen=True, kw_only=True):
     """This holds what a trial measured of one variant, and its verdict against the control."""
 
     verdict: VariantVerdict
@@ -132,9 +132,9 @@ class TrialResult(Struct, frozen=True, kw_only=True):
     date: str
     goal: Goal
     grid: Grid
-    control: Side | None  # None if no variant was worth a load
-    variants: list[Variant]
-    best: Variant | None
+    control: MeasuredSetup | None  # None if no variant was worth a load
+    variants: list[JudgedVariant]
+    best: JudgedVariant | None
     reference: str | None  # what the KL is measured from
     loads: int
     wall_s: float
@@ -191,7 +191,7 @@ class BisectResult(Struct, frozen=True, kw_only=True):
         return next(step for step in self.steps if step.build == build)
 
 
-def figure_of(goal: Goal, batches: Sequence[Batch], output_tokens: int) -> float | None:
+def figure_of_round(goal: Goal, batches: Sequence[Batch], output_tokens: int) -> float | None:
     """Return the goal's figure for the batches of one round, or None if any reply could not be timed."""
     replies = all_replies(batches)
     if not replies:
@@ -215,14 +215,14 @@ def figure_of(goal: Goal, batches: Sequence[Batch], output_tokens: int) -> float
     return fmean(prefill_s) + fmean(token_s) * (output_tokens - 1)
 
 
-def typical(loads: Loads) -> float:
+def typical_figure(loads: Loads) -> float:
     """Return one figure for a set-up: the geometric mean of the median round of each load."""
     return geometric_mean(map(median, loads))
 
 
 def contrast(control: Loads, variant: Loads, goal: Goal) -> Contrast:
     """Return the variant's gain over the control, and the noise in their figures."""
-    gain = typical(variant) / typical(control)
+    gain = typical_figure(variant) / typical_figure(control)
     if goal.is_a_cost:
         gain = 1 / gain
     spread = _spread([*control, *variant])
@@ -232,7 +232,7 @@ def contrast(control: Loads, variant: Loads, goal: Goal) -> Contrast:
     return Contrast(gain=round(gain, 4), spread=round(spread, 4), drift=round(drift, 4), noise=round(noise, 4))
 
 
-def label_of(changes: dict[str, Any]) -> str:
+def label_of_changes(changes: dict[str, Any]) -> str:
     """Return a set-up's name, such as "ubatch_size=2048, no threads". With no changes it is "control"."""
     parts = []
     for key, value in changes.items():

@@ -103,7 +103,7 @@ def inherit(parent: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def make_model(name: str, where: str, folder: Path, values: dict[str, Any], engines: dict[str, EngineSpec]) -> Entry:
+def make_entry(name: str, where: str, folder: Path, values: dict[str, Any], engines: dict[str, EngineSpec]) -> Entry:
     """Return the entry that has these checked values. If it names no engine, it gets the llama-server on PATH."""
     inner_tables: dict[str, Any] = {key: table(**values.get(key, {})) for key, table in INNER_TABLES.items()}
     spec = engines.get(values.get("engine") or "")
@@ -225,7 +225,7 @@ def _checked_entry(
         message = f"{name} uses the engine {engine}, which is not defined."
         raise source.error(engine_keys, Cause.UNKNOWN_ENGINE, message, did_you_mean(engine, engines))
 
-    entry = make_model(name, source.where(keys), source.path.parent, values, engines)
+    entry = make_entry(name, source.where(keys), source.path.parent, values, engines)
     if not entry.has_weights:
         raise source.error(keys, Cause.NO_WEIGHTS, f"{name} names no weights.", "Give it a repo, a file or an extends.")
     return entry
@@ -277,11 +277,11 @@ def engine_of_kind(registry: Registry, kind: str) -> tuple[str | None, dict[str,
     for name in sorted(registry.engines, key=lambda name: name != default):
         if registry.engines[name].kind == kind:
             return name, {}
-    name = unused(kind, registry.engines)
+    name = unused_name(kind, registry.engines)
     return name, {name: {"kind": kind}}
 
 
-def unused(name: str, taken: Container[str]) -> str:
+def unused_name(name: str, taken: Container[str]) -> str:
     """Return the name, with a number after it if it is taken."""
     candidate = name
     number = 1

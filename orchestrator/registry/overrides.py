@@ -16,7 +16,7 @@ from msgspec.structs import asdict, replace
 
 from orchestrator.causes import Cause
 from orchestrator.errors import BadInput, did_you_mean
-from orchestrator.registry.load import inherit, make_model
+from orchestrator.registry.load import inherit, make_entry
 from orchestrator.registry.schema import INNER_TABLES, Entry, EntrySettings, GateSettings, Registry, Vocabulary
 from orchestrator.registry.source import (
     TOO_DEEP,
@@ -70,7 +70,7 @@ def parse_variants(assignments: list[str]) -> list[Overrides]:
     return [dict(choice) for choice in product(*axes)]
 
 
-def overridden(registry: Registry, entry: Entry, overrides: Overrides) -> Entry:
+def with_overrides(registry: Registry, entry: Entry, overrides: Overrides) -> Entry:
     """Return the entry with the overrides applied."""
     own = _checked(overrides, registry.vocabulary, entry.folder)
     engine = own.get("engine")
@@ -81,7 +81,7 @@ def overridden(registry: Registry, entry: Entry, overrides: Overrides) -> Entry:
     values = {key: getattr(entry, key) for key in (*EntrySettings.__struct_fields__, "reasoning_beats_args")}
     for key in INNER_TABLES:
         values[key] = asdict(values[key])
-    changed = make_model(entry.name, entry.where, entry.folder, inherit(values, own), registry.engines)
+    changed = make_entry(entry.name, entry.where, entry.folder, inherit(values, own), registry.engines)
     if not changed.has_weights:
         raise BadInput(Cause.NO_WEIGHTS, f"--set leaves {entry.name} with no weights.", "Give it a repo or a file.")
     if "reasoning" in own:
@@ -96,7 +96,7 @@ def as_written(registry: Registry, entry: Entry, overrides: Overrides) -> dict[s
     return typed | paths
 
 
-def gate_of_a_url(overrides: Overrides, vocabulary: Vocabulary) -> GateSettings:
+def gate_settings_for_url(overrides: Overrides, vocabulary: Vocabulary) -> GateSettings:
     """Return the gate's settings for a server at a URL. That server has no entry, so any other key is refused."""
     own = _checked(overrides, vocabulary, Path.cwd())
     for key in own:
@@ -106,14 +106,14 @@ def gate_of_a_url(overrides: Overrides, vocabulary: Vocabulary) -> GateSettings:
     return GateSettings(**inherit({}, own).get("gate", {}))
 
 
-def dotted(overrides: Overrides, prefix: str = "") -> Overrides:
+def flatten_overrides(overrides: Overrides, prefix: str = "") -> Overrides:
     """Return overrides with no inner tables: {"gate": {"corpus": "edgar"}} gives {"gate.corpus": "edgar"}."""
     flat: Overrides = {}
     for key, value in overrides.items():
         if keys_nested_too_deep(value):  # the Python API takes values that were never parsed
             raise _too_deep("--set", key)
         if isinstance(value, dict):
-            flat |= dotted(value, f"{prefix}{key}.")
+            flat |= flatten_overrides(value, f"{prefix}{key}.")
         else:
             flat[prefix + key] = value
     return flat
@@ -165,7 +165,7 @@ def _parse_value(flag: str, key: str, text: str) -> Any:
 def _checked(overrides: Overrides, vocabulary: Vocabulary, folder: Path) -> dict[str, Any]:
     """Return overrides as typed values in inner tables. Raise if one is wrong, or holds a secret."""
     nested: dict[str, Any] = {}
-    for key, value in dotted(overrides).items():
+    for key, value in flatten_overrides(overrides).items():
         if setting_holds_a_secret({key: value}):
             hint = "Export it in your shell instead: the engine inherits it. For an API key, also set api_key_env."
             raise _set_error((key,), Cause.BAD_VALUE, "it looks like a secret, and overrides are recorded.", hint)

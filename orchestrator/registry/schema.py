@@ -299,7 +299,7 @@ class Registry(Struct, frozen=True):
         return list(entries.values())
 
 
-def configuration_of(entry: Entry, *, with_gate: bool = False) -> str:
+def entry_fingerprint(entry: Entry, *, with_gate: bool = False) -> str:
     """Return the entry's fingerprint. It covers the text of the chat template, but not the entry's line in its file."""
     values = _counted_values(entry)
     if not with_gate:
@@ -307,7 +307,7 @@ def configuration_of(entry: Entry, *, with_gate: bool = False) -> str:
     return fingerprint(values, _contents_of(entry.chat_template_file))
 
 
-def portable_configuration_of(entry: Entry) -> str:
+def portable_fingerprint(entry: Entry) -> str:
     """Return the fingerprint that cards hold.
 
     It is the same in every clone of a project, and leaves out the keys that cannot change a verdict.
@@ -321,15 +321,15 @@ def portable_configuration_of(entry: Entry) -> str:
 
     template = _contents_of(entry.chat_template_file)
     template_words = None if template is None else template.split()  # a clone may have other line ends
-    return fingerprint(text, template_words, suites_of(entry.gate))
+    return fingerprint(text, template_words, suites_fingerprint(entry.gate))
 
 
-def suites_of(settings: GateSettings) -> str:
+def suites_fingerprint(settings: GateSettings) -> str:
     """Return the fingerprint of the contents of a gate's suite files."""
     return fingerprint([path.read_bytes() for path in settings.suites if path.is_file()])
 
 
-def baseline_of(settings: GateSettings) -> str:
+def baseline_fingerprint(settings: GateSettings) -> str:
     """Return the fingerprint of a gate's baseline. `settings.baseline` must already be resolved to a file."""
     return fingerprint(_contents_of(Path(settings.baseline or "")))
 

@@ -7,7 +7,7 @@ from orchestrator.measure.bench import BenchResult
 from orchestrator.measure.bench_rows import BenchRow, CellSpeeds
 from orchestrator.measure.statistics import Spread
 from orchestrator.reports.document import Bullets, Chart, Charts, Document, Heading, Table, setup_facts
-from orchestrator.units import counted, figure, format_count
+from orchestrator.units import counted, format_count, format_figure
 
 HEADINGS = ("Cell", "First token ms", "Prefill tok/s", "Decode tok/s", "All streams tok/s", "Errors")
 # The title of the chart of each speed, by the speed's field in `CellSpeeds`.
@@ -19,7 +19,7 @@ CHART_TITLES = {
 }
 
 
-def document(result: BenchResult) -> Document:
+def bench_document(result: BenchResult) -> Document:
     """Return the report of a benchmark. Its charts have a series for each number of streams."""
     series = defaultdict(list)
     for speeds in result.speeds:
@@ -27,8 +27,8 @@ def document(result: BenchResult) -> Document:
     return Document(
         f"Speed of {result.rows[0].model_id}",
         [
-            Table(HEADINGS, [cells(row) for row in result.rows]),
-            Bullets(notes(result)),
+            Table(HEADINGS, [bench_table_cells(row) for row in result.rows]),
+            Bullets(bench_notes(result)),
             Heading("Speed by depth"),
             "A point is the median over the kinds of content, and its range spans all requests.",
             Charts([chart_by_depth(speed, series) for speed in CHART_TITLES]),
@@ -38,26 +38,27 @@ def document(result: BenchResult) -> Document:
     )
 
 
-def cells(row: BenchRow) -> list[str]:
+def bench_table_cells(row: BenchRow) -> list[str]:
     """Return a row's text under each of the table's headings."""
     return [
         row.prompt_shape,
-        figure(row.ttft_ms, ",.0f"),
-        figure(row.prefill_toks_per_s, ",.0f"),
-        figure(row.output_toks_per_s),
-        figure(row.aggregate_toks_per_s),
+        format_figure(row.ttft_ms, ",.0f"),
+        format_figure(row.prefill_toks_per_s, ",.0f"),
+        format_figure(row.output_toks_per_s),
+        format_figure(row.aggregate_toks_per_s),
         f"{row.errors}/{row.requests}",
     ]
 
 
-def notes(result: BenchResult) -> list[str]:
+def bench_notes(result: BenchResult) -> list[str]:
     """Return what a reader must know in order to trust the table."""
     first_row = result.rows[0]
     speculation = first_row.speculative
     if speculation != "off":
         speculation += f", acceptance {first_row.accepted_token_ratio}"
+    drift = format_figure(result.drift, "+.1%")
     lines = [
-        f"Medians of {result.grid.repeats} repeat(s). Decode speed drifted {figure(result.drift, '+.1%')} by the end.",
+        f"Medians of {result.grid.repeats} repeat(s). Decode speed drifted {drift} by the end.",
         f"Quality parity: {first_row.parity}. Speculation: {speculation}.",
     ]
     if not result.sized_by_tokenizer:

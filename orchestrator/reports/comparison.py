@@ -22,7 +22,7 @@ from orchestrator.reports.cards.tables import short_pin
 from orchestrator.runs.folders import EntryFolder, RunFolder
 from orchestrator.runs.records import read_record
 from orchestrator.serving.launch import Launch
-from orchestrator.units import figure, format_mib, format_seconds
+from orchestrator.units import format_figure, format_mib, format_seconds
 
 _GATE_BAND = 0.2  # a gate's speeds are rough, since its replies are short and it reads each document once
 _PROMPT_TOKEN_SLACK = 0.01
@@ -97,7 +97,7 @@ class SideSpeeds(Struct, frozen=True, kw_only=True):
     aggregate: float | None = None
 
 
-class Pair(Struct, frozen=True, kw_only=True):
+class SpeedPair(Struct, frozen=True, kw_only=True):
     """This holds one cell's speeds on both sides, with either their ratios or the reason why no ratio is fair.
 
     A ratio above 1 means that B is faster.
@@ -136,11 +136,11 @@ class Pair(Struct, frozen=True, kw_only=True):
             return 0
         return (self.b.first_token or 0) - (self.a.first_token or 0)
 
-    def refused(self, reason: str) -> "Pair":
+    def refused(self, reason: str) -> "SpeedPair":
         """Return the pair with the reason why it gets no ratios."""
         return replace(self, refusal=not_comparable(reason))
 
-    def with_ratios(self, band: float) -> "Pair":
+    def with_ratios(self, band: float) -> "SpeedPair":
         """Return the pair with its ratios, which are level within ±`band`."""
         if self.a is None or self.b is None:
             return self.refused("nothing was timed")
@@ -161,7 +161,7 @@ class Comparison(Struct, frozen=True, kw_only=True):
     b: str
     headings: tuple[str, str]  # short names that tell the two apart
     band: float
-    pairs: list[Pair]
+    pairs: list[SpeedPair]
     figures: Differences
     memory_mib: tuple[float | None, float | None]
     kl: tuple[float | None, float | None]
@@ -188,7 +188,7 @@ class Comparison(Struct, frozen=True, kw_only=True):
         return 1
 
 
-def paired(a: Path, b: Path) -> list[tuple[Side, Side]]:
+def pair_sides(a: Path, b: Path) -> list[tuple[Side, Side]]:
     """Return the sides at two paths, in pairs to compare. Runs with several entries are paired by name."""
     a_sides = _sides_in(a)
     b_sides = _sides_in(b)
@@ -304,7 +304,7 @@ def _ambiguous_run(path: Path, sides: list[Side]) -> BadInput:
     return BadInput(Cause.BAD_RECORD, f"{path} holds {len(sides)} entries.", f"Name one: {choices}")
 
 
-def _compare_cells(a_rows: list[BenchRow], b_rows: list[BenchRow], band: float) -> tuple[list[Pair], list[str]]:
+def _compare_cells(a_rows: list[BenchRow], b_rows: list[BenchRow], band: float) -> tuple[list[SpeedPair], list[str]]:
     """Return a pair for each cell that either side measured, and the warnings about the cells that got ratios."""
     a_by_shape = _rows_by_shape(a_rows)
     b_by_shape = _rows_by_shape(b_rows)
@@ -329,8 +329,8 @@ def _rows_by_shape(rows: list[BenchRow]) -> dict[str, BenchRow]:
     return by_shape
 
 
-def _cell_pair(shape: str, a: BenchRow | None, b: BenchRow | None, band: float) -> Pair:
-    pair = Pair(prompt_shape=shape, a=_row_speeds(a), b=_row_speeds(b))
+def _cell_pair(shape: str, a: BenchRow | None, b: BenchRow | None, band: float) -> SpeedPair:
+    pair = SpeedPair(prompt_shape=shape, a=_row_speeds(a), b=_row_speeds(b))
     if a is None:
         return pair.refused("prompt shape missing from A")
     if b is None:
@@ -392,10 +392,10 @@ def _counts_differ(a_tokens: int | None, b_tokens: int | None, slack: float) -> 
     return abs(a_tokens / b_tokens - 1) > slack
 
 
-def _gate_pair(a: Side, b: Side, band: float) -> Pair:
+def _gate_pair(a: Side, b: Side, band: float) -> SpeedPair:
     """Return the pair of the speeds that the two sides showed in their gates, or in `eval` if they have no gate."""
     shape = "gate" if a.gate or b.gate else "eval"
-    pair = Pair(prompt_shape=shape, a=_suite_speeds(a), b=_suite_speeds(b))
+    pair = SpeedPair(prompt_shape=shape, a=_suite_speeds(a), b=_suite_speeds(b))
     if problem := parity_problem(a.gate_summary, b.gate_summary):
         return pair.refused(f"quality parity not verified: {problem}")
     if a.gate is None or b.gate is None:
@@ -463,7 +463,7 @@ def _has_regressed(before: Check, after: Check) -> bool:
     return after.name in ("tool_calls", "multi_turn") and not after.advisory
 
 
-def _regressions(a: Side, b: Side, changed_checks: list[ChangedCheck], pairs: list[Pair]) -> list[str]:
+def _regressions(a: Side, b: Side, changed_checks: list[ChangedCheck], pairs: list[SpeedPair]) -> list[str]:
     """Return a line for each way in which B is worse than A."""
     regressions = []
     for check in changed_checks:
@@ -497,7 +497,7 @@ def _figures(side: Side) -> dict[str, str | None]:
         if gate.fidelity:
             figures["fidelity"] = f"KL {gate.fidelity.mean_kl:.4f} from {gate.fidelity.baseline_id}"
     if side.gate and side.gate.documents:
-        figures["longest prompt proven"] = f"{figure(side.gate.longest_prompt_tokens, ',')} tokens"
+        figures["longest prompt proven"] = f"{format_figure(side.gate.longest_prompt_tokens, ',')} tokens"
     if evaluation := side.evaluation:
         figures["eval"] = f"{evaluation.correct}/{evaluation.items} right on {evaluation.corpus}"
     if launch := side.launch:

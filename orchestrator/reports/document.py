@@ -1,6 +1,6 @@
 """A report as a `Document` of plain blocks, and how a document is written as Markdown.
 
-Reports are meant to be shared. So all their text passes through `public`, which removes what would tell a stranger
+Reports are meant to be shared. So all their text passes through `publishable`, which removes what would tell a stranger
 about the box: folders, addresses and secrets.
 """
 
@@ -127,9 +127,9 @@ def block_as_markdown(block: Block) -> str:
             return "\n".join(f"- **{_inline(label)}:** {_inline(text)}" for label, text in by_label.items())
         case Table(headings, rows):
             lines = [markdown.row_of(map(_inline, row)) for row in rows]
-            return markdown.table([public(heading) for heading in headings], lines)
+            return markdown.table([publishable(heading) for heading in headings], lines)
         case Code(text):
-            return _fenced(printable(public(text)))
+            return _fenced(printable(publishable(text)))
         case Charts():
             parts = []
             for chart in block.with_points:
@@ -138,7 +138,7 @@ def block_as_markdown(block: Block) -> str:
             return "\n\n".join(parts)
 
 
-def public(text: str) -> str:
+def publishable(text: str) -> str:
     """Return the text as it may be published, without secrets or addresses. A path keeps only its last part."""
     home = str(Path.home())
     if len(home) > 1:
@@ -177,11 +177,11 @@ def setup_facts(date: str | None, setup: Description | None) -> Facts:
 
 
 def _inline(text: str) -> str:
-    return markdown.escape(public(text))
+    return markdown.escape(publishable(text))
 
 
 def _line(text: str) -> str:
-    return markdown.escape_line(public(text))
+    return markdown.escape_line(publishable(text))
 
 
 def _fenced(code: str) -> str:

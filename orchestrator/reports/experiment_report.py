@@ -8,7 +8,7 @@ import shlex
 
 from orchestrator.measure.configuration import Description
 from orchestrator.measure.statistics import Spread
-from orchestrator.measure.tuning import BisectResult, Goal, Side, TrialResult, Variant
+from orchestrator.measure.tuning import BisectResult, Goal, JudgedVariant, MeasuredSetup, TrialResult
 from orchestrator.reports.bench_report import CHART_TITLES, chart_by_depth
 from orchestrator.reports.cards.material import NOTHING
 from orchestrator.reports.document import (
@@ -21,11 +21,11 @@ from orchestrator.reports.document import (
     Facts,
     Heading,
     Table,
-    public,
+    publishable,
     setup_facts,
 )
 from orchestrator.reports.page import COLOURS
-from orchestrator.units import counted, figure, format_count, format_mib, format_seconds, listed
+from orchestrator.units import counted, format_count, format_figure, format_list, format_mib, format_seconds
 
 _GOAL_HEADINGS = {Goal.REQUEST: "Request", Goal.THROUGHPUT: "Throughput"}  # the other goals have a column anyway
 _MOST_CHARTED_VARIANTS = len(COLOURS) - 1  # the control takes one colour
@@ -33,7 +33,12 @@ _MOST_CHARTED_VARIANTS = len(COLOURS) - 1  # the control takes one colour
 
 def trial_document(trial: TrialResult) -> Document:
     """Return the report of a trial."""
-    blocks: list[Block] = [trial_headline(trial), trial_table(trial), legend(trial), Bullets(findings(trial))]
+    blocks: list[Block] = [
+        trial_headline(trial),
+        trial_table(trial),
+        trial_legend(trial),
+        Bullets(trial_findings(trial)),
+    ]
     if trial.control:
         blocks += [
             Heading("Speed by depth, and against fidelity"),
@@ -60,10 +65,10 @@ def trial_headline(trial: TrialResult) -> str:
         return "Keep the entry as it is: no variant is at least level with it."
     if best.is_the_control:
         return f"Keep the entry as it is: {best.label} is what it has, and no other variant is level with it."
-    return f"{best.label} is {best.verdict}: {evidence(trial, best)}."
+    return f"{best.label} is {best.verdict}: {variant_evidence(trial, best)}."
 
 
-def evidence(trial: TrialResult, variant: Variant) -> str:
+def variant_evidence(trial: TrialResult, variant: JudgedVariant) -> str:
     """Return the measurements behind a variant's verdict, in words."""
     goal = trial.goal
     contrast = variant.contrast
@@ -72,7 +77,7 @@ def evidence(trial: TrialResult, variant: Variant) -> str:
         change = f"from {goal.show(trial.control.figure)} to {goal.show(variant.figure)}"
         gain = f"a gain of {contrast.gain:.2f}x with noise of {contrast.noise:.0%}"
         clauses.append(f"{goal.in_words} went {change}, {gain}")
-    clauses.append(f"KL {figure(variant.kl, '.4f')}")
+    clauses.append(f"KL {format_figure(variant.kl, '.4f')}")
     if variant.recalled_tokens:
         clauses.append(f"recall at {variant.recalled_tokens:,} tokens")
     return "; ".join(clauses)
@@ -98,7 +103,7 @@ def trial_table(trial: TrialResult) -> Table:
     return Table(tuple(headings), rows)
 
 
-def legend(trial: TrialResult) -> str:
+def trial_legend(trial: TrialResult) -> str:
     """Return the sentences that explain the columns of a trial's table."""
     reference = "Fidelity was not compared."
     if trial.reference:
@@ -106,7 +111,7 @@ def legend(trial: TrialResult) -> str:
     return f"Gain is in {trial.goal.in_words}; above 1x is better. Decode and prefill are in tokens/s. {reference}"
 
 
-def findings(trial: TrialResult) -> list[str]:
+def trial_findings(trial: TrialResult) -> list[str]:
     """Return what a trial's table does not show: the reasons for verdicts, then warnings, then notes."""
     lines = []
     for variant in trial.variants:
@@ -124,7 +129,7 @@ def bisect_document(bisection: BisectResult, log_lines: list[str]) -> Document:
     """Return the report of a bisection. `log_lines` is the end of the first bad build's log."""
     good = bisection.step_of(bisection.last_good)
     bad = bisection.step_of(bisection.first_bad)
-    command = shlex.join(map(public, bad.command or good.command))
+    command = shlex.join(map(publishable, bad.command or good.command))
     blocks: list[Block] = [
         bisect_headline(bisection),
         Facts({"Good": good.pin or good.build, "Bad": bad.pin or bad.build, "What goes wrong": bad.reason or ""}),
@@ -155,7 +160,7 @@ def bisect_headline(bisection: BisectResult) -> str:
     elif bisection.bad_is_newer is False:
         text += f" It was fixed between {bad} and {good}."
     if bisection.untested:
-        text += f" The change may be in {listed(bisection.untested)}, which could not be installed."
+        text += f" The change may be in {format_list(bisection.untested)}, which could not be installed."
     return text
 
 
@@ -180,7 +185,7 @@ def bisect_table(bisection: BisectResult) -> Table:
     return Table(tuple(headings), rows)
 
 
-def _measured_cells(measured: Side, goal: Goal) -> list[str]:
+def _measured_cells(measured: MeasuredSetup, goal: Goal) -> list[str]:
     """Return the cells of a trial's table that hold one set-up's own figures."""
     cells = []
     if goal in _GOAL_HEADINGS:
@@ -198,7 +203,7 @@ def _number_cell(value: float | None, spec: str) -> str:
     return format(value, spec)
 
 
-def _trial_charts(trial: TrialResult, control: Side) -> Charts:
+def _trial_charts(trial: TrialResult, control: MeasuredSetup) -> Charts:
     """Return the charts of the control and of the variants that did best, as many as there are colours."""
     compared = [variant for variant in trial.variants if variant.contrast and not variant.is_the_control]
     compared.sort(key=_gain, reverse=True)
@@ -213,13 +218,13 @@ def _trial_charts(trial: TrialResult, control: Side) -> Charts:
     return Charts(charts)
 
 
-def _gain(variant: Variant) -> float:
+def _gain(variant: JudgedVariant) -> float:
     if variant.contrast is None:
         return 0
     return variant.contrast.gain
 
 
-def _chart_against_kl(speed: str, shown: list[Side]) -> Chart:
+def _chart_against_kl(speed: str, shown: list[MeasuredSetup]) -> Chart:
     """Return a chart with one point for each set-up: its speed against its distance from the reference."""
     series = {}
     for measured in shown:
@@ -229,7 +234,7 @@ def _chart_against_kl(speed: str, shown: list[Side]) -> Chart:
     return Chart(title=f"{CHART_TITLES[speed]} against KL", across="Mean KL (nats)", series=series)
 
 
-def _changes_of_variants(control: Side, variants: list[Variant]) -> list[str]:
+def _changes_of_variants(control: MeasuredSetup, variants: list[JudgedVariant]) -> list[str]:
     lines = []
     for variant in variants:
         if variant.setup and control.setup:
@@ -245,15 +250,15 @@ def _describe_change(control: Description, variant: Description) -> str:
     dropped = [setting for setting in control.settings if setting not in variant_parts]
     clauses = []
     if added:
-        clauses.append(f"with {listed(added)}")
+        clauses.append(f"with {format_list(added)}")
     if dropped:
-        clauses.append(f"without {listed(dropped)}")
+        clauses.append(f"without {format_list(dropped)}")
     return "; ".join(clauses) or "the same pin, weights and flags"
 
 
 def _how_it_was_measured(trial: TrialResult) -> str:
     grid = trial.grid
-    lengths = listed([format_count(length) for length in grid.lengths])
+    lengths = format_list([format_count(length) for length in grid.lengths])
     return (
         f"Each load was asked {counted(grid.repeats, 'round')} of generated prose, at {lengths} prompt tokens, for "
         f"{grid.output_tokens} tokens on {counted(grid.streams[0], 'stream')}. A point is a median, and its whisker "

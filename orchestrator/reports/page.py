@@ -23,7 +23,7 @@ from orchestrator.reports.document import (
     as_markdown,
     block_as_markdown,
     format_spread,
-    public,
+    publishable,
 )
 
 if TYPE_CHECKING:
@@ -116,7 +116,7 @@ def _block_as_html(block: Block) -> str:
 
 
 def _html_text(text: str) -> str:
-    return escape(printable(public(text)))
+    return escape(printable(publishable(text)))
 
 
 def _charts_as_html(charts: Charts) -> str:

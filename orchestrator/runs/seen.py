@@ -14,7 +14,7 @@ from orchestrator.runs.folders import StateFolder
 from orchestrator.runs.records import fingerprint, read_if_sound, write_record
 
 
-class Named(Struct, frozen=True):
+class NamedWeights(Struct, frozen=True):
     """This holds the repositories and the files that a registry names.
 
     A path inside the folder of weights is relative to that folder.
@@ -29,7 +29,7 @@ class SeenProject(Struct, frozen=True):
 
     path: Path  # of its state folder
     registry: Path | None = None
-    named: Named | None = None  # what its registry named when last read, which counts once that registry is gone
+    named: NamedWeights | None = None  # what its registry named when last read, which counts once that registry is gone
     inode: int | None = None  # of its registry's folder
 
     @property
@@ -46,7 +46,7 @@ class SeenProject(Struct, frozen=True):
         return StateFolder(self.path, self.registry)
 
 
-def remember(state: StateFolder, named: Named) -> None:
+def remember(state: StateFolder, named: NamedWeights) -> None:
     """Record a project and what its registry names. No command fails because this cannot be written."""
     for folder in _record_folders():
         path = folder / f"{fingerprint(state)}.json"

@@ -81,7 +81,7 @@ class Owner:
         argv = processes.python_module(SUPERVISOR, label_of(server))
         with server.folder.supervisor_log.open("wb") as log:
             self._supervisor = subprocess.Popen(
-                argv, bufsize=0, stdin=subprocess.PIPE, stdout=log, stderr=log, **processes.detached()
+                argv, bufsize=0, stdin=subprocess.PIPE, stdout=log, stderr=log, **processes.detached_popen_options()
             )
         self._server = replace(server, supervisor=processes.identify(self._supervisor.pid) or NOT_STARTED)
         write_record(self._state.server(name), self._server)  # before the job, so no engine is ever unrecorded

@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from orchestrator.causes import Cause
-from orchestrator.engines.logs import UNNAMED, LogFacts, last_line
+from orchestrator.engines.logs import UNKNOWN_ERROR, LogFacts, last_line
 from orchestrator.engines.target import read_log
 from orchestrator.errors import BadInput, Failure
 from orchestrator.host import containers, memory, ports, processes
@@ -183,7 +183,7 @@ class Server(Struct, frozen=True, kw_only=True):
     def stop(self) -> None:
         """Stop it, and return when its processes are gone and its memory is really free."""
         was_running = self.supervisor.alive
-        processes.send(self.supervisor)
+        processes.signal_to_end(self.supervisor)
         processes.wait_until(lambda: not self.supervisor.alive, _STOP_TIMEOUT_S)
         record = self.process
         if record.ending is None or self.members():
@@ -274,7 +274,7 @@ def _recorded_in(state: StateFolder) -> list[Server]:
 
 def _fix_for(ending: Ending) -> str | None:
     if ending.reason == "exited" and (ending.exit_code or 0) in _OWN_EXIT_CODES:
-        return UNNAMED.fix
+        return UNKNOWN_ERROR.fix
     return _FIXES.get(ending.reason, _GENERAL_FIX)
 
 

@@ -12,11 +12,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from orchestrator.engines.target import Target
-from orchestrator.registry.schema import configuration_of
+from orchestrator.registry.schema import entry_fingerprint
 from orchestrator.runs.records import fingerprint
 from orchestrator.secrets import is_secret
 from orchestrator.serving.launch import Launch
-from orchestrator.units import MIB, listed
+from orchestrator.units import MIB, format_list
 from orchestrator.weights.files import Bundle
 
 _LARGEST_HASHED_BYTES = 1 * MIB
@@ -74,7 +74,7 @@ class Setup(Struct, frozen=True, kw_only=True):
     @classmethod
     def of_target(cls, target: Target) -> "Setup":
         """Return the set-up that a load of this target would have now."""
-        setup = replace(cls.on_disk(target), settings=configuration_of(target.entry))
+        setup = replace(cls.on_disk(target), settings=entry_fingerprint(target.entry))
         if weights := target.known_weights():
             return replace(setup, flags=target.engine.invocation(weights, target.installation, None).tuning)
         return setup
@@ -190,7 +190,7 @@ def _other_settings(launch: Launch, target: Target) -> str:
             before_and_after[f"env.{name}"] = (launch.env.get(name), value)
     keys = [key for key, (before, after) in before_and_after.items() if before != after]
     if keys:
-        return f"another {listed(keys)}"
+        return f"another {format_list(keys)}"
     return "other settings"
 
 

@@ -23,7 +23,7 @@ from orchestrator.host import containers, ports
 from orchestrator.host.box import Box
 from orchestrator.host.system import drop_page_cache
 from orchestrator.progress import SILENT, Progress
-from orchestrator.registry.schema import configuration_of
+from orchestrator.registry.schema import entry_fingerprint
 from orchestrator.runs.folders import EntryFolder, StateFolder
 from orchestrator.runs.records import locked
 from orchestrator.secrets import REMOVED, words_without_secrets
@@ -187,7 +187,7 @@ def _servers_to_replace(target: Target, state: StateFolder, options: StartOption
     entry = target.entry
     host = target.knobs.host
     port = target.knobs.port
-    if not ports.is_ours(host):
+    if not ports.is_local_address(host):
         message = f"{entry.name}: {host} is not an address of this machine."
         raise BadInput(Cause.BAD_VALUE, message, f"Correct host at {entry.where}.")
 
@@ -196,7 +196,7 @@ def _servers_to_replace(target: Target, state: StateFolder, options: StartOption
         raise _blocked_by(blockers[0], entry.name, state)
 
     is_held_by_us = any(server.port == port for server in blockers)
-    if not is_held_by_us and ports.is_held(host, port):
+    if not is_held_by_us and ports.has_listener(host, port):
         message = f"{entry.name} cannot start: {ports.describe_holder(host, port)} holds port {port}."
         raise Failure(Cause.PORT_TAKEN, message, f"Stop it, or give the model another port ({entry.where}).")
     return blockers
@@ -274,7 +274,7 @@ def _planned_launch(sized: Sized, command: Command, box: Box, force: bool) -> La
     return Launch(
         name=entry.name,
         kind=entry.kind,
-        configuration=configuration_of(entry),
+        configuration=entry_fingerprint(entry),
         overrides=target.overrides,
         engine=entry.engine_spec.kind,
         pin=installation.pin,

@@ -25,7 +25,7 @@ from msgspec import Struct
 from orchestrator.host import memory, ports, processes
 from orchestrator.host.containers import Container
 from orchestrator.host.memory import host_pool
-from orchestrator.host.processes import ProcessId, adopt_descendants, dying_with_us
+from orchestrator.host.processes import ProcessId, adopt_descendants, die_with_parent_hook
 from orchestrator.runs.folders import EntryFolder, older_part
 from orchestrator.runs.records import write_record
 from orchestrator.units import MIB, format_mib
@@ -131,7 +131,7 @@ class Supervisor:
         if container:
             # We adopt nothing here: podman leaves helpers behind that other containers share.
             keeper_argv = processes.python_module(KEEPER, container.runtime)
-            self.keeper = subprocess.Popen(keeper_argv, stdin=subprocess.PIPE, **processes.detached())
+            self.keeper = subprocess.Popen(keeper_argv, stdin=subprocess.PIPE, **processes.detached_popen_options())
             own_argv = container.claim(own_argv)
             self._save()
         else:
@@ -152,7 +152,7 @@ class Supervisor:
     def _start_rank(self, argv: list[str]) -> None:
         """Start the next rank. It appends to its log by itself, so that nothing of ours can hold it up."""
         rank = len(self.ranks)
-        bind_to_us = dying_with_us(gently=self.record.container is not None)  # a client passes SIGTERM on
+        bind_to_us = die_with_parent_hook(gently=self.record.container is not None)  # a client passes SIGTERM on
         with self.folder.rank_log(rank).open("ab") as log:
             process = subprocess.Popen(
                 argv,
@@ -163,7 +163,7 @@ class Supervisor:
                 stdout=log,
                 stderr=log,
                 preexec_fn=bind_to_us,
-                **processes.detached(),
+                **processes.detached_popen_options(),
             )
         self.ranks.append(process)
         if child := processes.identify(process.pid):
@@ -285,7 +285,7 @@ class Supervisor:
         """End every process, remove the container and the shared memory, and record the ending."""
         if ending.reason == "memory_guard":  # there is no time to be tidy first
             for member in self.record.members:
-                processes.send(member, kill=True)
+                processes.signal_to_end(member, kill=True)
         self._take_census()
 
         # A remote rank's ssh ends only when that node is clean, so it is waited for rather than signalled.

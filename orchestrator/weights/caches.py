@@ -39,7 +39,7 @@ class _Hold(Struct, frozen=True):
     commit: str
 
 
-class Found(Struct, frozen=True):
+class FoundModel(Struct, frozen=True):
     """This holds a GGUF model that another tool has downloaded. `source` names the tool."""
 
     source: str
@@ -241,7 +241,7 @@ def _folder_from(variable: str) -> Path | None:
 # Every GGUF model that other tools have
 
 
-def found_models() -> list[Found]:
+def found_models() -> list[FoundModel]:
     """Return each whole GGUF model in other tools' caches, once, however many commits or tags share its file."""
     models = [
         *_models_in_hub_caches(),
@@ -249,20 +249,20 @@ def found_models() -> list[Found]:
         *_models_of_lm_studio(),
         *_models_of_ollama(),
     ]
-    by_file: dict[Path, Found] = {}
+    by_file: dict[Path, FoundModel] = {}
     for model in models:
         by_file.setdefault(model.path.resolve(), model)
     return list(by_file.values())
 
 
-def _models_in_hub_caches() -> Iterator[Found]:
+def _models_in_hub_caches() -> Iterator[FoundModel]:
     for root in _hub_caches():
         for snapshot in sorted(root.glob("models--*/snapshots/*")):
             repo = snapshot.parents[1].name.removeprefix("models--").replace("--", "/")
             yield from _models_in_folder("Hugging Face", snapshot, "**/*", prefix=f"{repo}/")
 
 
-def _models_of_lm_studio() -> Iterator[Found]:
+def _models_of_lm_studio() -> Iterator[FoundModel]:
     for home in (Path.home() / ".lmstudio", Path.home() / ".cache/lm-studio"):
         folder = home / "models"
         with suppress(OSError, ValueError, LookupError, TypeError):
@@ -271,7 +271,7 @@ def _models_of_lm_studio() -> Iterator[Found]:
         yield from _models_in_folder("LM Studio", folder, "**/*")
 
 
-def _models_of_ollama() -> Iterator[Found]:
+def _models_of_ollama() -> Iterator[FoundModel]:
     """Yield Ollama's models. It keeps each GGUF as a blob with no name, and a manifest gives the blob its name."""
     roots = [Path.home() / ".ollama/models", _OLLAMA_SERVICE_FOLDER]
     if named_root := os.environ.get("OLLAMA_MODELS"):
@@ -282,10 +282,10 @@ def _models_of_ollama() -> Iterator[Found]:
                 layers = json.loads(manifest.read_bytes())["layers"]
                 (digest,) = [layer["digest"] for layer in layers if layer["mediaType"] == _OLLAMA_WEIGHTS_TYPE]
                 blob = root / "blobs" / digest.replace(":", "-")
-                yield Found("Ollama", f"{manifest.parent.name}:{manifest.name}", blob, blob.stat().st_size)
+                yield FoundModel("Ollama", f"{manifest.parent.name}:{manifest.name}", blob, blob.stat().st_size)
 
 
-def _models_in_folder(source: str, folder: Path, pattern: str, prefix: str = "") -> Iterator[Found]:
+def _models_in_folder(source: str, folder: Path, pattern: str, prefix: str = "") -> Iterator[FoundModel]:
     """Yield the models that have all their shards among the files that match the pattern."""
     sizes = {}
     for path in _sorted_files(folder.glob(pattern)):
@@ -294,7 +294,7 @@ def _models_in_folder(source: str, folder: Path, pattern: str, prefix: str = "")
     for name in gguf_models(files):
         shards = shard_names(name)
         if all(shard in sizes for shard in shards):
-            yield Found(source, prefix + name, folder / name, sum(sizes[shard] for shard in shards))
+            yield FoundModel(source, prefix + name, folder / name, sum(sizes[shard] for shard in shards))
 
 
 def _sorted_files(paths: Iterable[Path]) -> list[Path]:

@@ -16,7 +16,7 @@ from orchestrator.weights.files import WeightFile, Weights
 from orchestrator.weights.gguf_header import Header, Tensor
 from orchestrator.weights.read import read_json
 
-SUFFIX = "-Q8_0.gguf"
+CONVERSION_SUFFIX = "-Q8_0.gguf"
 
 _USE_A_GGUF = "Point repo at a GGUF build of this model, or serve it with a vLLM engine."
 _Q8_0_TYPE_ID = 8
@@ -32,10 +32,10 @@ def convert(source: Weights, progress: Progress) -> Weights:
             progress.working(f"converting {source.label} to GGUF")
             _run_writer(source, path)
             bookkeeping.write_receipt(path, source.repo)
-    return converted(source) or source
+    return existing_conversion(source) or source
 
 
-def converted(source: Weights) -> Weights | None:
+def existing_conversion(source: Weights) -> Weights | None:
     """Return the GGUF conversion of a safetensors model, or None if it has not been made."""
     path = _conversion_path(source)
     if not path.exists():
@@ -106,7 +106,7 @@ def _conversion_path(source: Weights) -> Path:
     if not version:
         version = [source.folder, [path.stat().st_mtime_ns for path in source.paths]]
     name = Path(source.repo or source.folder).name
-    return conversions_dir() / fingerprint(source.repo, version) / f"{name}{SUFFIX}"
+    return conversions_dir() / fingerprint(source.repo, version) / f"{name}{CONVERSION_SUFFIX}"
 
 
 def _run_writer(source: Weights, path: Path) -> None:

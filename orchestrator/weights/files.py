@@ -19,7 +19,7 @@ from orchestrator.files import quoted, unreadable
 
 Format = Literal["gguf", "safetensors"]
 
-LATEST = "latest"  # llama.cpp's tag for the quant that -hf takes when it is given none
+LATEST_QUANT = "latest"  # llama.cpp's tag for the quant that -hf takes when it is given none
 
 _USUAL_QUANTS = ("Q4_K_M", "Q8_0")  # what LATEST means, in order of preference
 _MOST_NAMES_SHOWN = 12
@@ -211,7 +211,7 @@ def choose_gguf(
         matches = _files_named(name, list(by_name))
         if not matches:
             raise BadInput(Cause.MISSING_FILE, f"{repo} has no file {name}.", did_you_mean(name, models))
-    elif quant == LATEST:
+    elif quant == LATEST_QUANT:
         matches = _usual_models(models)[:1]
     elif quant:
         matches = _models_of_quant(quant, models)
@@ -315,7 +315,7 @@ def _needed_in_folders(files: list[WeightFile]) -> list[WeightFile]:
 # Weights as people name them
 
 
-def keys_of(text: str) -> dict[str, str]:
+def keys_for_weights(text: str) -> dict[str, str]:
     """Return the registry keys for a file, a folder, OWNER/REPO[:QUANT] or the address of a page on the hub."""
     is_a_local_gguf = text.lower().endswith(".gguf") and text.count("/") < 2
     # The methods of Path would raise here: `exists` on a very long name, and `expanduser` on ~nobody.

@@ -28,7 +28,7 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt, wait_exponential
 
 from orchestrator.causes import Cause
-from orchestrator.endpoint.client import wait_asked_s
+from orchestrator.endpoint.client import retry_after_s
 from orchestrator.errors import BadInput, Failure, OrchestratorError
 from orchestrator.progress import Progress
 from orchestrator.units import MIB, format_bytes, format_seconds
@@ -486,7 +486,7 @@ def _pause_asked_s(error: BaseException | None) -> float:
     response = _response_of(error)
     if response is None:
         return 0
-    return wait_asked_s(response) or 0
+    return retry_after_s(response) or 0
 
 
 def _status_of(error: BaseException) -> int | None:

@@ -115,7 +115,7 @@ def _adopt_old_partial(weights: Weights, file: WeightFile) -> None:
     if not file.sha256:
         return
     for place in _own_places(str(weights.repo), file):
-        old_partial = released_partial(place)
+        old_partial = old_partial_path(place)
         if old_partial.is_file() and not partial_path(weights, file).exists():
             _partial_file(weights, file).begin_with(old_partial)
 
@@ -218,7 +218,7 @@ def partial_path(weights: Weights, file: WeightFile) -> Path:
     return settings.models_dir() / str(weights.repo) / _PARTIAL_FOLDER / name
 
 
-def released_partial(path: Path) -> Path:
+def old_partial_path(path: Path) -> Path:
     """Return where the older stored form keeps a partial download of this file: beside it, as NAME.partial."""
     return path.with_name(f"{path.name}.partial")
 

@@ -20,7 +20,7 @@ def test_an_unexpected_exception_is_exit_3_with_json_and_a_saved_traceback(proje
     def breaking(*_, **__):
         raise raised
 
-    monkeypatch.setattr("orchestrator.app.status.status", breaking)
+    monkeypatch.setattr("orchestrator.app.status.read_status", breaking)
     done = project.call("status", "--json")
     error = json.loads(done.stdout)["error"]
     assert done.returncode == 3

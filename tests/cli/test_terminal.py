@@ -122,7 +122,9 @@ def test_the_help_gives_each_verb_one_line(project):
     assert re.findall(r"^  +(\S+)", sections, re.MULTILINE) == list(_VERBS)
 
 
-@pytest.mark.parametrize("line", ["--help", "gate --help", "list"])
+@pytest.mark.parametrize(
+    "line", ["--help", "gate --help", "list", "fit --box gb10 --weights-size 9GB --kv-size 1GB --compute-size 1GB"]
+)
 def test_a_quick_command_imports_no_slow_library(project, line):
     project.env["PYTHONPROFILEIMPORTTIME"] = "1"
     imported = set(re.findall(r"\| +(\w+)$", project.run_apart(*line.split()).stderr, re.MULTILINE))

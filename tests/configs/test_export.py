@@ -14,7 +14,7 @@ import pytest
 import yaml
 
 from orchestrator.configs.preset import section
-from orchestrator.engines.llama_cpp.flag_table import flag_of, words_of
+from orchestrator.engines.llama_cpp.flag_table import flag_for_setting, words_for_setting
 from orchestrator.errors import BadInput
 from orchestrator.host.processes import wait_until
 from tests.support import fake_engine
@@ -134,8 +134,8 @@ def test_every_flag_of_the_real_server_is_spelled_and_typed_as_its_help_says(tin
     exits = r"-h|--(?:help|usage|version|license|cache-list|completion-bash|list-devices|.*-default|fim-.*)|-cl"
     for spellings, value in lines:
         for flag in (flag for flag in re.split(r",\s+", spellings) if not re.fullmatch(exits, flag)):
-            assert flag_of(flag.lstrip("-")) in re.split(r",\s+", spellings)
-            assert words_of(flag.lstrip("-"), "1")[1:] == ["1"] * bool(value), flag
+            assert flag_for_setting(flag.lstrip("-")) in re.split(r",\s+", spellings)
+            assert words_for_setting(flag.lstrip("-"), "1")[1:] == ["1"] * bool(value), flag
 
 
 @pytest.mark.slow

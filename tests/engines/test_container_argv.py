@@ -10,8 +10,8 @@ from urllib.parse import parse_qs, urlparse
 import pytest
 
 from orchestrator.engines import launchers
-from orchestrator.engines.launchers import device_flags, run_to_its_end
-from orchestrator.engines.pins.image import flags_in
+from orchestrator.engines.launchers import device_flags, run_container
+from orchestrator.engines.pins.image import container_flags_in
 from orchestrator.errors import Failure
 from orchestrator.host import containers
 from tests.support.http import Loopback
@@ -144,7 +144,7 @@ def test_with_no_runtime_an_entry_is_still_shown_and_sized(entry):
     ],
 )
 def test_each_box_gives_its_own_devices(tmp_path, runtime, present, given, expected):
-    words = device_flags(runtime, flags_in(given.split()), spans_nodes=False, dev=devices(tmp_path, *present))
+    words = device_flags(runtime, container_flags_in(given.split()), spans_nodes=False, dev=devices(tmp_path, *present))
     assert " ".join(words).removesuffix(" --group-add keep-groups") == expected
 
 
@@ -202,5 +202,5 @@ def test_a_dry_run_whose_client_is_interrupted_leaves_no_container(tmp_path, end
     runtime.write_text(f"#!/bin/sh\ncase $1 in {cases} esac\n")
     runtime.chmod(0o755)
     with suppress(Failure):
-        run_to_its_end([str(runtime), "run", "image"])
+        run_container([str(runtime), "run", "image"])
     assert made.read_text() == ""

@@ -7,7 +7,15 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.engines.llama_cpp.flag_table import TABLE, Build, Trait, canonical, flag_of, names_with, words_of
+from orchestrator.engines.llama_cpp.flag_table import (
+    TABLE,
+    Build,
+    Trait,
+    canonical,
+    flag_for_setting,
+    names_with,
+    words_for_setting,
+)
 from tests.support import fake_engine
 
 # The spellings in the table that b9222 lacks, because older or newer builds have them or the package leaves them out.
@@ -52,10 +60,10 @@ def test_the_table_alone_reads_each_variable_as_the_real_help_does(real_help):
     variables = re.findall(r"\(env: (\w+)\)", real_help)
     assert len(variables) > 100
     for variable in variables:
-        by_help = flag_of(variable, build)
-        assert flag_of(variable) in build.listed_row(by_help).synonyms_of(by_help), variable
+        by_help = flag_for_setting(variable, build)
+        assert flag_for_setting(variable) in build.listed_row(by_help).synonyms_of(by_help), variable
         for value in ("1", "0"):
-            assert len(words_of(variable, value)) == len(words_of(variable, value, build)), variable
+            assert len(words_for_setting(variable, value)) == len(words_for_setting(variable, value, build)), variable
 
 
 def test_no_spelling_has_two_rows():
@@ -81,8 +89,8 @@ def test_a_flag_that_reaches_out_is_counted_and_its_opposite_is_neither():
     ],
 )
 def test_the_help_decides_spelling_and_arity_and_the_table_fills_in(key, value, by_table, by_help):
-    assert words_of(key, value) == by_table
-    assert words_of(key, value, Build(HELP)) == by_help
+    assert words_for_setting(key, value) == by_table
+    assert words_for_setting(key, value, Build(HELP)) == by_help
 
 
 def test_a_new_spelling_becomes_a_known_one_that_means_the_same():

@@ -1,7 +1,7 @@
 import pytest
 
 from orchestrator.engines.sizing import Sizing
-from orchestrator.fit.sized import named_box, what_if
+from orchestrator.fit.sized import named_box, sizing_from_figures
 from orchestrator.fit.verdict import judge
 from orchestrator.host.box import Box
 from orchestrator.host.memory import Pool
@@ -24,12 +24,12 @@ from tests.support.models import dense_model, huge_model
     ],
 )
 def test_what_ifs(box, weights, kv_gib, verdict):
-    sizings = [what_if(parse_size(size), kv_gib * GIB, 3 * GIB) for size in weights]
+    sizings = [sizing_from_figures(parse_size(size), kv_gib * GIB, 3 * GIB) for size in weights]
     assert judge(sizings, named_box(box, {})).verdict == verdict
 
 
 def test_a_lower_bound_proves_no_and_never_fits():
-    fits = [judge([what_if(gb * 10**9, None, None)], named_box("gb10", {})) for gb in (10, 90, 155)]
+    fits = [judge([sizing_from_figures(gb * 10**9, None, None)], named_box("gb10", {})) for gb in (10, 90, 155)]
     assert [(fit.verdict, fit.may_launch) for fit in fits] == [("unknown", True), ("unknown", False), ("no", False)]
 
 

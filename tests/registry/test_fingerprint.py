@@ -6,7 +6,7 @@ from msgspec.structs import asdict, replace
 
 from orchestrator.app.project import vocabulary
 from orchestrator.registry.load import resolve
-from orchestrator.registry.schema import configuration_of
+from orchestrator.registry.schema import entry_fingerprint
 from orchestrator.registry.source import Source
 
 TEXT = """
@@ -47,8 +47,8 @@ def entry(name, text=TEXT):
     ],
 )
 def test_fingerprints_are_those_of_release_e939082(name, of_a_server, of_a_run):
-    assert configuration_of(entry(name)) == of_a_server
-    assert configuration_of(entry(name), with_gate=True) == of_a_run
+    assert entry_fingerprint(entry(name)) == of_a_server
+    assert entry_fingerprint(entry(name), with_gate=True) == of_a_run
 
 
 def with_a_new_key(table, default, value):
@@ -64,13 +64,13 @@ def test_a_new_key_counts_only_once_it_is_set(default, inner_table):
 
     def fingerprint(value):
         if inner_table is None:
-            return configuration_of(with_a_new_key(model, default, value), with_gate=True)
+            return entry_fingerprint(with_a_new_key(model, default, value), with_gate=True)
         inner = with_a_new_key(getattr(model, inner_table), default, value)
-        return configuration_of(replace(model, **{inner_table: inner}), with_gate=True)
+        return entry_fingerprint(replace(model, **{inner_table: inner}), with_gate=True)
 
-    assert fingerprint(default) == configuration_of(model, with_gate=True)
+    assert fingerprint(default) == entry_fingerprint(model, with_gate=True)
     assert fingerprint("something else") != fingerprint(default)
 
 
 def test_moving_an_entry_changes_nothing():
-    assert configuration_of(entry("full", "# moved\n" + TEXT)) == configuration_of(entry("full"))
+    assert entry_fingerprint(entry("full", "# moved\n" + TEXT)) == entry_fingerprint(entry("full"))

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from lxml import html
 
-from orchestrator.reports.document import Bullets, Code, Document, Facts, Heading, Table, public
+from orchestrator.reports.document import Bullets, Code, Document, Facts, Heading, Table, publishable
 from orchestrator.reports.page import as_page
 from tests.support import fake_engine
 
@@ -92,7 +92,7 @@ def test_a_trials_and_a_benchmarks_pages_render_on_a_phone_and_on_a_desk(project
     ],
 )
 def test_what_is_private_is_left_out(text, shown):
-    assert public(text) == shown
+    assert publishable(text) == shown
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from orchestrator.app.run.record import Outcome, read_entries, read_run
-from orchestrator.measure.bench import Measured
+from orchestrator.measure.bench import StoredBatch
 from orchestrator.measure.handover import Handover
 from orchestrator.measure.suites.suite import Row
 from orchestrator.reports.cards import regions
@@ -36,7 +36,7 @@ def test_a_format_1_run_opens_whole(project, stored):
     assert entry.launch.observed.kv_mib == 47.81
     assert read_run(run).plan.grid == bench.grid
     assert [len(records.read_rows(path, Row)) for path in (folder.gate_rows, folder.eval_rows)] == [22, 21]
-    assert len(records.read_rows(folder.bench_requests, Measured)) == 2
+    assert len(records.read_rows(folder.bench_requests, StoredBatch)) == 2
     assert records.read_record(folder.endpoint, Handover).fingerprint == bench.rows[0].fingerprint
     assert project.json("compare", run.path, run.path)["comparable"]
     assert project.json("status")["runs"][0]["passed"]

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.facts import read_facts
 from orchestrator.endpoint.reply import Endpoint
-from orchestrator.measure.fidelity import compare, read_baseline, write_baseline
+from orchestrator.measure.fidelity import measure_fidelity, read_baseline, write_baseline
 from orchestrator.measure.fidelity_script import Script
 from tests.support.project import BASELINE
 
@@ -26,7 +26,7 @@ def against_llama_cpp_on_a_cpu(base_url, model):
     baseline = _short_baseline()
     with Client(Endpoint(base_url, model)) as client:
         assert baseline.tokenisation.difference(client) is None
-        found = compare(baseline, client, read_facts(client), {}, None, lambda *_: None)
+        found = measure_fidelity(baseline, client, read_facts(client), {}, None, lambda *_: None)
     print(found)  # for `pytest -rP`
     assert found.positions == 20
     return found

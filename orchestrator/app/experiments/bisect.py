@@ -26,14 +26,14 @@ from orchestrator.engines.pins.git import Series, series_of
 from orchestrator.engines.target import Target
 from orchestrator.errors import BadInput, OrchestratorError, Refused
 from orchestrator.measure.gate.checks import EXERCISE_NAMES
-from orchestrator.measure.gate.result import WHOLE, GateResult, Scope
-from orchestrator.measure.tuning import BisectResult, BisectStep, Contrast, contrast, typical
+from orchestrator.measure.gate.result import WHOLE_GATE, GateResult, Scope
+from orchestrator.measure.tuning import BisectResult, BisectStep, Contrast, contrast, typical_figure
 from orchestrator.progress import Progress
 from orchestrator.reports import experiment_report
 from orchestrator.reports.page import publish
 from orchestrator.runs.folders import EntryFolder
 from orchestrator.runs.records import fingerprint
-from orchestrator.units import listed
+from orchestrator.units import format_list
 
 _LOG_LINES = 15
 
@@ -112,7 +112,7 @@ class _Search:
         """Raise unless the good end is good and the bad end is bad. Return the cheapest test that tells them apart."""
         settings = self.loader.settings
         grid = grid_for(self.wanted.workload, [self.loader.target], settings) if self.wanted.slower else None
-        exam = exam_of_the_trusted(settings, WHOLE, grid)
+        exam = exam_of_the_trusted(settings, WHOLE_GATE, grid)
         # Where nothing must be built, the bad end is asked first: if it refuses the entry, no baseline is needed.
         if not self.series.is_built_in_place and self._ask(bad, None).reason:
             exam = replace(exam, grid=None, records_baseline=False)
@@ -215,7 +215,7 @@ class _Search:
             reason=reason,
             pin=pin,
             kl=loads[0].kl if loads else None,
-            figure=round(typical(timed), 3) if timed else None,
+            figure=round(typical_figure(timed), 3) if timed else None,
             command=command,
             folder=loads[0].folder.path if loads else None,
         )
@@ -251,7 +251,9 @@ def _cheapest_test(bad_end: LoadResult, whole_exam: Exam) -> _Test:
         return _Test("whether it lives through the gate", replace(whole_exam, grid=None))
     if gate.passed:
         return _Test("speed", replace(whole_exam, scope=None))
-    return _Test(f"the gate's {listed(gate.causes)}", Exam(settings=whole_exam.settings, scope=_scope_that_shows(gate)))
+    return _Test(
+        f"the gate's {format_list(gate.causes)}", Exam(settings=whole_exam.settings, scope=_scope_that_shows(gate))
+    )
 
 
 def _symptoms_of(bad: LoadResult) -> set[str]:

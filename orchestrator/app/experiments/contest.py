@@ -19,15 +19,15 @@ from orchestrator.engines.sizing import Sizing
 from orchestrator.engines.target import Target
 from orchestrator.errors import BadInput, OrchestratorError, Refused
 from orchestrator.measure.fidelity import FAILS_AT, Fidelity
-from orchestrator.measure.gate.result import SCREENING
+from orchestrator.measure.gate.result import SCREENING_GATE
 from orchestrator.measure.grid import Grid
-from orchestrator.measure.tuning import Contrast, Goal, contrast, label_of
-from orchestrator.registry.overrides import Overrides, dotted, overridden
-from orchestrator.registry.schema import EntrySettings, configuration_of
+from orchestrator.measure.tuning import Contrast, Goal, contrast, label_of_changes
+from orchestrator.registry.overrides import Overrides, flatten_overrides, with_overrides
+from orchestrator.registry.schema import EntrySettings, entry_fingerprint
 from orchestrator.runs.records import fingerprint
 from orchestrator.serving.launch import Launch
 from orchestrator.serving.setup import Setup
-from orchestrator.units import listed
+from orchestrator.units import format_list
 
 LOADS_FOR_A_SETTING = 2
 
@@ -56,19 +56,19 @@ class Variant:
     @classmethod
     def of(cls, project: Project, name: str, overrides: Overrides, changes: Overrides, place: int) -> "Variant":
         """Return a variant of an entry. A key or a value that no entry could have is raised as the user's mistake."""
-        folder_name = f"{label_of(changes)[:_FOLDER_NAME_LENGTH]}-{fingerprint(changes, place)[:4]}"
+        folder_name = f"{label_of_changes(changes)[:_FOLDER_NAME_LENGTH]}-{fingerprint(changes, place)[:4]}"
         try:
-            entry = overridden(project.registry, project.registry.entry(name), overrides | changes)
+            entry = with_overrides(project.registry, project.registry.entry(name), overrides | changes)
         except BadInput as error:
             raise BadInput(error.cause, error.message.replace("--set", "--vary", 1), error.hint) from None
         try:
-            return cls(changes, Target(entry, dotted(overrides | changes)), folder_name)
+            return cls(changes, Target(entry, flatten_overrides(overrides | changes)), folder_name)
         except BadInput as error:
             return cls(changes, None, folder_name, refusal=error.message)
 
     @property
     def label(self) -> str:
-        return label_of(self.changes)
+        return label_of_changes(self.changes)
 
     @property
     def weights(self) -> tuple[str | None, ...]:
@@ -168,7 +168,7 @@ class Contest:
                     improvements.append(variant)
                     break
         if untried:
-            self.notes.append(f"The budget ended before {listed(untried)} had been tried in full.")
+            self.notes.append(f"The budget ended before {format_list(untried)} had been tried in full.")
 
         best = self._decide(improvements, may_load_again=lambda: self._affords(budget, screenings=0, repeats=1))
         return best if best and self._verdict_on(best) == "better" else None
@@ -192,14 +192,14 @@ class Contest:
         return not variant.problem
 
     def _screen_control(self) -> None:
-        self._load(self.control, exam_of_the_trusted(self.loader.settings, SCREENING))
+        self._load(self.control, exam_of_the_trusted(self.loader.settings, SCREENING_GATE))
 
     def _screen(self, variant: Variant) -> None:
         settings = held_to(self.control.loads[0], self.loader.settings)
         if self.may_cost_any_kl(variant):
             settings = replace(settings, max_kl=_ANY_KL)
             self.notes.append(f"{variant.label}: no gate.max_kl is set, so its KL is shown as a cost, with no limit")
-        self._load(variant, Exam(settings=settings, scope=SCREENING))
+        self._load(variant, Exam(settings=settings, scope=SCREENING_GATE))
 
     def _hold_each_quant_to_itself(self) -> None:
         """Refuse each variant in which the cost of another quant hides the fault of a flag that is tried with it."""
@@ -312,7 +312,7 @@ def values_to_try(target: Target, sizing: Sizing, goal: Goal) -> dict[str, list[
 def _written_setup(target: Target) -> Setup:
     """Return a target's set-up as its entry gives it, with no look at the disk."""
     # Which of two keys wins shows in the flags, and is otherwise no difference.
-    settings = configuration_of(replace(target.entry, reasoning_beats_args=False))
+    settings = entry_fingerprint(replace(target.entry, reasoning_beats_args=False))
     return Setup(flags=target.engine.invocation(None, None, None).tuning, settings=settings)
 
 

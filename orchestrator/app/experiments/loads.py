@@ -21,11 +21,11 @@ from orchestrator.app.run.steps import Product, Result
 from orchestrator.causes import Blame, Cause
 from orchestrator.engines.target import Target
 from orchestrator.errors import BadInput, Failure, OrchestratorError
-from orchestrator.measure.bench import BenchResult, Measured
+from orchestrator.measure.bench import BenchResult, StoredBatch
 from orchestrator.measure.fidelity import Fidelity
-from orchestrator.measure.gate.result import WHOLE, Scope
+from orchestrator.measure.gate.result import WHOLE_GATE, Scope
 from orchestrator.measure.grid import Grid
-from orchestrator.measure.tuning import Goal, figure_of
+from orchestrator.measure.tuning import Goal, figure_of_round
 from orchestrator.progress import Progress
 from orchestrator.registry.schema import GateSettings
 from orchestrator.runs.folders import EntryFolder
@@ -115,8 +115,8 @@ class LoadResult:
         self.folder.outcome.unlink()
 
     @cached_property
-    def measured(self) -> list[Measured]:
-        return read_rows(self.folder.bench_requests, Measured)
+    def measured(self) -> list[StoredBatch]:
+        return read_rows(self.folder.bench_requests, StoredBatch)
 
     def rounds(self, goal: Goal) -> list[float]:
         """Return the goal's figure for each round of requests. If one round has none, the list is empty."""
@@ -129,7 +129,7 @@ class LoadResult:
             batches_by_round[measured.repeat].append(measured.batch)
         figures = []
         for batches in batches_by_round.values():
-            figure = figure_of(goal, batches, self.bench.grid.output_tokens)
+            figure = figure_of_round(goal, batches, self.bench.grid.output_tokens)
             if not figure:
                 return []
             figures.append(figure)
@@ -208,7 +208,7 @@ class Loader:
         plan = replace(
             self.run.plan,
             gate=exam.scope is not None,
-            scope=exam.scope or WHOLE,
+            scope=exam.scope or WHOLE_GATE,
             grid=exam.grid,
             measure_drift=False,  # an experiment measures drift between its loads
             recording=Recording(str(folder.reference), overwrite=True) if exam.records_baseline else None,
@@ -228,7 +228,7 @@ class Loader:
         return LoadResult(folder, result_with(folder, outcome))
 
 
-def open_search(project: Project, plan: Plan, *, resume: bool) -> OpenRun:
+def open_experiment(project: Project, plan: Plan, *, resume: bool) -> OpenRun:
     """Open an experiment's run, unless a server is on the entry's port and may not be stopped."""
     stored = planned(project, plan, resume=resume)
     if stored.bisect:

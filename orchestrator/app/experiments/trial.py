@@ -15,7 +15,7 @@ from orchestrator.app.experiments.loads import (
     Loader,
     LoadResult,
     grid_for,
-    open_search,
+    open_experiment,
     require_own_engines,
     run_experiment,
 )
@@ -30,16 +30,16 @@ from orchestrator.errors import BadInput
 from orchestrator.measure import tuning
 from orchestrator.measure.bench_rows import CellSpeeds, speeds_of
 from orchestrator.measure.fidelity import read_baseline
-from orchestrator.measure.gate.result import WHOLE
+from orchestrator.measure.gate.result import WHOLE_GATE
 from orchestrator.measure.grid import Grid
-from orchestrator.measure.tuning import Goal, TrialResult, typical
+from orchestrator.measure.tuning import Goal, TrialResult, typical_figure
 from orchestrator.progress import Progress
 from orchestrator.registry import edit
-from orchestrator.registry.overrides import as_written, dotted
-from orchestrator.registry.schema import GateSettings, Registry, configuration_of, portable_configuration_of
+from orchestrator.registry.overrides import as_written, flatten_overrides
+from orchestrator.registry.schema import GateSettings, Registry, entry_fingerprint, portable_fingerprint
 from orchestrator.reports import experiment_report
 from orchestrator.reports.page import publish
-from orchestrator.units import listed
+from orchestrator.units import format_list
 
 UNCHANGED = "it is the same as the unchanged entry"
 
@@ -48,7 +48,7 @@ def open_trial(project: Project, plan: Plan, *, resume: bool) -> OpenRun:
     """Open a trial's run, after refusing every mistake that can be seen in its variants."""
     stored = planned(project, plan, resume=resume)
     variants_of(project, replace(stored, apply=plan.apply), project.target(stored.names[0], stored.overrides))
-    return open_search(project, plan, resume=resume)
+    return open_experiment(project, plan, resume=resume)
 
 
 def run_trial(run: OpenRun, progress: Progress) -> TrialResult:
@@ -69,7 +69,7 @@ def variants_of(project: Project, plan: Plan, control: Target) -> list[Variant]:
     if not plan.apply:
         return variants
 
-    if any(not key.startswith("gate.") for key in dotted(plan.overrides)):
+    if any(not key.startswith("gate.") for key in flatten_overrides(plan.overrides)):
         message = "--apply would write a winner that was judged with other settings than the entry has."
         raise BadInput(Cause.USAGE, message, "Give those keys to --vary instead of --set, or drop --apply.")
     for variant in [Variant({}, control), *variants]:
@@ -126,7 +126,9 @@ def _apply(contest: Contest, winner: Variant) -> str | None:
     if winner.changes_beside_weights and contest.may_cost_any_kl(winner):
         return "Nothing was written: with no gate.max_kl, the cost of other weights could hide a fault in the flags."
     loader.progress.note(f"Load {len(contest.loads) + 1}: {winner.label}, for the full gate")
-    gated = loader.load(f"{winner.name}-gate", cast(Target, winner.target), Exam(settings=loader.settings, scope=WHOLE))
+    gated = loader.load(
+        f"{winner.name}-gate", cast(Target, winner.target), Exam(settings=loader.settings, scope=WHOLE_GATE)
+    )
     winner.loads.append(gated)
     if gated.problem:
         return f"Nothing was written, since {winner.label} failed the full gate."
@@ -135,27 +137,29 @@ def _apply(contest: Contest, winner: Variant) -> str | None:
 
     before = project.registry
     project.adopt(_write(project, loader.target, winner, save=True))
-    run.update(changed_the_entry=True, portable={name: portable_configuration_of(project.target(name).entry)})
+    run.update(changed_the_entry=True, portable={name: portable_fingerprint(project.target(name).entry)})
     if not run.plan.overrides:
         # Cards read the entry's own folder.
         for path in (gated.folder.launch, gated.folder.server_log, gated.folder.result(GATE.name)):
             shutil.copy(path, loader.folder.path)
         run.store_verdict(name, gated.result.gate, None, loader.progress)
     if others := _other_changed_entries(before, project.registry, name):
-        contest.notes.append(f"This also changed {listed(others)}, which the trial did not gate.")
+        contest.notes.append(f"This also changed {format_list(others)}, which the trial did not gate.")
     return None
 
 
 def _was_edited_meanwhile(run: OpenRun, name: str) -> bool:
     """Return True if the entry on disk, with its gate and suites, is no longer what the run began with."""
     entry_now = Project(run.project.path).target(name, run.plan.overrides).entry
-    return portable_configuration_of(entry_now) != read_run(run.folder).portable.get(name)
+    return portable_fingerprint(entry_now) != read_run(run.folder).portable.get(name)
 
 
 def _other_changed_entries(before: Registry, after: Registry, name: str) -> list[str]:
     """Return the names of the entries that have changed along with this one, since they extend it."""
     others = [other for other in before.entries if other in after.entries and other != name]
-    return [other for other in others if configuration_of(before.entry(other)) != configuration_of(after.entry(other))]
+    return [
+        other for other in others if entry_fingerprint(before.entry(other)) != entry_fingerprint(after.entry(other))
+    ]
 
 
 def _write(project: Project, control: Target, variant: Variant, *, save: bool) -> Registry:
@@ -184,7 +188,7 @@ def _result(contest: Contest, variants: list[Variant], unchanged: list[Variant],
     for variant in variants:
         if variant in unchanged:
             figures = replace(control_figures, set=variant.changes, loads=0, warnings=[])
-            result = tuning.Variant(**asdict(figures), verdict="level", reason=UNCHANGED, is_the_control=True)
+            result = tuning.JudgedVariant(**asdict(figures), verdict="level", reason=UNCHANGED, is_the_control=True)
         else:
             result = _result_of(variant, control, contest.goal)
             if variant.is_same_as(control):
@@ -218,12 +222,14 @@ def _reference_of(contest: Contest) -> str | None:
     return "the control"
 
 
-def _result_of(variant: Variant, control: Variant, goal: Goal) -> tuning.Variant:
+def _result_of(variant: Variant, control: Variant, goal: Goal) -> tuning.JudgedVariant:
     against_control = variant.against(control, goal)
     if against_control is None:
         figures = _figures_of(variant, goal, [])
         lacks_room = variant.failed_load and variant.failed_load.lacks_room
-        return tuning.Variant(**asdict(figures), verdict="no_fit" if lacks_room else "broken", reason=variant.problem)
+        return tuning.JudgedVariant(
+            **asdict(figures), verdict="no_fit" if lacks_room else "broken", reason=variant.problem
+        )
 
     warnings = []
     if against_control.verdict == "inconclusive":
@@ -231,7 +237,7 @@ def _result_of(variant: Variant, control: Variant, goal: Goal) -> tuning.Variant
     if against_control.verdict != "worse":
         warnings += _costs_of(variant, control)
     figures = _figures_of(variant, goal, warnings)
-    return tuning.Variant(**asdict(figures), verdict=against_control.verdict, contrast=against_control)
+    return tuning.JudgedVariant(**asdict(figures), verdict=against_control.verdict, contrast=against_control)
 
 
 def _costs_of(variant: Variant, control: Variant) -> list[str]:
@@ -245,14 +251,14 @@ def _costs_of(variant: Variant, control: Variant) -> list[str]:
     return warnings
 
 
-def _figures_of(variant: Variant, goal: Goal, warnings: list[str]) -> tuning.Side:
+def _figures_of(variant: Variant, goal: Goal, warnings: list[str]) -> tuning.MeasuredSetup:
     if not variant.loads:
-        return tuning.Side(set=variant.changes)
+        return tuning.MeasuredSetup(set=variant.changes)
     first = variant.loads[0]
     launch = first.result.launch
     gate = first.result.gate
     is_the_reference = "baseline" in first.result.steps
-    return tuning.Side(
+    return tuning.MeasuredSetup(
         set=variant.changes,
         loads=len([load for load in variant.loads if load.was_started]),
         figure=_typical_figure(variant, goal),
@@ -270,7 +276,7 @@ def _figures_of(variant: Variant, goal: Goal, warnings: list[str]) -> tuning.Sid
 
 def _typical_figure(variant: Variant, goal: Goal) -> float | None:
     figures = variant.figures(goal)
-    return round(typical(figures), 3) if figures else None
+    return round(typical_figure(figures), 3) if figures else None
 
 
 def _caveats_of(load: LoadResult) -> list[str]:

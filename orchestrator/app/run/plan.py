@@ -11,7 +11,7 @@ from msgspec.structs import asdict, replace
 
 from orchestrator.endpoint.reply import Endpoint
 from orchestrator.measure.gate.evidence import Claims
-from orchestrator.measure.gate.result import WHOLE, Scope
+from orchestrator.measure.gate.result import WHOLE_GATE, Scope
 from orchestrator.measure.grid import Grid
 from orchestrator.measure.handover import is_hosted
 from orchestrator.measure.tuning import Goal
@@ -115,7 +115,7 @@ class Plan(Request, frozen=True, kw_only=True):
     verb: Verb
 
     gate: bool = False
-    scope: Scope = WHOLE
+    scope: Scope = WHOLE_GATE
     reuse_gate: bool = False  # a gate that this same process has passed may stand in for a new one
 
     eval: bool = False

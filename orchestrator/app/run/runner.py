@@ -24,7 +24,7 @@ from orchestrator.app.run.session import Session, remote_of
 from orchestrator.app.run.steps import GATE, Product, Result, steps_of, verdict_on
 from orchestrator.app.verdicts import configuration_in, store_verdict
 from orchestrator.causes import Cause
-from orchestrator.endpoint.reply import endpoint_at
+from orchestrator.endpoint.reply import endpoint_from_url
 from orchestrator.engines.target import Target
 from orchestrator.errors import BadInput, Failure, OrchestratorError, from_os_error
 from orchestrator.host import processes
@@ -33,14 +33,14 @@ from orchestrator.measure.gate import checks
 from orchestrator.measure.gate.result import GateResult
 from orchestrator.measure.suites.own_cases import read_cases
 from orchestrator.progress import Progress
-from orchestrator.registry.overrides import gate_of_a_url
+from orchestrator.registry.overrides import gate_settings_for_url
 from orchestrator.registry.schema import (
     VECTOR_KINDS,
     GateSettings,
-    baseline_of,
-    configuration_of,
-    portable_configuration_of,
-    suites_of,
+    baseline_fingerprint,
+    entry_fingerprint,
+    portable_fingerprint,
+    suites_fingerprint,
 )
 from orchestrator.runs.folders import EntryFolder, RunFolder, StateFolder, now
 from orchestrator.runs.records import fingerprint, locked, read_if_sound, read_record, to_plain, write_record
@@ -50,7 +50,7 @@ from orchestrator.serving.launch import Launch
 from orchestrator.serving.server import Server
 from orchestrator.serving.setup import changes_on_disk
 from orchestrator.serving.start import served
-from orchestrator.units import listed
+from orchestrator.units import format_list
 
 # The parts of a plan that a resumed run keeps, each in the user's words.
 _KEPT_ON_RESUMING = {
@@ -123,7 +123,7 @@ class OpenRun:
             return
         if gate and (other_keys := run.other_gate_keys_of(name)):
             if failure is None:
-                keys = listed([f"gate.{key}" for key in other_keys])
+                keys = format_list([f"gate.{key}" for key in other_keys])
                 progress.note(f"{name}: this gate's {keys} is not the entry's own, so the entry's verdict stays")
                 return
             gate = None
@@ -162,7 +162,7 @@ def open_run(project: Project, plan: Plan, *, resume: bool = False) -> OpenRun:
         names=plan.names,
         plan=plan,
         configuration=fingerprints_of(loads),
-        portable={name: portable_configuration_of(entry) for name, entry in entries.items()},
+        portable={name: portable_fingerprint(entry) for name, entry in entries.items()},
         other_gate_keys={load.name: _other_gate_keys(project, load) for load in loads},
         stores_verdicts=True,
         owner=astuple(processes.this_process()),
@@ -218,7 +218,9 @@ def detach(run: OpenRun, progress: Progress, junit: Path | None = None) -> Detac
     if junit:
         argv += ["--junit", str(junit)]
     with run.folder.console_log.open("ab") as log:
-        child = subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=log, stderr=log, **processes.detached())
+        child = subprocess.Popen(
+            argv, stdin=subprocess.PIPE, stdout=log, stderr=log, **processes.detached_popen_options()
+        )
     with child.stdin or log:  # the child waits for this pipe to close, and so never reads a record that is still ours
         new_owner = processes.identify(child.pid)
         if new_owner is None:
@@ -253,7 +255,7 @@ def loads_of(project: Project, plan: Plan) -> list[Load]:
         if plan.remote:
             settings.api_key(plan.remote.endpoint.api_key_env)
             target = None
-            gate = gate_of_a_url(plan.overrides, vocabulary())
+            gate = gate_settings_for_url(plan.overrides, vocabulary())
         else:
             target = project.target(name, plan.overrides)
             gate = target.entry.gate
@@ -273,11 +275,11 @@ def fingerprints_of(loads: list[Load]) -> dict[str, str]:
     fingerprints = {}
     for load in loads:
         if load.target:
-            fingerprints[load.name] = configuration_of(load.target.entry, with_gate=True)
+            fingerprints[load.name] = entry_fingerprint(load.target.entry, with_gate=True)
         if load.settings.suites:
-            fingerprints[f"{load.name}'s suites"] = suites_of(load.settings)
+            fingerprints[f"{load.name}'s suites"] = suites_fingerprint(load.settings)
         if load.settings.baseline:
-            fingerprints[f"{load.name}'s baseline"] = baseline_of(load.settings)
+            fingerprints[f"{load.name}'s baseline"] = baseline_fingerprint(load.settings)
     return fingerprints
 
 
@@ -393,7 +395,7 @@ def _require_storable(plan: Plan) -> None:
         message = "The address of a build holds a secret, and a run's builds are recorded."
         raise BadInput(Cause.USAGE, message, "Define that build under [engines], and give its name.")
     if plan.remote:
-        endpoint_at(plan.remote.endpoint.base_url, plan.remote.endpoint.model)  # which refuses a login
+        endpoint_from_url(plan.remote.endpoint.base_url, plan.remote.endpoint.model)  # which refuses a login
     try:
         msgspec.convert(to_plain(plan), Plan)
     except (msgspec.ValidationError, TypeError) as error:
@@ -431,10 +433,10 @@ def _resume(project: Project, folder: RunFolder, wanted: Plan) -> OpenRun:
             if given and fingerprint(given) != fingerprint(getattr(plan, part)):
                 changed.append(in_words)
         if changed:
-            message = f"Run {folder.id} cannot be resumed: the configuration of {listed(changed)} has changed."
+            message = f"Run {folder.id} cannot be resumed: the configuration of {format_list(changed)} has changed."
             hint = "Change it back, or start a new run without --resume."
             raise BadInput(Cause.CONFIGURATION_CHANGED, message, hint)
         # The entries are unchanged, so their fingerprints can be given to a stored run that lacks them.
-        portable = {load.name: portable_configuration_of(load.target.entry) for load in loads if load.target}
+        portable = {load.name: portable_fingerprint(load.target.entry) for load in loads if load.target}
         write_record(folder.record, replace(run, owner=astuple(processes.this_process()), plan=plan, portable=portable))
     return OpenRun(project, folder, plan, loads)

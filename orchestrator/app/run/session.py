@@ -13,7 +13,7 @@ from orchestrator.endpoint.facts import read_facts, require_reachable
 from orchestrator.engines.logs import LogFacts
 from orchestrator.engines.target import KINDS, Target
 from orchestrator.errors import OrchestratorError
-from orchestrator.host.system import processor
+from orchestrator.host.system import describe_processor
 from orchestrator.measure.configuration import Description
 from orchestrator.measure.gate.evidence import Claims
 from orchestrator.measure.gate.result import GateResult
@@ -106,7 +106,7 @@ def remote_of(target: Target, server: Server) -> Remote:
 
 def description_of(launch: Launch) -> Description:
     """Return a load's set-up in words. Call it on the machine that made the load, whose processor it names."""
-    hardware = [processor()]
+    hardware = [describe_processor()]
     hardware += [f"{format_mib(pool.total_mib)} of {pool.name}" for pool in launch.box.pools]
     if launch.box.gpu:
         hardware.insert(0, launch.box.gpu)

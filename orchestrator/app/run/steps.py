@@ -21,32 +21,38 @@ from orchestrator.errors import BadInput, Failure, Refused
 from orchestrator.measure import speculation
 from orchestrator.measure.bench import BenchResult, run_grid
 from orchestrator.measure.bench_rows import LIVE
-from orchestrator.measure.fidelity import baseline_output, record, write_baseline
+from orchestrator.measure.fidelity import baseline_output, measure_baseline, write_baseline
 from orchestrator.measure.fidelity_script import default_depth, depth_past
-from orchestrator.measure.gate.checks import NAMES
+from orchestrator.measure.gate.checks import CHECK_NAMES
 from orchestrator.measure.gate.interview import run_gate
-from orchestrator.measure.gate.result import WHOLE, GateResult
+from orchestrator.measure.gate.result import WHOLE_GATE, GateResult
 from orchestrator.measure.grid import PRESETS
 from orchestrator.measure.probe import GROUPS, NEED_A_CONTROL, ProbeResult, no_claim, probe_decoding, scorecard
-from orchestrator.measure.speculation import Arm, measure_arm
+from orchestrator.measure.speculation import ObservedLoad, observe_load
 from orchestrator.measure.suites import suite_for
 from orchestrator.measure.suites.own_cases import OwnCases
 from orchestrator.measure.suites.suite import EvalResult, Suite, run_suite
 from orchestrator.measure.tuning import BisectResult, TrialResult
 from orchestrator.progress import Progress
-from orchestrator.registry.schema import VECTOR_KINDS, GateSettings, Speculative, baseline_of, suites_of
+from orchestrator.registry.schema import (
+    VECTOR_KINDS,
+    GateSettings,
+    Speculative,
+    baseline_fingerprint,
+    suites_fingerprint,
+)
 from orchestrator.reports import bench_report, experiment_report
 from orchestrator.reports.cards import regions, tables
 from orchestrator.reports.cards.material import NOTHING, Contribution, ResultRow
 from orchestrator.reports.cards.verdict_log import GateVerdict, Verdict
-from orchestrator.reports.document import public
+from orchestrator.reports.document import publishable
 from orchestrator.reports.page import publish
 from orchestrator.runs.folders import EntryFolder, now
 from orchestrator.runs.records import fingerprint, read_if_sound, read_record, write_record, write_rows
 from orchestrator.serving.launch import Launch, lowest_headroom
 from orchestrator.serving.server import Server
 from orchestrator.serving.setup import changed_files
-from orchestrator.units import figure, format_seconds
+from orchestrator.units import format_figure, format_seconds
 
 Result = TypeVar("Result", bound=Struct)
 
@@ -136,7 +142,7 @@ def _run_gate(session: Session) -> GateResult:
         )
     # Failed requests may be the first sign of a server that is dying, which is an error and not a failed gate.
     session.require_alive(patience_s=0 if gate.passed else 1)
-    if session.plan.scope == WHOLE:  # anything less screens a server, and vouches for nothing
+    if session.plan.scope == WHOLE_GATE:  # anything less screens a server, and vouches for nothing
         _announce_gate(session, gate)
     return gate
 
@@ -169,7 +175,7 @@ def _last_passed_gate(session: Session) -> GateResult | None:
 def _held_to(session: Session, server: Server) -> str:
     settings = replace(session.settings, keep_going=False)
     process = (server.supervisor, server.process.engine)
-    return fingerprint(process, settings, suites_of(settings), baseline_of(settings), NAMES)
+    return fingerprint(process, settings, suites_fingerprint(settings), baseline_fingerprint(settings), CHECK_NAMES)
 
 
 def gate_verdict_of(gate: GateResult) -> GateVerdict:
@@ -219,7 +225,7 @@ def _findings_of(gate: GateResult) -> dict[str, str]:
     if gate.warm_cache_ratio is not None:
         findings["Prompt cache"] = (
             f"a later question on the same document reused {gate.warm_cache_ratio:.0%} of its prompt (the warm cache "
-            f"ratio); with the first readings counted it is {figure(gate.overall_cache_ratio, '.1%')}"
+            f"ratio); with the first readings counted it is {format_figure(gate.overall_cache_ratio, '.1%')}"
         )
     return findings
 
@@ -318,7 +324,7 @@ def _run_bench(session: Session) -> BenchResult:
         result = replace(result, setup=description_of(session.server.launch))
     session.require_alive()  # rows from a server that died must not be left for `compare`
     write_rows(folder.bench_rows, result.rows)
-    publish(bench_report.document(result), folder.bench_markdown, folder.bench_page)
+    publish(bench_report.bench_document(result), folder.bench_markdown, folder.bench_page)
     return result
 
 
@@ -336,9 +342,9 @@ def _describe_bench(bench: BenchResult) -> Contribution:
     row = ResultRow(
         f"bench {cell.prompt_shape}",
         result,
-        decode_tps=figure(cell.output_toks_per_s),
-        cold_prefill_tps=figure(cell.prefill_toks_per_s, ",.0f"),
-        first_token_ms=figure(cell.ttft_ms, ",.0f"),
+        decode_tps=format_figure(cell.output_toks_per_s),
+        cold_prefill_tps=format_figure(cell.prefill_toks_per_s, ",.0f"),
+        first_token_ms=format_figure(cell.ttft_ms, ",.0f"),
     )
     return Contribution(f"{row.decode_tps} tokens/s at {cell.prompt_shape}", row)
 
@@ -392,7 +398,7 @@ def _run_baseline(session: Session) -> BaselineResult:
             progress.warn(f"a slot holds {facts.context_tokens:,} tokens, so the baseline goes no deeper")
         if depth < depth_past(claims.span_tokens):
             progress.warn("this depth does not go past the ubatch or the sliding window, where faults begin")
-        baseline = record(client, facts, depth, claims.configuration, progress)
+        baseline = measure_baseline(client, facts, depth, claims.configuration, progress)
     if baseline.floor > _NOISY_FLOOR:
         progress.warn("this server is noisy, so its baseline will catch only gross faults")
     session.require_alive()
@@ -442,18 +448,18 @@ def _run_probe(session: Session) -> ProbeResult:
     obstacle = _obstacle_to_a_control(session)
     if obstacle:
         dimensions += [no_claim(name, obstacle) for name in GROUPS["speculation"]]
-    dimensions.append(speculation.methods(_supported_methods(session), session.remote.speculative))
+    dimensions.append(speculation.methods_dimension(_supported_methods(session), session.remote.speculative))
     is_paired = obstacle is None and any(name in selected for name in NEED_A_CONTROL)
     if is_paired or ("spec_acceptance" in selected and session.remote.speculative != "off"):
         speculating = _measure_speculation(session, is_paired=is_paired)
-        dimensions.append(speculation.acceptance(speculating))
+        dimensions.append(speculation.acceptance_dimension(speculating))
     with session.client() as client:
         replies = session.folder.probe_replies
         dimensions += probe_decoding(client, session.handover, session.settings, selected, session.progress, replies)
     if is_paired and target:
         with session.relaunched(target.varied(speculative=Speculative()), session.folder.control) as control:
             plain = _measure_speculation(control, is_paired=True, control_of=speculating)
-            dimensions += speculation.paired(speculating, plain)
+            dimensions += speculation.paired_dimensions(speculating, plain)
     return scorecard(model, dimensions, selected)
 
 
@@ -475,13 +481,13 @@ def _supported_methods(session: Session) -> list[str] | None:
     return target.engine.speculation_methods(target.installation)
 
 
-def _measure_speculation(session: Session, *, is_paired: bool, control_of: Arm | None = None) -> Arm:
+def _measure_speculation(session: Session, *, is_paired: bool, control_of: ObservedLoad | None = None) -> ObservedLoad:
     if is_paired:  # speeds are compared only between two servers whose gates agree
         GATE.perform(session)
         session.hand_over()
     under_load = any(name in session.plan.probe for name in ("spec_concurrency", "spec_break_even"))
     with session.watched(), session.client() as client:
-        return measure_arm(
+        return observe_load(
             client, session.handover, session.progress, paired=is_paired, control_of=control_of, concurrency=under_load
         )
 
@@ -511,8 +517,8 @@ def _describe_trial(trial: TrialResult) -> Contribution:
     best = trial.best
     if not trial.applied or best is None:
         return Contribution(experiment_report.trial_headline(trial).rstrip("."))
-    evidence = "; ".join([experiment_report.evidence(trial, best), *best.warnings])
-    return Contribution(f"{public(best.label)} applied after a trial found it {best.verdict} ({evidence})")
+    evidence = "; ".join([experiment_report.variant_evidence(trial, best), *best.warnings])
+    return Contribution(f"{publishable(best.label)} applied after a trial found it {best.verdict} ({evidence})")
 
 
 TRIAL = Product(

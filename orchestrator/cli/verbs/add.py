@@ -55,7 +55,7 @@ def add(
 
     project = common.open_project()
     if list_found and not name:
-        _report_found(entries.found(project), common.as_json)
+        _report_found(entries.downloads_of_other_tools(project), common.as_json)
         return 0
     if list_found or not name:
         raise BadInput(Cause.USAGE, "Give a NAME, or else --found.", "See `orchestrator add --help`.")

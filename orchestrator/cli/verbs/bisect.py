@@ -68,7 +68,7 @@ def bisect(
       orchestrator bisect qwen3-8b --good 82d6bb2 --bad master --slower 10
     """
     from orchestrator.app.experiments.bisect import run_bisection
-    from orchestrator.app.experiments.loads import open_search
+    from orchestrator.app.experiments.loads import open_experiment
     from orchestrator.app.run import runner
     from orchestrator.app.run.plan import Verb
     from orchestrator.cli.results import bisection_json, show_bisection
@@ -81,7 +81,7 @@ def bisect(
         wanted = _wanted_bisection(search, timing, long_run.resume)
         launch = LaunchOptions(replace=replace, assignments=assignments)
         plan = build_request(search.name, launch=launch, gate=gate).plan(Verb.BISECT, bisect=wanted)
-        run = open_search(project, plan, resume=long_run.resume)
+        run = open_experiment(project, plan, resume=long_run.resume)
 
     with show_progress() as progress:
         if long_run.detach:

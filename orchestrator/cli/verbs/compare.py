@@ -11,7 +11,7 @@ from orchestrator.cli.views import JsonObject
 
 if TYPE_CHECKING:
     from orchestrator.measure.configuration import Differences
-    from orchestrator.reports.comparison import ChangedCheck, Comparison, Pair
+    from orchestrator.reports.comparison import ChangedCheck, Comparison, SpeedPair
 
 _SPEED_LABELS = {
     "decode": "decode tok/s",
@@ -68,7 +68,7 @@ def _show_comparison(comparison: "Comparison") -> None:
         _show_comparison(other)
 
 
-def _show_speeds(pair: "Pair", headings: tuple[str, str]) -> None:
+def _show_speeds(pair: "SpeedPair", headings: tuple[str, str]) -> None:
     """Print both sides' speeds for one shape of prompt, and their ratios or why there are none."""
     from orchestrator.reports.cards.material import NOTHING
 
@@ -120,7 +120,7 @@ def _comparison_json(comparison: "Comparison") -> JsonObject:
     }
 
 
-def _pair_json(pair: "Pair") -> JsonObject:
+def _pair_json(pair: "SpeedPair") -> JsonObject:
     return {
         "prompt_shape": pair.prompt_shape,
         "refusal": pair.refusal,

@@ -35,7 +35,7 @@ def export(
       orchestrator export --to llama-swap --output swap.yaml
       orchestrator export --to preset qwen3-8b > models.ini
     """
-    from orchestrator.app.export import export as export_entries
+    from orchestrator.app.export import export_entries
 
     project = common.open_project()
     planned_box = box.planned_box(project)

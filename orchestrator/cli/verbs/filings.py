@@ -30,7 +30,7 @@ def filings(
       orchestrator filings fetch               all twelve companies
       orchestrator filings import aapl-10k.htm
     """
-    from orchestrator.app.filings import filings as filings_by_corpus
+    from orchestrator.app.filings import filings_by_corpus
 
     with show_progress() as progress:
         corpora = filings_by_corpus(action, sources or [], progress)

@@ -71,14 +71,14 @@ class _WhatIfOptions(OptionGroup, frozen=True):
 
     def sizings(self) -> list["Sizing"]:
         """Return the one sizing that the options describe, or none if there is no --weights-size."""
-        from orchestrator.fit.sized import what_if
+        from orchestrator.fit.sized import sizing_from_figures
 
         weights_bytes = _total_size("--weights-size", self.weights_size)
         if weights_bytes is None:
             return []
         kv_bytes = _total_size("--kv-size", self.kv_size)
         compute_bytes = _total_size("--compute-size", self.compute_size)
-        return [what_if(weights_bytes, kv_bytes, compute_bytes)]
+        return [sizing_from_figures(weights_bytes, kv_bytes, compute_bytes)]
 
 
 def fit(

@@ -25,8 +25,7 @@ def prune(
     common: CommonOptions,
 ) -> int:
     """Show what takes the disk; with --yes, remove what nothing needs."""
-    from orchestrator.app.prune import forget
-    from orchestrator.app.prune import prune as prune_files
+    from orchestrator.app.prune import forget, prune_files
 
     for registry in gone or []:
         forget(registry)

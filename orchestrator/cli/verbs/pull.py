@@ -19,7 +19,7 @@ def pull(
     common: CommonOptions,
 ) -> int:
     """Install the engine and, if they fit, download the weights."""
-    from orchestrator.app.fit import pull as pull_target
+    from orchestrator.app.fit import pull_target
 
     names = require_names(names)
     project = common.open_project()

@@ -7,7 +7,7 @@ import typer
 from orchestrator.cli.options import CommonOptions
 from orchestrator.cli.output import Styled, print_json, say, show_error, show_table
 from orchestrator.cli.views import JsonObject, fit_json, show_overrides
-from orchestrator.units import listed
+from orchestrator.units import format_list
 
 if TYPE_CHECKING:
     from orchestrator.app.past_runs import PastEntry, PastRun
@@ -60,7 +60,7 @@ def _show_runs(latest: list["PastRun"]) -> None:
         say("There is no run yet.")
     for run in latest:
         pins = list(dict.fromkeys(short_pin(entry.pin) for entry in run.models if entry.pin))
-        say((run.id, "bold"), (f"  {listed(pins)}".rstrip(), "dim"))
+        say((run.id, "bold"), (f"  {format_list(pins)}".rstrip(), "dim"))
         remark = " (with --set)" if run.set else ""
         for entry in run.models:
             say(f"  {entry.name}{remark}: ", _verdict(entry))

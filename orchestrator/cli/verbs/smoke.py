@@ -20,7 +20,7 @@ from orchestrator.cli.options import (
 from orchestrator.cli.output import Styled, coloured, print_json, say, show_error, show_progress, show_table
 from orchestrator.cli.views import JsonObject, command_json, fit_json, report_detached, show_command
 from orchestrator.errors import Refused
-from orchestrator.units import figure, format_bytes, format_mib
+from orchestrator.units import format_bytes, format_figure, format_mib
 
 if TYPE_CHECKING:
     from orchestrator.app.measuring import DryRun
@@ -142,7 +142,12 @@ def _summary_row(entry: "EntryResult") -> list[Styled]:
         proven = NOTHING
         if gate.documents and gate.longest_prompt_tokens:  # a stored gate with no documents did not test recall
             proven = f"{gate.longest_prompt_tokens:,}"
-        row += [proven, figure(gate.warm_cache_ratio, ".0%"), f"{gate.items}/{gate.expected_items}", str(gate.correct)]
+        row += [
+            proven,
+            format_figure(gate.warm_cache_ratio, ".0%"),
+            f"{gate.items}/{gate.expected_items}",
+            str(gate.correct),
+        ]
     else:
         row += [NOTHING] * 4
     if entry.launch and entry.launch.observed:

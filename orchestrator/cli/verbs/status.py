@@ -27,7 +27,7 @@ def status(
       orchestrator status
       orchestrator status qwen3-8b --check
     """
-    from orchestrator.app.status import status as read_status
+    from orchestrator.app.status import read_status
 
     current = read_status(common.find_project(), names or [], check=check, everywhere=everywhere)
     if common.as_json:

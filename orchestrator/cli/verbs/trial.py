@@ -142,11 +142,11 @@ def _report_forecast(expected: "Forecast", as_json: bool) -> int:
 
 
 def _show_forecast(expected: "Forecast") -> None:
-    from orchestrator.measure.tuning import label_of
+    from orchestrator.measure.tuning import label_of_changes
 
     rows = []
     for number, load in enumerate(expected.loads, 1):
-        label = label_of(load.set) if load.set else load.purpose
+        label = label_of_changes(load.set) if load.set else load.purpose
         duration = "unknown" if load.expected_s is None else format_seconds(load.expected_s)
         rows.append((str(number), label, duration))
     show_table(("Load", "Set-up", "Expected time"), rows)

@@ -4,12 +4,12 @@ from orchestrator.engines.base import Knobs, budget_in_force
 from orchestrator.engines.flags import (
     HUB_TOKEN,
     Flags,
-    pairs,
     require_nothink_is_off,
     require_speculation_method,
-    thinking_in,
+    thinking_switch_in,
     user_flags,
     without_thinking,
+    words_of_flags,
 )
 from orchestrator.engines.llama_cpp.flag_table import FALSE_WORDS, TRUE_WORDS, Build, canonical, is_on
 from orchestrator.registry.schema import AUTO, NOTHINK, Entry, Switch
@@ -181,7 +181,7 @@ def speculation_of(flags: Flags) -> str:
 
 def _reasoning_of(flags: Flags) -> Switch:
     # As seen on b9222, the template's own argument beats --reasoning.
-    declared = thinking_in(flags.json(_TEMPLATE_KWARGS)) or switch_of(flags.get("--reasoning"))
+    declared = thinking_switch_in(flags.json(_TEMPLATE_KWARGS)) or switch_of(flags.get("--reasoning"))
     if declared == "auto" and flags.get("--reasoning-budget") == "0":
         return "off"
     return declared
@@ -215,7 +215,7 @@ def _file_and_address_words(entry: Entry, bundle: Bundle | None) -> list[object]
         "--port": entry.port,
         "--rpc": ",".join(entry.rpc) or None,
     }
-    return pairs(values)
+    return words_of_flags(values)
 
 
 def _weights_placeholder(entry: Entry) -> str:
@@ -234,7 +234,7 @@ def _plain_words(entry: Entry, build: Build) -> list[object]:
             values[flag] = values[flag].lower()
     if not build.takes("--cache-ram"):  # such a build has no host prompt cache, and so is under any cap
         del values["--cache-ram"]
-    words = pairs(values)
+    words = words_of_flags(values)
     if entry.mmap is not None and build.takes("--load-mode"):
         words += ["--load-mode", "mmap" if entry.mmap else "none"]
     elif entry.mmap is False:
@@ -257,14 +257,14 @@ def _speculation_words(entry: Entry, bundle: Bundle | None, build: Build) -> lis
         values["-md"] = bundle.draft.path
     if method != "ngram":
         values[build.spelling("--spec-draft-n-max", older="--draft-max")] = tokens
-        return pairs(values)
+        return words_of_flags(values)
     draft_length_flag = build.spelling("--spec-ngram-simple-size-m", older="--spec-ngram-size-m")
     values[draft_length_flag] = tokens
     # The engine silently drops every draft that is shorter than the n-gram that it looked up.
     if tokens and tokens < _NGRAM_LOOKUP_TOKENS:
         lookup_length_flag = draft_length_flag.removesuffix("-m") + "-n"
         values[lookup_length_flag] = tokens
-    return pairs(values)
+    return words_of_flags(values)
 
 
 def _kind_words(entry: Entry) -> list[str]:
@@ -276,7 +276,7 @@ def _kind_words(entry: Entry) -> list[str]:
 
 
 def _sampling_words(entry: Entry) -> list[object]:
-    return pairs({flag: getattr(entry.sampling, key) for key, flag in SAMPLING_FLAGS.items()})
+    return words_of_flags({flag: getattr(entry.sampling, key) for key, flag in SAMPLING_FLAGS.items()})
 
 
 def _reasoning_to_pass(entry: Entry, extra: Flags) -> Switch | None:
@@ -299,7 +299,7 @@ def _thinking_words(entry: Entry, reasoning: Switch | None, build: Build) -> lis
         values["--reasoning"] = None
         if reasoning == "off":
             values["--reasoning-budget"] = 0
-    return pairs(values)
+    return words_of_flags(values)
 
 
 def _template_kwargs(entry: Entry, reasoning: Switch | None, build: Build) -> dict[str, object]:

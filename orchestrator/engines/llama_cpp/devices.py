@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from itertools import accumulate
 from string import digits
 
-from orchestrator.engines.base import CHOOSES_DEVICES, variables_that_choose
+from orchestrator.engines.base import DEVICE_VARIABLES_BY_BACKEND, device_variables_of
 from orchestrator.engines.flags import Flags
-from orchestrator.engines.launchers import answer_of
+from orchestrator.engines.launchers import run_engine_program
 from orchestrator.engines.llama_cpp.argv import gpu_layers_of
 from orchestrator.engines.llama_cpp.flag_table import is_on
 from orchestrator.engines.llama_cpp.install import build_of, holds_text, program_call
@@ -101,7 +101,7 @@ def listed_gpus(entry: Entry, installation: Installation | None) -> list[Gpu] | 
         return [] if _is_cpu_build(entry, None) else None
     if not build_of(installation).takes("--list-devices"):
         return None
-    output = answer_of(program_call("--list-devices", entry=entry), installation)
+    output = run_engine_program(program_call("--list-devices", entry=entry), installation)
     if "Available devices" not in output.text:
         return None
     env = os.environ | entry.env
@@ -120,7 +120,7 @@ def expects_gpu(entry: Entry, flags: Flags, installation: Installation) -> bool:
         return False
     if gpu_layers:
         return True
-    variables = variables_that_choose(entry)
+    variables = device_variables_of(entry)
     if variables and all(entry.env[name].strip() in ("", "-1") for name in variables):
         return False  # the entry hides every GPU
     if any(name in entry.env for name in _CHOOSES_VULKAN):
@@ -148,7 +148,7 @@ def _unfiltered_name(name: str, env: dict[str, str]) -> str:
     """
     back_end = name.rstrip(digits)
     index = name.removeprefix(back_end)
-    for variable in CHOOSES_DEVICES.get(back_end, ()):
+    for variable in DEVICE_VARIABLES_BY_BACKEND.get(back_end, ()):
         visible = re.findall(r"[\w-]+", env.get(variable, ""))
         has_no_repeats = len(visible) == len(set(visible))
         if has_no_repeats and index.isdecimal() and int(index) < len(visible):

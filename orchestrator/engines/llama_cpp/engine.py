@@ -10,20 +10,29 @@ import psutil
 from msgspec.structs import replace
 
 from orchestrator.causes import Cause
-from orchestrator.engines.base import NO_CARDS, SPEED, Engine, Knobs, Tunable, as_it_sees, cache_of, speculation
+from orchestrator.engines.base import (
+    NO_CARDS,
+    SPEED,
+    Engine,
+    Knobs,
+    Tunable,
+    kv_type_overrides,
+    speculation_tunable,
+    with_chosen_cards,
+)
 from orchestrator.engines.command import Invocation, Rank
 from orchestrator.engines.flags import (
     CommandLine,
     Flags,
     hub_token_variable,
-    paths_of,
-    unusable,
+    not_importable,
+    paths_to_mount,
     user_flags,
     wanted_draft,
     wanted_weights,
 )
 from orchestrator.engines.llama_cpp import argv, devices, flag_table, implied, install, log
-from orchestrator.engines.llama_cpp.flag_table import Trait, canonical, names_with, words_of
+from orchestrator.engines.llama_cpp.flag_table import Trait, canonical, names_with, words_for_setting
 from orchestrator.engines.llama_cpp.sizing import Sizer, header_of
 from orchestrator.engines.logs import ON_THE_CPU, LogFacts
 from orchestrator.engines.pins import git
@@ -36,8 +45,8 @@ from orchestrator.progress import Progress
 from orchestrator.registry.overrides import Overrides
 from orchestrator.registry.schema import AUTO
 from orchestrator.secrets import is_secret
-from orchestrator.weights.convert import convert, converted
-from orchestrator.weights.files import LATEST, Bundle, Weights, hub_keys
+from orchestrator.weights.convert import convert, existing_conversion
+from orchestrator.weights.files import LATEST_QUANT, Bundle, Weights, hub_keys
 from orchestrator.weights.locate import AskHub, Wanted, locate, projector_of
 from orchestrator.weights.store import fetch_missing
 
@@ -166,7 +175,7 @@ class LlamaCpp(Engine):
             server=install.SERVER,
             ranks=[Rank(flags.words, variables, tuple(self.key_variables))],
             folder=entry.folder,
-            reads=paths_of(*bundle.parts) if bundle else [],
+            reads=paths_to_mount(*bundle.parts) if bundle else [],
             named_files=self.named_files(),
             caches=_SHADER_CACHES,
             tuning=tuning,
@@ -250,7 +259,7 @@ class LlamaCpp(Engine):
     def size(self, bundle: Bundle, installation: Installation | None, box: Box = NO_CARDS) -> Sizing:
         flags = self._flags_in_force(bundle, installation)
         if box.planned and box.cards:
-            box = as_it_sees(self.entry, box)
+            box = with_chosen_cards(self.entry, box)
             devices.require_named_devices(flags, box.cards)
         return Sizer(self.entry, flags, box, installation).size(bundle)
 
@@ -297,7 +306,7 @@ def _locate_gguf(wanted: Wanted, ask_hub: AskHub) -> Weights:
     weights = locate(wanted, ask_hub)
     if weights.format == "gguf":
         return weights
-    return converted(weights) or weights
+    return existing_conversion(weights) or weights
 
 
 def _pull_gguf(weights: Weights, progress: Progress) -> Weights:
@@ -324,7 +333,7 @@ def _tunables(flags: Flags, sizing: Sizing, *, on_gpu: bool, methods: list[str],
         Tunable("experts on the CPU", SPEED, _fewer_cpu_experts(cpu_expert_layers)),
         *_cache_tunables(flags),
         _flash_attention_tunable(flags),
-        speculation(argv.speculation_of(flags), methods, has_mtp),
+        speculation_tunable(argv.speculation_of(flags), methods, has_mtp),
         Tunable("ubatch", ("prefill",), _ubatch_choices(flags, ubatch, [ubatch * 4, ubatch // 2])),
         Tunable("a smaller ubatch", ("memory",), _ubatch_choices(flags, ubatch, [ubatch // 4])),
         Tunable("threads", SPEED, thread_choices),
@@ -353,10 +362,10 @@ def _cache_tunables(flags: Flags) -> list[Tunable]:
     for_speed = []
     for_memory = []
     if _has_quantised_cache(flags):
-        for_speed.append(cache_of("f16"))
+        for_speed.append(kv_type_overrides("f16"))
     elif argv.may_use_flash_attention(flags):
-        for_speed.append(cache_of("q8_0"))
-        for_memory.append(cache_of("q8_0"))
+        for_speed.append(kv_type_overrides("q8_0"))
+        for_memory.append(kv_type_overrides("q8_0"))
     return [Tunable("cache types", SPEED, for_speed), Tunable("a smaller cache", ("memory",), for_memory)]
 
 
@@ -365,7 +374,7 @@ def _flash_attention_tunable(flags: Flags) -> Tunable:
         return Tunable("flash attention", (*SPEED, "memory"), [{"flash_attn": "on"}])
     turned_off: Overrides = {"flash_attn": "off"}
     if _has_quantised_cache(flags):  # a quantised V cache needs flash attention
-        turned_off |= cache_of("f16")
+        turned_off |= kv_type_overrides("f16")
     return Tunable("flash attention", SPEED, [turned_off])
 
 
@@ -403,7 +412,7 @@ def _drop_program(line: CommandLine) -> None:
         line.notes.append("the image's llama-server is started directly")
     words = line.flags.words
     if words and not words[0].startswith("-"):
-        raise unusable(f"it runs {words[0]}, which is not llama-server")
+        raise not_importable(f"it runs {words[0]}, which is not llama-server")
 
 
 def _make_flags_of_losing_variables(line: CommandLine) -> None:
@@ -411,7 +420,7 @@ def _make_flags_of_losing_variables(line: CommandLine) -> None:
     for row in flag_table.TABLE:
         variable = implied.VARIABLE_PREFIX + row.variable
         if Trait.VARIABLE_LOSES in row.traits and variable in line.env:
-            line.flags = line.flags.after(*words_of(variable, line.env.pop(variable)))
+            line.flags = line.flags.after(*words_for_setting(variable, line.env.pop(variable)))
 
 
 def _adopt_weights(line: CommandLine) -> None:
@@ -419,7 +428,7 @@ def _adopt_weights(line: CommandLine) -> None:
     repo = line.pop("--hf-repo")
     url = line.pop("--model-url")
     if "--mmproj-url" in line.flags:
-        raise unusable("its projector is a URL", "Download it, and give --mmproj.")
+        raise not_importable("its projector is a URL", "Download it, and give --mmproj.")
     if repo:
         _adopt_repo(line, repo)
     elif url:
@@ -427,7 +436,7 @@ def _adopt_weights(line: CommandLine) -> None:
     elif file:
         line.set("file", line.path(file))
     else:
-        raise unusable("it names no model with -m or -hf", "For a router, import its --models-preset file.")
+        raise not_importable("it names no model with -m or -hf", "For a router, import its --models-preset file.")
     if projector := line.pop("--mmproj"):
         line.set("mmproj", line.path(projector))
         line.set("kind", "multimodal")
@@ -439,7 +448,7 @@ def _adopt_repo(line: CommandLine, repo: str) -> None:
         line.keys.pop("quant", None)
         line.set("file", file)
     elif "file" not in line.keys:
-        line.keys.setdefault("quant", LATEST)
+        line.keys.setdefault("quant", LATEST_QUANT)
     # With a repository, the engine loads its projector too unless it is told not to.
     if not line.drop_if("--mmproj-auto", "--no-mmproj", "--no-mmproj-auto"):
         line.set("mmproj", AUTO)

@@ -408,7 +408,7 @@ def replacement_for(flag: str) -> str:
     return row.instead
 
 
-def flag_of(key: str, build: Build = NO_BUILD) -> str:
+def flag_for_setting(key: str, build: Build = NO_BUILD) -> str:
     """Return the flag that a setting's key stands for. The key is a variable, or a spelling without its dashes."""
     if key.startswith(("LLAMA_", "HF_")):
         short_variable = re.sub("^LLAMA_(?:ARG_)?", "", key)
@@ -423,13 +423,13 @@ def flag_of(key: str, build: Build = NO_BUILD) -> str:
     return f"--{bare}"
 
 
-def words_of(key: str, value: str, build: Build = NO_BUILD) -> list[str]:
+def words_for_setting(key: str, value: str, build: Build = NO_BUILD) -> list[str]:
     """Return a setting as the words of a command line.
 
     A switch that is false becomes its opposite, or nothing. An unknown key is a switch if its value is a word such as
     true or off.
     """
-    flag = flag_of(key, build)
+    flag = flag_for_setting(key, build)
     row = build.listed_row(flag) or row_of(flag)
     truth = value.lower()
     if row is None:

@@ -16,7 +16,7 @@ from orchestrator.engines.llama_cpp.argv import (
     slots_of,
 )
 from orchestrator.engines.llama_cpp.devices import Placement
-from orchestrator.engines.sizing import Places, Sizing, span_of, summed
+from orchestrator.engines.sizing import Places, Sizing, batch_or_window_tokens, summed
 from orchestrator.host.memory import HOST, Pool
 from orchestrator.units import MIB, round_up
 from orchestrator.weights.gguf_header import Header, Tensor
@@ -131,7 +131,7 @@ def size_by_formula(header: Header, flags: Flags, cards: Sequence[Pool] = ()) ->
         active_bytes=round(sum(active_bytes.values())),
         active_host_bytes=round(active_bytes.get(HOST, 0)) if cards else 0,
         reread_tokens=layout.ubatch if may_reread else None,
-        span_tokens=span_of(layout.ubatch, header.get("attention.sliding_window"), native_ctx),
+        span_tokens=batch_or_window_tokens(layout.ubatch, header.get("attention.sliding_window"), native_ctx),
     )
     if caches is None:
         unknowns = (*sizing.unknowns, f"the caches of the architecture {header.architecture}")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from orchestrator.causes import Cause
 from orchestrator.engines.flags import Flags
-from orchestrator.engines.llama_cpp.flag_table import NO_BUILD, Build, Trait, canonical, names_with, words_of
+from orchestrator.engines.llama_cpp.flag_table import NO_BUILD, Build, Trait, canonical, names_with, words_for_setting
 from orchestrator.engines.llama_cpp.install import holds_text
 from orchestrator.engines.pins.image import variables_in, variables_in_files
 from orchestrator.engines.pins.store import Installation
@@ -158,7 +158,7 @@ def _words_of_variables(variables: Mapping[str, str], build: Build) -> list[str]
 
 def _counted_words(key: str, value: str, build: Build) -> list[str]:
     """Return a setting as words if its flag is one that we count. The engine reads the other settings by itself."""
-    words = words_of(key, value, build)
+    words = words_for_setting(key, value, build)
     if not words or words[-1] == "":  # a switch that is off, or an empty value
         return []
     if canonical(build.known_spelling(words[0])) not in names_with(Trait.COUNTED):

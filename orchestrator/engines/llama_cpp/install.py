@@ -15,9 +15,9 @@ from orchestrator import settings
 from orchestrator.causes import Cause
 from orchestrator.engines.command import Invocation, Rank
 from orchestrator.engines.flags import Flags
-from orchestrator.engines.launchers import answer_of
+from orchestrator.engines.launchers import run_engine_program
 from orchestrator.engines.llama_cpp.flag_table import NO_BUILD, Build, replacement_for
-from orchestrator.engines.logs import clean
+from orchestrator.engines.logs import clean_log_line
 from orchestrator.engines.pins import git, image, packages, store
 from orchestrator.engines.pins.store import Installation
 from orchestrator.errors import BadInput, Failure
@@ -111,7 +111,7 @@ def build_of(installation: Installation | None, name: str = SERVER) -> Build:
     """Return what one installed program says in its --help. Each program is asked only once."""
     if installation is None:
         return NO_BUILD
-    output = answer_of(program_call("--help", tool=name), installation)
+    output = run_engine_program(program_call("--help", tool=name), installation)
     return Build(output.text)
 
 
@@ -138,12 +138,12 @@ def check_flags(entry: Entry, flags: Flags, named_files: list[Path], installatio
     With --version at the end, the server parses every flag and value and loads nothing.
     """
     call = program_call(*flags.words, "--version", entry=entry)
-    output = answer_of(replace(call, named_files=named_files), installation)
+    output = run_engine_program(replace(call, named_files=named_files), installation)
     if output.exit_code == 0:
         return
     said = _first_error_line(output.text) or output.last_line
     if not said.startswith("error"):
-        without_flags = answer_of(program_call("--version", entry=entry), installation)
+        without_flags = run_engine_program(program_call("--version", entry=entry), installation)
         if without_flags.exit_code:
             raise _does_not_run(installation, said)
     check_rpc_workers(entry, flags)  # some builds connect to the workers as they parse
@@ -186,7 +186,7 @@ def _users_own_build(spec: EngineSpec, folder: Path, must_match: bool) -> Instal
 
 
 def _version_of(installation: Installation) -> str:
-    output = answer_of(program_call("--version"), installation)
+    output = run_engine_program(program_call("--version"), installation)
     if output.exit_code:
         raise _does_not_run(installation, output.last_line)
     if line := re.search(r"^version: (.*)", output.text, re.MULTILINE):
@@ -221,7 +221,7 @@ def _does_not_run(installation: Installation, said: str) -> Failure:
 
 
 def _first_error_line(text: str) -> str | None:
-    for line in map(clean, text.splitlines()):
+    for line in map(clean_log_line, text.splitlines()):
         if line.startswith("error"):
             return line
     return None

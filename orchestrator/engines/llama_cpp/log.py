@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from orchestrator.causes import Cause
-from orchestrator.engines.logs import ON_THE_CPU, UNNAMED, Diagnosis, LogFacts, Phase, Sign, lines_in, lines_with
+from orchestrator.engines.logs import ON_THE_CPU, UNKNOWN_ERROR, Diagnosis, LogFacts, Phase, Sign, lines_in, lines_with
 
 # The ways in which llama-server is known to fail.
 _NEWER_ENGINE = "Pin an engine that has it: a newer commit, or the fork that the model's card names."
@@ -252,16 +252,16 @@ class _LoadReader:
 
     def _take_error(self, line: str) -> None:
         facts = self._facts
-        if facts.cause == UNNAMED.name and _names_a_fatal_cause(line):
+        if facts.cause == UNKNOWN_ERROR.name and _names_a_fatal_cause(line):
             facts.forget_cause()  # an abort's first line can come before the line that names its cause
         facts.note_cause(line, _SIGNS)
         if facts.outcome == "fatal":
             if facts.cause == Cause.OUT_OF_MEMORY and _has_any(line, _RECOVERIES):
                 facts.forget_cause()
         elif _has_any(line, _ABORTS) or _ABORT_AT_A_PLACE.match(line):
-            facts.set_cause(UNNAMED, self._reason_behind(line))
+            facts.set_cause(UNKNOWN_ERROR, self._reason_behind(line))
         elif _has_any(line, _EXITS):
-            facts.set_cause(UNNAMED, self._last_error or line)
+            facts.set_cause(UNKNOWN_ERROR, self._last_error or line)
         elif facts.phase is not Phase.READY and _ANY_ERROR.search(line):  # later errors belong to single requests
             self._last_error = self._reason_behind(line)
 

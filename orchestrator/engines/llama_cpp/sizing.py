@@ -19,7 +19,7 @@ from orchestrator import settings
 from orchestrator.causes import Cause
 from orchestrator.engines.command import Invocation
 from orchestrator.engines.flags import Flags
-from orchestrator.engines.launchers import answer_of
+from orchestrator.engines.launchers import run_engine_program
 from orchestrator.engines.llama_cpp import devices, log
 from orchestrator.engines.llama_cpp.argv import gpu_layers_of, speculation_of, switch_of
 from orchestrator.engines.llama_cpp.devices import ALL_CARDS, Placement
@@ -27,7 +27,7 @@ from orchestrator.engines.llama_cpp.flag_table import DRAFTERS_FLAGS, Trait, is_
 from orchestrator.engines.llama_cpp.formula import Layout, dense_kv_mib, layout_of, size_by_formula
 from orchestrator.engines.llama_cpp.implied import adapters_mib, files_named_by, unsized_files, without_implied
 from orchestrator.engines.llama_cpp.install import FIT_TOOL, build_of, program_call, program_path
-from orchestrator.engines.logs import UNNAMED, LogFacts, clean
+from orchestrator.engines.logs import UNKNOWN_ERROR, LogFacts, clean_log_line
 from orchestrator.engines.pins.store import Installation
 from orchestrator.engines.sizing import DEFAULT_PROMPT_CACHE_MIB, Places, Sizing, shares, spread, summed
 from orchestrator.errors import BadInput, Failure
@@ -387,13 +387,13 @@ def _variables_that_keep_the_log(entry: Entry, installation: Installation, folde
 def _run_until_whole(call: Invocation, installation: Installation, estimate: Sizing) -> Places:
     """Run the tool until its log is whole, and return its sizes. A log that is cut gives neither sizes nor a reason."""
     for _ in range(_DRY_RUN_ATTEMPTS):
-        output = answer_of(call, installation, timeout_s=_DRY_RUN_TIMEOUT_S)
+        output = run_engine_program(call, installation, timeout_s=_DRY_RUN_TIMEOUT_S)
         facts = log.read_dry_run(output.stderr)
         if facts.compute_mib is not None and _AFTER_THE_SIZES.search(output.stderr):
             return _reported_places(facts, output.stdout, estimate)
-        if facts.cause and facts.outcome == "fatal" and facts.cause != UNNAMED.name:
+        if facts.cause and facts.outcome == "fatal" and facts.cause != UNKNOWN_ERROR.name:
             raise Failure(facts.cause, str(facts.summary), facts.fix, said=facts.said)
-        said = facts.said or clean(output.last_line)
+        said = facts.said or clean_log_line(output.last_line)
         if output.exit_code and not _LAST_WORDS_OF_ANY_ABORT.search(said):
             break  # the tool gave a reason, so another try would end the same way
     hint = "Correct what it names. If the server itself takes these flags, launch with --force."

@@ -18,7 +18,7 @@ from orchestrator.engines.flags import Flags
 from orchestrator.engines.pins.store import Installation, Installer
 from orchestrator.errors import BadInput, Failure
 from orchestrator.files import read_text_file, write_atomically
-from orchestrator.host.containers import Image, inspected
+from orchestrator.host.containers import Image, inspect_image
 from orchestrator.progress import Progress
 from orchestrator.registry.schema import EngineSpec
 from orchestrator.runs.records import fingerprint
@@ -50,7 +50,7 @@ def installed(spec: EngineSpec) -> Installation | None:
 
 def install(spec: EngineSpec, progress: Progress) -> Installation:
     """Pull the image if this box lacks it. Raise if its tag is locked to an image that is gone."""
-    if inspected(image_as_written(spec)) is None:
+    if inspect_image(image_as_written(spec)) is None:
         _pull(spec, progress)
     installation = _pinned_installation(spec)
     if installation is None:
@@ -63,7 +63,7 @@ def install(spec: EngineSpec, progress: Progress) -> Installation:
 def follow_tag(spec: EngineSpec, progress: Progress) -> None:
     """Lock a tag to the image that it names now: in its registry if it came from one, or else on this box."""
     old_id = _locked_id(spec)
-    local_image = inspected(image_as_written(spec))
+    local_image = inspect_image(image_as_written(spec))
     if not _is_a_tag(spec):
         return
     if local_image is None:
@@ -74,7 +74,7 @@ def follow_tag(spec: EngineSpec, progress: Progress) -> None:
         except Failure as error:
             progress.warn(f"{spec.image} is taken as it is on this machine, since it was not pulled: {error.said}")
 
-    newest = inspected(image_as_written(spec))
+    newest = inspect_image(image_as_written(spec))
     if newest and newest.id and newest.id != old_id:
         write_atomically(_lock_file(spec), newest.id.encode())
         note = f"{spec.image} is locked to {_short_id(newest.id)}"
@@ -94,7 +94,7 @@ def runtime_of(spec: EngineSpec) -> str:
 
 def image_as_written(spec: EngineSpec) -> Image:
     """Return an engine's image with only what the registry says of it, without asking the runtime."""
-    require_usable(spec)
+    require_usable_container_args(spec)
     return Image(
         runtime=runtime_of(spec), reference=spec.image or "", arguments=spec.container_args, mounts=spec.mounts
     )
@@ -103,7 +103,7 @@ def image_as_written(spec: EngineSpec) -> Image:
 # The user's `container_args`
 
 
-def flags_in(arguments: Sequence[str]) -> Flags:
+def container_flags_in(arguments: Sequence[str]) -> Flags:
     """Parse `container_args`, giving each flag its long name."""
     words = []
     for argument in arguments:
@@ -114,7 +114,7 @@ def flags_in(arguments: Sequence[str]) -> Flags:
 def variables_in(arguments: Sequence[str]) -> dict[str, str]:
     """Return the variables to which `container_args` give a value with --env."""
     variables = {}
-    for flag in flags_in(arguments).items:
+    for flag in container_flags_in(arguments).items:
         name, equals, value = flag.value.partition("=")
         if flag.name == "--env" and equals:
             variables[name] = value
@@ -124,7 +124,7 @@ def variables_in(arguments: Sequence[str]) -> dict[str, str]:
 def variables_in_files(arguments: Sequence[str], folder: Path) -> dict[str, str]:
     """Return the variables in the files that --env-file names. A missing file is left for the runtime to report."""
     variables: dict[str, str] = {}
-    for flag in flags_in(arguments).items:
+    for flag in container_flags_in(arguments).items:
         path = folder / flag.value
         if flag.name == "--env-file" and path.is_file():
             text = read_text_file(path, "file of variables", MIB).unix_text
@@ -132,13 +132,13 @@ def variables_in_files(arguments: Sequence[str], folder: Path) -> dict[str, str]
     return variables
 
 
-def require_usable(spec: EngineSpec) -> None:
+def require_usable_container_args(spec: EngineSpec) -> None:
     """Raise if `container_args` would take a container out of our hands, or put a secret on a command line."""
 
     def error(problem: str, hint: str) -> BadInput:
         return BadInput(Cause.BAD_ENGINE, f'Engine "{spec.name}" ({spec.where}): container_args {problem}.', hint)
 
-    for flag in flags_in(spec.container_args).items:
+    for flag in container_flags_in(spec.container_args).items:
         if not flag.name.startswith("-") or len(flag.words) > 2:
             raise error(f"has {flag.words[-1]!r}, which belongs to no flag", "The engine's flags go in extra_args.")
         for pattern, reason in _REFUSED_FLAGS.items():
@@ -159,7 +159,7 @@ def require_usable(spec: EngineSpec) -> None:
 
 def _pinned_installation(spec: EngineSpec) -> Installation | None:
     """Return the pinned image as an installation, or None if this box does not have it."""
-    named_image = inspected(image_as_written(spec))
+    named_image = inspect_image(image_as_written(spec))
     if _is_a_tag(spec):
         return _locked_installation(spec, named_image)
     if named_image is None:
@@ -181,7 +181,7 @@ def _locked_installation(spec: EngineSpec, tagged_image: Image | None) -> Instal
     pin = f"image {spec.image} {locked_id}"
     if tagged_image and tagged_image.id == locked_id:
         return _installation(pin, replace(tagged_image, reference=locked_id))
-    locked_image = inspected(replace(image_as_written(spec), reference=locked_id))
+    locked_image = inspect_image(replace(image_as_written(spec), reference=locked_id))
     if locked_image is None:
         return None
     warning = None

@@ -11,11 +11,11 @@ from orchestrator.engines.base import Knobs, budget_in_force
 from orchestrator.engines.flags import (
     HUB_TOKEN,
     Flags,
-    pairs,
     require_nothink_is_off,
-    thinking_in,
+    thinking_switch_in,
     user_flags,
     without_thinking,
+    words_of_flags,
 )
 from orchestrator.engines.sizing import Allowance
 from orchestrator.errors import BadInput
@@ -133,7 +133,7 @@ def serve_flags(entry: Entry, bundle: Bundle | None = None) -> Flags:
     The flags for memory are left to `with_memory`, since they depend on the fit.
     """
     extra = user_flags(entry, canonical).without(HUB_TOKEN)
-    words = [*pairs(_flag_values(entry, bundle, extra)), *ALWAYS_GIVEN]
+    words = [*words_of_flags(_flag_values(entry, bundle, extra)), *ALWAYS_GIVEN]
     if entry.tool_parser:
         words.append("--enable-auto-tool-choice")
     flags = Flags(words, canonical, entry.label).then(*extra.words).folded()
@@ -163,7 +163,7 @@ def with_memory(flags: Flags, allowance: Allowance | None) -> Flags:
         planned[UTILISATION] = f"{min(percent, _MOST_UTILISATION_PERCENT) / 100:.2f}"
     if KV_BYTES in flags:
         del planned[KV_BYTES]
-    return flags.then(*pairs(planned))
+    return flags.then(*words_of_flags(planned))
 
 
 def _flag_values(entry: Entry, bundle: Bundle | None, extra: Flags) -> dict[str, object]:
@@ -198,7 +198,7 @@ def _template_kwargs(entry: Entry, given: dict[str, Any]) -> dict[str, Any]:
     kwargs: dict[str, Any] = {}
     if entry.reasoning_effort:
         kwargs["reasoning_effort"] = entry.reasoning_effort
-    if reasoning in ("on", "off") and thinking_in(given) is None:
+    if reasoning in ("on", "off") and thinking_switch_in(given) is None:
         kwargs["enable_thinking"] = reasoning == "on"
     return kwargs | given
 
@@ -273,7 +273,7 @@ def canonical(flag: str) -> str:
 
 def knobs_of(entry: Entry, flags: Flags) -> Knobs:
     """Return the settings that a server with these flags will run with."""
-    reasoning = thinking_in(flags.json(_TEMPLATE_KWARGS)) or "auto"
+    reasoning = thinking_switch_in(flags.json(_TEMPLATE_KWARGS)) or "auto"
     ctx_size = context_asked_for(flags)
     return Knobs(
         host=flags.get("--host") or "",

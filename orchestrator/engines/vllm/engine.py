@@ -7,14 +7,23 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from orchestrator.causes import Cause
-from orchestrator.engines.base import NO_CARDS, SPEED, Engine, Knobs, Tunable, as_it_sees, cache_of, speculation
+from orchestrator.engines.base import (
+    NO_CARDS,
+    SPEED,
+    Engine,
+    Knobs,
+    Tunable,
+    kv_type_overrides,
+    speculation_tunable,
+    with_chosen_cards,
+)
 from orchestrator.engines.command import Invocation
 from orchestrator.engines.flags import (
     CommandLine,
     hub_token_variable,
-    paths_of,
+    not_importable,
+    paths_to_mount,
     require_speculation_method,
-    unusable,
     wanted_draft,
     wanted_weights,
 )
@@ -67,7 +76,7 @@ class Vllm(Engine):
     def adopt(line: CommandLine) -> None:
         if "--headless" in line.flags:
             hint = "Add the first node's command, and list the others in nodes."
-            raise unusable("it starts a worker, not a server", hint)
+            raise not_importable("it starts a worker, not a server", hint)
         _adopt_weights(line)
         _adopt_plain_flags(line)
         _adopt_template(line)
@@ -103,10 +112,10 @@ class Vllm(Engine):
         other_batches = [size for size in _BATCHES_TO_TRY if size != batch_tokens]
         batch = Tunable("batch", ("prefill",), [{"batch_size": size} for size in other_batches])
         if knobs.kv_types[0].startswith("fp8"):
-            cache_type = Tunable("cache type", SPEED, [cache_of("f16")])
+            cache_type = Tunable("cache type", SPEED, [kv_type_overrides("f16")])
         else:
-            cache_type = Tunable("cache type", (*SPEED, "memory"), [cache_of("fp8")])
-        return [speculation(knobs.speculative, methods or ["ngram"]), batch, cache_type]
+            cache_type = Tunable("cache type", (*SPEED, "memory"), [kv_type_overrides("fp8")])
+        return [speculation_tunable(knobs.speculative, methods or ["ngram"]), batch, cache_type]
 
     def promised_context(self, knobs: Knobs, sizing: Sizing) -> int | None:
         if argv.fits_its_own_context(argv.serve_flags(self.entry)):
@@ -147,7 +156,7 @@ class Vllm(Engine):
     def size(self, bundle: Bundle, installation: Installation | None, box: Box = NO_CARDS) -> Sizing:
         if box is NO_CARDS:  # vLLM's defaults, and a share of a device, mean nothing without a real box
             box = this_box()
-        return sizing.size(self.entry, bundle, argv.serve_flags(self.entry, bundle), as_it_sees(self.entry, box))
+        return sizing.size(self.entry, bundle, argv.serve_flags(self.entry, bundle), with_chosen_cards(self.entry, box))
 
     def invocation(
         self, bundle: Bundle | None, installation: Installation | None, allowance: Allowance | None
@@ -158,7 +167,7 @@ class Vllm(Engine):
         reads = []
         if bundle:
             weights = str(bundle.main.path)
-            reads = paths_of(*bundle.parts)
+            reads = paths_to_mount(*bundle.parts)
         arguments = ["serve", weights, *argv.with_memory(flags, allowance).words]
         if entry.nodes:
             arguments += ["--nnodes", str(len(entry.nodes))]
@@ -215,7 +224,7 @@ def _adopt_weights(line: CommandLine) -> None:
     else:
         model = line.pop("--model")
     if not model:
-        raise unusable("it names no model")
+        raise not_importable("it names no model")
     if _is_a_path(line, model):
         line.set("file", line.path(model))
     else:

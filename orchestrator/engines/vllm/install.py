@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from orchestrator.causes import Cause
 from orchestrator.engines.command import Invocation, Rank, run_on_node, ssh_host_name, without_user
-from orchestrator.engines.launchers import answer_of
+from orchestrator.engines.launchers import run_engine_program
 from orchestrator.engines.pins import image, packages, store
 from orchestrator.engines.pins.git import build_path
 from orchestrator.engines.pins.store import Installation
@@ -98,7 +98,7 @@ def speculative_source(installation: Installation) -> str | None:
     """Return the text of the file in which this vLLM lists its methods of speculation, or None if it has none."""
     if installation.image:
         invocation = Invocation(server=SERVER, tool="python3", ranks=[Rank(["-c", _PRINT_SPECULATIVE_SOURCE], {})])
-        output = answer_of(invocation, installation)
+        output = run_engine_program(invocation, installation)
         return None if output.exit_code else output.stdout
     for path in installation.bin_dir.parent.glob("lib/*/site-packages/vllm/config/speculative.py"):
         return path.read_text(encoding="utf-8")
@@ -280,7 +280,7 @@ def require_known_nodes(entry: Entry) -> None:
 
 def check_nodes(entry: Entry, bundle: Bundle, installation: Installation, sizing: Sizing) -> None:
     """Raise unless this box is the first node, and each other node can reach it and has the pin, weights and room."""
-    if not ports.is_ours(head_address(entry)):
+    if not ports.is_local_address(head_address(entry)):
         message = f"{entry.label}: the first node, {entry.nodes[0]}, is not this machine."
         raise BadInput(Cause.BAD_VALUE, message, "List this machine first, by the address that the others reach it on.")
     for node in entry.nodes[1:]:

@@ -12,7 +12,7 @@ from msgspec import Struct
 from orchestrator.causes import Cause
 from orchestrator.engines.logs import (
     MAX_QUOTE_CHARACTERS,
-    UNNAMED,
+    UNKNOWN_ERROR,
     Diagnosis,
     LogFacts,
     Phase,
@@ -169,7 +169,7 @@ def read(path: Path) -> LogFacts:
     facts = parse(lines_with(path, keywords))
     ending = last_line(path) or ""
     if facts.outcome == "fragment" and _EXCEPTION.search(ending):
-        facts.set_cause(UNNAMED, ending)
+        facts.set_cause(UNKNOWN_ERROR, ending)
     return facts
 
 

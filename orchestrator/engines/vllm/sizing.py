@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from orchestrator.causes import Cause
 from orchestrator.engines.flags import Flags
-from orchestrator.engines.sizing import Sizing, span_of
+from orchestrator.engines.sizing import Sizing, batch_or_window_tokens
 from orchestrator.engines.vllm.argv import (
     DEFAULT_SLOTS,
     KV_BYTES,
@@ -153,7 +153,7 @@ def _card_without_pool(entry: Entry, bundle: Bundle, config: Config, flags: Flag
         ctx_size=_context(entry, config, flags),
         native_ctx=native_ctx,
         active_bytes=None if has_experts else round(main_bytes),
-        span_tokens=span_of(batch_tokens, config.get("sliding_window"), native_ctx),
+        span_tokens=batch_or_window_tokens(batch_tokens, config.get("sliding_window"), native_ctx),
         has_one_pool=True,
     )
 

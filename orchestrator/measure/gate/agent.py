@@ -12,9 +12,9 @@ from orchestrator.measure.gate import cache, text
 from orchestrator.measure.gate.evidence import Asker, Evidence, Finding, Trouble, fix_for, user_message
 from orchestrator.measure.schemas import is_valid
 from orchestrator.measure.suites.numbers import NumberScorer
-from orchestrator.measure.suites.recall import Code, fresh_codes, short_text
+from orchestrator.measure.suites.recall import AccessCode, fresh_codes, short_text
 from orchestrator.measure.suites.suite import fresh_line
-from orchestrator.units import figure
+from orchestrator.units import format_figure
 
 _FIRST_TURN_TOKENS = 400
 _LONG_MESSAGE_TOKENS = 60
@@ -76,7 +76,9 @@ def multi_turn(asker: Asker) -> Finding:
         return problems[0]
 
     last_turn = conversation.later_turns[-1]
-    cached = f"{figure(last_turn.cached_tokens, ',')} of {figure(last_turn.prompt_tokens, ',')} tokens cached"
+    cached = (
+        f"{format_figure(last_turn.cached_tokens, ',')} of {format_figure(last_turn.prompt_tokens, ',')} tokens cached"
+    )
     return Finding("pass", f"turn 3 recalls turn 1, with {cached}; a system message reaches the prompt")
 
 
@@ -106,7 +108,7 @@ def tool_calls(asker: Asker) -> Finding:
     return _judge_result_turn(asker, replies["streamed"], fix)
 
 
-def _converse(asker: Asker, code: Code) -> _Conversation:
+def _converse(asker: Asker, code: AccessCode) -> _Conversation:
     """Hold three turns: the first gives a code, and the third asks for it."""
     evidence = asker.evidence
     room_tokens = evidence.facts.context_tokens - evidence.shared_opening_tokens
@@ -204,7 +206,7 @@ def _judge_cache(conversation: _Conversation, evidence: Evidence) -> Finding | N
     return None
 
 
-def _judge_role(asker: Asker, role: str, code: Code) -> Finding | None:
+def _judge_role(asker: Asker, role: str, code: AccessCode) -> Finding | None:
     """Return a finding unless a message in this role is seen to reach the prompt.
 
     A long message must show in the rendered prompt, and must raise the count of prompt tokens over a short one.

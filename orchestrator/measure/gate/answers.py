@@ -12,8 +12,8 @@ from orchestrator.measure.statistics import wilson_interval
 from orchestrator.measure.suites.numbers import read_number
 from orchestrator.measure.suites.own_cases import OwnCases
 from orchestrator.measure.suites.recall import DEPTHS
-from orchestrator.measure.suites.suite import Miss, Row, ask
-from orchestrator.units import listed
+from orchestrator.measure.suites.suite import Miss, Row, ask_case
+from orchestrator.units import format_list
 
 _RESTATED_DIVISION = re.compile(r"81\s*(?:/|÷|\\div|divided by)\s*9")
 _FAILURES_SHOWN = 5
@@ -163,12 +163,12 @@ def recall(evidence: Evidence) -> Finding:
     for reading in evidence.readings:
         lost_codes += len(reading.lost_depths)
         if reading.lost_depths:
-            losses.append(f"{reading.label} lost the {listed(reading.lost_depths)}")
+            losses.append(f"{reading.label} lost the {format_list(reading.lost_depths)}")
         if reading.was_recalled:
             recalled.append(reading.label)
     detail = "; ".join(losses)
     if recalled:
-        proof = f"found the codes at the {listed(list(DEPTHS))} of {listed(recalled)}"
+        proof = f"found the codes at the {format_list(list(DEPTHS))} of {format_list(recalled)}"
         detail = "; ".join([*losses, proof])
 
     allowed = evidence.settings.max_lost_codes
@@ -195,7 +195,7 @@ def suite(asker: Asker) -> Finding:
     for number, document in enumerate(documents):
         (case,) = document.cases
         asker.working(f"case {case.label}", number, len(documents))
-        row = ask(asker.client, document, case, evidence.settings, warm=False)
+        row = ask_case(asker.client, document, case, evidence.settings, warm=False)
         asker.keep(Exchange("suite", case.request, row.reply))
         if row.score == "correct":
             met += 1

@@ -7,7 +7,7 @@ reads the whole document again.
 from orchestrator.endpoint.reply import Reply
 from orchestrator.measure.gate.evidence import Evidence, Finding, Reading, Trouble, fix_for
 from orchestrator.measure.statistics import median
-from orchestrator.measure.suites.suite import speeds
+from orchestrator.measure.suites.suite import speeds_of_rows
 from orchestrator.units import format_seconds
 
 LARGEST_UBATCH = 4096
@@ -28,7 +28,7 @@ _CHARACTERS_THAT_MUST_COUNT = 20  # questions that differ by this much cannot al
 
 def prompt_cache(evidence: Evidence) -> Finding:
     """Check that the server finds enough of each warm prompt in its cache."""
-    figures = speeds(evidence.rows)
+    figures = speeds_of_rows(evidence.rows)
     ratio = figures.warm_cache_ratio
     if ratio is None:
         return _judge_without_ratio(evidence)

@@ -53,12 +53,12 @@ DOCUMENT_CHECKS: tuple[Callable[[Evidence], Finding], ...] = (
 VECTOR_CHECKS = (serving.model_identity, serving.gpu_offload, serving.headroom)
 
 EXERCISE_NAMES = [exercise.__name__ for exercise in chain(*EXERCISES)]
-NAMES = [check.__name__ for check in chain(SHORT_CHECKS, *EXERCISES, DOCUMENT_CHECKS)]
+CHECK_NAMES = [check.__name__ for check in chain(SHORT_CHECKS, *EXERCISES, DOCUMENT_CHECKS)]
 
 
 def validate(settings: GateSettings) -> None:
     """Raise if the settings require a check that does not exist, or waive one that cannot be waived."""
-    known = [*NAMES, "repeatable"]  # only embedding and rerank models get that check
+    known = [*CHECK_NAMES, "repeatable"]  # only embedding and rerank models get that check
     waivable = [name for name in known if name != "all_answered"]
     _require_among(settings.require, known, "required")
     _require_among(settings.advisory, waivable, "advisory")
@@ -66,7 +66,7 @@ def validate(settings: GateSettings) -> None:
 
 def judge(evidence: Evidence) -> list[Check]:
     """Judge the evidence gathered so far, and return every check that is within the gate's scope."""
-    findings = dict.fromkeys(NAMES, NOT_REACHED)
+    findings = dict.fromkeys(CHECK_NAMES, NOT_REACHED)
     findings.update(evidence.findings)
     for check in SHORT_CHECKS:
         findings[check.__name__] = check(evidence)

@@ -16,14 +16,14 @@ from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.facts import ServerFacts, Software, render_prompt
 from orchestrator.endpoint.reply import Exchange, Message, Reply
 from orchestrator.measure.fidelity import Fidelity
-from orchestrator.measure.gate.result import WHOLE, Scope, Status
+from orchestrator.measure.gate.result import WHOLE_GATE, Scope, Status
 from orchestrator.measure.suites.recall import DEPTHS
 from orchestrator.measure.suites.suite import Miss, Row, Scorer, request_fields, short_reply_tokens
 from orchestrator.progress import Progress
 from orchestrator.registry.schema import GateSettings, Kind, Switch
 from orchestrator.runs.folders import EntryFolder
 from orchestrator.runs.records import append_row
-from orchestrator.units import figure
+from orchestrator.units import format_figure
 
 
 class Claims(Struct, frozen=True, kw_only=True):
@@ -104,7 +104,7 @@ class Reading(Struct, kw_only=True):
     @property
     def label(self) -> str:
         """Return the document's name with its length, as findings show it."""
-        return f"{self.name} ({figure(self.prompt_tokens, ',')} tokens)"
+        return f"{self.name} ({format_figure(self.prompt_tokens, ',')} tokens)"
 
 
 class Evidence(Struct, kw_only=True):
@@ -113,7 +113,7 @@ class Evidence(Struct, kw_only=True):
     model: str
     claims: Claims = Claims()
     settings: GateSettings = GateSettings()
-    scope: Scope = WHOLE
+    scope: Scope = WHOLE_GATE
     facts: ServerFacts = ServerFacts()
     expected_items: int = 22
     readings: list[Reading] = []

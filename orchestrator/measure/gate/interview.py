@@ -15,11 +15,11 @@ from orchestrator.endpoint.facts import TokenCounter, read_facts, render_prompt,
 from orchestrator.endpoint.reply import Endpoint, Exchange, Reply
 from orchestrator.measure.gate import answers, cache, checks, serving, text
 from orchestrator.measure.gate.evidence import Asker, Claims, Evidence, Finding, Reading, user_message
-from orchestrator.measure.gate.result import WHOLE, Check, DocumentResult, GateResult, Scope
+from orchestrator.measure.gate.result import WHOLE_GATE, Check, DocumentResult, GateResult, Scope
 from orchestrator.measure.suites import recall, suite_for
 from orchestrator.measure.suites.numbers import NumberScorer
-from orchestrator.measure.suites.recall import Planted
-from orchestrator.measure.suites.suite import Document, Row, ask, show_reading, speeds
+from orchestrator.measure.suites.recall import PlantedDocument
+from orchestrator.measure.suites.suite import Document, Row, ask_case, show_reading, speeds_of_rows
 from orchestrator.progress import SILENT, Progress
 from orchestrator.registry.schema import VECTOR_KINDS, GateSettings
 from orchestrator.runs.folders import EntryFolder
@@ -37,7 +37,7 @@ def run_gate(
     lowest_headroom_mib: Callable[[], float | None] = lambda: None,
     progress: Progress = SILENT,
     seed: int | None = None,
-    scope: Scope = WHOLE,
+    scope: Scope = WHOLE_GATE,
 ) -> GateResult:
     """Gate the server at an endpoint, and keep its replies in `folder` if one is given.
 
@@ -75,7 +75,7 @@ def _interview(asker: Asker) -> None:
         for exercise in round_of_exercises:
             if evidence.scope.has(exercise.__name__) and not _stop_if_failed(asker, ["all_answered"]):
                 evidence.findings[exercise.__name__] = exercise(asker)
-        if _stop_if_failed(asker, checks.NAMES):
+        if _stop_if_failed(asker, checks.CHECK_NAMES):
             return
 
     for planted in documents:
@@ -132,7 +132,7 @@ def _ask_division(asker: Asker) -> None:
     evidence.rendered_off = render_prompt(client, messages, chat_template_kwargs={"enable_thinking": False})
 
 
-def _prepare_documents(asker: Asker) -> list[Planted]:
+def _prepare_documents(asker: Asker) -> list[PlantedDocument]:
     """Return the suite's documents with codes planted in them, sized so that the codes fit too."""
     evidence = asker.evidence
     if evidence.scope.documents == "none":
@@ -153,7 +153,7 @@ def _prepare_documents(asker: Asker) -> list[Planted]:
     return [recall.plant(document, asker.chance) for document in documents]
 
 
-def _read_document(asker: Asker, planted: Planted) -> None:
+def _read_document(asker: Asker, planted: PlantedDocument) -> None:
     """Ask a document's items, and then ask for the codes that were planted in it."""
     if _stop_if_hopeless(asker.evidence):
         return
@@ -177,13 +177,13 @@ def _ask_items(asker: Asker, document: Document, reading: Reading) -> None:
         else:
             label = asker.label(document.name)
             on_prefill = show_reading(asker.progress, label, evidence.facts, reading.sent_tokens, evidence.all_replies)
-        row = ask(asker.client, document, case, evidence.settings, warm=is_warm, on_prefill=on_prefill)
+        row = ask_case(asker.client, document, case, evidence.settings, warm=is_warm, on_prefill=on_prefill)
         reading.rows.append(row)
         reading.question_lengths[row.id] = len(case.question)
         asker.keep_item(row)
 
 
-def _ask_codes(asker: Asker, planted: Planted, reading: Reading) -> None:
+def _ask_codes(asker: Asker, planted: PlantedDocument, reading: Reading) -> None:
     """Ask for the code at each depth, with more of a hint each time, until the code comes back."""
     evidence = asker.evidence
     for depth, code in planted.codes.items():
@@ -191,7 +191,7 @@ def _ask_codes(asker: Asker, planted: Planted, reading: Reading) -> None:
         for case in code.cases():
             if _stop_if_hopeless(evidence):
                 return
-            row = ask(asker.client, planted.document, case, evidence.settings, warm=True)
+            row = ask_case(asker.client, planted.document, case, evidence.settings, warm=True)
             reading.recall_rows.append(row)
             reading.question_lengths[row.id] = len(case.question)
             asked = {"document": reading.name, "depth": depth, "question": case.question, "expected": case.expected}
@@ -262,7 +262,7 @@ def _gate_vector_model(asker: Asker, started: float) -> GateResult:
 
 def _build_result(asker: Asker, judged: list[Check], answered: int, correct: int, started: float) -> GateResult:
     evidence = asker.evidence
-    figures = replace(speeds(evidence.rows), longest_prompt_tokens=evidence.longest_proven_tokens)
+    figures = replace(speeds_of_rows(evidence.rows), longest_prompt_tokens=evidence.longest_proven_tokens)
     return GateResult(
         **asdict(figures),
         passed=evidence.is_complete and not any(check.blocks for check in judged),

@@ -13,7 +13,7 @@ from msgspec import Struct
 from orchestrator.endpoint.reply import Exchange, Reply
 from orchestrator.files import quoted
 from orchestrator.measure.gate.evidence import Asker, Finding, Trouble, fix_for, user_message
-from orchestrator.measure.suites.recall import Code, rival_codes, short_text
+from orchestrator.measure.suites.recall import AccessCode, rival_codes, short_text
 
 _REQUESTS = 60
 _FILLER_TOKENS = (0, 10, 20, 40, 200)  # the requests take these lengths in turn
@@ -28,7 +28,7 @@ _RIGHT_ALONE_TO_FAIL = 3
 class _Call(Struct):
     """A call is one request, with the code that it was given and the reply that it got."""
 
-    code: Code
+    code: AccessCode
     request: dict[str, Any]
     reply: Reply
 
@@ -65,12 +65,12 @@ def isolation(asker: Asker) -> Finding:
     return Finding("fail", detail, fix)
 
 
-def _send_overlapping(asker: Asker, codes: list[Code], at_once: int) -> list[_Call]:
+def _send_overlapping(asker: Asker, codes: list[AccessCode], at_once: int) -> list[_Call]:
     """Send a request for each code, `at_once` at a time, and stop at the first error or crossed reply.
 
     Each sender starts its next request as its last one ends, so that prefill and decoding mix.
     """
-    waiting: SimpleQueue[tuple[Code, dict[str, Any]]] = SimpleQueue()
+    waiting: SimpleQueue[tuple[AccessCode, dict[str, Any]]] = SimpleQueue()
     for number, code in enumerate(codes):
         waiting.put((code, _build_request(asker, code, number, at_once)))
     calls: list[_Call] = []
@@ -103,7 +103,7 @@ def _send_overlapping(asker: Asker, codes: list[Code], at_once: int) -> list[_Ca
     return calls
 
 
-def _build_request(asker: Asker, code: Code, number: int, at_once: int) -> dict[str, Any]:
+def _build_request(asker: Asker, code: AccessCode, number: int, at_once: int) -> dict[str, Any]:
     """Build a request that states a code and asks for it. The slots may share one cache, so it is kept small."""
     evidence = asker.evidence
     share_tokens = evidence.facts.context_tokens // at_once - evidence.shared_opening_tokens
@@ -122,7 +122,7 @@ def _build_request(asker: Asker, code: Code, number: int, at_once: int) -> dict[
     return asker.request([user_message(prompt)], case.scorer, **fields)
 
 
-def _has_another_code(call: _Call, codes: list[Code]) -> bool:
+def _has_another_code(call: _Call, codes: list[AccessCode]) -> bool:
     return any(code.is_in(call.reply) for code in codes if code != call.code)
 
 

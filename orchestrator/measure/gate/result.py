@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from orchestrator.measure.fidelity import Fidelity
 from orchestrator.measure.suites.suite import Document, Miss, Speeds
 from orchestrator.registry.schema import GateSettings
-from orchestrator.units import figure
+from orchestrator.units import format_figure
 
 _CHECKS_OF_USES = ("multi_turn", "isolation", "tool_calls", "fidelity")  # a gate can pass without proving these
 _SCREENING_ITEMS = 4  # one cold and three warm, which the cache's checks need
@@ -86,7 +86,7 @@ class GateResult(Speeds, frozen=True, kw_only=True):
         if not self.longest_prompt_tokens:  # recall may pass with a lost code, and then it proves no document
             passed.discard("recall")
         proofs = {
-            "recall": f"recall at {figure(self.longest_prompt_tokens, ',')} tokens",
+            "recall": f"recall at {format_figure(self.longest_prompt_tokens, ',')} tokens",
             "prompt_cache": "the prompt cache",
             "multi_turn": "conversations",
             "isolation": "parallel requests",
@@ -140,5 +140,5 @@ class Scope(Struct, frozen=True):
         return [replace(longest, cases=longest.cases[:_SCREENING_ITEMS])]
 
 
-WHOLE = Scope()
-SCREENING = Scope(documents="longest")
+WHOLE_GATE = Scope()
+SCREENING_GATE = Scope(documents="longest")

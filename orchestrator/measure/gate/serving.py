@@ -14,10 +14,10 @@ from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.facts import is_same_model
 from orchestrator.endpoint.predictions import embed, rerank
 from orchestrator.errors import Failure, Refused
-from orchestrator.measure.fidelity import Baseline, Fidelity, compare, read_baseline
+from orchestrator.measure.fidelity import Baseline, Fidelity, measure_fidelity, read_baseline
 from orchestrator.measure.gate.evidence import Asker, Evidence, Finding, pass_if
-from orchestrator.measure.suites.suite import speeds
-from orchestrator.units import figure, format_mib
+from orchestrator.measure.suites.suite import speeds_of_rows
+from orchestrator.units import format_figure, format_mib
 
 _CHANGES_SHOWN = 6
 
@@ -90,7 +90,7 @@ def context(evidence: Evidence) -> Finding:
     """Check that each slot has as much context as the entry asked for."""
     asked_tokens = evidence.claims.ctx_per_slot
     served_tokens = evidence.facts.ctx_per_slot
-    detail = f"{figure(served_tokens, ',')} tokens a slot"
+    detail = f"{format_figure(served_tokens, ',')} tokens a slot"
     if proven_tokens := evidence.longest_proven_tokens:
         detail += f"; longest prompt proven: {proven_tokens:,}"
 
@@ -131,9 +131,9 @@ def headroom(evidence: Evidence) -> Finding:
 
 def decode_speed(evidence: Evidence) -> Finding:
     """Check that the server generates tokens at least as fast as the settings ask."""
-    decode_tps = speeds(evidence.rows).decode_tps
+    decode_tps = speeds_of_rows(evidence.rows).decode_tps
     floor = evidence.settings.min_decode_tps
-    detail = f"{figure(decode_tps)} tokens/s"
+    detail = f"{format_figure(decode_tps)} tokens/s"
     if floor is None:
         return Finding("skipped", f"{detail}; set gate.min_decode_tps to require a speed")
     if decode_tps is None:
@@ -197,7 +197,9 @@ def _judge_against(baseline: Baseline, asker: Asker) -> Finding:
         return Finding("fail", detail, fix)
 
     on_step = partial(asker.working, "fidelity")
-    measured = compare(baseline, asker.client, evidence.facts, configuration, evidence.settings.max_kl, on_step)
+    measured = measure_fidelity(
+        baseline, asker.client, evidence.facts, configuration, evidence.settings.max_kl, on_step
+    )
     evidence.fidelity = measured
     lines = [
         _describe_divergence(measured),

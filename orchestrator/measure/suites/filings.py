@@ -304,7 +304,7 @@ class Extraction(Suite):
         return [fitted(filing) for filing in _real_filings(self.settings.corpus, for_gate, progress)]
 
 
-def stored(corpus: str) -> list[Filing]:
+def stored_filings(corpus: str) -> list[Filing]:
     """Return the filings of a corpus that are in the cache."""
     filings = []
     for path in sorted(_folder(corpus).glob("*.json")):
@@ -330,7 +330,7 @@ def import_files(paths: Iterable[Path]) -> list[Filing]:
     return filings
 
 
-def fetch(tickers: Iterable[str], progress: Progress) -> list[Filing]:
+def fetch_filings(tickers: Iterable[str], progress: Progress) -> list[Filing]:
     """Return these companies' 10-Ks, or all twelve if none is named. EDGAR is asked only for what the cache lacks."""
     from orchestrator.measure.suites.edgar import CIKS, PINNED_ACCESSIONS, Edgar, read_filing
 
@@ -361,8 +361,8 @@ def _real_filings(corpus: str, for_gate: bool, progress: Progress) -> list[Filin
     """Return the filings of the corpus `edgar` or `imported`. The gate gets only two."""
     if corpus == "edgar":
         tickers = _GATE_TICKERS if for_gate else ()
-        return fetch(tickers, progress)
-    filings = stored(corpus)
+        return fetch_filings(tickers, progress)
+    filings = stored_filings(corpus)
     if not filings:
         raise BadInput(Cause.NO_FILINGS, "No filing has been imported.", "Run `orchestrator filings import FILE.htm`.")
     if for_gate:

@@ -34,7 +34,7 @@ _FURTHEST_BREAK = 0.25  # from the wanted place, as a share of the text's length
 _CHARACTERS_PER_TOKEN = 4
 
 
-class Code(Struct, frozen=True):
+class AccessCode(Struct, frozen=True):
     """This is a named, random access code that a server is asked to find again."""
 
     name: str
@@ -67,11 +67,11 @@ class Code(Struct, frozen=True):
         return cases
 
 
-class Planted(Struct, frozen=True):
+class PlantedDocument(Struct, frozen=True):
     """This holds a document, and the codes that were planted in it."""
 
     document: Document
-    codes: dict[str, Code]  # by depth
+    codes: dict[str, AccessCode]  # by depth
 
 
 class _CodeScorer(Struct, frozen=True):
@@ -92,43 +92,43 @@ class _CodeScorer(Struct, frozen=True):
         return "correct" if _holds_digits(reply, expected) else "wrong"
 
 
-def plant(document: Document, chance: random.Random) -> Planted:
+def plant(document: Document, chance: random.Random) -> PlantedDocument:
     """Return the document with a new code at each of the `DEPTHS`, and with a new first line."""
     codes = dict(zip(DEPTHS, fresh_codes(chance, len(DEPTHS)), strict=True))
     text = document.text
     for depth in reversed(DEPTHS):  # from the end, so that the earlier places do not move
         place = _break_near(document.text, DEPTHS[depth])
         text = f"{text[:place]}\n{codes[depth].line}{text[place:]}"
-    return Planted(replace(document, text=text, first_line=fresh_line(chance)), codes)
+    return PlantedDocument(replace(document, text=text, first_line=fresh_line(chance)), codes)
 
 
 def planted_tokens(counter: TokenCounter) -> int:
     """Return the most tokens that `plant` adds to a document."""
-    longest_code = Code(max(_NAMES, key=len), "9" * _DIGITS)
+    longest_code = AccessCode(max(_NAMES, key=len), "9" * _DIGITS)
     return len(DEPTHS) * (counter.count(longest_code.line) + 4)
 
 
-def fresh_codes(chance: random.Random, count: int) -> list[Code]:
+def fresh_codes(chance: random.Random, count: int) -> list[AccessCode]:
     """Return codes for one text. They differ in name and in first digit."""
     names = chance.sample(_NAMES, count)
     first_digits = chance.sample("123456789", count)
     codes = []
     for name, first_digit in zip(names, first_digits, strict=True):
-        codes.append(Code(name, _random_digits(chance, first_digit)))
+        codes.append(AccessCode(name, _random_digits(chance, first_digit)))
     return codes
 
 
-def rival_codes(chance: random.Random, count: int) -> list[Code]:
+def rival_codes(chance: random.Random, count: int) -> list[AccessCode]:
     """Return different codes with the same name, so that any of them would answer the question about another."""
-    codes: list[Code] = []
+    codes: list[AccessCode] = []
     while len(codes) < count:
-        code = Code(_NAMES[0], _random_digits(chance, chance.choice("123456789")))
+        code = AccessCode(_NAMES[0], _random_digits(chance, chance.choice("123456789")))
         if code not in codes:
             codes.append(code)
     return codes
 
 
-def short_text(code: Code, chance: random.Random, tokens: int) -> str:
+def short_text(code: AccessCode, chance: random.Random, tokens: int) -> str:
     """Return a text that states the code, and then goes on with about this many tokens of prose."""
     prose = filler("prose", chance.randrange(2**31), tokens * _CHARACTERS_PER_TOKEN)
     whole_sentences = prose[: prose.rfind(".") + 1]

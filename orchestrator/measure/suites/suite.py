@@ -205,7 +205,7 @@ def run_suite(client: Client, suite: Suite, rows_path: Path, progress: Progress)
                 on_prefill = show_reading(progress, label, facts, tokens=None, earlier=[])
             else:
                 progress.working(label, len(rows), len(cases))
-            row = ask(client, document, case, suite.settings, warm=position > 0, on_prefill=on_prefill)
+            row = ask_case(client, document, case, suite.settings, warm=position > 0, on_prefill=on_prefill)
             require_access(client.endpoint, row.reply.http_status)
             rows[case.id] = row
             append_row(rows_path, row)
@@ -218,7 +218,7 @@ def run_suite(client: Client, suite: Suite, rows_path: Path, progress: Progress)
     return _eval_result(suite, cases, list(rows.values()), too_long)
 
 
-def ask(
+def ask_case(
     client: Client,
     document: Document,
     case: Case,
@@ -298,7 +298,7 @@ def show_reading(
     return show
 
 
-def speeds(rows: Sequence[Row]) -> Speeds:
+def speeds_of_rows(rows: Sequence[Row]) -> Speeds:
     """Return the speed and cache figures of the rows that were answered."""
     answered = [row for row in rows if not row.reply.error]
     cold = [row.reply for row in answered if not row.warm]
@@ -342,7 +342,7 @@ def _eval_result(suite: Suite, cases: dict[str, Case], rows: Sequence[Row], too_
     on_sections = [row for row in rows if row.mode == "section"]
     missed = [row for row in rows if row.score != "correct"]
     return EvalResult(
-        **asdict(speeds(rows)),
+        **asdict(speeds_of_rows(rows)),
         suite=suite.name,
         corpus=suite.corpus,
         items=len(rows),

@@ -8,7 +8,7 @@ from msgspec import Struct
 from orchestrator.causes import Cause
 from orchestrator.reports.cards.verdict_log import Standing, verdict_in_words
 from orchestrator.serving.launch import Launch
-from orchestrator.units import figure, format_mib, format_seconds
+from orchestrator.units import format_figure, format_mib, format_seconds
 
 if TYPE_CHECKING:  # both import the HTTP client, which `list` must not wait for
     from orchestrator.measure.probe import Dimension
@@ -34,15 +34,15 @@ class ResultRow(Struct, frozen=True):
     @classmethod
     def of_speeds(cls, task: str, result: str, speeds: "Speeds", wall_s: float) -> "ResultRow":
         """Return the row of a step that asked questions about documents."""
-        cold_ms = figure(speeds.cold_ttft_ms, ",.0f")
-        warm_ms = figure(speeds.warm_ttft_ms, ",.0f")
+        cold_ms = format_figure(speeds.cold_ttft_ms, ",.0f")
+        warm_ms = format_figure(speeds.warm_ttft_ms, ",.0f")
         return cls(
             task,
             result,
-            decode_tps=figure(speeds.decode_tps),
-            cold_prefill_tps=figure(speeds.cold_prefill_tps, ",.0f"),
+            decode_tps=format_figure(speeds.decode_tps),
+            cold_prefill_tps=format_figure(speeds.cold_prefill_tps, ",.0f"),
             first_token_ms=f"{cold_ms} cold, {warm_ms} warm",
-            cache_reuse=figure(speeds.overall_cache_ratio, ".1%"),
+            cache_reuse=format_figure(speeds.overall_cache_ratio, ".1%"),
             wall_clock=format_seconds(wall_s),
         )
 

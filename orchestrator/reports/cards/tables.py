@@ -16,7 +16,7 @@ from orchestrator.reports.cards.verdict_log import verdict_in_words
 from orchestrator.runs.folders import RUN_ID, started_at
 from orchestrator.serving.launch import Launch
 from orchestrator.serving.setup import Change, Setup
-from orchestrator.units import figure, format_count, format_mib
+from orchestrator.units import format_count, format_figure, format_mib
 
 Row = dict[str, str]  # escaped cells, by their heading
 Changes = dict[tuple[str, str], str]  # what had changed, escaped, by a run's id and an entry's escaped name
@@ -88,7 +88,7 @@ def serving(history: History, old_text: str) -> str:
     rows = []
     for run, launch, observed in _ready_launches(history):
         context = format_count(observed.ctx_per_slot) if observed.ctx_per_slot else "unknown"
-        slots = figure(observed.slots or launch.knobs.slots, "d")
+        slots = format_figure(observed.slots or launch.knobs.slots, "d")
         cells = (
             launch.box.name,
             launch.name,

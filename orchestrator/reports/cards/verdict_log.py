@@ -12,7 +12,7 @@ from orchestrator.causes import Cause
 from orchestrator.errors import BadInput
 from orchestrator.files import TextFile, read_text_file
 from orchestrator.runs.records import decode, encode
-from orchestrator.units import MIB, listed
+from orchestrator.units import MIB, format_list
 
 _SUFFIX = ".verdicts.jsonl"
 _MAX_LOG_BYTES = 64 * MIB
@@ -33,7 +33,7 @@ class GateVerdict(Struct, frozen=True):
         if not self.passed:
             return f"FAILED ({', '.join(self.blockers)})"
         if self.waived:
-            return f"passed with {listed(self.waived)} waived"
+            return f"passed with {format_list(self.waived)} waived"
         return "passed"
 
 

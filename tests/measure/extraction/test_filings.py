@@ -6,7 +6,7 @@ import pytest
 
 from orchestrator.errors import BadInput, OrchestratorError
 from orchestrator.measure.suites.edgar import PINNED_ACCESSIONS, Edgar, read_filing
-from orchestrator.measure.suites.filings import COMPANIES, fetch, stored
+from orchestrator.measure.suites.filings import COMPANIES, fetch_filings, stored_filings
 from orchestrator.progress import SILENT
 from tests.support.filings import annual_report
 from tests.support.http import Files
@@ -94,12 +94,12 @@ def test_a_pinned_10k_is_found_on_a_later_page_politely_and_kept(edgar, monkeypa
     }
     handle = edgar.handle
     monkeypatch.setattr(edgar, "handle", lambda request: (waits.append(time.monotonic()), handle(request)))
-    assert fetch(["xom"], SILENT)[0].accession == pinned
+    assert fetch_filings(["xom"], SILENT)[0].accession == pinned
     assert {request.headers["User-Agent"] for request in edgar.requests} == {"Test Suite test@example.com"}
     assert all(later - earlier > 0.02 for earlier, later in pairwise(waits))
-    assert fetch(["XOM"], SILENT) == stored("edgar")
+    assert fetch_filings(["XOM"], SILENT) == stored_filings("edgar")
     assert len(edgar.requests) == 3
-    assert stored("imported") == []
+    assert stored_filings("imported") == []
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def test_a_pinned_10k_is_found_on_a_later_page_politely_and_kept(edgar, monkeypa
 def test_a_refusal_is_explained_and_not_hammered(edgar, status, cause, tries):
     edgar.files["/submissions/CIK0000320193.json"] = status
     with pytest.raises(OrchestratorError) as raised:
-        fetch(["AAPL"], SILENT)
+        fetch_filings(["AAPL"], SILENT)
     assert raised.value.cause == cause
     assert len(edgar.requests) == tries
 
@@ -117,7 +117,7 @@ def test_a_refusal_is_explained_and_not_hammered(edgar, status, cause, tries):
 def test_nothing_is_asked_without_an_identity(edgar, monkeypatch):
     monkeypatch.setenv("LOCAL_LLM_EDGAR_USER_AGENT", "python")
     with pytest.raises(BadInput, match="name and an email"):
-        fetch(["AAPL"], SILENT)
+        fetch_filings(["AAPL"], SILENT)
     assert edgar.requests == []
 
 

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from orchestrator.endpoint.predictions import TOP, Prediction
+from orchestrator.endpoint.predictions import TOP_TOKENS, Prediction
 from orchestrator.measure.fidelity_script import Passage, default_depth, divergence, kl
 
 
@@ -16,7 +16,7 @@ def softmax(logits):
 
 def seen(logprobs):
     """As a server shows it, where token 0 comes next."""
-    return Prediction(logprobs[0], dict(sorted(enumerate(logprobs), key=lambda item: -item[1])[:TOP]))
+    return Prediction(logprobs[0], dict(sorted(enumerate(logprobs), key=lambda item: -item[1])[:TOP_TOKENS]))
 
 
 @pytest.mark.parametrize(("spread", "least_share"), [(0.05, 0.8), (1, 0.8), (3, 0.6)])

@@ -7,7 +7,7 @@ import pytest
 from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.facts import read_facts
 from orchestrator.errors import Refused
-from orchestrator.measure.fidelity import record, write_baseline
+from orchestrator.measure.fidelity import measure_baseline, write_baseline
 from orchestrator.measure.gate.evidence import Claims
 from orchestrator.progress import SILENT
 from tests.support.gating import check, gate
@@ -26,7 +26,7 @@ def serve(scripted):
 def recorded(server, folder):
     configuration = {"weights": "old.gguf", "ctk": "-ctk f16"}
     with Client(server.endpoint) as client:
-        write_baseline(folder / "b.json", record(client, read_facts(client), 6000, configuration, SILENT))
+        write_baseline(folder / "b.json", measure_baseline(client, read_facts(client), 6000, configuration, SILENT))
     return str(folder / "b.json")
 
 

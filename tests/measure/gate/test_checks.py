@@ -8,9 +8,9 @@ import pytest
 
 from orchestrator.endpoint.reply import Reply
 from orchestrator.measure.gate.cache import prompt_cache
-from orchestrator.measure.gate.checks import NAMES
+from orchestrator.measure.gate.checks import CHECK_NAMES
 from orchestrator.measure.gate.evidence import Claims, Evidence, Reading
-from orchestrator.measure.suites.suite import Row, speeds
+from orchestrator.measure.suites.suite import Row, speeds_of_rows
 from tests.support.gating import check, gate
 from tests.support.project import BASELINE, ROOT, reference, statuses
 from tests.support.scripted import changing, is_division, is_item, is_recall, prompt_of, right_answer, when
@@ -136,7 +136,7 @@ def test_a_fault_fails_its_own_check(scripted, name, script, options, blockers):
 
 
 def test_every_check_has_a_fault_and_a_place_in_the_docs():
-    names = set(NAMES)
+    names = set(CHECK_NAMES)
     assert {case.id for case in FAULTS} == names
     assert [name for name in names if f"| `{name}` |" not in (ROOT / "docs/gate.md").read_text()] == []
 
@@ -195,7 +195,7 @@ def test_the_real_run_passes_the_cache_check():
             )
         )
     assert len(rows) == 121
-    assert speeds(rows).overall_cache_ratio == 0.8795
+    assert speeds_of_rows(rows).overall_cache_ratio == 0.8795
     assert (
         prompt_cache(
             Evidence(model="m", readings=[Reading(name="all", sent_characters=0, sent_tokens=0, rows=rows)])

@@ -9,7 +9,7 @@ from orchestrator.endpoint.reply import Reply
 from orchestrator.measure.gate.evidence import Claims
 from orchestrator.measure.gate.text import degeneracy
 from orchestrator.measure.suites.filings import COMPANIES
-from orchestrator.measure.suites.recall import Code
+from orchestrator.measure.suites.recall import AccessCode
 from tests.support.gating import check, gate
 from tests.support.scripted import call, changing, is_division, is_item, is_recall, prompt_of, right_answer, when
 
@@ -44,7 +44,7 @@ def test_the_lost_depth_is_named(scripted, part, depth):
     [("It is 1,234,567.", True), ("1\u202f234\u202f567", True), ("1 2 3 4 5 6 7", True), ("1234, 567", False)],
 )
 def test_a_code_is_found_however_its_digits_are_grouped(said, is_found):
-    assert Code("Harbor", "1234567").is_in(Reply(content=said)) is is_found
+    assert AccessCode("Harbor", "1234567").is_in(Reply(content=said)) is is_found
 
 
 def test_noise_above_64k_fails_recall_and_accuracy_and_proves_only_the_first_document(scripted):

@@ -12,7 +12,7 @@ from orchestrator.endpoint.client import Client
 from orchestrator.measure import speculation
 from orchestrator.measure.handover import GateSummary, Handover
 from orchestrator.measure.probe import DIMENSIONS, GROUPS, ProbeResult, probe_decoding
-from orchestrator.measure.speculation import measure_arm
+from orchestrator.measure.speculation import observe_load
 from orchestrator.progress import SILENT
 from orchestrator.registry.schema import GateSettings
 from orchestrator.runs.records import read_record
@@ -49,8 +49,11 @@ def paired(scripted, on_answer, correct=22, models=(None, None)):
         server = scripted(answer=answer, extra=model.routes if model else {})
         with Client(server.endpoint) as client:
             record = handover(server, label, correct if label == "ngram" else 22)
-            arms.append(measure_arm(client, record, SILENT, paired=True, control_of=next(iter(arms), None)))
-    return {found.name: found for found in (speculation.acceptance(arms[0]), *speculation.paired(*arms))}
+            arms.append(observe_load(client, record, SILENT, paired=True, control_of=next(iter(arms), None)))
+    return {
+        found.name: found
+        for found in (speculation.acceptance_dimension(arms[0]), *speculation.paired_dimensions(*arms))
+    }
 
 
 @pytest.mark.alone
@@ -109,7 +112,10 @@ def test_greedy_replies_that_all_differ_are_judged_token_by_token(scripted, spec
 
 
 def test_a_pin_without_the_declared_method():
-    assert [speculation.methods(["draft"], declared).problem for declared in ("draft", "dspark")] == [False, True]
+    assert [speculation.methods_dimension(["draft"], declared).problem for declared in ("draft", "dspark")] == [
+        False,
+        True,
+    ]
 
 
 def probe(server, name):
