@@ -114,5 +114,5 @@ def test_the_commands_on_a_page_run_in_order(stand_ins, page):
 def test_the_python_example_runs(stand_ins, monkeypatch):
     for name, value in stand_ins.env.items():
         monkeypatch.setenv(name, value)
-    (example,) = blocks(ROOT / "docs/architecture.md", "python")
+    (example,) = blocks(ROOT / "docs/api.md", "python")
     assert " True 0.9" in subprocess.check_output([sys.executable, "-c", example], cwd=stand_ins.path, text=True)

@@ -97,7 +97,7 @@ def test_the_json_keys_in_the_manual_are_printed(project):
 
 
 def test_the_python_names_in_the_manual_exist():
-    section = (ROOT / "docs/architecture.md").read_text().partition("## For programs")[2].partition("\n## ")[0]
+    section = (ROOT / "docs/api.md").read_text()
     calls = dict(re.findall(r"^\| `(\w+)\((.*?)\)`", section, re.MULTILINE))
     assert calls.keys() >= {"fit", "serve", "gate", "bench", "smoke", "card"}
     for name, arguments in calls.items():

@@ -1,5 +1,10 @@
 """The release itself, taken from git, starts work that this code must then carry on."""
 
+import re
+import shutil
+from orchestrator.reports import markdown
+from orchestrator.reports.cards import regions, verdict_log
+from tests.support.project import statuses
 import os
 import subprocess
 from pathlib import Path
@@ -11,18 +16,79 @@ from tests.support import fake_engine
 from tests.support.models import dense_model, filled
 from tests.support.project import ROOT
 
-RELEASE = "e939082"
+RELEASES = ["e939082", "d2a4237"]
 
 
-@pytest.fixture(scope="module")
-def as_released(tmp_path_factory):
+def environment_of(release, tmp_path_factory):
     """The environment in which a command runs the release's code."""
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
+    archive = subprocess.run(["git", "archive", release], cwd=ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip("this copy has no git history")
     folder = tmp_path_factory.mktemp("release")
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     return {"PYTHONPATH": str(folder)}
+
+
+@pytest.fixture(scope="module")
+def as_released(tmp_path_factory):
+    return environment_of(RELEASES[0], tmp_path_factory)
+
+
+@pytest.fixture(scope="module", params=RELEASES)
+def as_any_release(request, tmp_path_factory):
+    return environment_of(request.param, tmp_path_factory)
+
+
+def run_released(project, release, *arguments, code=0):
+    command = project.start(*arguments, env=os.environ | release)
+    printed = command.communicate(timeout=120)
+    assert command.returncode == code, printed
+
+
+def test_a_released_card_keeps_its_rows_and_verdicts_from_pruned_runs_and_other_boxes(project, as_any_release):
+    fake_engine.install(project)
+    project.model("fake-nothink", extends="fake", reasoning="off", primary=True)
+    run_released(project, as_any_release, "smoke", "fake", "--full")
+    card = project.path / "cards/fake.md"
+    card.write_text(re.sub(r"\| cpu \|", "| gb10 |", card.read_text()))
+    shutil.rmtree(project.state)  # so that run was another box's
+    project.model("fake", reasoning="on", primary=False)
+    run_released(project, as_any_release, "gate", "fake", code=1)
+    run_released(project, as_any_release, "card")
+    released = card.read_text()
+
+    def rows_in(text):
+        rows = markdown.rows_of(regions.bodies(text)["results"])
+        return [(row["Run"], row["Entry"], row["Task"], row["Box"], row["Decode tok/s"]) for row in rows]
+
+    for has_its_run in (True, False):
+        card.write_text(released)
+        if not has_its_run:
+            assert [run["models"][0]["passed"] for run in project.json("runs")["runs"]] == [False]
+            shutil.rmtree(project.state)
+            card.with_suffix(".verdicts.jsonl").unlink()
+        listed = {entry["name"]: entry["last_gate"] for entry in project.json("list")["models"]}
+        assert {name: verdict["passed"] for name, verdict in listed.items()} == {"fake": False, "fake-nothink": True}
+        project.run("card")
+        assert rows_in(card.read_text()) == rows_in(released)
+        assert {row[3] for row in rows_in(released)} == {"gb10", "cpu"}
+        assert regions.outside(released).partition("## Changelog")[2] in card.read_text()
+        assert len(verdict_log.read_log(card)) == 2
+        project.run("card", "--check")
+
+
+def test_a_released_baseline_still_judges_and_a_released_easier_gate_is_no_verdict(project, tmp_path_factory):
+    release = environment_of(RELEASES[1], tmp_path_factory)
+    fake_engine.install(project, "instant")
+    run_released(project, release, "baseline", "fake")
+    fake_engine.behave(project, {"--alias": {"noise": 1}})
+    run_released(project, release, "gate", "fake", code=1)
+    run_released(project, release, "gate", "fake", "--advisory", "fidelity,chat_template")
+    run_released(project, release, "card", "fake")
+    assert project.json("list")["models"][0]["last_gate"]["verdict"] == "gate FAILED (fidelity)"
+    assert statuses(project.json("gate", "fake", code=1))["fidelity"] == "fail"
+    fake_engine.behave(project, {})
+    assert statuses(project.json("gate", "fake"))["fidelity"] == "pass"
 
 
 def test_a_run_that_the_release_left_interrupted_resumes(project, as_released):

@@ -1,4 +1,4 @@
-"""A puppet: a GGUF of 100 KB with which the real llama-server says what we choose, in milliseconds.
+"""A puppet: a GGUF of 200 KB with which the real llama-server says what we choose, in milliseconds.
 
 Its one layer does nothing, so each token alone decides the next. Every token embeds to one direction, and the output
 matrix maps that direction to the token that is to follow. The vocabulary is the 256 bytes, and each whole phrase.
@@ -61,3 +61,9 @@ def write_puppet(path, reply=REPLY):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def use_puppet(project):
+    """Give a project's `tiny` pair the puppet's weights. Its gate then waives what takes a mind."""
+    gate = {"prompt_tokens": 1500, "max_tokens": 32, "advisory": ["accuracy", "recall", "multi_turn"]}
+    project.model("tiny", file=write_puppet(project.path / "puppet-F32.gguf"), gate=gate)
