@@ -87,7 +87,9 @@ def main() -> None:
         for maker, command in {"this code": COMMAND, "the other revision": other}.items():
             if command:
                 _fill_history(project, command, entries=300, runs=2000)
-                listing, reading = _median_times(project, [[*COMMAND, "list"], [sys.executable, "-c", _READ_EACH_RUN]], 3)
+                listing, reading = _median_times(
+                    project, [[*COMMAND, "list"], [sys.executable, "-c", _READ_EACH_RUN]], 3
+                )
                 report(f"list of 300 entries and 2,000 runs by {maker}", listing, "s")
                 report("  against reading each run once", listing / reading, "x")
 

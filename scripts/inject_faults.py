@@ -8,6 +8,7 @@ from typing import Any
 
 from scripts.faults import card, container, download, prune, records, replace, smoke
 from scripts.measuring import scratch_project
+from tests.support.puppet import use_puppet
 
 KINDS: dict[str, Any] = {
     kind.__name__.rpartition(".")[2]: kind for kind in (smoke, download, card, replace, prune, records, container)
@@ -19,6 +20,7 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=300, help="shared evenly between the kinds")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", nargs="+", choices=KINDS, default=list(KINDS))
+    parser.add_argument("--puppet", action="store_true", help="serve a puppet, which is quicker than the tiny model")
     options = parser.parse_args()
     if options.rounds < len(options.only):
         parser.error(f"{len(options.only)} kinds need at least as many rounds")
@@ -27,6 +29,10 @@ def main() -> int:
         kind, chance = KINDS[name], random.Random(f"{name} {options.seed}")
         faults = chance.sample(kind.FAULTS, len(kind.FAULTS))
         with scratch_project() as project, ExitStack() as undo:
+            if options.puppet:
+                use_puppet(project)
+            elif kind is smoke:
+                project.shorten_gate()  # which keeps a round to seconds
             takes_s = kind.set_up(project, undo)
             for number in range(options.rounds // len(options.only)):
                 fault = faults[number % len(faults)]

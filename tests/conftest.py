@@ -7,11 +7,12 @@ import pytest
 from hypothesis import settings as hypothesis_settings
 
 from orchestrator.host import processes
-from orchestrator.measure import speculation
+from orchestrator.measure import fidelity_script, speculation
 from orchestrator.measure.gate import isolation
 from tests.support.hub import Hub
 from tests.support.podman import Podman
 from tests.support.project import TEST_CACHE, Project, pull_default_model
+from tests.support.puppet import use_puppet
 from tests.support.scripted import ScriptedServer
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -95,6 +96,19 @@ def real(project, tiny):
     """A project whose `tiny` and `tiny-nothink` are the default pair."""
     project.use(tiny)
     return project
+
+
+@pytest.fixture
+def puppet(real):
+    """A project whose `tiny` pair has a puppet's weights, for all that is not about a model's answers."""
+    use_puppet(real)
+    return real
+
+
+@pytest.fixture
+def short_fidelity(monkeypatch):
+    """A fifth of a baseline's positions, each of which takes two requests."""
+    monkeypatch.setattr(fidelity_script, "_PAIRS_PER_PASSAGE", 1)
 
 
 @pytest.fixture

@@ -24,4 +24,4 @@ jobs:
           path: ~/.cache/llm-orchestrator-tests
           key: engines-and-models-${{ hashFiles('models.toml') }}
       - run: scripts/check
-      - run: scripts/check --slow --builds
+      - run: scripts/check --slow

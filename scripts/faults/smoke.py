@@ -90,8 +90,7 @@ def play(project: Any, fault: str, takes_s: float, chance: random.Random) -> Ite
 
 
 def set_up(project: Any, undo: ExitStack) -> float:
-    """Returns how long a run takes when nothing breaks. A three-question filing keeps that to seconds."""
-    project.shorten_gate()
+    """Returns how long a run takes when nothing breaks."""
     project.model("tiny", extra_args=["-np", "2"])  # which halves the context that it promises
     project.model("tiny-nothink", extra_args=["-np", "1"])
     project.state.mkdir()

@@ -24,21 +24,20 @@ def recorded_verbs(project):
     return sorted(json.loads(path.read_text())["verb"] for path in project.state.glob("runs/*/run.json"))
 
 
-def test_one_real_load_is_fitted_gated_measured_recorded_and_cleaned_up(real):
-    real.shorten_gate()
-    assert api.fit("tiny", registry=real.registry_path).passed
-    with api.serve("tiny-nothink", registry=real.registry_path) as served:
+def test_one_real_load_is_fitted_gated_measured_recorded_and_cleaned_up(puppet):
+    assert api.fit("tiny", registry=puppet.registry_path).passed
+    with api.serve("tiny-nothink", registry=puppet.registry_path) as served:
         assert api.gate(served).passed
         assert api.bench(served, GRID).rows[0].quality_parity == "verified"
         assert (
-            api.gate(served, settings=api.GateSettings(corpus="imported", max_tokens=8, min_cache_ratio=1)).passed
+            api.gate(served, settings=api.GateSettings(max_tokens=8, prompt_tokens=1500, min_cache_ratio=1)).passed
             is False
         )
     with pytest.raises(httpx.ConnectError):
         httpx.get(served.base_url)
-    assert len(list(real.state.rglob("server.log"))) == 1
-    assert recorded_verbs(real) == ["bench", "gate", "gate"]
-    card, _index = api.card("tiny", registry=real.registry_path)
+    assert len(list(puppet.state.rglob("server.log"))) == 1
+    assert recorded_verbs(puppet) == ["bench", "gate", "gate"]
+    card, _index = api.card("tiny", registry=puppet.registry_path)
     assert card.path.read_text().partition("## Changelog")[2].count("gate passed") == 1  # bench took that one
     assert "FAILED" not in card.text  # that gate had other settings than the entry
 

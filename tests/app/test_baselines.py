@@ -9,6 +9,8 @@ from orchestrator.measure.fidelity import read_baseline
 from tests.support import fake_engine
 from tests.support.project import BASELINE, detail, statuses
 
+pytestmark = pytest.mark.usefixtures("short_fidelity")
+
 GRID = ["--lengths", "512", "--streams", "1", "--repeats", "1", "--output-tokens", "8"]
 
 

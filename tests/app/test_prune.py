@@ -160,10 +160,9 @@ def test_an_engine_goes_unless_a_registry_pins_it(project):
 def test_runs_are_listed_shown_and_pruned_down_to_the_newest_verdict(project):
     fake_engine.install(project)
     project.run("serve", "fake")
-    first, noted, failed = (
-        Path(project.json("gate", "fake", *flags, code=(0, 1))["run_dir"])
-        for flags in ([], [], ["--require", "thinking_switch"])
-    )
+    first, noted = (Path(project.json("gate", "fake")["run_dir"]) for _ in range(2))
+    project.model("fake", gate=project.tables["models"]["fake"]["gate"] | {"require": ["thinking_switch"]})
+    failed = Path(project.json("gate", "fake", code=1)["run_dir"])
     (newest, *_) = listed = project.json("runs")["runs"]
     assert [run["id"] for run in listed] == [failed.name, noted.name, first.name]
     assert newest["models"][0]["pin"] == "bin_dir llama-server 7 (abc1234)"

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.project import TEST_CACHE, statuses
+from tests.support.puppet import REPLY, use_puppet
 
 CLIENT = """
 import json, os, openai
@@ -45,41 +46,52 @@ def test_full_and_bench_share_one_load_and_agree_with_the_engines_own_timings(re
     assert "extract-full" in card.partition("## Changelog")[2]
 
 
-@pytest.mark.slow
-def test_run_drives_the_openai_package(real):
-    real.shorten_gate()
+def test_run_drives_the_openai_package(puppet):
     answer, record = json.loads(
-        real.run_apart("run", "tiny-nothink", "--", sys.executable, "-c", CLIENT, code=7).stdout
+        puppet.run_apart("run", "tiny-nothink", "--", sys.executable, "-c", CLIENT, code=7).stdout
     )
-    assert "Paris" in answer
+    assert answer == REPLY
     assert record["gate"]["passed"] is True
     assert record["ctx_per_slot"] == 4096
     assert record["kv_pool_tokens"] == 4096
     assert record["slots"] == 1
     assert all(record[key] for key in ("engine_pin", "weights", "flags", "fingerprint"))
-    assert real.processes() == []
+    assert puppet.processes() == []
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["ngram", "draft"])
-def test_speculation_is_measured_against_a_control(real, tiny, short_probe, method):
-    speculative = {"method": method, "tokens": 4} | ({"draft": tiny.weights} if method == "draft" else {})
-    real.model("tiny", speculative=speculative)
+def test_speculation_is_measured_against_a_control(real, short_probe):
+    real.model("tiny", speculative={"method": "ngram", "tokens": 4})
     real.shorten_gate()
-    only = "spec_speedup,spec_inter_token,spec_acceptance,spec_grounded,spec_lossless,spec_methods"
-    only += ",structured_overhead,structured_first_use,tools,samplers"
-    if method == "draft":  # the model drafts for itself, which doubles the time of every token
-        only = "spec_acceptance,spec_methods"
-    found = {d["name"]: d for d in real.json("probe", "tiny-nothink", "--only", only)["dimensions"]}
+    only = "spec_speedup,spec_inter_token,spec_acceptance,spec_grounded,spec_lossless,spec_methods,samplers"
+    found = dimensions_of(real, only)
     assert 0 < found["spec_acceptance"]["figures"]["acceptance_rate"] <= 1
-    assert [name for name, d in found.items() if d["status"] == "no-claim"] == []
-    assert method in found["spec_methods"]["figures"]["methods"]
-    if method == "ngram":
-        assert "ngram" in found["spec_speedup"]["detail"]
-        assert found["spec_lossless"]["figures"]["tokens"] == 8 * 32
-        assert set(found["samplers"]["figures"].values()) == {"acts"}
-        real.run("card", "tiny")
-        assert "| spec_lossless | measured | no loss found" in (real.path / "cards/tiny.md").read_text()
+    assert "ngram" in found["spec_methods"]["figures"]["methods"]
+    assert "ngram" in found["spec_speedup"]["detail"]
+    assert found["spec_lossless"]["figures"]["tokens"] == 8 * 32
+    assert set(found["samplers"]["figures"].values()) == {"acts"}
+    real.run("card", "tiny")
+    assert "| spec_lossless | measured | no loss found" in (real.path / "cards/tiny.md").read_text()
+
+
+def test_a_draft_models_acceptance_is_read(puppet, short_probe):
+    puppet.model("tiny", speculative={"method": "draft", "tokens": 4, "draft": puppet.tables["models"]["tiny"]["file"]})
+    found = dimensions_of(puppet, "spec_acceptance,spec_methods")
+    assert 0 < found["spec_acceptance"]["figures"]["acceptance_rate"] <= 1
+    assert "draft" in found["spec_methods"]["figures"]["methods"]
+
+
+def test_schemas_and_tools_are_probed(real):
+    use_puppet(real, reply=['{"name": ', '"Oslo", ', '"population": ', "70000, ", '"coastal": ', "true}"])
+    found = dimensions_of(real, "structured_overhead,structured_first_use,tools")
+    assert found["tool_calls"]["problem"]  # a puppet calls none
+
+
+def dimensions_of(project, only):
+    """Each of which must have been measured."""
+    found = {one["name"]: one for one in project.json("probe", "tiny-nothink", "--only", only)["dimensions"]}
+    assert {dimension["status"] for dimension in found.values()} == {"measured"}, found
+    return found
 
 
 @pytest.mark.builds

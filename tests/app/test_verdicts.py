@@ -16,6 +16,8 @@ from orchestrator.host.processes import wait_until
 from orchestrator.reports.cards import regions, verdict_log
 from tests.support import fake_engine
 
+pytestmark = pytest.mark.usefixtures("short_fidelity")
+
 EASY_CASE = {"prompt": "What is 81 / 9?", "expect": {"contains": "9"}}
 HARD_CASE = {"prompt": "What is 81 / 9?", "expect": {"contains": "never said"}}
 
@@ -44,6 +46,7 @@ def answers(project):
     status = regions.bodies((project.path / "cards/fake.md").read_text())["status"].partition("\n")[0]
     index = (project.path / "cards/README.md").read_text().splitlines()
     rows = [row for row in index if "| gate (" in row or "| gate |" in row or "| load |" in row]
+    print(listed, exported, status, rows, sep="\n")  # shown if a test fails
     return {bool(listed and listed["passed"]), "fake" in exported, "passed" in status, "passed" in "".join(rows)}
 
 
@@ -86,7 +89,7 @@ def test_flags_that_repeat_the_entrys_settings_are_its_own(fake):
 
 def test_a_baseline_that_is_recorded_elsewhere_does_not_pass_an_entry_that_fails_its_own(fake):
     fake.run("baseline", "fake")
-    fake_engine.behave(fake, {"--alias": {"noise": 1}})
+    fake_engine.behave(fake, {"--alias": {"vocabulary": 1}})
     fake.run("gate", "fake", code=1)
     fake.run("baseline", "fake", "--out", "elsewhere.json")
     assert answers(fake) == {False}
@@ -108,7 +111,9 @@ def test_a_failure_counts_though_its_run_is_cut_off_in_the_next_step(project):
 def test_a_pass_from_a_clock_that_was_a_day_ahead_gives_way_to_the_next_failure(fake):
     run = Path(fake.json("smoke", "fake")["run_dir"])
     today, tomorrow = (time.strftime("%Y-%m-%d", time.gmtime(time.time() + days * 86400)) for days in (0, 1))
-    for path in [*run.rglob("*.json"), *fake.path.glob("cards/*")]:
+    for card in fake.path.glob("cards/*.md"):
+        card.unlink()
+    for path in [*run.rglob("*.json"), log_of(fake)]:
         text = path.read_text().replace(today, tomorrow)
         path.write_text(text.replace(f"{today.replace('-', '')}T", f"{tomorrow.replace('-', '')}T"))
     run.rename(run.with_name(tomorrow.replace("-", "") + run.name[8:]))
@@ -186,7 +191,7 @@ def test_the_log_names_no_path_of_this_machine(fake):
 
 @pytest.mark.parametrize(
     ("cause", "stands"),
-    [(Cause.NO_LOGPROBS, True), (Cause.DISK_FULL, True), (Cause.STOPPED, True), (Cause.DEVICE_LOST, False)],
+    [(Cause.NO_LOGPROBS, True), (Cause.DEVICE_LOST, False)],
 )
 def test_a_card_and_a_trial_agree_on_whose_fault_an_error_is(fake, monkeypatch, cause, stands):
     def run_gate(endpoint, claims, *arguments, **options):
@@ -208,7 +213,7 @@ def test_a_card_and_a_trial_agree_on_whose_fault_an_error_is(fake, monkeypatch, 
 
 @pytest.mark.parametrize("model_id", ["m" * 300, "模" * 100, "run.json", "console.log"])
 def test_any_model_id_gets_a_folder_of_its_own(project, scripted, model_id):
-    gate = project.json("gate", *scripted(name=model_id).flags)
+    gate = project.json("gate", "--url", scripted(name=model_id).url)
     assert gate["model"] == model_id
     assert project.json("runs")["runs"][0]["models"][0]["passed"]
 

@@ -20,6 +20,8 @@ from tests.support.filings import annual_report
 from tests.support.models import dense_model
 from tests.support.project import ROOT, load_registry
 
+pytestmark = pytest.mark.usefixtures("short_fidelity")
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SOURCE = "".join(path.read_text() for path in (ROOT / "orchestrator").rglob("*.py"))
 VARIABLES = set(re.findall(r"LOCAL_LLM_\w+", SOURCE)) - {"LOCAL_LLM_ENDPOINT_RECORD"}  # we set that one, for `run`

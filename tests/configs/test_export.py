@@ -138,27 +138,30 @@ def test_every_flag_of_the_real_server_is_spelled_and_typed_as_its_help_says(tin
             assert words_for_setting(flag.lstrip("-"), "1")[1:] == ["1"] * bool(value), flag
 
 
-@pytest.mark.slow
-def test_the_real_router_serves_a_preset_and_passes_the_gate(real):
-    real.shorten_gate()
-    real.run("export", "--to", "preset", "--all", "--output", "models.ini")
-    start = re.search(r"^;   (.*)", (real.path / "models.ini").read_text(), re.MULTILINE)[1]
-    argv = ["env", *shlex.split(start.replace("THIS_FILE", str(real.path / "models.ini"))), "--port", str(real.port)]
-    gate = [f"--set=gate.{key}={json.dumps(value)}" for key, value in real.tables["models"]["tiny"]["gate"].items()]
-    with started(real, argv, {"LLAMA_CACHE": str(real.path / "empty")}, real.port) as url:
+def test_the_real_router_serves_a_preset_and_passes_the_gate(puppet):
+    puppet.run("export", "--to", "preset", "--all", "--output", "models.ini")
+    start = re.search(r"^;   (.*)", (puppet.path / "models.ini").read_text(), re.MULTILINE)[1]
+    argv = [
+        "env",
+        *shlex.split(start.replace("THIS_FILE", str(puppet.path / "models.ini"))),
+        "--port",
+        str(puppet.port),
+    ]
+    gate = [f"--set=gate.{key}={json.dumps(value)}" for key, value in puppet.tables["models"]["tiny"]["gate"].items()]
+    with started(puppet, argv, {"LLAMA_CACHE": str(puppet.path / "empty")}, puppet.port) as url:
         for name, reasoning in (("tiny", "on"), ("tiny-nothink", "off")):
-            assert real.json("gate", "--url", url, "--model", name, "--reasoning", reasoning, *gate)["passed"]
+            assert puppet.json("gate", "--url", url, "--model", name, "--reasoning", reasoning, *gate)["passed"]
 
 
 @pytest.mark.parametrize("guard", ["--guard", "--no-guard"])
-def test_llama_swaps_command_starts_the_real_server_and_its_twin_does_not_think(real, guard):
-    model = yaml.safe_load(real.run("export", "--to", "llama-swap", "--all", guard).stdout)["models"]["tiny"]
+def test_llama_swaps_command_starts_the_real_server_and_its_twin_does_not_think(puppet, guard):
+    model = yaml.safe_load(puppet.run("export", "--to", "llama-swap", "--all", guard).stdout)["models"]["tiny"]
     port = free_port()
     argv, env = shlex.split(model["cmd"].replace("${PORT}", str(port))), dict(one.split("=", 1) for one in model["env"])
     request = {"model": model["useModelName"], "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 24}
-    with started(real, argv, env, port) as url:
+    with started(puppet, argv, env, port) as url:
         twins = ({}, model["filters"]["setParamsByID"]["tiny-nothink"])
         replies = [httpx.post(f"{url}/chat/completions", json=request | more, timeout=120).json() for more in twins]
-        assert len(real.json("status")["servers"]) == (guard == "--guard")
+        assert len(puppet.json("status")["servers"]) == (guard == "--guard")
     assert [bool(reply["choices"][0]["message"].get("reasoning_content")) for reply in replies] == [True, False]
-    assert wait_until(lambda: not real.processes(), 20)
+    assert wait_until(lambda: not puppet.processes(), 20)

@@ -75,7 +75,7 @@ def leftovers(project):
 
 
 @pytest.mark.containers
-def test_a_twin_pair_passes_in_a_container_and_is_set_beside_llama_cpp(podman, vllm):
+def test_a_twin_pair_passes_in_a_container_and_is_set_beside_llama_cpp(podman, vllm, short_isolation):
     vllm.engine("vllm", **podman.vllm("localhost/vllm", BIN_DIR))
     grid = ["--lengths", "512", "--streams", "1", "--repeats", "1", "--output-tokens", "32"]
     vllm.shorten_gate()
@@ -201,7 +201,7 @@ def serve_on_two_nodes(project, weights):
     assert "rank" in Path(served["log"]).with_name("rank-1.log").read_text()
 
 
-@pytest.mark.vllm
+@pytest.mark.nodes
 def test_two_nodes_answer_and_are_gone_when_a_rank_is_killed(two_nodes, twelve_heads):
     serve_on_two_nodes(two_nodes, twelve_heads)
     ranks = [p for p in two_nodes.processes() if p.has("--headless") and p.name not in ("bash", "ssh")]
@@ -210,7 +210,7 @@ def test_two_nodes_answer_and_are_gone_when_a_rank_is_killed(two_nodes, twelve_h
     assert "rank 1 on" in two_nodes.json("status")["ended"][0]["message"]
 
 
-@pytest.mark.containers
+@pytest.mark.nodes
 def test_two_nodes_answer_in_containers_and_are_gone_when_the_link_drops(podman, two_nodes, twelve_heads):
     (two_nodes.path / "login").write_text("".join(f"export {name}={path}\n" for name, path in podman.env.items()))
     two_nodes.engine("vllm", **podman.vllm("localhost/vllm", BIN_DIR))
@@ -227,7 +227,7 @@ def test_two_nodes_answer_in_containers_and_are_gone_when_the_link_drops(podman,
     assert "(rank 1) dropped" in two_nodes.json("status")["ended"][0]["message"]
 
 
-@pytest.mark.vllm
+@pytest.mark.nodes
 def test_two_nodes_that_are_healthy_but_cannot_generate_have_failed(two_nodes):
     two_nodes.model("v", extra_args=[*ON_THE_CPU, "-pp", "2", "--master-port", free_port()], stall_timeout_s=120)
     assert two_nodes.error("serve", "v-nothink", code=3)["cause"] in ("cannot_generate", "engine_died")
@@ -235,7 +235,7 @@ def test_two_nodes_that_are_healthy_but_cannot_generate_have_failed(two_nodes):
     assert leftovers(two_nodes) == []  # both ranks were running, and were stopped as `stop` does it
 
 
-@pytest.mark.vllm
+@pytest.mark.nodes
 def test_a_node_that_cannot_be_reached_is_named_before_anything_starts(two_nodes):
     two_nodes.model("v", ssh_args=["-F", "/dev/null", "-p", free_port()])
     two_nodes.model("v", extra_args=[*two_nodes.entry("v").extra_args, "-pp", "2"])  # its nine heads do not divide

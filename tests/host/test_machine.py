@@ -47,7 +47,7 @@ def test_without_root_only_the_model_files_are_evicted(tmp_path):
 def test_on_windows_no_server_is_said_to_survive_signing_out(monkeypatch, flags, dies):
     """The job's limits are scripted: OpenSSH's are the second."""
     monkeypatch.setattr(system.platform, "system", lambda: "Windows")
-    monkeypatch.setattr(system, "limits_of_our_job", lambda: system.Limits(flags))
+    monkeypatch.setattr(system, "limits_of_our_job", lambda: system.JobLimits(flags))
     assert ("when the terminal closes" if dies else "when you sign out") in system.logout_risk()
 
 

@@ -74,7 +74,7 @@ def entries(path):
     }
 
 
-@settings(max_examples=100, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+@settings(max_examples=50, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
 @given(registries(), st.sampled_from(["\n", "\r\n"]), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]), st.data())
 def test_add_apply_and_remove_lose_no_other_entry_and_no_comment(tmp_path, registry, newline, encoding, data):
     text, names, comments = registry

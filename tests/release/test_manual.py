@@ -12,6 +12,8 @@ from orchestrator.cli.main import _VERBS, build_command
 from tests.support import fake_engine
 from tests.support.project import ROOT
 
+pytestmark = pytest.mark.usefixtures("short_fidelity")
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RELEASED_COMMANDS = re.findall(r"^\w.*", (Path(__file__).parent / "released-flags.txt").read_text(), re.MULTILINE)
 SHORT = "--lengths 256 --repeats 2 --output-tokens 8"

@@ -1,20 +1,19 @@
 """The release itself, taken from git, starts work that this code must then carry on."""
 
+import os
 import re
 import shutil
-from orchestrator.reports import markdown
-from orchestrator.reports.cards import regions, verdict_log
-from tests.support.project import statuses
-import os
 import subprocess
 from pathlib import Path
 
 import pytest
 
 from orchestrator.host.processes import wait_until
+from orchestrator.reports import markdown
+from orchestrator.reports.cards import regions, verdict_log
 from tests.support import fake_engine
 from tests.support.models import dense_model, filled
-from tests.support.project import ROOT
+from tests.support.project import ROOT, statuses
 
 RELEASES = ["e939082", "d2a4237"]
 

@@ -50,7 +50,7 @@ def test_a_pass_names_its_waiver_and_what_it_rests_on(passed):
     status, row, listed = verdicts(passed)
     assert all("passed with chat_template waived" in text for text in (status, row, listed["verdict"]))
     assert "Served template: the server does not show its template (warn)" in region(passed, "status")
-    assert "Reasoning separation: declared auto; 0 of 22" in region(passed, "status")
+    assert "Reasoning separation: thinking is declared auto; 0 of 22" in region(passed, "status")
     assert "| Licence | unknown |" in region(passed, "identity")
     assert markdown.rows_of(region(passed, "serving"))[0]["Sampling"] == "--temp 0.6"
     assert "warm" in markdown.rows_of(region(passed, "results"))[0]["First token ms"]

@@ -15,6 +15,8 @@ from orchestrator.reports.document import Bullets, Code, Document, Facts, Headin
 from orchestrator.reports.page import as_page
 from tests.support import fake_engine
 
+pytestmark = pytest.mark.usefixtures("short_fidelity")
+
 HOSTILE = "<img src=x onerror=alert(1)> | *"
 # Chromium's window cannot be as narrow as a phone, and a frame can.
 FRAME = """<body><script>
@@ -88,11 +90,15 @@ def test_a_trials_and_a_benchmarks_pages_render_on_a_phone_and_on_a_desk(project
         ("on [2001:db8::7]:80, fe80::1%eth0. Not ::1", "on [[address]]:80, [address]. Not ::1"),
         ("at 12:30:45 std::bad_alloc 2001:db8::7: lost", "at 12:30:45 std::bad_alloc [address]: lost"),
         ("/a/b.gguf gave 5 tok/s, 3/4 of Qwen/Qwen3, 81 / 9", "b.gguf gave 5 tok/s, 3/4 of Qwen/Qwen3, 81 / 9"),
-        (f"in {Path.home()}", "in ~"),
     ],
 )
 def test_what_is_private_is_left_out(text, shown):
     assert publishable(text) == shown
+
+
+def test_the_home_folder_is_left_out(monkeypatch):
+    monkeypatch.setenv("HOME", "/ann")
+    assert publishable("in /ann") == "in ~"
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,8 @@ from tests.support.gating import check, gate
 from tests.support.project import free_port
 from tests.support.scripted import changing, is_item, is_recall, prompt_of, when
 
+pytestmark = pytest.mark.usefixtures("short_fidelity")
+
 
 @pytest.fixture
 def fake(project):

@@ -10,6 +10,8 @@ from orchestrator.errors import BadInput
 from orchestrator.files import Output, write_atomically
 from tests.support import fake_engine
 
+pytestmark = pytest.mark.usefixtures("short_fidelity")
+
 GRID = ["--lengths", "256", "--streams", "1", "--repeats", "1", "--output-tokens", "4"]
 WRITERS = {
     "gate": ["gate", "fake", "--junit"],

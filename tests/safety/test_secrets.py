@@ -13,6 +13,8 @@ from tests.engines.test_pins import tar_of
 from tests.support import fake_engine
 from tests.support.http import Files
 
+pytestmark = pytest.mark.usefixtures("short_fidelity")
+
 SHORT = "--lengths 256 --output-tokens 8 --repeats 2"
 SECRET = re.compile(rb"planted\d+")
 SHELL = {

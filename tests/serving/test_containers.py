@@ -25,10 +25,10 @@ IMAGE = "localhost/llama:latest"
 
 
 @pytest.fixture
-def boxed(real, tiny, podman):
-    real.engine("box", **podman.llama_cpp(IMAGE, tiny.bin_dir))
-    real.model("tiny", engine="box")
-    return real
+def boxed(puppet, tiny, podman):
+    puppet.engine("box", **podman.llama_cpp(IMAGE, tiny.bin_dir))
+    puppet.model("tiny", engine="box")
+    return puppet
 
 
 def ours(podman):
@@ -45,7 +45,7 @@ def sizes(fit):
     return {key: fit[key] for key in ("method", "weights_mib", "kv_mib", "compute_mib", "need_mib")}
 
 
-def test_the_default_twin_passes_with_the_fit_of_the_native_engine(boxed, podman):
+def test_a_twin_passes_with_the_fit_of_the_native_engine(boxed, podman):
     native = boxed.json("fit", "tiny-nothink", "--set", "engine=cpu")
     assert sizes(boxed.json("fit", "tiny-nothink")) == sizes(native)
     assert native["method"] == "engine"
@@ -85,7 +85,7 @@ def test_an_entrypoint_sets_up_files_are_read_only_and_the_key_is_on_no_command_
     assert "t0ken" not in command_lines
     (name,) = ours(podman)
     writes = 'for file; do (: >>"$file") 2>/dev/null && echo "$file"; done; echo kept >/root/.nv/kernel'
-    assert podman("exec", name, "sh", "-c", writes, "sh", tiny.weights, template) == ""
+    assert podman("exec", name, "sh", "-c", writes, "sh", boxed.entry("tiny").file, template) == ""
 
     error = boxed.error("serve", "tiny", "--replace", "--set", "health_timeout_s=0.01", code=3)
     assert "is serving again" in error["message"]
@@ -211,7 +211,6 @@ def test_a_trial_and_a_bisection_take_images(boxed, tiny, podman):
     for number in (1, 2, 3, 4):
         planted = {"LLAMA_ARG_FLASH_ATTN": "never"} if number > 2 else {}
         podman.llama_cpp(f"localhost/llama:{number}", tiny.bin_dir, env={"BUILD": number} | planted)
-    boxed.shorten_gate()
     among = [word for number in (2, 3) for word in ("--among", f"localhost/llama:{number}")]
     found = boxed.json("bisect", "tiny-nothink", "--good", "localhost/llama:1", "--bad", "localhost/llama:4", *among)
     assert (found["last_good"], found["first_bad"]) == ("localhost/llama:2", "localhost/llama:3")

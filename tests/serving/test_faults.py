@@ -102,7 +102,7 @@ def test_a_twin_that_is_being_replaced_gives_its_memory_back(project):
 
 @pytest.mark.slow
 def test_a_few_rounds_of_fault_injection(tiny):
-    argv = [sys.executable, "-m", "scripts.inject_faults", "--rounds", "7", "--seed", "1"]
+    argv = [sys.executable, "-m", "scripts.inject_faults", "--rounds", "7", "--seed", "1", "--puppet"]
     done = subprocess.run(argv, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.splitlines()[-1] == "7 rounds, 0 with a problem", done.stdout + done.stderr

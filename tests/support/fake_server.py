@@ -30,6 +30,7 @@ class Traits(NamedTuple):
     prefill: float = 20
     times_every_reply: bool = False
     noise: float = float(os.environ.get("NOISE", "0"))
+    vocabulary: int = 0  # with another, it is another model
     crashes: bool = False
     forgets: bool = False  # the codes in a document
     miscounts: bool = False  # the figures in one
@@ -106,7 +107,7 @@ def _serve(fault, flag):
         props = {"default_generation_settings": {"n_ctx": int(flag("-c"))}, "chat_template": "{{ messages }}"}
         props["total_slots"] = slots
         answer = changing(reasoning="So.") if '"enable_thinking": true' in " ".join(sys.argv) else right_answer
-        routes = ScriptedModel(lambda step: traits.noise).routes | {"/props": props}
+        routes = ScriptedModel(lambda step: traits.noise, vocabulary=traits.vocabulary).routes | {"/props": props}
         del routes["/apply-template"]
         ScriptedServer(_with(traits, answer), port=int(flag("--port")), name=flag("--alias"), extra=routes)
     elif fault != "stall":

@@ -1,8 +1,10 @@
-"""A puppet: a GGUF of 200 KB with which the real llama-server says what we choose, in milliseconds.
+"""A puppet: a GGUF of 260 KB with which the real llama-server says what we choose, in milliseconds.
 
 Its one layer does nothing, so each token alone decides the next. Every token embeds to one direction, and the output
 matrix maps that direction to the token that is to follow. The vocabulary is the 256 bytes, and each whole phrase.
 """
+
+from itertools import pairwise
 
 import gguf
 import numpy as np
@@ -17,16 +19,17 @@ _END = "<|im_end|>"
 _OPEN_THOUGHT = "<think>\n"
 
 
-def write_puppet(path, reply=REPLY):
-    """After any prompt it says `reply` and stops. If the template has opened a thought, it first ends that."""
-    phrases = [_OPEN_THOUGHT, THOUGHT, "</think>", reply]
+def write_puppet(path, reply=(REPLY,), stops_thinking=True):
+    """After any prompt it says the phrases of `reply` and stops. If the template opens a thought, it thinks first."""
+    phrases = [_OPEN_THOUGHT, THOUGHT, "</think>", *reply]
     tokens = _CONTROL + _BYTES + phrases
-    follows = {_OPEN_THOUGHT: THOUGHT, THOUGHT: "</think>", reply: _END}
+    said = [*reply, _END]
+    follows = {_OPEN_THOUGHT: THOUGHT, THOUGHT: "</think>" if stops_thinking else THOUGHT} | dict(pairwise(said))
 
     embedding = np.zeros((len(tokens), _WIDTH), np.float32)
     output = np.zeros_like(embedding)
     embedding[:, 0] = 1
-    output[tokens.index(reply), 0] = 4
+    output[tokens.index(said[0]), 0] = 4
     for direction, (token, following) in enumerate(follows.items(), 1):
         embedding[tokens.index(token)] = np.eye(_WIDTH)[direction]
         output[tokens.index(following), direction] = 4
@@ -63,7 +66,7 @@ def write_puppet(path, reply=REPLY):
     return path
 
 
-def use_puppet(project):
+def use_puppet(project, **manner):
     """Give a project's `tiny` pair the puppet's weights. Its gate then waives what takes a mind."""
     gate = {"prompt_tokens": 1500, "max_tokens": 32, "advisory": ["accuracy", "recall", "multi_turn"]}
-    project.model("tiny", file=write_puppet(project.path / "puppet-F32.gguf"), gate=gate)
+    project.model("tiny", file=write_puppet(project.path / "puppet-F32.gguf", **manner), gate=gate)

@@ -19,6 +19,7 @@ from orchestrator.runs.folders import RUN_ID, started_at
 OUTDATED = "not gated since its set-up changed"
 
 _OUTDATED_MARK = "outdated"
+_UNKNOWN = "unknown"
 _BLOCK = re.compile(
     rf"""
     ^-\ (?P<entry>\S+):\ (?P<words>.*),\ (?P<date>[\d-]{{10}})\ \(run\ (?P<run>{RUN_ID}(?:\+\d+)?)\)
@@ -52,13 +53,11 @@ def _headline(standing: Standing) -> str:
     verdict = standing.verdict
     line = f"- {markdown.escape(verdict.entry)}: {markdown.escape(verdict.in_words)}"
     line += f", {verdict.date} (run {verdict.run})"
-    hidden = [verdict.time, verdict.configuration or ""]
+    hidden = [verdict.time, verdict.configuration or _UNKNOWN]
     if standing.is_outdated:
         line += f"; **{OUTDATED}**"
         hidden.append(_OUTDATED_MARK)  # for a box that lacks the run, and so cannot see that a file has changed
-    if verdict.configuration:
-        line += f" <!-- {' '.join(hidden)} -->"
-    return line
+    return f"{line} <!-- {' '.join(hidden)} -->"
 
 
 def lines_in(text: str) -> list[StatusLine]:
@@ -70,7 +69,7 @@ def lines_in(text: str) -> list[StatusLine]:
             entry=_unescape(block["entry"]),
             run=block["run"],
             time=block["time"] or max(started_at(block["run"]), block["date"]),
-            configuration=block["configuration"] or None,
+            configuration=None if block["configuration"] in ("", _UNKNOWN) else block["configuration"],
             gate=_gate_in(words),
             failure=_failure_in(words),
             findings=_findings_in(block["findings"]),

@@ -14,6 +14,8 @@ from orchestrator.registry.schema import EngineSpec
 from tests.support import fake_engine
 from tests.support.http import Loopback
 
+pytestmark = pytest.mark.usefixtures("short_fidelity")
+
 CMAKE = """cmake_minimum_required(VERSION 3.14)
 project(scripted NONE)
 add_custom_target(llama-server

@@ -10,6 +10,8 @@ from orchestrator.host.processes import wait_until
 from tests.support import fake_engine
 from tests.support.models import dense_model
 
+pytestmark = pytest.mark.usefixtures("short_fidelity")
+
 SHORT = ["--lengths", "256", "--output-tokens", "8", "--repeats", "2"]
 
 

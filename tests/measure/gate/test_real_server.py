@@ -10,65 +10,61 @@ import pytest
 from orchestrator.host.ports import is_taken
 from orchestrator.host.processes import wait_until
 from tests.support.project import ROOT, TEST_CACHE, detail, statuses
+from tests.support.puppet import use_puppet
 
 
 def loosen(real, **gate):
     real.model("tiny", gate=real.tables["models"]["tiny"]["gate"] | gate)
 
 
-def test_no_cache_prompt_stops_early_with_the_cost(real):
-    real.model("tiny", extra_args=["--no-cache-prompt"])
-    real.shorten_gate()
-    gate = real.json("gate", "tiny-nothink", code=1)
+def test_no_cache_prompt_stops_early_with_the_cost(puppet):
+    puppet.model("tiny", extra_args=["--no-cache-prompt"])
+    gate = puppet.json("gate", "tiny-nothink", code=1)
     assert statuses(gate)["prompt_cache"] == "fail"
     assert gate["stopped_early"] == "the prompt cache is not reused"
     assert gate["warm_cache_ratio"] == 0
     assert "no reuse" in detail(gate, "prompt_cache")
     assert "suite would take" in detail(gate, "prompt_cache")
-    assert real.processes() == []
+    assert puppet.processes() == []
 
 
-def test_reasoning_format_none_leaks_think_tags(real):
-    real.model("tiny", reasoning_format="none")
-    real.shorten_gate()
-    loosen(real, json_schema=False, max_tokens=16)
-    assert statuses(real.json("gate", "tiny", code=1))["think_tags"] == "fail"
+def test_reasoning_format_none_leaks_think_tags(puppet):
+    puppet.model("tiny", reasoning_format="none")
+    assert statuses(puppet.json("gate", "tiny", code=1))["think_tags"] == "fail"
 
 
-def test_a_twin_declared_off_whose_template_always_thinks(real):
+def test_a_twin_declared_off_whose_template_always_thinks(puppet):
     template = (
-        real.entry("tiny")
+        puppet.entry("tiny")
         .chat_template_file.read_text()
         .replace("enable_thinking is defined and enable_thinking", "true")
     )
-    (real.path / "always.jinja").write_text(template)
-    real.model("tiny", extra_args=["--chat-template-file", "always.jinja"])
-    real.shorten_gate()
-    loosen(real, json_schema=False, max_tokens=16)
-    found = statuses(real.json("gate", "tiny-nothink", code=1))
+    (puppet.path / "always.jinja").write_text(template)
+    puppet.model("tiny", extra_args=["--chat-template-file", "always.jinja"])
+    found = statuses(puppet.json("gate", "tiny-nothink", code=1))
     assert found["thinking_switch"] == "fail"
     assert found["reasoning"] == "fail"
 
 
-def test_a_missing_gpu_fails_before_the_first_long_prompt(real):
-    real.model("tiny", n_gpu_layers=99)
-    gate = real.json("gate", "tiny-nothink", "--force", code=1)
+def test_a_missing_gpu_fails_before_the_first_long_prompt(puppet):
+    puppet.model("tiny", n_gpu_layers=99)
+    gate = puppet.json("gate", "tiny-nothink", "--force", code=1)
     assert statuses(gate)["gpu_offload"] == "fail"
     assert gate["items"] == 0
 
 
-def test_unbounded_thinking_stops_the_gate_at_its_first_item(real):
-    real.model("tiny", reasoning_budget=None)
-    real.shorten_gate()
-    loosen(real, json_schema=False, max_tokens=8)
-    gate = real.json("gate", "tiny", code=1)
+def test_unbounded_thinking_stops_the_gate_at_its_first_item(puppet):
+    use_puppet(puppet, stops_thinking=False)
+    puppet.model("tiny", reasoning_budget=None)
+    loosen(puppet, max_tokens=8, advisory=["multi_turn", "degenerate_text"])
+    gate = puppet.json("gate", "tiny", code=1)
     assert statuses(gate)["truncation"] == "fail"
     assert gate["stopped_early"] == "too many answers were cut off"
 
 
-def test_a_split_context_fails_before_any_document(real):
-    real.model("tiny", extra_args=["-np", "2"])
-    gate = real.json("gate", "tiny", code=1)
+def test_a_split_context_fails_before_any_document(puppet):
+    puppet.model("tiny", extra_args=["-np", "2"])
+    gate = puppet.json("gate", "tiny", code=1)
     assert statuses(gate)["context"] == "fail"
     assert gate["items"] == 0
 
@@ -90,25 +86,28 @@ def test_a_larger_model_recalls_without_a_schema(real):
     assert statuses(json.loads(real.run_apart("gate", "tiny-nothink", "--json").stdout))["recall"] == "pass"
 
 
-@pytest.mark.slow
-def test_llama_cpps_router_with_a_key(real, tiny):
-    real.shorten_gate()
-    (real.path / "presets.ini").write_text(
-        f"[small]\nmodel = {tiny.weights}\nc = 3072\nnp = 1\nt = 1\nctk = q8_0\nctv = q8_0\n"
+def test_llama_cpps_router_with_a_key(puppet, tiny):
+    weights = puppet.tables["models"]["tiny"]["file"]
+    (puppet.path / "presets.ini").write_text(
+        f"[small]\nmodel = {weights}\nc = 3072\nnp = 1\nt = 1\nctk = q8_0\nctv = q8_0\n"
     )
-    real.env |= {"LLAMA_API_KEY": "a-key", "LLAMA_CACHE": str(real.path / "none"), "HF_HOME": str(real.path / "none")}
-    argv = [f"{tiny.bin_dir}/llama-server", "--port", str(real.port), "--models-preset", "presets.ini", "--offline"]
-    flags = ["--url", f"http://127.0.0.1:{real.port}", "--model", "small", "--corpus", "imported", "--json-schema"]
-    flags += ["--max-tokens", "64", "--advisory", "accuracy,dividend_echo", "--set", "gate.min_cache_ratio=0.5"]
-    with subprocess.Popen(argv, cwd=real.path, env=os.environ | real.env) as router:
+    puppet.env |= {
+        "LLAMA_API_KEY": "a-key",
+        "LLAMA_CACHE": str(puppet.path / "none"),
+        "HF_HOME": str(puppet.path / "none"),
+    }
+    argv = [f"{tiny.bin_dir}/llama-server", "--port", str(puppet.port), "--models-preset", "presets.ini", "--offline"]
+    flags = ["--url", f"http://127.0.0.1:{puppet.port}", "--model", "small"]
+    flags += ["--max-tokens", "32", "--prompt-tokens", "1500", "--advisory", "accuracy,recall,multi_turn"]
+    with subprocess.Popen(argv, cwd=puppet.path, env=os.environ | puppet.env) as router:
         try:
-            assert wait_until(lambda: is_taken("127.0.0.1", real.port), 30)
-            assert real.error("gate", *flags, code=2)["cause"] == "unauthorized"
-            gate = real.json("gate", *flags, "--api-key-env", "LLAMA_API_KEY", "--set", "gate.max_lost_codes=1")
+            assert wait_until(lambda: is_taken("127.0.0.1", puppet.port), 30)
+            assert puppet.error("gate", *flags, code=2)["cause"] == "unauthorized"
+            gate = puppet.json("gate", *flags, "--api-key-env", "LLAMA_API_KEY")
         finally:
             router.terminate()
     assert "3,072 tokens a slot" in detail(gate, "context")
-    assert statuses(gate)["recall"] == "pass"
+    assert statuses(gate)["prompt_cache"] == "pass"
     assert "tokens sent" in detail(gate, "prompt_length")
 
 
