@@ -76,7 +76,7 @@ def verdicts_in_records(project: Project, folder: RunFolder, name: str) -> list[
     verdicts = []
     for result in _whole_results(folder, run, [name]):
         gate = result.gate
-        if gate and (gate.reused_from or run.other_gate_keys_of(name)):
+        if gate and (gate.reused_from or run.changed_gate_keys_of(name)):
             gate = None
         if gate or result.failure:
             verdict = verdict_on(name, _citation(folder, run), result.launch, gate, result.failure)
@@ -124,25 +124,25 @@ def _parts_about(runs: list[CardRun], card_name: str) -> list[CardRun]:
 def _card_run(folder: RunFolder, run: Run) -> CardRun:
     entries = []
     for result in _whole_results(folder, run, run.names):
-        entry = _card_entry(result, run.other_gate_keys_of(result.name))
+        entry = _card_entry(result, run.changed_gate_keys_of(result.name))
         did_not_fit = result.outcome.error and result.outcome.error.cause is Cause.DOES_NOT_FIT
         if entry.contributions or entry.failure or did_not_fit:
             entries.append(entry)
     return CardRun(folder.id, _citation(folder, run), _end_of(folder, run), entries, run.finished is not None)
 
 
-def _card_entry(result: EntryResult, other_gate_keys: list[str]) -> CardEntry:
+def _card_entry(result: EntryResult, changed_gate_keys: list[str]) -> CardEntry:
     """Describe an entry, without a gate that was not the entry's own.
 
     A gate that differs only in its corpus is a fair measurement, so it keeps a row under a task of its own.
     """
     gate = result.gate
-    if gate is None or not other_gate_keys:
+    if gate is None or not changed_gate_keys:
         return describe_entry(result)
     other_steps = {name: step for name, step in result.steps.items() if name != GATE.name}
     entry = describe_entry(replace(result, steps=other_steps))
     described = GATE.describe(gate)
-    if other_gate_keys != ["corpus"] or described.row is None:
+    if changed_gate_keys != ["corpus"] or described.row is None:
         return entry
     row = replace(described.row, task=f"gate on {gate.corpus}, not the entry's corpus")
     on_another_corpus = Contribution(f"{described.summary} (not the entry's corpus, so no verdict)", row)

@@ -109,7 +109,7 @@ def _engine_title(entry: Entry) -> str:
 
 
 def _engine(entry: Entry) -> Iterator[Diagnosis]:
-    """Yield a diagnosis of an entry's engine, and one of the tools that installing or running it takes."""
+    """Diagnose an entry's engine and then, if it is usable, the container runtime or the tools that it needs."""
     spec = entry.engine_spec
     try:
         # With no keys of its own, so that a mistake in the entry is not put down to its engine.

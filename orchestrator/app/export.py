@@ -121,7 +121,7 @@ class _Exporter:
                 continue
             try:
                 target = self._project.target(name)
-                self._standings[name] = verdicts.standing_of(name, target)
+                self._standings[name] = verdicts.standing_of(target)
                 target = _behind_a_router(target)
             except BadInput as error:
                 if name in names:
@@ -310,7 +310,10 @@ def _router_command(target: Target) -> str:
 
 
 def _paired_with_twins(targets: list[Target]) -> list[tuple[Target, Target | None]]:
-    """Return each server with its twin, if it has one that is the same server asked not to think."""
+    """Return each target with its twin, or with None. A twin is paired if one server can serve both.
+
+    A paired twin is not listed again.
+    """
     by_name = {target.name: target for target in targets}
     twins = {}
     for target in targets:

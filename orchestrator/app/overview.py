@@ -56,7 +56,7 @@ def overview(project: Project) -> list[Overview]:
         target = project.target(name)
         weights = target.known_weights()
         downloaded = weights is not None and not any(part.missing for part in weights.parts)
-        standing = verdicts.standing_of(name, target)
+        standing = verdicts.standing_of(target)
         rows.append(Overview(target, downloaded, name in running, LastVerdict.of(standing) if standing else None))
     return rows
 

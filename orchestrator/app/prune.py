@@ -327,7 +327,10 @@ def _weights(needed: _Needed, days: int) -> Iterator[_Item]:
 
 
 def _downloads(needed: _Needed) -> Iterator[_Item]:
-    """Yield each model in our folders for commits: a GGUF with its shards, or the files of a safetensors model."""
+    """Yield an item for each model that we downloaded, with the reason to keep it if there is one.
+
+    A model is a GGUF with its shards, or the files of a safetensors model.
+    """
     for repo, folder in store.commit_folders():
         files_by_model = defaultdict(list)
         for path in _files_in(folder):

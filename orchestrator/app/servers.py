@@ -283,7 +283,10 @@ def _detached_runs(project: Project, everywhere: bool) -> list[_DetachedRun]:
 
 
 def _entry_in_hand(folder: RunFolder, process: ProcessId) -> str | None:
-    """Return the name of the entry that a run is at work on, which is the first that it has not finished with."""
+    """Return the name of the entry that a run is working on, which is the first that it has not finished.
+
+    Return None if the process has ended, or if the run cannot be read.
+    """
     from orchestrator.app.run.record import Outcome, Run  # slow to import, and most stops meet no run
 
     run = read_if_sound(folder.record, Run)

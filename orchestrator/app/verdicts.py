@@ -10,7 +10,6 @@ from functools import cached_property
 from pathlib import Path
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from orchestrator.app.project import Project
 from orchestrator.causes import Cause
@@ -46,8 +45,7 @@ def store_verdict(project: Project, folder: EntryFolder, verdict: Verdict, progr
     """Store a verdict as its entry's newest. If the log cannot be written, the copy in the run still counts."""
     with locked("cards", "updating a card"):
         earlier = Verdicts(project).all_on(verdict.entry)
-        sequence = max((older.sequence for older in earlier), default=0) + 1
-        verdict = replace(verdict, sequence=sequence)
+        verdict = verdict.placed_after(earlier)
         write_record(folder.verdict, verdict)
         try:
             extend_log(card_of(project, verdict.entry), [*_worth_logging(earlier), verdict])
@@ -71,24 +69,41 @@ class Verdicts:
         return self._by_entry[name]
 
     def newest_on(self, name: str) -> Verdict | None:
-        verdicts = self.all_on(name)
-        return verdicts[-1] if verdicts else None
+        """Return an entry's newest verdict. One on another registry's entry of the same name does not count."""
+        for verdict in reversed(self.all_on(name)):
+            if not self._is_another_registrys(verdict):
+                return verdict
+        return None
 
-    def standing_of(self, name: str, target: Target | None = None) -> Standing | None:
-        """Return an entry's newest verdict, and whether the entry has changed since. Pass its target if you have it."""
-        verdict = self.newest_on(name)
-        if verdict is None:
-            return None
-        is_marked_outdated = self._card(name).marks_outdated(verdict)
-        try:
-            target = target or self._project.target(name)
-        except BadInput:  # the registry has no such entry, or the entry is wrong
-            return Standing(verdict, is_outdated=is_marked_outdated)
-        configuration = configuration_in(self._project, portable_fingerprint(target.entry))
-        if not verdict.configuration or not _same_registry(configuration, verdict.configuration):
+    def standing_of(self, target: Target) -> Standing | None:
+        """Return an entry's newest verdict, and whether the entry has changed since."""
+        verdict = self.newest_on(target.name)
+        return self._standing(verdict, target) if verdict else None
+
+    def standings_on(self, card: Path) -> list[Standing]:
+        """Return the standing of a card's entry, and that of its twin.
+
+        A card is the same for all registries that share it, so it shows the newest verdict from any of them.
+        """
+        standings = []
+        for name in (card.stem, card.stem + NOTHINK):
+            target = None
+            if verdicts := self.all_on(name):
+                with suppress(BadInput):  # the registry has no such entry, or the entry is wrong
+                    target = self._project.target(name)
+                standings.append(self._standing(verdicts[-1], target))
+        return standings
+
+    def complete_log(self, card: Path) -> None:
+        """Write the verdicts that were imported for a card to its log."""
+        extend_log(card, _worth_logging(self.all_on(card.stem) + self.all_on(card.stem + NOTHINK)))
+
+    def _standing(self, verdict: Verdict, target: Target | None) -> Standing:
+        is_marked_outdated = self._card(verdict.entry).marks_outdated(verdict)
+        if target is None or verdict.configuration is None or self._is_another_registrys(verdict):
             return Standing(verdict, is_outdated=is_marked_outdated)
 
-        if configuration != verdict.configuration:
+        if verdict.configuration != configuration_in(self._project, portable_fingerprint(target.entry)):
             is_outdated = True
         elif launch := self._launch_of(verdict):
             is_outdated = _has_changed_on_disk(launch, target)
@@ -96,47 +111,45 @@ class Verdicts:
             is_outdated = is_marked_outdated
         return Standing(verdict, is_outdated=is_outdated, is_current=not is_outdated)
 
-    def standings_on(self, card: Path) -> list[Standing]:
-        """Return the standing of a card's entry, and that of its twin."""
-        standings = [self.standing_of(card.stem), self.standing_of(card.stem + NOTHINK)]
-        return [standing for standing in standings if standing]
-
-    def complete_log(self, card: Path) -> None:
-        """Write the verdicts that were imported for a card to its log."""
-        extend_log(card, _worth_logging(self.all_on(card.stem) + self.all_on(card.stem + NOTHINK)))
+    def _is_another_registrys(self, verdict: Verdict) -> bool:
+        own_prefix = configuration_in(self._project, "")
+        return verdict.configuration is not None and not verdict.configuration.startswith(own_prefix)
 
     def _gather(self, name: str) -> list[Verdict]:
+        """Return an entry's verdicts from its log, its runs and its card. Each source adds what those before lack."""
         card = self._card(name)
         verdicts = [verdict for verdict in card.logged if verdict.entry == name]
         logged_runs = {verdict.run_id for verdict in verdicts}
-        known_runs = set(logged_runs)
-        imported = []
-        damaged = []
+
+        sound_runs = set()
+        damaged_runs = set()
         for run in self._runs_by_entry.get(name, []):
             try:
                 if stored := read_record(run.entry(name).verdict, Verdict):
                     verdicts.append(stored)
                 elif run.id not in logged_runs:
-                    imported += self._verdicts_in_records(run, name)
-                known_runs.add(run.id)
+                    verdicts += self._verdicts_in_records(run, name)
+                sound_runs.add(run.id)
             except BadInput as error:
                 if error.cause is Cause.NEWER_FORMAT:
                     raise
-                damaged.append(run)
+                damaged_runs.add(run.id)
 
-        for verdict in card.verdicts_beyond(known_runs, name):
-            imported.append(verdict)
-            known_runs.add(verdict.run_id)
+        # A sound run that gave no verdict is known too: the card is wrong if it cites one.
+        verdicts += card.verdicts_beyond(sound_runs | {verdict.run for verdict in verdicts}, name)
+
         # What is damaged may have been a failure, so an older pass must not stand as the newest verdict.
+        for run_id in damaged_runs - {verdict.run_id for verdict in verdicts}:
+            end_of_its_first_second = f"{started_at(run_id)}.999"
+            verdicts.append(Verdict(entry=name, run=run_id, time=end_of_its_first_second))
         if card.log_damaged_at:
-            imported.append(Verdict(entry=name, run="unknown", time=card.log_damaged_at))
-        for run in damaged:
-            if run.id not in known_runs:
-                imported.append(Verdict(entry=name, run=run.id, time=f"{started_at(run.id)}.999"))
+            verdicts.append(Verdict(entry=name, run="unknown", time=card.log_damaged_at))
 
-        placed = [_placed_among(verdicts, verdict) for verdict in imported]
-        unique = {(verdict.order, verdict.run): verdict for verdict in verdicts + placed}
-        return [unique[key] for key in sorted(unique)]
+        by_identity = {}
+        for verdict in verdicts:
+            placed = verdict if verdict.sequence else verdict.placed_after([])
+            by_identity[placed.identity] = placed
+        return [by_identity[identity] for identity in sorted(by_identity)]
 
     def _verdicts_in_records(self, run: RunFolder, name: str) -> list[Verdict]:
         """Return the verdict of a run that stored none of its own, as worked out from its other records."""
@@ -199,7 +212,7 @@ class _Card:
 
         def unknown_among(lines: list[status.StatusLine]) -> list[Verdict]:
             verdicts = [line.verdict for line in lines if line.verdict.entry == name]
-            return [verdict for verdict in verdicts if verdict.run_id not in known_runs]
+            return [verdict for verdict in verdicts if verdict.run not in known_runs]
 
         if not unknown_among(self._lines):  # which spares the slow search for the region
             return []
@@ -216,16 +229,6 @@ def _has_changed_on_disk(launch: Launch, target: Target) -> bool:
         return True
 
 
-def _placed_among(sequenced: list[Verdict], imported: Verdict) -> Verdict:
-    """Return an imported verdict with the sequence that puts it after every verdict that is older by the clock."""
-    older = [verdict.sequence for verdict in sequenced if verdict.time <= imported.time]
-    return replace(imported, sequence=max(older, default=0))
-
-
 def _worth_logging(verdicts: list[Verdict]) -> list[Verdict]:
     """Leave out the unknown verdicts of damaged runs, so that restoring a run brings its verdict back."""
     return [verdict for verdict in verdicts if verdict.gate or verdict.failure]
-
-
-def _same_registry(first_configuration: str, second_configuration: str) -> bool:
-    return first_configuration.partition(":")[0] == second_configuration.partition(":")[0]

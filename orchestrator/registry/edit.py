@@ -37,7 +37,7 @@ Check = Callable[[Registry], None]  # raises if an edited registry is not to be 
 
 
 class Change(Struct, frozen=True):
-    """A Change is a registry's new text, with what was meant by it."""
+    """A Change is a registry's edited text, with the keys that may differ and the text whose comments may go."""
 
     text: str
     intended: list[Keys]  # all that may differ, such as ("models", "qwen3.5", "ctx_size")

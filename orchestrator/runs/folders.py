@@ -171,7 +171,7 @@ class StateFolder(Struct, frozen=True):
     registry: Path | None = None  # whose runs these are, if that is known and is not the packaged registry
 
     def make_private(self) -> None:
-        """Create it, closed to other users and ignored by git, since runs hold prompts, replies and command lines."""
+        """Create the folder, closed to other users and ignored by git, since runs hold prompts and command lines."""
         self.path.mkdir(0o700, parents=True, exist_ok=True)
         if all(path.name in _STATE_NAMES for path in self.path.iterdir()):
             folders = [self.path]

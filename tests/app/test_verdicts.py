@@ -174,13 +174,41 @@ def test_git_merges_the_logs_of_two_boxes(fake, has_the_merge_rule):
     commit()
     git("branch", "second")
     fake.run("gate", "fake")
+    fake.run("gate", "fake")
     commit()
     git("switch", "second")
     time.sleep(1)  # so that the runs have different ids
     fail(fake)
     commit()
     git("merge", "first", "--no-edit", check=has_the_merge_rule)
-    assert len(verdict_log.read_log(fake.path / "cards/fake.md")) == 3
+    assert len(verdict_log.read_log(fake.path / "cards/fake.md")) == 4
+    assert answers(fake) == {False}
+
+
+def test_a_failure_stands_when_a_damaged_log_is_restored(fake):
+    for _ in range(2):
+        fake.run("gate", "fake")
+    sound_log = log_of(fake).read_bytes()
+    shutil.rmtree(fake.state)
+    log_of(fake).write_text("{\n")
+    time.sleep(1)  # so that the runs have different ids
+    fail(fake)
+    log_of(fake).write_bytes(sound_log)
+    assert answers(fake) == {False}
+
+
+def test_another_registrys_entry_of_the_same_name_does_not_pass_this_one(fake):
+    fail(fake)
+    shutil.copy(fake.registry_path, fake.path / "other.toml")
+    fake.run("gate", "fake", "--registry", "other.toml")
+    assert not fake.json("list")["models"][0]["last_gate"]["passed"]
+    assert fake.json("list", "--registry", "other.toml")["models"][0]["last_gate"]["passed"]
+
+
+def test_a_baselines_gate_does_not_pass_an_entry_that_requires_fidelity_and_has_no_baseline(fake):
+    set_gate(fake, require=["fidelity"])
+    fake.run("gate", "fake", code=1)
+    fake.run("baseline", "fake", "--out", "elsewhere.json")
     assert answers(fake) == {False}
 
 

@@ -38,7 +38,8 @@ _DEEPEST_TOKENS = 8192
 _SHALLOWEST_TOKENS = 256
 _FEWEST_STREAMS = 4
 _MOST_STREAMS = 16
-# How an engine ends on SIGKILL, SIGTERM or SIGINT, by itself and in a container. It never sends itself these.
+# How an engine ends on SIGKILL, SIGTERM or SIGINT, as a process and in a container. It may catch the last two, and
+# exit with 0, which a server never does unasked.
 _EXIT_CODES_OF_A_KILL = (-9, -15, -2, 137, 143, 130, 0)
 
 
@@ -172,7 +173,7 @@ class Loader:
     def refusal(self, label: str, target: Target) -> LoadResult | None:
         """Return a stored refusal if the engine does not take the target's flags, or if the target does not fit.
 
-        Nothing is downloaded.
+        Nothing is downloaded. A resumed run gets the refusal that an earlier attempt stored.
         """
         if earlier := self.earlier(label, target):
             return None if earlier.was_started else earlier

@@ -81,7 +81,7 @@ def variants_of(project: Project, plan: Plan, control: Target) -> list[Variant]:
 def same_as_the_control(control: Variant, variants: list[Variant]) -> list[Variant]:
     """Return the variants that need no load of their own, since they change nothing.
 
-    If that is all of them, the user is holding the entry to itself, and each is loaded.
+    If no variant changes anything, the list is empty: the user wants the entry compared with itself.
     """
     unchanged = [variant for variant in variants if variant.is_same_as(control)]
     return unchanged if len(unchanged) < len(variants) else []

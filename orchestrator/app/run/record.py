@@ -27,7 +27,7 @@ class Run(Struct, frozen=True, kw_only=True):
     plan: Plan
     configuration: dict[str, str] = {}  # the fingerprints of all that must stay the same for a resume
     portable: dict[str, str] = {}  # each entry's fingerprint as a verdict holds it
-    other_gate_keys: dict[str, list[str]] | None = None  # for each entry, the gate keys that flags have changed
+    changed_gate_keys: dict[str, list[str]] | None = None  # for each entry, the gate keys that flags have changed
     stores_verdicts: bool = False  # if not, its verdicts are worked out from its other records
     owner: tuple[int, str] | None = None  # the pid and start time of the command that is at work on it
     finished: str | None = None
@@ -39,10 +39,10 @@ class Run(Struct, frozen=True, kw_only=True):
         """Return True if it belongs on cards. Overrides, variants and other builds do not."""
         return self.changed_the_entry or not (self.plan.overrides or self.plan.is_an_experiment)
 
-    def other_gate_keys_of(self, name: str) -> list[str]:
+    def changed_gate_keys_of(self, name: str) -> list[str]:
         """Return the keys in which this run's gate differs from the entry's own. With any, the gate is no verdict."""
-        if self.other_gate_keys is not None:
-            return self.other_gate_keys.get(name, [])
+        if self.changed_gate_keys is not None:
+            return self.changed_gate_keys.get(name, [])
         # A run without that field did not record the entry's own corpus, and its rows name the one that it read.
         return [key for key in self.plan.gate_overrides if key not in ("keep_going", "corpus")]
 

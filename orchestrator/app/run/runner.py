@@ -101,11 +101,11 @@ class OpenRun:
         store_gate: Callable[[GateResult], None] | None = None,
     ) -> Outcome:
         """Start or reach a server, perform its steps, and return how that ended. An error is not raised."""
-        folder.set_load_aside()
         try:
-            for earlier in folder.earlier_loads():
+            for earlier in [*folder.earlier_loads(), folder]:
                 if load.target and (launch := read_record(earlier.launch, Launch)):
                     require_same_as_before(load.target, launch)
+            folder.set_load_aside()
             for step in steps_of(load.plan):
                 step.before_load(load.plan, load.settings, progress)
             with _session(load, self.project.state, folder, progress) as session:
@@ -121,12 +121,12 @@ class OpenRun:
         run = read_run(self.folder)
         if name not in run.portable or self.plan.overrides:
             return
-        if gate and (other_keys := run.other_gate_keys_of(name)):
+        if gate and (changed_keys := run.changed_gate_keys_of(name)):
             if failure is None:
-                keys = format_list([f"gate.{key}" for key in other_keys])
+                keys = format_list([f"gate.{key}" for key in changed_keys])
                 progress.note(f"{name}: this gate's {keys} is not the entry's own, so the entry's verdict stays")
                 return
-            gate = None
+            gate = None  # the server's failure counts, since the gate's flags do not change the server
         folder = self.folder.entry(name)
         citation = self.folder.citation(earlier_endings=run.times_finished)
         verdict = verdict_on(name, citation, read_record(folder.launch, Launch), gate, failure)
@@ -163,7 +163,7 @@ def open_run(project: Project, plan: Plan, *, resume: bool = False) -> OpenRun:
         plan=plan,
         configuration=fingerprints_of(loads),
         portable={name: portable_fingerprint(entry) for name, entry in entries.items()},
-        other_gate_keys={load.name: _other_gate_keys(project, load) for load in loads},
+        changed_gate_keys={load.name: _changed_gate_keys(project, load) for load in loads},
         stores_verdicts=True,
         owner=astuple(processes.this_process()),
     )
@@ -362,25 +362,18 @@ def _with_flags(gate: GateSettings, flags: dict[str, Any]) -> GateSettings:
     return replace(gate, **flags | {"require": require, "suites": suites})
 
 
-def _other_gate_keys(project: Project, load: Load) -> list[str]:
+def _changed_gate_keys(project: Project, load: Load) -> list[str]:
     """Return the keys in which a load's gate differs from the one that a bare `gate NAME` would run."""
-    if load.target is None:
+    plan = load.plan
+    if load.target is None or not (plan.gate_overrides or plan.recording):
         return []
-    own = load.target.entry.gate
-    keys = []
-    for key in load.plan.gate_overrides:
-        if key not in ("keep_going", "baseline") and not _same_setting(getattr(own, key), getattr(load.settings, key)):
-            keys.append(key)
-
-    recording = load.plan.recording
-    if recording or "baseline" in load.plan.gate_overrides:
-        own_baseline = None
-        with suppress(BadInput):
-            own_baseline = with_its_baseline(project, replace(load.plan, recording=None), load.name, own).baseline
-        is_being_replaced = recording is not None and recording.file == own_baseline
-        if own_baseline != load.settings.baseline and not is_being_replaced:
-            keys.append("baseline")
-    return keys
+    # A gate that comes before a recording may be excused from the entry's baseline, so that is resolved afresh.
+    try:
+        own = with_its_baseline(project, replace(plan, recording=None), load.name, load.target.entry.gate)
+    except BadInput:
+        return ["baseline"]
+    keys = [key for key in own.__struct_fields__ if key != "keep_going"]  # which changes no answer
+    return [key for key in keys if not _same_setting(getattr(own, key), getattr(load.settings, key))]
 
 
 def _same_setting(first: object, second: object) -> bool:

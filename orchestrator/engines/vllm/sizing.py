@@ -198,7 +198,7 @@ def _context(entry: Entry, config: Config, flags: Flags) -> int | None:
 
 
 def _demand_of(config: Config, draft_config: Config | None, flags: Flags, box: Box) -> _Demand | None:
-    """Return what requests ask of the pool, or None for a layout of layers that we do not know."""
+    """Return a calculator of the KV memory that requests need, or None if the layout of layers is unknown."""
     speculation = flags.json(SPECULATION)
     draft_tokens = int(speculation.get("num_speculative_tokens") or 0)
     shape = Shape(ranks=parallel_ranks(flags, "tensor"), precision=_precision(config, flags), draft_tokens=draft_tokens)

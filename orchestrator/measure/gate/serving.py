@@ -164,7 +164,10 @@ def score_relevance(client: Client, kind: str) -> RelevanceScores:
 
 
 def judge_relevance(scores: RelevanceScores, floor: float) -> dict[str, Finding]:
-    """Return the findings about an embedding or rerank model's scores, by the name of each check."""
+    """Return the findings about an embedding or rerank model's scores, by the name of each check.
+
+    The related text must score higher than the unrelated one in more than `floor` of the cases.
+    """
     findings = {}
     cases = len(scores.pairs)
     usable = len(scores.usable_pairs)

@@ -282,7 +282,10 @@ def _items(facts_by_tag: dict[str, list[_Element]]) -> list[Item]:
 
 
 def _precision(fact: _Element) -> int:
-    """Return how exact a fact is. One figure may be tagged as 9,037 million in a table and as 9.0 billion in prose."""
+    """Return a fact's XBRL `decimals`, in which higher is more exact and -6 means millions.
+
+    One figure may be tagged as 9,037 million in a table and as 9.0 billion in prose.
+    """
     decimals = fact.get("decimals", "")
     if re.fullmatch(r"-?\d+", decimals):
         return int(decimals)

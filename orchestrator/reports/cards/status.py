@@ -20,6 +20,7 @@ OUTDATED = "not gated since its set-up changed"
 
 _OUTDATED_MARK = "outdated"
 _UNKNOWN = "unknown"
+# - NAME: gate passed, 2026-12-01 (run ID); **REMARK** <!-- TIME CONFIGURATION outdated -->, and its findings.
 _BLOCK = re.compile(
     rf"""
     ^-\ (?P<entry>\S+):\ (?P<words>.*),\ (?P<date>[\d-]{{10}})\ \(run\ (?P<run>{RUN_ID}(?:\+\d+)?)\)
@@ -90,6 +91,7 @@ def _gate_in(words: str) -> GateVerdict | None:
 
 
 def _failure_in(words: str) -> Cause | None:
+    """Return the cause of a server's failure. One that is not known is taken for a death, and stays a failure."""
     if not re.search(r"(?<!gate )FAILED", words):
         return None
     if named := re.search(r"(?<!gate )FAILED \((\w+)\)", words):

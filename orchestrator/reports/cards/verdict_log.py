@@ -4,9 +4,12 @@ The log has one verdict on each line, and is only ever added to. So git can merg
 """
 
 import re
+from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from orchestrator.causes import Cause
 from orchestrator.errors import BadInput
@@ -44,10 +47,10 @@ class Verdict(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """
 
     entry: str
-    sequence: int = 0  # one more than that of any earlier verdict on the entry, so no clock can reorder them
+    sequence: int = 0  # see `placed_after`
     run: str  # the run's id, with a suffix if the run was resumed after it had ended
     time: str  # as ISO 8601, in UTC
-    configuration: str | None = None  # the fingerprints of the registry's name and of the entry, as REGISTRY:ENTRY
+    configuration: str | None = None  # REGISTRY:ENTRY, from the registry's name and the entry's portable fingerprint
     gate: GateVerdict | None = None
     failure: Cause | None = None  # why the server did not load, or died
     findings: dict[str, str] = {}  # what the verdict rests on, by label
@@ -70,10 +73,21 @@ class Verdict(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def date(self) -> str:
         return self.time[:10]
 
+    def placed_after(self, earlier: list["Verdict"]) -> "Verdict":
+        """Return this verdict with its sequence, which is the number that verdicts are ordered by.
+
+        It is above that of every earlier verdict, so a wrong clock cannot reorder them. Otherwise it is the time in
+        milliseconds, which orders the verdicts of two boxes that did not know of each other's.
+        """
+        time_ms = 1
+        with suppress(ValueError):  # a person may have edited the card that it was read from
+            time_ms = round(datetime.fromisoformat(self.time).replace(tzinfo=UTC).timestamp() * 1000)
+        return replace(self, sequence=max([time_ms, *(verdict.sequence + 1 for verdict in earlier)]))
+
     @property
-    def order(self) -> tuple[int, str]:
-        """Return the key by which verdicts sort. The time decides only between two boxes' equal sequences."""
-        return self.sequence, self.time
+    def identity(self) -> tuple[int, str, str]:
+        """Return what the copies of one verdict have in common. Sorted by it, the newest verdict comes last."""
+        return self.sequence, self.entry, self.run
 
     @property
     def in_words(self) -> str:
@@ -123,8 +137,8 @@ def read_log(card: Path) -> list[Verdict]:
 
 def extend_log(card: Path, verdicts: list[Verdict]) -> None:
     """Add those of the verdicts that the log beside a card lacks."""
-    logged = {(verdict.entry, verdict.run, verdict.order) for verdict in read_log(card)}
-    missing = [verdict for verdict in verdicts if (verdict.entry, verdict.run, verdict.order) not in logged]
+    logged = {verdict.identity for verdict in read_log(card)}
+    missing = [verdict for verdict in verdicts if verdict.identity not in logged]
     if not missing:
         return
     log = _open_log(card)
