@@ -14,7 +14,7 @@ from typing import Any
 import tomlkit
 from msgspec import Struct
 from tomlkit import TOMLDocument
-from tomlkit.container import Container
+from tomlkit.container import Container, OutOfOrderTableProxy
 from tomlkit.exceptions import TOMLKitError
 from tomlkit.items import Array, InlineTable, Item, Key, KeyType, Null, SingleKey, Table, Whitespace
 
@@ -268,9 +268,11 @@ def _lay_over(table: Any, values: dict[str, Any]) -> None:
                 table[key] = inner
             _lay_over(table[key], value)
         elif isinstance(value, list) and isinstance(table.get(key), list):
-            table[key] = _with_comments_of(table.item(key), value)
+            table[key] = _with_comments_of(table[key], value)
         elif value is not None:
             table[key] = value
+        elif key in table and isinstance(table, OutOfOrderTableProxy):
+            del table[key]  # a table that stands in several places takes no comment, so `edit` refuses to lose one
         elif key in table:
             comment = table.item(key).trivia.comment
             del table[key]

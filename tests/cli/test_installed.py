@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.project import ROOT, TEST_CACHE
+from tests.support.puppet import write_puppet
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("the shipped ports")]
 
@@ -58,15 +59,18 @@ def test_the_wheel_runs_the_main_job_in_an_empty_folder_with_the_network_off(clo
     # Whatever tried to leave the machine would be sent to a closed loopback port.
     nowhere = dict.fromkeys(["HTTPS_PROXY", "HTTP_PROXY", "ALL_PROXY"], f"http://127.0.0.1:{project.port}")
     env = os.environ | nowhere | {"LOCAL_LLM_CACHE_DIR": str(TEST_CACHE), "HF_HUB_OFFLINE": "0"}
-    done = subprocess.run(
-        [venv / "bin/spark-new-models-smoke", "smollm2-135m-nothink", "--json"],
-        cwd=empty,
-        env=env,
-        capture_output=True,
-        text=True,
-    )
-    found = json.loads(done.stdout)
-    assert done.returncode == 0, done.stderr
-    assert [model["gate"]["items"] for model in found["models"]] == [22], done.stderr
-    assert Path(found["cards"][0]).is_relative_to(project.state)
+
+    def run(command, *arguments):
+        argv = [venv / "bin" / command, *arguments, "--json"]
+        done = subprocess.run(argv, cwd=empty, env=env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return json.loads(done.stdout)
+
+    assert run("orchestrator", "fit", "smollm2-135m")["method"] == "engine"
+    # The test above gates the default model itself.
+    puppet = [f"--set=file={write_puppet(project.path / 'puppet-F32.gguf')}", "--set=gate.json_schema=false"]
+    puppet += ["--set=gate.require=[]", '--set=gate.advisory=["accuracy","recall","multi_turn"]']
+    found = run("spark-new-models-smoke", "smollm2-135m-nothink", *puppet, "--set=gate.prompt_tokens=1500")
+    assert [model["gate"]["items"] for model in found["models"]] == [22]
+    assert Path(run("orchestrator", "card", "smollm2-135m")["cards"][0]["path"]).is_relative_to(project.state)
     assert list(empty.iterdir()) == []

@@ -86,11 +86,11 @@ def test_the_last_unrecovered_error(tmp_path, lines, cause, said):
         ({"chat_template_file": "broken.jinja"}, "bad_template"),
     ],
 )
-def test_a_wrong_file_on_the_real_server(real, keys, cause):
-    dense_model(real.path)
-    (real.path / "broken.jinja").write_text("{% if %}{{")
-    real.model("tiny", **keys)
-    assert real.error("serve", "tiny", code=(2, 3))["cause"] == cause
+def test_a_wrong_file_on_the_real_server(puppet, keys, cause):
+    dense_model(puppet.path)
+    (puppet.path / "broken.jinja").write_text("{% if %}{{")
+    puppet.model("tiny", **keys)
+    assert puppet.error("serve", "tiny", code=(2, 3))["cause"] == cause
 
 
 def test_a_bare_switch_needs_a_value(real):

@@ -144,3 +144,12 @@ def test_an_edit_that_does_more_than_it_meant_is_not_saved(project, old, new):
     with pytest.raises(BadInput, match="is left as it is"):
         edit.edit(load_registry(project.registry_path), change)
     assert project.registry_path.read_text() == text
+
+
+def test_an_entry_whose_gate_table_stands_apart_is_edited(project):
+    apart = '[models.b]\nfile = "b"\n[models.a.gate]\nmax_tokens = 9\n'
+    project.registry_path.write_text(f'[models.a]\nrepo = "o/r"\nfile = "a"\nextra_args = ["-x"]\n{apart}')
+    edit.set_values(load_registry(project.registry_path), "a", {"extra_args": ["-v"], "file": None, "quant": "Q8_0"})
+    assert (
+        project.registry_path.read_text() == f'[models.a]\nrepo = "o/r"\nextra_args = ["-v"]\nquant = "Q8_0"\n{apart}'
+    )
