@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from orchestrator.app.project import Project
 from orchestrator.app.run.record import EntryResult, Run, read_entries, read_run
 from orchestrator.app.run.steps import GATE, products, verdict_on
-from orchestrator.app.verdicts import Verdicts, configuration_in
+from orchestrator.app.verdicts import NO_FINGERPRINT, Verdicts, configuration_in
 from orchestrator.causes import Cause
 from orchestrator.errors import BadInput, OrchestratorError
 from orchestrator.progress import SILENT, Progress
@@ -19,8 +19,6 @@ from orchestrator.reports.cards.regions import read_card
 from orchestrator.reports.cards.verdict_log import Verdict, read_log
 from orchestrator.runs.folders import RunFolder, iso_time
 from orchestrator.runs.records import locked
-
-_NO_FINGERPRINT = "other"  # it stands in for a fingerprint that is not known, and equals none
 
 
 def update_cards(
@@ -193,4 +191,4 @@ def _fingerprint_then(project: Project, run: Run, name: str) -> str:
         entry = project.target(name).entry
         if run.configuration.get(name) == entry_fingerprint(entry, with_gate=True):
             return portable_fingerprint(entry)
-    return _NO_FINGERPRINT
+    return NO_FINGERPRINT

@@ -132,7 +132,7 @@ class _Exporter:
             standing = self._standings[name]
             if _is_gated(standing) or (everything and not is_implied):
                 targets.append(target)
-            elif not is_implied:
+            else:
                 self.result.skipped.append(Skipped(name, f"It {_standing_in_words(standing)}."))
         return targets
 
@@ -249,6 +249,8 @@ def _standing_in_words(standing: Standing | None) -> str:
     if standing is None:
         return "has no verdict yet"
     verdict = standing.verdict
+    if not (verdict.gate or verdict.failure):
+        return "has no known verdict, since its records are damaged"
     if not verdict.passed:
         return f"did not pass on {verdict.date}"
     if standing.is_outdated:

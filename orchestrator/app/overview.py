@@ -1,5 +1,7 @@
 """What `list` and `show` say of entries. Nothing is installed, downloaded or started."""
 
+from contextlib import suppress
+
 from msgspec import Struct
 
 from orchestrator.app.project import Project
@@ -7,7 +9,8 @@ from orchestrator.app.verdicts import Verdicts
 from orchestrator.engines.command import Command
 from orchestrator.engines.sizing import Allowance
 from orchestrator.engines.target import Target
-from orchestrator.errors import OrchestratorError
+from orchestrator.errors import BadInput, OrchestratorError
+from orchestrator.registry.schema import NOTHINK
 from orchestrator.reports.cards.verdict_log import Standing
 from orchestrator.serving.server import running_servers
 from orchestrator.weights.store import bytes_to_download
@@ -52,13 +55,26 @@ def overview(project: Project) -> list[Overview]:
     running = {server.name for server in running_servers() if project.owns(server.home)}
     verdicts = Verdicts(project)
     rows = []
-    for name in project.registry.entries:
+    for name in _names_to_list(project, verdicts):
         target = project.target(name)
         weights = target.known_weights()
         downloaded = weights is not None and not any(part.missing for part in weights.parts)
         standing = verdicts.standing_of(target)
         rows.append(Overview(target, downloaded, name in running, LastVerdict.of(standing) if standing else None))
     return rows
+
+
+def _names_to_list(project: Project, verdicts: Verdicts) -> list[str]:
+    """Return the entries' names. A twin with no table of its own follows its entry once it has a verdict."""
+    entries = project.registry.entries
+    names = []
+    for name in entries:
+        names.append(name)
+        twin = name + NOTHINK
+        if not name.endswith(NOTHINK) and twin not in entries and verdicts.newest_on(twin):
+            with suppress(BadInput):  # the entry can no longer have such a twin
+                names.append(project.target(twin).name)
+    return names
 
 
 def preview(target: Target) -> Preview:

@@ -25,6 +25,8 @@ from orchestrator.runs.records import fingerprint, locked, read_if_sound, read_r
 from orchestrator.serving.launch import Launch
 from orchestrator.serving.setup import changes_on_disk
 
+NO_FINGERPRINT = "other"  # it stands in for an entry's fingerprint that is not known, and equals none
+
 
 class _RunHead(Struct, frozen=True):
     """This is the one field of a run's record that is needed to find its verdicts."""
@@ -103,8 +105,11 @@ class Verdicts:
         if target is None or verdict.configuration is None or self._is_another_registrys(verdict):
             return Standing(verdict, is_outdated=is_marked_outdated)
 
+        gate = target.entry.gate
         if verdict.configuration != configuration_in(self._project, portable_fingerprint(target.entry)):
             is_outdated = True
+        elif not set(verdict.waived) <= {*gate.advisory, *gate.checks_with_no_floor}:
+            is_outdated = True  # a stored pass may rest on waivers that the entry does not give
         elif launch := self._launch_of(verdict):
             is_outdated = _has_changed_on_disk(launch, target)
         else:  # only the box that has the run can tell, and it says so on the card

@@ -212,6 +212,55 @@ def test_a_baselines_gate_does_not_pass_an_entry_that_requires_fidelity_and_has_
     assert answers(fake) == {False}
 
 
+def test_a_suite_that_is_swapped_during_the_load_passes_neither_of_the_two(fake):
+    set_gate(fake, suites=[suite(fake, "cases.jsonl", HARD_CASE)])
+    fake_engine.behave(fake, {"--alias": {"waits_for": "go"}})
+    gating = fake.start("gate", "fake")
+    assert wait_until(lambda: list(fake.state.rglob("server.log")), 60)
+    suite(fake, "cases.jsonl", EASY_CASE)
+    (fake.path / "go").touch()
+    assert gating.wait(60) == 0
+    suite(fake, "cases.jsonl", HARD_CASE)
+    assert fake.json("list")["models"][0]["last_gate"]["outdated"]
+
+
+def test_a_stored_pass_with_a_waiver_that_the_entry_lacks_is_outdated(fake):
+    fake.run("gate", "fake")
+    shutil.rmtree(fake.state)
+    log_of(fake).write_text(log_of(fake).read_text().replace('"waived":[]', '"waived":["recall"]'))
+    assert fake.json("list")["models"][0]["last_gate"]["outdated"]
+
+
+def test_a_twin_with_no_table_is_listed_and_named_by_export_once_it_has_failed(fake):
+    fail(fake, "gate", "fake-nothink")
+    assert [(entry["name"], bool(entry["last_gate"])) for entry in fake.json("list")["models"]] == [
+        ("fake", False),
+        ("fake-nothink", True),
+    ]
+    skipped = fake.json("export", "--to", "llama-swap", code=1)["skipped"]
+    assert [entry["name"] for entry in skipped] == ["fake", "fake-nothink"]
+
+
+def test_a_load_that_was_given_less_time_than_its_entry_has_is_no_verdict(fake):
+    fake.run("gate", "fake")
+    fake_engine.behave(fake, {"--alias": {"waits_for": "never"}})
+    fake.env["LOCAL_LLM_HEALTH_TIMEOUT_S"] = "0.5"
+    assert fake.error("gate", "fake", code=3)["cause"] == "health_timeout"
+    assert answers(fake) == {True}
+
+
+def test_a_conflict_in_a_cards_regions_is_mended_by_card(fake):
+    card = fake.path / "cards/fake.md"
+    fake.run("smoke", "fake")
+    passed = regions.bodies(card.read_text())["status"]
+    fail(fake, "smoke", "fake")
+    mended = card.read_text()
+    failed = regions.bodies(mended)["status"]
+    card.write_text(mended.replace(failed, f"<<<<<<< HEAD\n{passed}\n=======\n{failed}\n>>>>>>> other"))
+    fake.run("card")
+    assert card.read_text() == mended
+
+
 def test_the_log_names_no_path_of_this_machine(fake):
     fake.run("gate", "fake")
     assert str(fake.path) not in log_of(fake).read_text()

@@ -22,7 +22,7 @@ from orchestrator.app.run.plan import Plan
 from orchestrator.app.run.record import Outcome, Run, RunResult, read_entries, read_run, result_with
 from orchestrator.app.run.session import Session, remote_of
 from orchestrator.app.run.steps import GATE, Product, Result, steps_of, verdict_on
-from orchestrator.app.verdicts import configuration_in, store_verdict
+from orchestrator.app.verdicts import NO_FINGERPRINT, configuration_in, store_verdict
 from orchestrator.causes import Cause
 from orchestrator.endpoint.reply import endpoint_from_url
 from orchestrator.engines.target import Target
@@ -130,7 +130,10 @@ class OpenRun:
         folder = self.folder.entry(name)
         citation = self.folder.citation(earlier_endings=run.times_finished)
         verdict = verdict_on(name, citation, read_record(folder.launch, Launch), gate, failure)
-        verdict = replace(verdict, configuration=configuration_in(self.project, run.portable[name]))
+        entry_fingerprint = portable_fingerprint(self.project.target(name).entry)
+        if entry_fingerprint != run.portable[name]:  # a suite or a template was edited, so either may have been used
+            entry_fingerprint = NO_FINGERPRINT
+        verdict = replace(verdict, configuration=configuration_in(self.project, entry_fingerprint))
         store_verdict(self.project, folder, verdict, progress)
 
     def finish(self) -> None:
@@ -301,11 +304,19 @@ def _settle(run: OpenRun, load: Load, progress: Progress) -> None:
     outcome = run.load(load, folder, progress, lambda gate: run.store_verdict(load.name, gate, None, progress))
     if outcome.error:
         result = result_with(folder, outcome)
-        if result.failure:
+        if result.failure and not _was_hurried(load, result.failure):
             run.store_verdict(load.name, result.gate, result.failure, progress)
         if len(run.loads) > 1:
             progress.warn(outcome.error.message)
     write_record(folder.outcome, outcome)
+
+
+def _was_hurried(load: Load, failure: Cause) -> bool:
+    """Return True if a load timed out because a flag or a variable gave it less time than its entry does."""
+    if failure is not Cause.HEALTH_TIMEOUT or load.target is None:
+        return False
+    given_s = load.plan.start.health_timeout_s or settings.health_timeout_s()
+    return given_s is not None and given_s < load.target.entry.health_timeout_s
 
 
 @contextmanager

@@ -27,6 +27,7 @@ _MAX_CARD_BYTES = 16 * MIB
 _MARKER = re.compile(r"<!-- (/?)orchestrator:(\w+) -->")
 _MOVED = "*Written by hand in an earlier version of the section above:*"
 _SEAL = re.compile(r"<!-- generated((?: [0-9a-f]{6})*) -->")
+_CONFLICT_MARK = re.compile(r"={7}|[<>|]{7} .*")  # git wrote it, and both sides of a conflict are merged anyway
 # Some stored cards have no seal, so our lines there are known by their shape.
 _UNSEALED_LINE = re.compile(
     r"\| (?:Run \| Entry|Box \| Entry|Entry \| Dimension|Model \| Entry|From the model's own files) \|.*"
@@ -219,7 +220,7 @@ def _resealed(old_body: str, new_text: str) -> tuple[str, str]:
     for line in old_body.split("\n"):
         if seal := _SEAL.fullmatch(line):
             seals.append(seal[1])
-        elif line != PLACEHOLDER:
+        elif line != PLACEHOLDER and not _CONFLICT_MARK.fullmatch(line):
             old_lines.append(line)
     if seals:
         written_by_us = Counter("".join(seals).split())
