@@ -18,8 +18,9 @@ def set_up(project: Any, undo: ExitStack) -> float:
     """The runs are of a scripted server, since only their records matter here."""
     fake_engine.install(project)
     project.run("smoke", "fake")
-    project.run("smoke", "fake", "--require", "thinking_switch", code=1)
-    project.run("gate", "fake", "--require", "thinking_switch", code=1)  # so that the card is stale
+    project.model("fake", gate=project.tables["models"]["fake"]["gate"] | {"require": ["thinking_switch"]})
+    project.run("smoke", "fake", code=1)
+    project.run("gate", "fake", code=1)  # so that the card is stale
     for name in ("state", "cards"):
         shutil.copytree(project.path / name, project.path / f"saved-{name}")
     return timed(project, "card")

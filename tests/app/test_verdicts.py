@@ -261,6 +261,13 @@ def test_a_conflict_in_a_cards_regions_is_mended_by_card(fake):
     assert card.read_text() == mended
 
 
+@pytest.mark.parametrize("position", [0, 1])
+def test_a_run_that_has_lost_its_launch_is_not_taken_for_another_box(fake, position):
+    runs = [fake.json("gate", "fake"), fail(fake)]
+    Path(runs[position]["run_dir"], "fake/launch.json").unlink()
+    assert answers(fake) == {False}
+
+
 def test_the_log_names_no_path_of_this_machine(fake):
     fake.run("gate", "fake")
     assert str(fake.path) not in log_of(fake).read_text()

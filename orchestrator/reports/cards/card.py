@@ -168,12 +168,13 @@ def _latest_rows(results_table: str, standings: list[Standing]) -> list[Row]:
         name = markdown.escape(verdict.entry)
         gate_rows = [row for row in rows if _key_of(row)[:2] == (name, "gate")]
         own_rows = [row for row in gate_rows if row.get("Run") == verdict.run_id]
+        row = {"Entry": name, "Task": "gate", "Result": markdown.escape(verdict.in_words), "Run": verdict.run_id}
         if own_rows:
             row = dict(own_rows[-1])
-        else:  # no older row may stand in for the newest verdict
-            for older_row in gate_rows:
-                latest.pop(_key_of(older_row), None)
-            row = {"Entry": name, "Task": "gate", "Result": markdown.escape(verdict.in_words), "Run": verdict.run_id}
+        # Another gate's row may stay beside the newest verdict only if it is known to be from another box.
+        for other_row in gate_rows:
+            if NOTHING in (row.get("Box", NOTHING), other_row.get("Box", NOTHING)):
+                latest.pop(_key_of(other_row), None)
         if standing.is_outdated:
             row["Result"] = f"{row.get('Result')}; {status.OUTDATED}"
         latest[_key_of(row)] = row
