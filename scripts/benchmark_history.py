@@ -10,9 +10,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from orchestrator.registry.schema import portable_fingerprint
 from orchestrator.runs.folders import RunFolder
 from scripts.measuring import cost_of, report, scratch_project
-from tests.support.project import COMMAND, ROOT
+from tests.support.project import COMMAND, ROOT, load_registry
 from tests.support.puppet import use_puppet
 
 _READ_EACH_RUN = """
@@ -42,12 +43,15 @@ def _fill_history(project: Any, command: Sequence[str], entries: int, runs: int)
     gated = RunFolder(Path(json.loads(cost_of([*command, "gate", "entry0", "--json"], project).stdout)["run_dir"]))
     records = {path.relative_to(gated.path): path.read_text() for path in gated.path.rglob("*.json")}
     shutil.rmtree(project.path / "cards", ignore_errors=True)
+    # Each copy gets its own entry's fingerprint, so that its verdict is current. A verdict holds the first half.
+    own = {name: portable_fingerprint(entry) for name, entry in load_registry(project.registry_path).entries.items()}
     for number in range(1, runs):
         name = f"entry{number % entries}"
         run_id = f"{gated.id}-{number + 1}"
         for path, text in records.items():
             copy = gated.path.with_name(run_id) / str(path).replace("entry0", name)
             copy.parent.mkdir(parents=True, exist_ok=True)
+            text = text.replace(own["entry0"], own[name]).replace(own["entry0"][:8], own[name][:8])
             copy.write_text(text.replace("entry0", name).replace(gated.id, run_id))
     cost_of([*command, "card", *project.tables["models"]], project)
 
@@ -77,12 +81,12 @@ def main() -> None:
     with scratch_project() as project:
         other = _code_at(options.against, project.path / "other") if options.against else None
         if other:
-            _compare(project, other, ["--help"], turns=21)
-            _compare(project, other, ["fit", "tiny"], turns=21)
+            _compare(project, other, ["--help"], turns=15)
+            _compare(project, other, ["fit", "tiny"], turns=15)
         use_puppet(project)
         if other:  # it makes the history, since this code reads older records and older code may not read ours
             _fill_history(project, other, entries=30, runs=200)
-            _compare(project, other, ["export", "--to", "llama-swap", "--all"], turns=3)
+            _compare(project, other, ["export", "--to", "llama-swap", "--all"], turns=1)
 
         for maker, command in {"this code": COMMAND, "the other revision": other}.items():
             if command:

@@ -28,9 +28,10 @@ from orchestrator.host.processes import python_module
 from orchestrator.progress import Progress
 from orchestrator.registry.schema import NOTHINK
 from orchestrator.reports.cards.verdict_log import Standing
+from orchestrator.runs.records import fingerprint
 from orchestrator.secrets import is_secret, setting_holds_a_secret
 from orchestrator.serving.prepare import beside_servers
-from orchestrator.serving.server import Server, running_servers
+from orchestrator.serving.server import running_servers
 from orchestrator.units import format_list, format_mib
 
 _KIND = "export"
@@ -110,6 +111,7 @@ class _Exporter:
         self.result = result
         self._project = project
         self._standings: dict[str, Standing | None] = {}
+        self._boxes: dict[str, Box] = {}
 
     def choose(self, names: list[str], *, everything: bool) -> list[Target]:
         """Return the targets to export. A twin with no entry of its own is taken only if it has been gated."""
@@ -164,11 +166,10 @@ class _Exporter:
         """Write llama-swap's file, with the sets of entries that fit together."""
         tables: dict[str, dict[str, Any]] = {}
         all_sized = []
-        servers = running_servers()
         for target, twin in _paired_with_twins(targets):
             served = [target, twin] if twin else [target]
             progress.working(f"{target.name}: checking the fit")
-            sized, doubts = _sized_alone(target, box, servers)
+            sized, doubts = self._sized_alone(target, box)
             remarks = [self._mark(each) for each in served] + doubts
             try:
                 swappable = _swappable(self._project, target, twin, sized, remarks, guard=guard)
@@ -186,6 +187,30 @@ class _Exporter:
             header, matrix = self._routing(all_sized, guard=guard)
             slowest_s = max(target.entry.health_timeout_s for target in targets)
             self.result.text = llama_swap.file_text([_HEADER, _LISTEN, *header], tables, slowest_s) + matrix
+
+    def _sized_alone(self, target: Target, planned: Box | None) -> tuple[_SizedOnBox | None, list[str]]:
+        """Size a target by itself. The list has a sentence on why it is in no set, if that is so."""
+        try:
+            box = planned or self._box_seen_by(target)
+            is_gated = _is_gated(self._standings[target.name])  # then its engine has taken these very flags
+            sized = size_target(target, box, check_flags=not is_gated)
+        except OrchestratorError as error:
+            return None, [f"It is in no set, since it could not be sized: {error.message}"]
+        fit = judge([sized.sizing], box)
+        if fit.passed:
+            return (sized, box), []
+        doubt = "does not fit" if fit.verdict == "no" else "may not fit"
+        return (sized, box), [f"It is in no set, since it {doubt}: it {fit.summary}."]
+
+    def _box_seen_by(self, target: Target) -> Box:
+        """Return this box with none of our servers loaded, since llama-swap will be the one to load them.
+
+        Entries with the same engine and variables see the same devices, so the engine is asked once for them all.
+        """
+        viewpoint = fingerprint(target.entry.engine_spec, target.entry.env)
+        if viewpoint not in self._boxes:
+            self._boxes[viewpoint] = beside_servers(target.read_box(), running_servers())
+        return self._boxes[viewpoint]
 
     def _routing(self, all_sized: list[_SizedOnBox], *, guard: bool) -> tuple[list[str], str]:
         """Return lines for the header, and the matrix of sets. A tight set is allowed only under the guard."""
@@ -327,23 +352,6 @@ def _paired_with_twins(targets: list[Target]) -> list[tuple[Target, Target | Non
             twins[target.name] = twin
     paired_names = {twin.name for twin in twins.values()}
     return [(target, twins.get(target.name)) for target in targets if target.name not in paired_names]
-
-
-def _sized_alone(target: Target, planned: Box | None, servers: list[Server]) -> tuple[_SizedOnBox | None, list[str]]:
-    """Size a target as if none of our servers were loaded, since llama-swap will be the one to load them.
-
-    The list has a sentence on why the target is in no set, if that is so.
-    """
-    try:
-        box = planned or beside_servers(target.read_box(), servers)
-        sized = size_target(target, box)
-    except OrchestratorError as error:
-        return None, [f"It is in no set, since it could not be sized: {error.message}"]
-    fit = judge([sized.sizing], box)
-    if fit.passed:
-        return (sized, box), []
-    doubt = "does not fit" if fit.verdict == "no" else "may not fit"
-    return (sized, box), [f"It is in no set, since it {doubt}: it {fit.summary}."]
 
 
 def _swappable(

@@ -65,7 +65,7 @@ class Verdicts:
         self._cards: dict[Path, _Card] = {}
 
     def all_on(self, name: str) -> list[Verdict]:
-        """Return every verdict on an entry, the newest last."""
+        """Return an entry's verdicts, the newest last. Of those that must be worked out, it leaves out the older."""
         if name not in self._by_entry:
             self._by_entry[name] = self._gather(name)
         return self._by_entry[name]
@@ -128,11 +128,11 @@ class Verdicts:
 
         sound_runs = set()
         damaged_runs = set()
-        for run in self._runs_by_entry.get(name, []):
+        for run in reversed(self._runs_by_entry.get(name, [])):
             try:
                 if stored := read_record(run.entry(name).verdict, Verdict):
                     verdicts.append(stored)
-                elif run.id not in logged_runs:
+                elif run.id not in logged_runs and _may_be_newer(run, verdicts):
                     verdicts += self._verdicts_in_records(run, name)
                 sound_runs.add(run.id)
             except BadInput as error:
@@ -232,6 +232,12 @@ def _has_changed_on_disk(launch: Launch, target: Target) -> bool:
         return bool(changes_on_disk(launch, target))
     except OrchestratorError:  # such as an engine that is no longer its pin
         return True
+
+
+def _may_be_newer(run: RunFolder, verdicts: list[Verdict]) -> bool:
+    """Return False if a run was last written to before one of these verdicts, which spares reading its records."""
+    last_written = iso_time(max(path.stat().st_mtime for path in run.path.iterdir()))
+    return all(last_written >= verdict.time for verdict in verdicts)
 
 
 def _worth_logging(verdicts: list[Verdict]) -> list[Verdict]:

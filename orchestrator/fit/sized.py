@@ -37,7 +37,7 @@ class Sized(Struct, frozen=True):
 # Sizings
 
 
-def size_target(target: Target, box: Box, method: SizingMethod | None = None) -> Sized:
+def size_target(target: Target, box: Box, method: SizingMethod | None = None, *, check_flags: bool = True) -> Sized:
     """Size a target for a box, by the engine's own dry run where that is possible.
 
     A planned box would have another build of the engine, so it gets the formula unless `method` says otherwise.
@@ -45,7 +45,7 @@ def size_target(target: Target, box: Box, method: SizingMethod | None = None) ->
     installation = None
     if method == "engine" or (method is None and not box.planned):
         installation = target.installation
-    if installation:
+    if installation and check_flags:
         target.engine.check_flags(installation)
     sizing = target.engine.size(target.weights, installation, box)
     if method == "engine" and sizing.method != "engine":

@@ -175,7 +175,8 @@ def _users_own_build(spec: EngineSpec, folder: Path, must_match: bool) -> Instal
     server = executable(folder, SERVER)
     if not server.is_file():
         raise _no_server_in(folder)
-    version = _version_of(Installation("unpinned", folder))
+    build = Installation("unpinned", folder)
+    version = _version_as_of(build, tuple(path.stat().st_ctime_ns for path in build.files() if path.exists()))
     if _is_the_pin(version, spec):
         return Installation(f"bin_dir llama-server {version}", folder, True)
     pin = spec.commit or spec.version
@@ -183,6 +184,12 @@ def _users_own_build(spec: EngineSpec, folder: Path, must_match: bool) -> Instal
         message = f'Engine "{spec.name}" ({spec.where}) is pinned to {pin}, but {server} is version {version}.'
         raise Failure(Cause.PIN_MISMATCH, message, "Rebuild it at the pin, or change the pin.")
     return Installation(f"unpinned llama-server {version}", folder, False)
+
+
+@cache
+def _version_as_of(installation: Installation, change_times: tuple[int, ...]) -> str:
+    """Return a build's version. Entries that share a build ask it once, and again if one of its files changes."""
+    return _version_of(installation)
 
 
 def _version_of(installation: Installation) -> str:
