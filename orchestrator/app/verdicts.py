@@ -29,8 +29,9 @@ NO_FINGERPRINT = "other"  # it stands in for an entry's fingerprint that is not 
 
 
 class _RunHead(Struct, frozen=True):
-    """This is the one field of a run's record that is needed to find its verdicts."""
+    """This is the part of a run's record that is needed to find its verdicts."""
 
+    finished: str | None = None
     stores_verdicts: bool = False
 
 
@@ -132,8 +133,8 @@ class Verdicts:
             try:
                 if stored := read_record(run.entry(name).verdict, Verdict):
                     verdicts.append(stored)
-                elif run.id not in logged_runs and _may_be_newer(run, verdicts):
-                    verdicts += self._verdicts_in_records(run, name)
+                elif run.id not in logged_runs:
+                    verdicts += self._verdicts_in_records(run, name, verdicts)
                 sound_runs.add(run.id)
             except BadInput as error:
                 if error.cause is Cause.NEWER_FORMAT:
@@ -156,10 +157,15 @@ class Verdicts:
             by_identity[placed.identity] = placed
         return [by_identity[identity] for identity in sorted(by_identity)]
 
-    def _verdicts_in_records(self, run: RunFolder, name: str) -> list[Verdict]:
-        """Return the verdict of a run that stored none of its own, as worked out from its other records."""
+    def _verdicts_in_records(self, run: RunFolder, name: str, known: list[Verdict]) -> list[Verdict]:
+        """Return the verdict of a run that stored none of its own, as worked out from its other records.
+
+        A run that ended before one of the known verdicts is not read.
+        """
         head = read_record(run.record, _RunHead)
         if head is None or head.stores_verdicts:
+            return []
+        if head.finished and any(head.finished <= verdict.time for verdict in known):
             return []
         from orchestrator.app.cards import verdicts_in_records  # it imports every step, which `list` seldom needs
 
@@ -232,12 +238,6 @@ def _has_changed_on_disk(launch: Launch, target: Target) -> bool:
         return bool(changes_on_disk(launch, target))
     except OrchestratorError:  # such as an engine that is no longer its pin
         return True
-
-
-def _may_be_newer(run: RunFolder, verdicts: list[Verdict]) -> bool:
-    """Return False if a run was last written to before one of these verdicts, which spares reading its records."""
-    last_written = iso_time(max(path.stat().st_mtime for path in run.path.iterdir()))
-    return all(last_written >= verdict.time for verdict in verdicts)
 
 
 def _worth_logging(verdicts: list[Verdict]) -> list[Verdict]:

@@ -5,6 +5,7 @@ whether a run may be resumed, whether a gate or a verdict still holds, and what 
 """
 
 import hashlib
+from functools import lru_cache
 from pathlib import Path
 from typing import Literal
 
@@ -227,7 +228,7 @@ def _stamp(path: Path, *, is_from_hub: bool) -> str:
     try:
         stat = path.stat()
         if stat.st_size <= _LARGEST_HASHED_BYTES:
-            return hashlib.sha256(path.read_bytes()).hexdigest()
+            return _sha256(path, (stat.st_ino, stat.st_size, stat.st_ctime_ns))
     except OSError:
         return _MISSING
     stamp = f"{stat.st_ino}:{stat.st_size}:{stat.st_mtime_ns}"
@@ -235,3 +236,9 @@ def _stamp(path: Path, *, is_from_hub: bool) -> str:
     if is_from_hub:
         return stamp
     return f"{stamp}:{stat.st_ctime_ns}"
+
+
+@lru_cache(maxsize=1024)
+def _sha256(path: Path, version: tuple[int, ...]) -> str:
+    """Hash a file once for all the entries that share it, and again for each new `version` of it."""
+    return hashlib.sha256(path.read_bytes()).hexdigest()

@@ -10,6 +10,7 @@ import re
 import shutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -50,12 +51,17 @@ class Installation(Struct, frozen=True):
 
     def files(self) -> list[Path]:
         """Return the engine's programs and libraries."""
-        files = []
+        files: list[Path] = []
         for folder in (self.bin_dir, self.bin_dir.parent / "lib"):
-            for path in sorted(folder.glob("*")):
-                if _ENGINE_FILE.fullmatch(path.name) and path.is_file():
-                    files.append(path)
+            if folder.is_dir():
+                files += _engine_files_in(folder, folder.stat().st_ctime_ns)
         return files
+
+
+@cache
+def _engine_files_in(folder: Path, changed_ns: int) -> tuple[Path, ...]:
+    """List a folder once for all the entries that use its build, and again if the folder has changed."""
+    return tuple(path for path in sorted(folder.glob("*")) if _ENGINE_FILE.fullmatch(path.name) and path.is_file())
 
 
 class Installer:
