@@ -182,6 +182,7 @@ def _gate_json(gate: GateResult) -> JsonObject:
         "correct": gate.correct,
         "checks": gate.checks,
         "documents": gate.documents,
+        "suite_cases": gate.suite_cases,
         "suite_failures": gate.suite_failures,
         "fidelity": gate.fidelity,
         "settings": gate.settings,

@@ -95,6 +95,7 @@ class GateSettings(Table, frozen=True):
     max_lost_codes: Annotated[int, Meta(ge=0, le=2)] = 0  # a document has three codes
     require: tuple[str, ...] = ()
     suites: tuple[Path, ...] = ()
+    min_suite_score: Ratio = 1
     keep_going: bool = False
     baseline: str | None = None  # an entry's name, or a file
     max_kl: Annotated[float, Meta(gt=0, le=10)] | None = None
@@ -102,7 +103,7 @@ class GateSettings(Table, frozen=True):
     @property
     def checks_with_no_floor(self) -> list[str]:
         """Return the checks whose floor is 0. Anything passes them, so they count as waived."""
-        floors = {"accuracy": self.min_accuracy, "prompt_cache": self.min_cache_ratio}
+        floors = {"accuracy": self.min_accuracy, "prompt_cache": self.min_cache_ratio, "suite": self.min_suite_score}
         return [name for name, floor in floors.items() if floor == 0]
 
 

@@ -4,19 +4,17 @@ import re
 
 from msgspec import Struct
 
-from orchestrator.endpoint.reply import ErrorKind, Exchange, Reply
+from orchestrator.endpoint.reply import ErrorKind, Reply
 from orchestrator.files import quoted
-from orchestrator.measure.gate.evidence import NOT_REACHED, NOTHING_ANSWERED, Asker, Evidence, Finding, Reading, pass_if
+from orchestrator.measure.gate.evidence import NOT_REACHED, NOTHING_ANSWERED, Evidence, Finding, Reading, pass_if
 from orchestrator.measure.gate.text import ran_out_of_budget
 from orchestrator.measure.statistics import wilson_interval
 from orchestrator.measure.suites.numbers import read_number
-from orchestrator.measure.suites.own_cases import OwnCases
 from orchestrator.measure.suites.recall import DEPTHS
-from orchestrator.measure.suites.suite import Miss, Row, ask_case
+from orchestrator.measure.suites.suite import Row
 from orchestrator.units import format_list
 
 _RESTATED_DIVISION = re.compile(r"81\s*(?:/|÷|\\div|divided by)\s*9")
-_FAILURES_SHOWN = 5
 
 
 class _Score(Struct, frozen=True):
@@ -180,35 +178,6 @@ def recall(evidence: Evidence) -> Finding:
     if lost_codes:
         return Finding("pass", f"{detail} (lost codes allowed: {allowed})")
     return Finding("pass", detail)
-
-
-def suite(asker: Asker) -> Finding:
-    """Check that every one of the user's own cases is met."""
-    evidence = asker.evidence
-    if not evidence.settings.suites:
-        return Finding("skipped", "no suite was given", "Name a file with --suite or gate.suites.")
-
-    own_cases = OwnCases(evidence.settings)
-    documents = own_cases.documents(asker.client, evidence.facts.ctx_per_slot, asker.progress, for_gate=True)
-    failures = evidence.suite_failures
-    met = 0
-    for number, document in enumerate(documents):
-        (case,) = document.cases
-        asker.working(f"case {case.label}", number, len(documents))
-        row = ask_case(asker.client, document, case, evidence.settings, warm=False)
-        asker.keep(Exchange("suite", case.request, row.reply))
-        if row.score == "correct":
-            met += 1
-        else:
-            failures.append(Miss.of(case, row))
-        if row.reply.server_is_gone:
-            break
-
-    lines = [f"{met} of {len(documents)} cases of {own_cases.corpus} are met"]
-    lines += map(str, failures[:_FAILURES_SHOWN])
-    if len(failures) > _FAILURES_SHOWN:
-        lines.append(f"and {len(failures) - _FAILURES_SHOWN} more, in gate.json")
-    return pass_if(not failures, "\n".join(lines))
 
 
 def say_the_same(first: Reply, second: Reply) -> bool:

@@ -8,7 +8,7 @@ from itertools import chain
 
 from orchestrator.causes import Cause
 from orchestrator.errors import BadInput, did_you_mean
-from orchestrator.measure.gate import agent, answers, cache, isolation, serving, text
+from orchestrator.measure.gate import agent, answers, cache, isolation, own_suite, serving, text
 from orchestrator.measure.gate.evidence import NOT_REACHED, Asker, Evidence, Finding
 from orchestrator.measure.gate.result import Check, Scope
 from orchestrator.registry.schema import GateSettings
@@ -35,7 +35,7 @@ EXERCISES: tuple[tuple[Callable[[Asker], Finding], ...], ...] = (
     (agent.multi_turn, agent.tool_calls),
     (isolation.isolation,),
     (serving.fidelity,),
-    (answers.suite,),
+    (own_suite.suite,),
 )
 # These judge the answers about the long documents.
 DOCUMENT_CHECKS: tuple[Callable[[Evidence], Finding], ...] = (

@@ -119,6 +119,7 @@ class Evidence(Struct, kw_only=True):
     readings: list[Reading] = []
     exchanges: list[Exchange] = []  # every request but the items
     findings: dict[str, Finding] = {}  # of the exercises that have run
+    suite_cases: dict[str, bool] = {}  # whether each of the user's own cases was met, by its id
     suite_failures: list[Miss] = []
     fidelity: Fidelity | None = None
     stopped_early: str | None = None  # the reason

@@ -273,6 +273,7 @@ def _build_result(asker: Asker, judged: list[Check], answered: int, correct: int
         correct=correct,
         checks=judged,
         documents=[_document_result(reading) for reading in evidence.readings],
+        suite_cases=evidence.suite_cases,
         suite_failures=evidence.suite_failures,
         fidelity=evidence.fidelity,
         settings=evidence.settings,

@@ -56,6 +56,7 @@ class GateResult(Speeds, frozen=True, kw_only=True):
     correct: int
     checks: list[Check]
     documents: list[DocumentResult] = []
+    suite_cases: dict[str, bool] = {}  # whether each of the user's own cases was met, by its id
     suite_failures: list[Miss] = []
     fidelity: Fidelity | None = None
     settings: GateSettings
