@@ -27,7 +27,8 @@ _POWER_BY_LETTER = {"k": 3, "m": 6, "b": 9}  # only of money, since 100m is a le
 _SCALE = "|".join(_POWER_BY_WORD)
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
 _NUMBER_IN_WORDS = re.compile(
-    rf"\b(?:(?:{'|'.join(_TENS)})(?:[- ](?:{'|'.join(_UNITS[1:10])}))?|{'|'.join(_UNITS)})\b",
+    rf"\b(?:(?P<century>eighteen|nineteen|twenty) (?={'|'.join(_TENS)}))?"
+    rf"(?P<rest>(?:{'|'.join(_TENS)})(?:[- ](?:{'|'.join(_UNITS[1:10])}))?|{'|'.join(_UNITS)})\b"
 )
 _ONE_AS_A_PRONOUN = re.compile(
     r"\b(?:no|this|that|which|each|every|any|the(?: \w{1,12})?) one\b|\bone (?:of|can|way)\b"
@@ -86,7 +87,7 @@ _WELL_FORMED = re.compile(r"(?:[1-9]\d{0,2}(?:[, ]\d{3})+|\d*)(?:\.\d+)?")
 
 # What stands between two numbers.
 _ARITHMETIC = re.compile(
-    r"[ )%]*(?:[-+×x*·/÷^]|plus|minus|times|over|divided by|multiplied by)[ (√]*| ?[a-z]{1,12} [+×*÷] "
+    r"[ )%]*(?:[-+×x*·/÷^]|plus|minus|times|over|out of|divided by|multiplied by)[ (√]*| ?[a-z]{1,12} [+×*÷] "
 )
 _ALTERNATIVE = re.compile(r"%?,? or (?:maybe |perhaps )?")
 
@@ -100,7 +101,8 @@ _CORRECTION = re.compile(r"\b(?:wait|actually|correction|sorry|i mean)\b")
 _END_OF_CLAUSE = re.compile(r"[.,;!?](?=\s|$)|\n")
 _ASIDE = re.compile(
     r"\([^()\n]{0,200}\)"
-    r"|(?:\bbecause\b|\b(?:since|as)\b(?= \S{1,20} (?:[-+×x*/÷=]|times|plus|multiplied))|\bcheck\b|\bverif|\bproof\b)"
+    r"|\b(?:because|check|verify|verification|proof|makes sense"
+    r"|(?:since|as)(?= \S{1,20}(?: ?[-+×*/÷=]| x | times| plus| multiplied)))\b"
     r"(?:(?![.;!?]\s|, (?!and\b)|\n|\b(?:so|therefore|thus|hence|answer)\b).)*"
 )
 
@@ -109,6 +111,7 @@ _RESTATED_DIVISION = re.compile(
     r"81 ?(?:[/÷:]|divided by|divided into|by|over) ?9"
     r"|9 ?(?:[×x*·]|times|multiplied by) ?9 ?(?:=|is|equals|makes|gives) ?81"
     r"|(?:9 (?:goes|fits) )?(?:into|in) 81"
+    r"|divid(?:e|ed|ing) (?:it )?by 9"
     r"|remainder (?:of |is )?0"
     r")(?![.,]?\d)"
 )
@@ -150,7 +153,8 @@ def _in_plain_notation(reply: str) -> str:
 
 
 def _in_digits(words: re.Match[str]) -> str:
-    return str(sum(_VALUE_BY_WORD[word] for word in re.split("[- ]", words[0])))
+    rest = sum(_VALUE_BY_WORD[word] for word in re.split("[- ]", words["rest"]))
+    return str(_VALUE_BY_WORD.get(words["century"], 0) * 100 + rest)
 
 
 def _answer_in(text: str) -> float | None:
@@ -193,6 +197,8 @@ def _belong_together(text: str, first: _Mention, second: _Mention) -> bool:
     if between == " and " and before.endswith("between "):
         return True
     if between in (" ", " and ") and text.endswith(tuple(_POWER_BY_WORD), 0, first.end):  # two hundred and five
+        return True
+    if between == " " and text[second.start] == "-":
         return True
     return _ARITHMETIC.fullmatch(between) is not None
 
@@ -238,6 +244,8 @@ def _value(match: re.Match[str]) -> float | None:
     digits = match["digits"]
     denominator = match["denominator"] or "1"
     if len(match[0]) > _LONGEST_NUMBER or not (_WELL_FORMED.fullmatch(digits) and _WELL_FORMED.fullmatch(denominator)):
+        return None
+    if match["denominator"] and (match["exponent"] or match["power"]):  # it may raise either part
         return None
 
     exponent = int(match["exponent"] or 0) + _POWER_BY_WORD.get(match["scale"], 0)

@@ -11,6 +11,7 @@ NOTATIONS = {
     1.5: ["1 1/2", "1½", r"1\frac{1}{2}", "one and a half", "one point five"],
     -0.5: [r"-\frac{1}{2}", "-½", "\u22120.5", "negative 0.5", "-$0.50", "It is –0.5 °C."],
     0.00015: ["1.5e-4", "1.5E-04", "1.5 × 10^-4", r"$1.5 \times 10^{-4}$", "1.5×10⁻⁴", "1.5 x 10**-4"],
+    1984: ["nineteen eighty-four"],
     0.001: ["1e-3", "10^-3"],
     1945: ["May 1945", "It ended on 8 May 1945.", "The answer is May 8, 1945.", "All 3 have stood since 1945."],
     100: ["100m", "100 km", "100 m²", "100 m/s^2", r"100\,\text{m}^2", "100K", "100%", "one hundred", "100 ± 2"],
@@ -56,6 +57,8 @@ NINES = [
     "It is 9. Check: 9 × 9 = 81.",
     "It's 9, not 81.",
     "9 = 81 / 9",
+    "It is 9, since 9×9=81.",
+    "It equals 9, which makes sense: 9 nines are 81.",
 ]
 
 
@@ -69,6 +72,7 @@ def test_a_number_is_read_as_a_person_reads_it(text, value):
     [
         *["", "No one knows.", "It is not 4.", "3,4", "1.2.4", "12:04", "2025-03-04", "3/3/24", "1/0", "1e400"],
         *["4 or 5", "3-4", "3 to 4 hours", "between 3 and 4", "2 + 4", "3x4", "I have 4, so it is 4 km + 3 km"],
+        *["3 out of 4", "5 -4", "1/2^3"],
         *[r"\sqrt{4}", "4π", r"\frac{\pi}{4}", "two hundred and four", "four hundred thousand", "9" * 5000],
     ],
     ids=lambda text: text[:30],
@@ -95,6 +99,7 @@ def test_a_right_answer_to_the_division_is_nine(text):
         ("The answer is 81, as that is 81 / 9.", 81),
         ("81 / 9", None),
         ("81 / 9 =", None),
+        ("Divide by 9 to get the answer.", None),
         (r"\frac{81}{9}", None),
         ("What is eighty-one divided by nine?", None),
         ("What is 81 / 9? Reply with the number only.", None),
