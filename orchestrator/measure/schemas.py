@@ -8,6 +8,9 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+_REFERENCE_KEYWORDS = ("$ref", "$dynamicRef", "$recursiveRef")
+_MOST_STEPS = 10_000  # parts of a schema that one value is checked against
+
 # These keywords are valid, although `jsonschema` has no validator of their own for them.
 _KEYWORDS_WITHOUT_A_VALIDATOR = {
     "$anchor",
@@ -37,16 +40,24 @@ def answer_schema(pattern: str) -> dict[str, Any]:
 
 
 def is_valid(text: str, schema: dict[str, Any]) -> bool:
-    """Return True if the text is JSON that meets the schema."""
+    """Return True if the text is JSON that meets one of our own schemas. A user's needs `matching.py`."""
+    try:
+        return meets(text, schema)
+    except (ValueError, ArithmeticError, RecursionError):
+        return False
+
+
+def meets(text: str, schema: dict[str, Any]) -> bool:
+    """Return True if the text is JSON that meets the schema. Raise if the schema cannot be applied to it."""
     from jsonschema.validators import validator_for
     from referencing import Registry
 
+    validator = validator_for(schema)(schema, registry=Registry())
     try:
-        validator = validator_for(schema)(schema, registry=Registry())
         value = json.loads(text, parse_constant=_refuse_constant)
-        return bool(validator.is_valid(value))
-    except (ValueError, RecursionError):
+    except ValueError:
         return False
+    return bool(validator.is_valid(value))
 
 
 def schema_problem(schema: dict[str, Any]) -> str | None:
@@ -55,7 +66,7 @@ def schema_problem(schema: dict[str, Any]) -> str | None:
     from jsonschema.validators import validator_for
     from referencing import Registry
     from referencing.exceptions import Unresolvable
-    from referencing.jsonschema import DRAFT202012
+    from referencing.jsonschema import DRAFT202012, specification_with
 
     try:
         validator_type = validator_for(schema)
@@ -63,14 +74,19 @@ def schema_problem(schema: dict[str, Any]) -> str | None:
             if key not in validator_type.VALIDATORS and key not in _KEYWORDS_WITHOUT_A_VALIDATOR:
                 return f"{key} is no keyword, and so would check nothing"
         validator_type.check_schema(schema)
-        resolver = Registry().resolver_with_root(DRAFT202012.create_resource(schema))
-        for reference in _references(schema):
-            resolver.lookup(reference)
+        draft = specification_with(schema.get("$schema", ""), default=DRAFT202012)
+        root = draft.create_resource(schema)
+        counted: dict[int, int | None] = {}
+        for part, resolver in _parts(root, Registry().resolver_with_root(root)):
+            if _count_steps(part, resolver, draft, counted) > _MOST_STEPS:
+                return f"its references would check one value against over {_MOST_STEPS:,} schemas"
     except SchemaError as error:
         return error.message
     except Unresolvable as error:
-        return f"its $ref {error.ref} is not in it"
-    except (TypeError, AttributeError, RecursionError) as error:
+        return f"its reference {error.ref} is not in it"
+    except RecursionError:
+        return "it is nested too deeply"
+    except (TypeError, AttributeError, ValueError, OverflowError) as error:
         return str(error)
     return None
 
@@ -80,13 +96,38 @@ def _refuse_constant(constant: str) -> None:
     raise ValueError(f"{constant} is not JSON")
 
 
-def _references(part: object) -> Iterator[str]:
-    """Yield every `$ref` in this part of a schema, at any depth."""
-    if isinstance(part, dict):
-        if isinstance(part.get("$ref"), str):
-            yield part["$ref"]
-        for value in part.values():
-            yield from _references(value)
-    elif isinstance(part, list):
-        for item in part:
-            yield from _references(item)
+def _parts(resource: Any, resolver: Any) -> Iterator[tuple[Any, Any]]:
+    """Yield a schema and every schema inside it, each with the resolver of its references."""
+    yield resource.contents, resolver
+    for inner in resource.subresources():
+        if isinstance(inner.contents, dict):
+            yield from _parts(inner, resolver.in_subresource(inner))
+
+
+def _count_steps(part: Any, resolver: Any, draft: Any, counted: dict[int, int | None]) -> int:
+    """Return how many schemas this part applies to the value itself. Raise if it comes back to itself.
+
+    `counted` holds the count of each part by its id, and None for a part that is still being counted.
+    """
+    if not isinstance(part, dict):
+        return 1
+    if id(part) in counted:
+        known = counted[id(part)]
+        if known is None:
+            raise ValueError("its references go round in a circle")
+        return known
+
+    counted[id(part)] = None
+    steps = 1
+    for keyword in _REFERENCE_KEYWORDS:
+        if keyword in part:
+            target = resolver.lookup(part[keyword])
+            steps += _count_steps(target.contents, target.resolver, draft, counted)
+    inner_parts = [part[keyword] for keyword in ("not", "if", "then", "else") if keyword in part]
+    for keyword in ("allOf", "anyOf", "oneOf"):
+        inner_parts += part.get(keyword, [])
+    for inner in inner_parts:
+        if isinstance(inner, dict):
+            steps += _count_steps(inner, resolver.in_subresource(draft.create_resource(inner)), draft, counted)
+    counted[id(part)] = steps
+    return steps

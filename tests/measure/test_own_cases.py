@@ -1,5 +1,6 @@
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
@@ -7,13 +8,20 @@ import pytest
 
 from orchestrator.endpoint.reply import Reply, ToolCall
 from orchestrator.errors import BadInput
+from orchestrator.measure import matching
+from orchestrator.measure.gate.evidence import Claims
+from orchestrator.measure.gate.interview import run_gate
+from orchestrator.measure.gate.result import Scope
 from orchestrator.measure.suites.own_cases import Expect, read_cases
+from orchestrator.registry.schema import GateSettings
 from tests.support import fake_engine
-from tests.support.project import detail, statuses
+from tests.support.project import ROOT, detail, statuses
 from tests.support.scripted import prompt_of, when
 
 CITY = {"type": "object", "required": ["city"], "properties": {"city": {"$ref": "#/$defs/t"}}}
 CITY["$defs"] = {"t": {"type": "string"}}
+TREE = {"type": "array", "items": {"$ref": "#"}}
+SLOW_REGEX = r"^(\w+\s?)+$"
 CASES = [
     {"id": "münchen", "prompt": "Capital of France?", "expect": {"contains": "Paris"}},
     {
@@ -46,6 +54,10 @@ def meets(expect, **reply):
         ({"number": 4}, "2 plus 2 is 4", "4 or 5"),
         ({"number": 0.5}, "It is .5 m long.", "5"),
         ({"number": 0}, "0", "none"),
+        ({"number": 4}, "(4)", "1/4"),
+        ({"number": 1e-15}, "1e-15", "2e-15"),
+        ({"json_schema": TREE}, "[[], [[]]]", "[[1]]"),
+        ({"json_schema": {"const": {"$ref": "text"}}}, '{"$ref": "text"}', "{}"),
         ({"number": 42}, "About 42%.", "42.1"),
         ({"number": 3.14, "tolerance": 0.01}, "3.15", "3.16"),
         ({"number": 1e6, "tolerance": "1%"}, "$1.01 million", "1,020,000"),
@@ -57,6 +69,66 @@ def meets(expect, **reply):
 def test_each_expectation_can_be_met_and_missed(expect, right, wrong):
     assert meets(expect, content=right)
     assert not meets(expect, content=wrong)
+
+
+@pytest.mark.parametrize(
+    ("expect", "reply", "words"),
+    [
+        ({"regex": SLOW_REGEX}, "a" * 60 + "!", "the regex took over 0.2 s"),
+        ({"json_schema": {"not": {"pattern": SLOW_REGEX}}}, f'"{"a" * 60}!"', "the json_schema took over 0.2 s"),
+        ({"json_schema": {"uniqueItems": True}}, json.dumps([{"a": n} for n in range(20_000)]), "took over"),
+        ({"json_schema": {"not": {"multipleOf": 0.5}}}, "1e400", "could not be applied to this reply (OverflowError"),
+        ({"json_schema": {"multipleOf": 0.5}}, "[" * 100_000, "could not be applied to this reply (RecursionError"),
+    ],
+    ids=["regex", "pattern", "unique", "overflow", "deep"],
+)
+def test_a_reply_that_cannot_be_judged_is_a_miss_that_says_so(monkeypatch, expect, reply, words):
+    monkeypatch.setattr(matching, "_LIMIT_S", 0.2)
+    with ThreadPoolExecutor() as other_thread:
+        assert not other_thread.submit(meets, expect, content=reply).result()
+    assert words in msgspec.convert(expect, Expect).read(Reply(content=reply))
+
+
+@pytest.mark.parametrize("reply", ["[" * 100_000, "9" * 100_000, "1e400"], ids=["deep", "long", "large"])
+def test_json_that_python_cannot_hold_equals_nothing(reply):
+    assert not meets({"equals": 1}, content=reply)
+    assert not meets({"tool_call": "f"}, tool_calls=[ToolCall("f", reply)])
+
+
+def doubling(levels):
+    parts = {str(level): {"allOf": [{"$ref": f"#/$defs/{level + 1}"}] * 2} for level in range(levels)}
+    return {"$ref": "#/$defs/0", "$defs": parts | {str(levels): {"type": "number"}}}
+
+
+@pytest.mark.parametrize(
+    ("expect", "words"),
+    [
+        ({"json_schema": doubling(30)}, "against over 10,000 schemas"),
+        ({"json_schema": {"not": {"$ref": "#"}}}, "round in a circle"),
+        ({"json_schema": {"items": {"$dynamicRef": "http://127.0.0.1:9/s"}}}, "is not in it"),
+        ({"json_schema": {"items": {"$recursiveRef": "http://127.0.0.1:9/s"}}}, "not a usable schema"),
+        ({"json_schema": {"pattern": "a{99999999999}"}}, "too large"),
+        ({"json_schema": json.loads('{"not":' * 400 + "{}" + "}" * 400)}, "nested too deeply"),
+        ({"regex": "(" * 2000 + ")" * 2000}, "regex is not valid"),
+    ],
+    ids=["doubling", "circle", "dynamic", "recursive", "repeat", "deep", "deep regex"],
+)
+def test_what_could_never_be_judged_is_refused_when_the_file_is_read(tmp_path, expect, words):
+    (tmp_path / "cases.jsonl").write_text(json.dumps({"prompt": "a", "expect": expect}))
+    with pytest.raises(BadInput, match=words):
+        read_cases((tmp_path / "cases.jsonl",))
+
+
+@pytest.mark.parametrize("draft", ["04", "07"])
+def test_a_schema_of_an_older_draft_is_used(draft):
+    schema = {
+        "$schema": f"http://json-schema.org/draft-{draft}/schema#",
+        "definitions": {"text": {"type": "string"}},
+        "properties": {"city": {"anyOf": [{"$id": "#city", "allOf": [{"$ref": "#/definitions/text"}]}]}},
+        "additionalProperties": False,
+    }
+    assert meets({"json_schema": schema}, content='{"city": "Oslo"}')
+    assert not meets({"json_schema": schema}, content='{"city": 3}')
 
 
 def test_reasoning_is_no_answer_and_a_cut_reply_proves_no_absence():
@@ -161,13 +233,68 @@ def parisian(project, scripted):
 def test_a_failure_shows_the_case_what_was_expected_and_what_came(project, parisian):
     gate = project.json("gate", *parisian.flags, "--suite", "cases.jsonl", "--advisory", "accuracy", code=1)
     assert detail(gate, "suite").splitlines() == [
-        "1 of 2 cases of cases.jsonl are met",
+        "1 of 2 cases of cases.jsonl are met (score: 50%, floor: 100%)",
         "cases.jsonl:2: 'Capital of Peru?'",
         '  expected {"equals": "Lima"}',
         "  got 'Paris'",
     ]
     assert gate["items"] == 0
     assert parisian.bodies[-1]["top_k"] == 1
+
+
+def gate_with_floor(server, folder, floor, *, with_suite=True):
+    suites = (folder / "cases.jsonl",) if with_suite else ()
+    settings = GateSettings(suites=suites, min_suite_score=floor, request_timeout_s=2)
+    gate = run_gate(server.endpoint, Claims(), settings, scope=Scope(exercises=("suite",), documents="none"))
+    return gate, next(check for check in gate.checks if check.name == "suite")
+
+
+@pytest.mark.parametrize(("floor", "status"), [(0, "pass"), (0.5, "pass"), (0.51, "fail")])
+def test_a_floor_makes_the_suite_a_score(project, parisian, floor, status):
+    gate, check = gate_with_floor(parisian, project.path, floor)
+    assert check.status == status
+    assert f"(score: 50%, floor: {floor:.0%})" in check.detail
+    assert gate.suite_cases == {"münchen": True, "cases.jsonl:2": False}
+    assert ("suite" in gate.waived) == (floor == 0)
+
+
+def test_a_floor_of_zero_waives_nothing_when_there_is_no_suite(project, parisian):
+    gate, check = gate_with_floor(parisian, project.path, 0, with_suite=False)
+    assert check.status == "skipped"
+    assert "suite" not in gate.waived
+
+
+@pytest.mark.parametrize(("fault", "words"), [(400, "requests that failed: 1"), ("hang", "stopped answering: 1")])
+def test_no_floor_excuses_a_request_that_fails(project, scripted, fault, words):
+    (project.path / "cases.jsonl").write_text("\n".join(LINES))
+    server = scripted(answer=when(lambda body: "France" in prompt_of(body), content="Paris", fault=fault))
+    gate, check = gate_with_floor(server, project.path, 0)
+    assert check.status == "fail"
+    assert words in check.detail
+    assert gate.suite_cases == {"münchen": False, "cases.jsonl:2": False}
+
+
+@pytest.mark.parametrize("shows_tools", [False, True])
+def test_a_template_that_drops_tools_is_named_before_any_case_is_asked(puppet, shows_tools):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
+    case = {"id": "call", "prompt": "Call f.", "tools": tools, "expect": {"tool_call": "f"}}
+    (puppet.path / "cases.jsonl").write_text(f"{LINES[0]}\n{json.dumps(case)}")
+    template = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
+    if shows_tools:
+        template = (ROOT / "tests/support/chatml-tools.jinja").read_text()
+    (puppet.path / "t.jinja").write_text(template)
+    flags = ["tiny-nothink", "--suite", "cases.jsonl", "--set", "chat_template_file=t.jinja"]
+    if shows_tools:
+        assert puppet.json("eval", *flags)["items"] == 2
+        return
+
+    error = puppet.error("eval", *flags, code=1)
+    assert "does not show tools" in error["message"]
+    assert "1 of 2; the first is call" in error["message"]
+    assert "chat_template_file" in error["hint"]
+    gate = puppet.json("gate", *flags, "--set", "gate.min_suite_score=0", code=1)
+    assert (statuses(gate)["suite"], detail(gate, "suite")) == ("fail", error["message"])
+    assert gate["suite_failures"] == []
 
 
 def test_eval_scores_them_and_will_not_resume_on_a_changed_file(project, parisian):

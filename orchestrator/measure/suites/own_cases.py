@@ -9,6 +9,7 @@ import re
 import stat
 from collections import Counter
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,11 +18,13 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from orchestrator.causes import Cause
 from orchestrator.endpoint.client import Client
+from orchestrator.endpoint.facts import render_prompt
 from orchestrator.endpoint.reply import Endpoint, Reply, ToolCall
-from orchestrator.errors import BadInput, did_you_mean
+from orchestrator.errors import BadInput, Refused, did_you_mean
 from orchestrator.files import read_text_file, unreadable
+from orchestrator.measure.matching import Outcome, match
 from orchestrator.measure.schemas import is_valid, schema_problem
-from orchestrator.measure.suites.numbers import read_number
+from orchestrator.measure.suites.plain_numbers import read_answer
 from orchestrator.measure.suites.suite import Case, Document, Score, Suite, short_reply_tokens
 from orchestrator.progress import Progress
 from orchestrator.units import MIB
@@ -30,6 +33,12 @@ _MAX_FILE_BYTES = 64 * MIB
 _BETWEEN_CASES = re.compile(r"[\s,\ufeff]*")  # files that were joined keep a byte-order mark each
 _EXAMPLE = 'A case looks like {"prompt": "What is the capital of France?", "expect": {"contains": "Paris"}}'
 _RESERVED_REQUEST_KEYS = ("model", "messages", "n")
+_PROBE_QUESTION = "What time is it?"
+_PROBE_TOOL = {
+    "name": "read_the_clock",
+    "description": "Tell the time.",
+    "parameters": {"type": "object", "properties": {}},
+}
 
 _Text = Annotated[str, Meta(min_length=1)]
 _Texts = _Text | Annotated[list[_Text], Meta(min_length=1)]
@@ -45,13 +54,8 @@ class ExpectedCall(Struct, frozen=True, forbid_unknown_fields=True):
     def is_met_by(self, call: ToolCall) -> bool:
         if call.name != self.name or not call.arguments_were_text:
             return False
-        given = _parse_json(call.arguments or "{}")
-        if not isinstance(given, dict):
-            return False
-        for key, expected in self.arguments.items():
-            if key not in given or not _is_same_json(given[key], expected):
-                return False
-        return True
+        values = {key: {"const": expected} for key, expected in self.arguments.items()}
+        return is_valid(call.arguments or "{}", {"type": "object", "required": list(values), "properties": values})
 
 
 class Expect(Struct, frozen=True, forbid_unknown_fields=True):
@@ -81,14 +85,18 @@ class Expect(Struct, frozen=True, forbid_unknown_fields=True):
         """Return None, since `gate.json_schema` does not apply to the user's own cases."""
 
     def read(self, reply: Reply) -> str | None:
-        """Return the reply's text and tool calls, as a miss would show them."""
+        """Return the reply's text and tool calls, as a miss would show them, after any notes on how it was judged."""
         calls = [f"{call.name}({call.arguments})" for call in reply.tool_calls]
         answer = " ".join([reply.content.strip(), *calls]).strip()
         if not answer:
             return None
+        notes = []
+        for key, outcome in self._outcomes(reply):
+            if outcome.problem:
+                notes.append(f"[not judged: the {key} {outcome.problem}]")
         if self.number is not UNSET:
-            return f"[read as {_number_in(reply.content)}] {answer}"
-        return answer
+            notes.append(f"[read as {read_answer(reply.content)}]")
+        return " ".join([*notes, answer])
 
     def score(self, reply: Reply, expected: object) -> Score:
         return "correct" if all(self._conditions(reply)) else "wrong"
@@ -105,17 +113,21 @@ class Expect(Struct, frozen=True, forbid_unknown_fields=True):
         if isinstance(self.equals, str):
             yield text == self.equals.strip()
         elif self.equals is not UNSET:
-            yield _is_same_json(_parse_json(text), self.equals)
-        if self.regex is not UNSET:
-            yield re.search(self.regex, text) is not None
+            yield is_valid(text, {"const": self.equals})  # unlike in Python, true is not equal to 1
         if self.number is not UNSET:
-            yield self._is_near(_number_in(text), self.number)
-        if self.json_schema is not UNSET:
-            yield is_valid(text, self.json_schema)
+            yield self._is_near(read_answer(text), self.number)
+        for _, outcome in self._outcomes(reply):
+            yield outcome.matches
         if isinstance(self.tool_call, str):
             yield any(map(ExpectedCall(self.tool_call).is_met_by, reply.tool_calls))
         elif self.tool_call is not UNSET:
             yield any(map(self.tool_call.is_met_by, reply.tool_calls))
+
+    def _outcomes(self, reply: Reply) -> Iterator[tuple[str, Outcome]]:
+        """Yield the outcome of the regex and of the schema, each with its key."""
+        for key, wanted in (("regex", self.regex), ("json_schema", self.json_schema)):
+            if wanted is not UNSET:
+                yield key, _match_once(reply.content.strip(), json.dumps(wanted))
 
     def _is_near(self, answer: float | None, number: float) -> bool:
         if answer is None:
@@ -125,7 +137,7 @@ class Expect(Struct, frozen=True, forbid_unknown_fields=True):
             tolerance = abs(number) * float(tolerance.removesuffix("%")) / 100
         distance = abs(answer - number)
         # Rounding must not fail an answer that lies exactly at the tolerance, such as 3.15 for 3.14 ± 0.01.
-        return distance <= tolerance or math.isclose(distance, tolerance, abs_tol=1e-12)
+        return distance <= tolerance or math.isclose(distance, tolerance, abs_tol=abs(number) * 1e-15)
 
 
 class WrittenCase(Struct, frozen=True, forbid_unknown_fields=True):
@@ -144,13 +156,17 @@ class WrittenCase(Struct, frozen=True, forbid_unknown_fields=True):
         for message in self.messages or []:
             if not isinstance(message.get("role"), str):
                 raise ValueError("each message needs a role")
-        if self.expect.tool_call and not (self.tools or self.request.get("tools")):
+        if self.expect.tool_call and not self.offers_tools:
             raise ValueError("it expects a tool_call, and offers no tools")
         for key in _RESERVED_REQUEST_KEYS:
             if key in self.request:
                 raise ValueError(f"request cannot set {key}")
         if not isinstance(self.request.get("max_tokens", 1), int):
             raise ValueError("max_tokens must be a whole number")
+
+    @property
+    def offers_tools(self) -> bool:
+        return bool(self.tools or self.request.get("tools"))
 
 
 class OwnCases(Suite):
@@ -163,9 +179,20 @@ class OwnCases(Suite):
         return ", ".join(path.name for path in self.settings.suites)
 
     def documents(self, client: Client, context: int | None, progress: Progress, *, for_gate: bool) -> list[Document]:
+        """Return a document for each case. Raise if a case has tools that the model would never be told of."""
+        cases = read_cases(self.settings.suites)
+        with_tools = [case_id for case_id, written in cases.items() if written.offers_tools]
+        if with_tools and _template_drops_tools(client):
+            message = (
+                "The template does not show tools to the model, so no case was asked. "
+                f"Cases with tools: {len(with_tools)} of {len(cases)}; the first is {with_tools[0]}."
+            )
+            hint = "Set chat_template_file to a template that has this model's tool format, or leave those cases out."
+            raise Refused(Cause.BAD_TEMPLATE, message, hint)
+
         max_tokens = short_reply_tokens(self.settings, context)
         documents = []
-        for case_id, written in read_cases(self.settings.suites).items():
+        for case_id, written in cases.items():
             case = _case_to_ask(case_id, written, client.endpoint)
             documents.append(Document(name=case_id, text="", cases=[case], max_tokens=max_tokens))
         return documents
@@ -281,12 +308,19 @@ def _case_to_ask(case_id: str, written: WrittenCase, endpoint: Endpoint) -> Case
     )
 
 
+def _template_drops_tools(client: Client) -> bool:
+    """Return True if the server shows a prompt that was made with a tool, and the tool is not in it."""
+    messages = [{"role": "user", "content": _PROBE_QUESTION}]
+    prompt = render_prompt(client, messages, tools=[{"type": "function", "function": _PROBE_TOOL}]) or ""
+    return _PROBE_QUESTION in prompt and str(_PROBE_TOOL["name"]) not in prompt
+
+
 def _require_valid_regex(regex: str) -> None:
     if "\b" in regex:
         raise ValueError(r"regex holds a backspace: in JSON a word's edge is written \\b")
     try:
         re.compile(regex)
-    except (re.error, OverflowError) as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"regex is not valid: {error}") from None
 
 
@@ -298,24 +332,7 @@ def _as_list(texts: str | list[str] | UnsetType) -> list[str]:
     return texts
 
 
-def _number_in(text: str) -> float | None:
-    """Return the number that a reply gives, preferring the last one.
-
-    Unlike in a financial report, a percentage is a figure here, and the m of "5 m" does not mean a million.
-    """
-    without_units = re.sub(r"%|(?<=\d) [kmbt]\b", " ", text)
-    with_leading_zeros = re.sub(r"(?<![\w.])\.(?=\d)", "0.", without_units)
-    return read_number(with_leading_zeros, last=True)
-
-
-def _parse_json(text: str) -> Any:
-    """Return the JSON value of a text, or UNSET if the text is not JSON."""
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return UNSET
-
-
-def _is_same_json(given: Any, expected: Any) -> bool:
-    """Return True if the two are equal as JSON values. Unlike in Python, true is not equal to 1."""
-    return given is not UNSET and is_valid(json.dumps(given), {"const": expected})
+@lru_cache(maxsize=2)
+def _match_once(text: str, wanted_json: str) -> Outcome:
+    """Match a reply against a regex or a schema, given as JSON. `read` and `score` must see the same outcome."""
+    return match(text, json.loads(wanted_json))
