@@ -1,17 +1,19 @@
-"""Medians, intervals and ratios, and the one rule that says whether B is faster than A.
+"""Medians, intervals and ratios, and the rules that say whether B is faster than A, and whether it scores better.
 
 A figure that the data does not give is None.
 """
 
 import math
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Literal
 
 from msgspec import Struct
 
 NOISE_BAND = 0.08
 _Z_95 = 1.959964  # the standard deviations that hold 95% of a normal distribution
+_SIGNIFICANCE = 0.05
+_LEAST_P_SHOWN = 0.001
 
 Judgement = Literal["better", "level", "worse"]
 
@@ -59,6 +61,39 @@ class Ratio(Struct, frozen=True):
         if self.level:
             return f"level ({self.value:.2f}x)"
         return f"{self.value:.2f}x"
+
+
+class PairedDifference(Struct, frozen=True, kw_only=True):
+    """A PairedDifference is how B's outcomes differ from A's on the same cases. `level` means within chance."""
+
+    cases: int
+    gained: list[str]  # the ids of the cases that only B met
+    lost: list[str]  # the ids of the cases that only A met
+    p_value: float
+    judgement: Judgement
+
+    def __str__(self) -> str:
+        chance = f"p = {self.p_value:.2g}"
+        if self.p_value < _LEAST_P_SHOWN:
+            chance = f"p < {_LEAST_P_SHOWN}"
+        if self.judgement == "level":
+            return f"within chance ({chance})"
+        return f"{self.judgement} beyond chance ({chance})"
+
+
+def paired_difference(pairs: Mapping[str, tuple[bool, bool]]) -> PairedDifference:
+    """Return whether B scores better or worse than A beyond chance, given whether A and B met each case.
+
+    This is McNemar's exact test, two-sided. If the two are equally good, a case that only one of them meets is as
+    likely to be A's as B's. The cases on which they agree say nothing. Trials, comparisons and `eval` all decide here.
+    """
+    gained = [case for case, (a_met, b_met) in pairs.items() if b_met and not a_met]
+    lost = [case for case, (a_met, b_met) in pairs.items() if a_met and not b_met]
+    p_value = _sign_test(len(gained), len(lost))
+    judgement: Judgement = "level"
+    if p_value < _SIGNIFICANCE:
+        judgement = "better" if len(gained) > len(lost) else "worse"
+    return PairedDifference(cases=len(pairs), gained=gained, lost=lost, p_value=p_value, judgement=judgement)
 
 
 def judge_gain(gain: float, band: Band) -> Judgement:
@@ -114,3 +149,14 @@ def wilson_interval(successes: int, trials: int) -> tuple[float, float] | None:
     low = (centre - half_width) / (1 + correction)
     high = (centre + half_width) / (1 + correction)
     return round(max(low, 0), 4), round(min(high, 1), 4)
+
+
+def _sign_test(heads: int, tails: int) -> float:
+    """Return the chance that a fair coin gives a split at least this uneven, either way."""
+    tosses = heads + tails
+    ways = 1
+    ways_as_uneven = 0
+    for count in range(min(heads, tails) + 1):
+        ways_as_uneven += ways
+        ways = ways * (tosses - count) // (count + 1)  # math.comb for each count is slow on a large suite
+    return min(2 * ways_as_uneven / (1 << tosses), 1.0)

@@ -24,7 +24,7 @@ from orchestrator.files import quoted
 from orchestrator.measure.statistics import median, wilson_interval
 from orchestrator.progress import Progress
 from orchestrator.registry.schema import GateSettings
-from orchestrator.runs.records import append_row, read_rows, write_rows
+from orchestrator.runs.records import append_row, fingerprint, read_rows, write_rows
 from orchestrator.units import format_seconds
 
 _SEED = 42
@@ -111,6 +111,7 @@ class Row(Struct, frozen=True, kw_only=True):
     corpus: str
     mode: Mode
     warm: bool  # an earlier question was about the same document
+    question: str | None = None  # its fingerprint, since a case can be edited and keep its id
     expected: float | str
     value: float | str | None
     score: Score
@@ -128,10 +129,11 @@ class Miss(Struct, frozen=True):
     asked: str
     expected: str
     came: str
+    request_failed: bool = False  # then it says nothing about the model
 
     @classmethod
     def of(cls, case: Case, row: Row) -> "Miss":
-        return cls(case.id, quoted(case.question), str(case.expected), _describe_answer(row))
+        return cls(case.id, quoted(case.question), str(case.expected), _describe_answer(row), bool(row.reply.error))
 
     def __str__(self) -> str:
         return f"{self.id}: {self.asked}\n  expected {self.expected}\n  got {self.came}"
@@ -243,6 +245,7 @@ def ask_case(
         corpus=settings.corpus,
         mode=document.mode,
         warm=warm,
+        question=fingerprint(case.question),
         expected=case.expected,
         value=answer,
         score=score,
