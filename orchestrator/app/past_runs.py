@@ -12,6 +12,7 @@ from orchestrator.app.cards import describe_entry
 from orchestrator.app.project import Project
 from orchestrator.app.run.record import EntryResult, Run, RunResult, RunState, read_entries, read_run
 from orchestrator.app.run.steps import GATE, gate_verdict_of
+from orchestrator.app.sides import pair_sides
 from orchestrator.causes import Cause
 from orchestrator.errors import BadInput
 from orchestrator.files import Output
@@ -92,7 +93,7 @@ def summary_of(folder: RunFolder) -> PastRun:
 
 def compare(project: Project, a: Path, b: Path, band: float) -> comparison.Comparison:
     """Compare two sides, each of which is given as a path or as a run's id."""
-    pairs = comparison.pair_sides(_path_of(project, a), _path_of(project, b))
+    pairs = pair_sides(_path_of(project, a), _path_of(project, b))
     first, *others = [comparison.compare(side_a, side_b, band) for side_a, side_b in pairs]
     return replace(first, others=others)
 

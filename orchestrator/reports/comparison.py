@@ -1,10 +1,9 @@
-"""Compare two sides, A and B: their speeds, their other figures, and the checks whose status changed.
+"""Compare two sides, A and B: their speeds, their scores, their other figures, and the checks whose status changed.
 
-A side is read from a file of bench rows, an entry's folder, or a run. A ratio of speeds is given only when it is fair,
-and otherwise the reason is given. Every decision here goes by typed values, never by text that is meant for display.
+A ratio of speeds is given only when it is fair, and otherwise the reason is given. Every decision here goes by typed
+values, never by text that is meant for display.
 """
 
-from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct
@@ -12,17 +11,16 @@ from msgspec.structs import replace
 
 from orchestrator.causes import Cause
 from orchestrator.errors import BadInput
-from orchestrator.measure.bench_rows import LIVE, OBSERVED, SPECULATIVE_MODES, VERIFIED, BenchRow, read_bench_rows
+from orchestrator.measure.bench_rows import LIVE, OBSERVED, SPECULATIVE_MODES, VERIFIED, BenchRow
 from orchestrator.measure.configuration import Differences, differences
 from orchestrator.measure.gate.result import Check, GateResult, Status
-from orchestrator.measure.handover import GateSummary, Handover, parity_basis, parity_problem, rests_on_fidelity
-from orchestrator.measure.statistics import NOISE_BAND, Ratio, not_comparable, ratio
+from orchestrator.measure.handover import GateSummary, parity_basis, parity_problem, rests_on_fidelity
+from orchestrator.measure.scores import SuiteScore, describe_difference
+from orchestrator.measure.statistics import NOISE_BAND, PairedDifference, Ratio, not_comparable, ratio
 from orchestrator.measure.suites.suite import EvalResult
 from orchestrator.reports.cards.tables import short_pin
-from orchestrator.runs.folders import EntryFolder, RunFolder
-from orchestrator.runs.records import read_record
 from orchestrator.serving.launch import Launch
-from orchestrator.units import format_figure, format_mib, format_seconds
+from orchestrator.units import counted, format_figure, format_mib, format_seconds
 
 _GATE_BAND = 0.2  # a gate's speeds are rough, since its replies are short and it reads each document once
 _PROMPT_TOKEN_SLACK = 0.01
@@ -40,6 +38,7 @@ class Side(Struct, frozen=True, kw_only=True):
     rows: list[BenchRow] = []
     gate: GateResult | None = None
     evaluation: EvalResult | None = None
+    scores: dict[str, SuiteScore] = {}  # of the gate's "suite" and of "eval"
     launch: Launch | None = None
 
     @classmethod
@@ -65,6 +64,10 @@ class Side(Struct, frozen=True, kw_only=True):
         return self.gate_summary is not None and not self.gate_summary.passed
 
     @property
+    def failed_only_its_suite(self) -> bool:
+        return self.gate is not None and self.gate.causes == ["suite"]
+
+    @property
     def memory_mib(self) -> float | None:
         if self.launch is None:
             return None
@@ -86,6 +89,49 @@ class ChangedCheck(Struct, frozen=True, kw_only=True):
     b: Status
     detail: str  # what B's check said
     is_regression: bool
+
+
+class ScorePair(Struct, frozen=True, kw_only=True):
+    """This holds both sides' scores from the gate's `suite` check or from `eval`, and B's difference from A."""
+
+    source: str
+    a: SuiteScore
+    b: SuiteScore
+    difference: PairedDifference
+
+    def __str__(self) -> str:
+        change = f"from {self.a.correct}/{self.a.items} to {self.b.correct}/{self.b.items}"
+        return f"{self.source} went {change}: {describe_difference(self.difference)}"
+
+    @property
+    def is_worse(self) -> bool:
+        return self.difference.judgement == "worse"
+
+    @property
+    def losses(self) -> list[str]:
+        """Return a line for each way in which B did worse than A on these cases."""
+        losses = []
+        if self.is_worse:
+            losses.append(f"{self.source}: the score is {self.difference}")
+        if self.b.errors > self.a.errors:
+            losses.append(f"{self.source}: {self.b.errors - self.a.errors} more failed requests")
+        return losses
+
+    @property
+    def warnings(self) -> list[str]:
+        """Return a line for each kind of case that could not be paired."""
+        failed: set[str] = set()
+        for score in (self.a, self.b):
+            failed.update(case_id for case_id, outcome in score.cases.items() if outcome.met is None)
+        unlike = len(self.a.cases | self.b.cases) - self.difference.cases - len(failed)
+        warnings = []
+        if failed:
+            warnings.append(f"{self.source}: left out {counted(len(failed), 'case')} whose request failed")
+        if unlike and self.source == "suite":
+            warnings.append("suite: the gates did not ask the same suite files in full; `eval` pairs case by case")
+        elif unlike:
+            warnings.append(f"eval: left out {counted(unlike, 'case')} that the sides do not share")
+        return warnings
 
 
 class SideSpeeds(Struct, frozen=True, kw_only=True):
@@ -162,6 +208,7 @@ class Comparison(Struct, frozen=True, kw_only=True):
     headings: tuple[str, str]  # short names that tell the two apart
     band: float
     pairs: list[SpeedPair]
+    scores: list[ScorePair]
     figures: Differences
     memory_mib: tuple[float | None, float | None]
     kl: tuple[float | None, float | None]
@@ -175,11 +222,13 @@ class Comparison(Struct, frozen=True, kw_only=True):
     others: list["Comparison"] = []  # the comparisons of the runs' other entries
 
     def exit_code(self, *, check: bool) -> int:
-        """Return 1 if any two sides are not comparable, and otherwise 0.
+        """Return 1 if any two sides are not comparable or B scores worse beyond chance, and otherwise 0.
 
         With `check`, a regression also gives 1, and a repair gives 0 although it has no parity.
         """
         if any(other.exit_code(check=check) for other in self.others):
+            return 1
+        if any(score.is_worse for score in self.scores):
             return 1
         if check and self.regressions:
             return 1
@@ -188,31 +237,8 @@ class Comparison(Struct, frozen=True, kw_only=True):
         return 1
 
 
-def pair_sides(a: Path, b: Path) -> list[tuple[Side, Side]]:
-    """Return the sides at two paths, in pairs to compare. Runs with several entries are paired by name."""
-    a_sides = _sides_in(a)
-    b_sides = _sides_in(b)
-    if len(a_sides) == len(b_sides) == 1:
-        return [(a_sides[0], b_sides[0])]
-    a_benchmarked = [side for side in a_sides if side.rows]
-    b_benchmarked = [side for side in b_sides if side.rows]
-    if len(a_benchmarked) == len(b_benchmarked) == 1:
-        return [(a_benchmarked[0], b_benchmarked[0])]
-
-    pairs = []
-    for a_side in a_sides:
-        for b_side in b_sides:
-            if a_side.name == b_side.name:
-                pairs.append((a_side, b_side))
-    if pairs:
-        return pairs
-    if len(a_sides) > 1:
-        raise _ambiguous_run(a, a_sides)
-    raise _ambiguous_run(b, b_sides)
-
-
 def compare(a: Side, b: Side, band: float = NOISE_BAND) -> Comparison:
-    """Compare two sides by their benchmarks or, if either has none, by the speeds in their gates.
+    """Compare two sides by their benchmarks or, if either has none, by the speeds in their gates, and by their scores.
 
     Ratios are level within ±`band`. The band widens to the benchmarks' drift, or to what a gate's speeds can show.
     """
@@ -223,11 +249,17 @@ def compare(a: Side, b: Side, band: float = NOISE_BAND) -> Comparison:
     warnings += _gate_warnings("A", a.gate_summary)
     warnings += _gate_warnings("B", b.gate_summary)
 
+    scores = _score_pairs(a, b)
+    for score in scores:
+        warnings += score.warnings
+
     if a.rows and b.rows:
         widest_drift = max(abs(row.drift or 0) for row in a.rows + b.rows)
         band = max(band, widest_drift)
         pairs, cell_warnings = _compare_cells(a.rows, b.rows, band)
         warnings += cell_warnings
+    elif _rests_on_scores(a, b, scores):
+        pairs = [_suite_pair(a, b)]
     else:
         band = max(band, _GATE_BAND)
         pairs = [_gate_pair(a, b, band)]
@@ -240,11 +272,12 @@ def compare(a: Side, b: Side, band: float = NOISE_BAND) -> Comparison:
         headings=_headings(a, b, differing),
         band=band,
         pairs=pairs,
+        scores=scores,
         figures=_figures_side_by_side(a, b),
         memory_mib=(a.memory_mib, b.memory_mib),
         kl=(a.kl, b.kl),
         turned=changed_checks,
-        regressions=_regressions(a, b, changed_checks, pairs),
+        regressions=_regressions(a, b, changed_checks, [*scores, *pairs]),
         is_a_repair=a.failed_gate and b.passed_gate,
         differences=differing,
         warnings=warnings,
@@ -252,56 +285,24 @@ def compare(a: Side, b: Side, band: float = NOISE_BAND) -> Comparison:
     return _with_parity(comparison, a.gate_summary, b.gate_summary)
 
 
-def _sides_in(path: Path) -> list[Side]:
-    """Return the side in a file of rows or in one load's folder, or each side in a run's folder."""
-    if not path.is_dir():
-        return [Side.of_rows(read_bench_rows(path), path.name)]
-    if side := _read_side(EntryFolder(path)):
-        return [side]
-    sides = []
-    for folder in RunFolder(path).entries():
-        if side := _read_side(folder):
-            sides.append(side)
-    if not sides:
-        hint = "Give a run that gated or measured a server, or the folder of one load in a trial."
-        raise BadInput(Cause.BAD_RECORD, f"{path} holds no result.", hint)
-    return sides
+def _score_pairs(a: Side, b: Side) -> list[ScorePair]:
+    pairs = []
+    for source, a_score in a.scores.items():
+        if b_score := b.scores.get(source):
+            pairs.append(ScorePair(source=source, a=a_score, b=b_score, difference=b_score.against(a_score)))
+    return pairs
 
 
-def _read_side(folder: EntryFolder) -> Side | None:
-    """Return the side that is stored in one load's folder, or None if the folder holds no result."""
-    rows = []
-    if folder.bench_rows.exists():
-        rows = read_bench_rows(folder.bench_rows)
-    gate = read_record(folder.result("gate"), GateResult)
-    handover = read_record(folder.endpoint, Handover)
-    launch = read_record(folder.launch, Launch)
-    if rows:
-        name = rows[0].model_id
-        configuration = rows[0].configuration
-    elif handover:
-        name = handover.model
-        configuration = handover.configuration
-    elif gate:
-        name = gate.model
-        configuration = launch.parts if launch else {}
-    else:
-        return None
-    is_one_of_several_loads = folder.path.parent != folder.run.path
-    return Side(
-        name=name,
-        source=folder.path.name if is_one_of_several_loads else folder.run.id,
-        configuration=configuration,
-        rows=rows,
-        gate=gate,
-        evaluation=read_record(folder.result("eval"), EvalResult),
-        launch=launch,
-    )
+def _rests_on_scores(a: Side, b: Side, scores: list[ScorePair]) -> bool:
+    """Return True if the sides' scores are all that there is to compare, so that their speeds need no parity.
 
-
-def _ambiguous_run(path: Path, sides: list[Side]) -> BadInput:
-    choices = " or ".join(str(RunFolder(path).entry(side.name).path) for side in sides)
-    return BadInput(Cause.BAD_RECORD, f"{path} holds {len(sides)} entries.", f"Name one: {choices}")
+    That is so if a side only had `eval`, or if the user's own cases alone ended both gates.
+    """
+    if not any(score.difference.cases for score in scores):
+        return False
+    if a.failed_gate or b.failed_gate:
+        return a.failed_only_its_suite and b.failed_only_its_suite
+    return a.gate is None or b.gate is None
 
 
 def _compare_cells(a_rows: list[BenchRow], b_rows: list[BenchRow], band: float) -> tuple[list[SpeedPair], list[str]]:
@@ -392,10 +393,15 @@ def _counts_differ(a_tokens: int | None, b_tokens: int | None, slack: float) -> 
     return abs(a_tokens / b_tokens - 1) > slack
 
 
-def _gate_pair(a: Side, b: Side, band: float) -> SpeedPair:
+def _suite_pair(a: Side, b: Side) -> SpeedPair:
     """Return the pair of the speeds that the two sides showed in their gates, or in `eval` if they have no gate."""
     shape = "gate" if a.gate or b.gate else "eval"
-    pair = SpeedPair(prompt_shape=shape, a=_suite_speeds(a), b=_suite_speeds(b))
+    return SpeedPair(prompt_shape=shape, a=_suite_speeds(a), b=_suite_speeds(b))
+
+
+def _gate_pair(a: Side, b: Side, band: float) -> SpeedPair:
+    """Return the speeds of the two sides' gates, with their ratios if those are fair."""
+    pair = _suite_pair(a, b)
     if problem := parity_problem(a.gate_summary, b.gate_summary):
         return pair.refused(f"quality parity not verified: {problem}")
     if a.gate is None or b.gate is None:
@@ -463,7 +469,7 @@ def _has_regressed(before: Check, after: Check) -> bool:
     return after.name in ("tool_calls", "multi_turn") and not after.advisory
 
 
-def _regressions(a: Side, b: Side, changed_checks: list[ChangedCheck], pairs: list[SpeedPair]) -> list[str]:
+def _regressions(a: Side, b: Side, changed_checks: list[ChangedCheck], pairs: list[ScorePair | SpeedPair]) -> list[str]:
     """Return a line for each way in which B is worse than A."""
     regressions = []
     for check in changed_checks:
@@ -489,7 +495,7 @@ def _figures_side_by_side(a: Side, b: Side) -> Differences:
 
 def _figures(side: Side) -> dict[str, str | None]:
     """Return a side's figures other than its speeds, as text by label. A figure that it lacks is None."""
-    labels = ("gate", "fidelity", "longest prompt proven", "eval", "memory", "KV cache", "load time")
+    labels = ("gate", "fidelity", "longest prompt proven", "suite", "eval", "memory", "KV cache", "load time")
     figures: dict[str, str | None] = dict.fromkeys(labels)
     if gate := side.gate_summary:
         outcome = "passed" if gate.passed else "FAILED"
@@ -498,6 +504,8 @@ def _figures(side: Side) -> dict[str, str | None]:
             figures["fidelity"] = f"KL {gate.fidelity.mean_kl:.4f} from {gate.fidelity.baseline_id}"
     if side.gate and side.gate.documents:
         figures["longest prompt proven"] = f"{format_figure(side.gate.longest_prompt_tokens, ',')} tokens"
+    if score := side.scores.get("suite"):
+        figures["suite"] = f"{score.correct}/{score.items} met"
     if evaluation := side.evaluation:
         figures["eval"] = f"{evaluation.correct}/{evaluation.items} right on {evaluation.corpus}"
     if launch := side.launch:

@@ -11,7 +11,7 @@ from orchestrator.cli.views import JsonObject
 
 if TYPE_CHECKING:
     from orchestrator.measure.configuration import Differences
-    from orchestrator.reports.comparison import ChangedCheck, Comparison, SpeedPair
+    from orchestrator.reports.comparison import ChangedCheck, Comparison, ScorePair, SpeedPair
 
 _SPEED_LABELS = {
     "decode": "decode tok/s",
@@ -32,7 +32,7 @@ def compare(
     check: Annotated[bool, option("--check", "Exit 1 if B is slower, or fails a check that A passed.")] = False,
     common: CommonOptions,
 ) -> int:
-    """Set two gates or benchmarks side by side, if they are comparable.
+    """Set two gates, evals or benchmarks side by side, if they are comparable.
 
     Each of A and B is a run's id or folder, an entry's folder within a run, or a file from `bench --out`.
     """
@@ -47,7 +47,9 @@ def compare(
 
 
 def _show_comparison(comparison: "Comparison") -> None:
-    legend = f" A ratio above 1x means that B is faster; within ±{comparison.band:.0%} counts as level."
+    legend = ""
+    if any(pair.decode or pair.prefill or pair.first_token for pair in comparison.pairs):
+        legend = f" A ratio above 1x means that B is faster; within ±{comparison.band:.0%} counts as level."
     say((f"A is {comparison.a}, B is {comparison.b}.", "bold"), legend)
     for pair in comparison.pairs:
         _show_speeds(pair, comparison.headings)
@@ -57,6 +59,8 @@ def _show_comparison(comparison: "Comparison") -> None:
         rows = [(check.name, coloured(check.a), coloured(check.b), check.detail) for check in comparison.turned]
         show_table(("Changed", "A", "B", "What B showed"), rows)
     _show_both_sides("Set-up", comparison.differences, comparison.headings)
+    for score in comparison.scores:
+        say("\n", (f"{score}.", "bold"))
     if comparison.parity_basis:
         say(f"\nParity rests on {comparison.parity_basis}.")
     for warning in comparison.warnings:
@@ -107,6 +111,7 @@ def _comparison_json(comparison: "Comparison") -> JsonObject:
         "headings": comparison.headings,
         "band": comparison.band,
         "pairs": [_pair_json(pair) for pair in comparison.pairs],
+        "scores": [_score_json(score) for score in comparison.scores],
         "figures": comparison.figures,
         "memory_mib": comparison.memory_mib,
         "kl": comparison.kl,
@@ -131,6 +136,15 @@ def _pair_json(pair: "SpeedPair") -> JsonObject:
         "first_token": pair.first_token,
         "aggregate": pair.aggregate,
         "speculation": pair.speculation,
+    }
+
+
+def _score_json(score: "ScorePair") -> JsonObject:
+    return {
+        "source": score.source,
+        "a": {"correct": score.a.correct, "items": score.a.items, "errors": score.a.errors},
+        "b": {"correct": score.b.correct, "items": score.b.items, "errors": score.b.errors},
+        "difference": score.difference,
     }
 
 
