@@ -1,6 +1,7 @@
 """The verbs that make a run: each turns a request into a plan, and gives it to the runner.
 
-`smoke` works on several entries and updates their cards. The others work on one server, and raise its error.
+`smoke` works on several entries and updates their cards. The others raise the error of a single server. Where they
+are given several entries, each one's error is in its outcome.
 """
 
 import os
@@ -25,7 +26,7 @@ from orchestrator.app.run import runner
 from orchestrator.app.run.plan import Plan, Recording, Request, Verb
 from orchestrator.app.run.record import RunResult
 from orchestrator.app.run.session import Session
-from orchestrator.app.run.steps import require_recordable, steps_of
+from orchestrator.app.run.steps import require_recordable, steps_of, suite_to_evaluate
 from orchestrator.causes import Cause
 from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.facts import only_listed_model
@@ -35,8 +36,10 @@ from orchestrator.host import processes
 from orchestrator.host.tether import tethered
 from orchestrator.measure.grid import PRESETS, Grid
 from orchestrator.measure.probe import select_dimensions
+from orchestrator.measure.scores import Ranking, SuiteScore, rank
+from orchestrator.measure.suites.suite import Row
 from orchestrator.progress import Progress
-from orchestrator.runs.records import encode_rows
+from orchestrator.runs.records import encode_rows, read_rows
 from orchestrator.serving.prepare import in_the_way
 from orchestrator.serving.server import Server
 
@@ -114,7 +117,7 @@ def carry_on(project: Project, run_dir: Path, progress: Progress) -> RunResult:
 
 
 def gate(project: Project, request: Request, progress: Progress, *, server: Server | None = None) -> RunResult:
-    return _run_one(project, request.plan(Verb.GATE, gate=True), progress, server=server)
+    return _run(project, request.plan(Verb.GATE, gate=True), progress, server=server)
 
 
 def baseline(
@@ -131,7 +134,7 @@ def baseline(
     require_recordable(recording)
     plan = request.plan(Verb.BASELINE, gate=True, reuse_gate=not request.regate, recording=recording)
     try:
-        return _run_one(project, plan, progress)
+        return _run(project, plan, progress)
     except Failure as error:
         # The usual fix is --replace, which for this verb replaces the file and not the server.
         if error.cause is Cause.PORT_TAKEN and _is_one_of_ours_in_the_way(project, request):
@@ -140,7 +143,21 @@ def baseline(
 
 
 def evaluate(project: Project, request: Request, progress: Progress, *, resume: bool = False) -> RunResult:
-    return _run_one(project, request.plan(Verb.EVAL, eval=True), progress, resume=resume)
+    """Score each of the request's servers, one after another."""
+    plan = request.plan(Verb.EVAL, eval=True)
+    if len(plan.names) > 1 and not resume:
+        _require_the_same_suite(runner.loads_of(project, plan))
+    return _run(project, plan, progress, resume=resume)
+
+
+def ranking_of(run: RunResult) -> Ranking:
+    """Hold the scores in a run of `eval` against each other."""
+    scores: dict[str, SuiteScore | None] = {}
+    for entry in run.entries:
+        scores[entry.name] = None
+        if "eval" in entry.steps:
+            scores[entry.name] = SuiteScore.of_rows(read_rows(run.folder_of(entry).eval_rows, Row))
+    return rank(scores)
 
 
 def bench(
@@ -160,7 +177,7 @@ def bench(
     needs_gate = not request.remote or gate_url or request.regate or "baseline" in request.gate_overrides
     plan = request.plan(Verb.BENCH, gate=needs_gate, reuse_gate=not request.regate, grid=grid)
     output = Output(out, "benchmark", partial(_can_be_overwritten, project)) if out else None
-    result = _run_one(project, plan, progress, resume=resume, server=server)
+    result = _run(project, plan, progress, resume=resume, server=server)
     measured = result.entries[0].steps.get("bench")
     if output and measured:
         output.write(encode_rows(measured.rows))
@@ -169,12 +186,12 @@ def bench(
 
 def probe(project: Project, request: Request, progress: Progress, only: list[str]) -> RunResult:
     plan = request.plan(Verb.PROBE, gate=request.regate, reuse_gate=not request.regate, probe=select_dimensions(only))
-    return _run_one(project, plan, progress)
+    return _run(project, plan, progress)
 
 
 def run_tool(project: Project, request: Request, progress: Progress, tool: Tool) -> RunResult:
     plan = request.plan(Verb.RUN, gate=True, reuse_gate=not request.regate)
-    return _run_one(project, plan, progress, afterwards=tool.run)
+    return _run(project, plan, progress, afterwards=tool.run)
 
 
 def _smoke(run: runner.OpenRun, progress: Progress) -> RunResult:
@@ -184,7 +201,7 @@ def _smoke(run: runner.OpenRun, progress: Progress) -> RunResult:
     return replace(result, cards=update_after_a_run(run.project, run.plan.names, progress))
 
 
-def _run_one(
+def _run(
     project: Project,
     plan: Plan,
     progress: Progress,
@@ -193,7 +210,7 @@ def _run_one(
     server: Server | None = None,
     afterwards: Callable[[Session], None] | None = None,
 ) -> RunResult:
-    """Carry out a plan on its one server, and raise the error if it ends in one."""
+    """Carry out a plan on each of its servers. If it has only one, and that ends in an error, raise the error."""
     remote = plan.remote
     if remote and not remote.endpoint.model:
         with Client(remote.endpoint) as client:
@@ -201,9 +218,21 @@ def _run_one(
         plan = replace(plan, remote=replace(remote, endpoint=endpoint))
     run = runner.open_run(project, plan, resume=resume)
     result = runner.carry_out(run, progress, server=server, afterwards=afterwards)
-    if error := result.entries[0].outcome.exception:
-        raise error
+    first, *others = result.entries
+    if first.outcome.exception and not others:
+        raise first.outcome.exception
     return result
+
+
+def _require_the_same_suite(loads: list[runner.Load]) -> None:
+    """Raise if two entries would be asked different suites, whose scores could not be compared."""
+    first, *others = loads
+    first_corpus = suite_to_evaluate(first.plan, first.settings).corpus
+    for load in others:
+        corpus = suite_to_evaluate(load.plan, load.settings).corpus
+        if corpus != first_corpus:
+            message = f"{first.name} would be scored on {first_corpus}, and {load.name} on {corpus}."
+            raise BadInput(Cause.USAGE, message, "Choose one for all of them, with --suite or --corpus.")
 
 
 def _is_one_of_ours_in_the_way(project: Project, request: Request) -> bool:

@@ -200,6 +200,38 @@ class ServerOptions(OptionGroup, frozen=True):
         return None
 
 
+class SeveralServerOptions(ServerOptions, frozen=True):
+    """These say which servers to measure, one after another: those of some entries or of all, or one at a URL."""
+
+    names: Names = None
+    every_entry: Annotated[bool, option("--all", "In place of NAME: every entry, one after another.")] = False
+
+    def remote(self, speculative: str | None = None, **claimed: Any) -> "Remote | None":
+        if self.every_entry and (self.names or self.url):
+            raise BadInput(Cause.USAGE, "--all takes no NAME and no --url.", "Give only one of the three.")
+        named = "each entry" if self.every_entry else ", ".join(self.names or [])
+        return ServerOptions.remote(structs.replace(self, name=named), speculative, **claimed)
+
+    def entry_names(self, project: "Project", *, needs_text: bool) -> list[str]:
+        """Return each name once. With `needs_text`, --all leaves out the entries that generate none."""
+        from orchestrator.registry.schema import VECTOR_KINDS
+
+        if not self.every_entry:
+            return list(dict.fromkeys(self.names or []))
+        entries = list(project.registry.entries.values())
+        if needs_text:
+            entries = [entry for entry in entries if entry.kind not in VECTOR_KINDS]
+        if not entries:
+            message = f"{project.path} has no entry that this verb can measure."
+            raise BadInput(Cause.USAGE, message, "Add one with `orchestrator add`.")
+        return [entry.name for entry in entries]
+
+
+SeveralServers = Annotated[
+    SeveralServerOptions, only("names", "every_entry", "url", "model", "api_key_env", "spend", "self_hosted")
+]
+
+
 class GateOptions(OptionGroup, frozen=True):
     """These change what the gate asks and how it judges, and say when it runs."""
 

@@ -10,7 +10,7 @@ from typing import Any
 from orchestrator.app.run.plan import Verb
 from orchestrator.app.run.record import EntryResult, RunResult
 from orchestrator.app.run.steps import BaselineResult, products
-from orchestrator.cli.output import Styled, coloured, print_json, say, show_table
+from orchestrator.cli.output import Styled, coloured, print_json, say, show_error, show_table
 from orchestrator.cli.views import JsonObject, show_overrides, with_fix
 from orchestrator.measure.bench import BenchResult
 from orchestrator.measure.fidelity import FAILS_AT, WARNS_AT
@@ -42,6 +42,32 @@ def report_result(run: RunResult, as_json: bool) -> int:
     else:
         _show_result(run, entry)
     return run.exit_code
+
+
+def several_json(run: RunResult, more_keys: Callable[[EntryResult], JsonObject] = lambda _: {}) -> JsonObject:
+    """Return the results of a verb that measured several entries. Each has the keys that it would have alone."""
+    models = []
+    for entry in run.entries:
+        model: JsonObject = {"name": entry.name, **steps_json(entry).get(run.plan.verb, {})}
+        model.update(more_keys(entry), passed=entry.passed, error=error_json(entry))
+        models.append(model)
+    data: JsonObject = {"passed": run.passed, "models": models, "run_dir": run.run_dir, "set": run.plan.overrides}
+    errors = [model["error"] for model in models if model["error"]]
+    if errors:  # a program finds the error where every other verb puts it
+        data["error"] = errors[0]
+    return data
+
+
+def show_several_ending(run: RunResult) -> None:
+    """Print what follows the table of several entries: each one's error, and where the run is."""
+    for entry in run.entries:
+        if entry.outcome.exception:
+            say(f"\n{entry.name}:", stderr=True)
+            show_error(entry.outcome.exception)
+    if not all(entry.outcome.is_final for entry in run.entries) and run.plan.eval:
+        say("The same command with --resume tries again what failed.")
+    show_run_overrides(run)
+    say((f"Run: {run.run_dir}", "dim"))
 
 
 def _show_result(run: RunResult, entry: EntryResult) -> None:
@@ -361,6 +387,9 @@ def show_trial(trial: TrialResult, folder: EntryFolder) -> None:
     _show_verdict_table(experiment_report.trial_table(trial))
     if trial.control:
         say((experiment_report.trial_legend(trial), "dim"))
+    if scores := experiment_report.trial_score_table(trial):
+        say()
+        show_table(scores.headings, scores.rows)
     say()
     for finding in experiment_report.trial_findings(trial):
         say(finding)
@@ -424,6 +453,7 @@ def _variant_json(variant: JudgedVariant) -> JsonObject:
         "verdict": variant.verdict,
         "reason": variant.reason,
         "contrast": variant.contrast,
+        "score_difference": variant.score_difference,
         "is_the_control": variant.is_the_control,
     }
 
@@ -439,6 +469,7 @@ def _measured_json(measured: MeasuredSetup) -> JsonObject:
         "memory_mib": measured.memory_mib,
         "kl": measured.kl,
         "recalled_tokens": measured.recalled_tokens,
+        "score": measured.score,
         "setup": measured.setup,
         "warnings": measured.warnings,
         "folder": measured.folder,

@@ -16,7 +16,7 @@ from msgspec import Struct
 from orchestrator.measure.bench_rows import Batch, CellSpeeds, all_replies
 from orchestrator.measure.configuration import Description
 from orchestrator.measure.grid import Grid
-from orchestrator.measure.statistics import Band, judge_gain
+from orchestrator.measure.statistics import Band, PairedDifference, judge_gain
 from orchestrator.units import format_mib
 
 _LEAST_NOISE = 0.05  # a few loads cannot show that a box is steadier than this
@@ -86,6 +86,16 @@ class Contrast(Struct, frozen=True):
         return judgement
 
 
+class CasesMet(Struct, frozen=True):
+    """This is how many of the user's own cases a set-up met."""
+
+    correct: int
+    items: int
+
+    def __str__(self) -> str:
+        return f"{self.correct}/{self.items}"
+
+
 class MeasuredSetup(Struct, frozen=True, kw_only=True):
     """This holds what a trial measured of one set-up, which is the control or a variant."""
 
@@ -97,6 +107,7 @@ class MeasuredSetup(Struct, frozen=True, kw_only=True):
     memory_mib: float | None = None
     kl: float | None = None
     recalled_tokens: int | None = None
+    score: CasesMet | None = None
     cells: list[CellSpeeds] = []
     setup: Description | None = None
     warnings: list[str] = []
@@ -113,6 +124,7 @@ class JudgedVariant(MeasuredSetup, frozen=True, kw_only=True):
     verdict: VariantVerdict
     reason: str | None = None
     contrast: Contrast | None = None
+    score_difference: PairedDifference | None = None  # from the control
     is_the_control: bool = False  # it changes nothing, and so was not loaded
 
     @property

@@ -33,12 +33,10 @@ _MOST_CHARTED_VARIANTS = len(COLOURS) - 1  # the control takes one colour
 
 def trial_document(trial: TrialResult) -> Document:
     """Return the report of a trial."""
-    blocks: list[Block] = [
-        trial_headline(trial),
-        trial_table(trial),
-        trial_legend(trial),
-        Bullets(trial_findings(trial)),
-    ]
+    blocks: list[Block] = [trial_headline(trial), trial_table(trial), trial_legend(trial)]
+    if scores := trial_score_table(trial):
+        blocks.append(scores)
+    blocks.append(Bullets(trial_findings(trial)))
     if trial.control:
         blocks += [
             Heading("Speed by depth, and against fidelity"),
@@ -80,6 +78,8 @@ def variant_evidence(trial: TrialResult, variant: JudgedVariant) -> str:
     clauses.append(f"KL {format_figure(variant.kl, '.4f')}")
     if variant.recalled_tokens:
         clauses.append(f"recall at {variant.recalled_tokens:,} tokens")
+    if variant.score and trial.control and trial.control.score:
+        clauses.append(f"your cases went from {trial.control.score} to {variant.score}")
     return "; ".join(clauses)
 
 
@@ -101,6 +101,19 @@ def trial_table(trial: TrialResult) -> Table:
             noise = f"{variant.contrast.noise:.0%}"
         rows.append([variant.label, variant.verdict, gain, noise, *_measured_cells(variant, trial.goal)])
     return Table(tuple(headings), rows)
+
+
+def trial_score_table(trial: TrialResult) -> Table | None:
+    """Return a table of each set-up's score on the user's own cases, or None if the trial asked none."""
+    control = trial.control
+    if control is None or control.score is None:
+        return None
+    rows = [[control.label, str(control.score), NOTHING, NOTHING, NOTHING]]
+    for variant in trial.variants:
+        if difference := variant.score_difference:
+            changes = [str(len(difference.gained)), str(len(difference.lost))]
+            rows.append([variant.label, str(variant.score), *changes, str(difference)])
+    return Table(("Set-up", "Score", "Gained", "Lost", "Difference"), rows)
 
 
 def trial_legend(trial: TrialResult) -> str:
@@ -272,6 +285,8 @@ def _how_it_was_judged(trial: TrialResult) -> str:
         "Each variant first had to pass the short checks, recall and fidelity. It is better or worse only beyond the "
         "noise: the spread between rounds, plus the drift between loads of one set-up."
     )
+    if trial.control and trial.control.score:
+        text += " It is also worse if it lost more of your own cases than chance explains, by McNemar's exact test."
     if trial.best and trial.best.contrast:
         contrast = trial.best.contrast
         text += f" For the best variant the spread was {contrast.spread:.1%}, and the drift {contrast.drift:.1%}."

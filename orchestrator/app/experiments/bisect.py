@@ -12,6 +12,7 @@ from orchestrator.app.experiments.loads import (
     Loader,
     LoadResult,
     exam_of_the_trusted,
+    floor_met_by,
     grid_for,
     held_to,
     run_experiment,
@@ -117,9 +118,7 @@ class _Search:
         if not self.series.is_built_in_place and self._ask(bad, None).reason:
             exam = replace(exam, grid=None, records_baseline=False)
         if reason := self._try(good, exam).reason:
-            self.loads[good][0].forget()
-            message = f"The good end, {good}, is bad: {reason}"
-            raise Refused(Cause.BAD_ENDS, message, "Choose another, or mend the entry.")
+            raise _good_end_fails(good, reason, self.loads[good][0])
 
         exam = replace(exam, settings=held_to(self.loads[good][0], settings), records_baseline=False)
         step = self._try(bad, exam)
@@ -225,6 +224,14 @@ class _Search:
             return []
         reason = self.steps[bad_end].reason
         return [f"{first_bad} fails in another way than {bad_end}, so there may be two faults: {reason}"]
+
+
+def _good_end_fails(build: str, reason: str, load: LoadResult) -> Refused:
+    load.forget()
+    hint = "Choose another, or mend the entry."
+    if load.score and load.result.gate and load.result.gate.causes == ["suite"]:
+        hint = f"If that score is a good one, add `{floor_met_by(load.score)}`. If not, choose another build."
+    return Refused(Cause.BAD_ENDS, f"The good end, {build}, is bad: {reason}", hint)
 
 
 def _bad_end_passes(bad: BisectStep, good: BisectStep, wanted: Bisection) -> Refused:

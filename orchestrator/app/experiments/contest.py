@@ -10,7 +10,7 @@ from typing import cast
 
 from msgspec.structs import replace
 
-from orchestrator.app.experiments.loads import Exam, Loader, LoadResult, exam_of_the_trusted, held_to
+from orchestrator.app.experiments.loads import Exam, Loader, LoadResult, exam_of_the_trusted, floor_met_by, held_to
 from orchestrator.app.project import Project
 from orchestrator.app.run.plan import Budget
 from orchestrator.causes import Cause
@@ -21,9 +21,11 @@ from orchestrator.errors import BadInput, OrchestratorError, Refused
 from orchestrator.measure.fidelity import FAILS_AT, Fidelity
 from orchestrator.measure.gate.result import SCREENING_GATE
 from orchestrator.measure.grid import Grid
+from orchestrator.measure.scores import SuiteScore
+from orchestrator.measure.statistics import PairedDifference
 from orchestrator.measure.tuning import Contrast, Goal, contrast, label_of_changes
 from orchestrator.registry.overrides import Overrides, flatten_overrides, with_overrides
-from orchestrator.registry.schema import EntrySettings, entry_fingerprint
+from orchestrator.registry.schema import EntrySettings, GateSettings, entry_fingerprint
 from orchestrator.runs.records import fingerprint
 from orchestrator.serving.launch import Launch
 from orchestrator.serving.setup import Setup
@@ -91,6 +93,25 @@ class Variant:
     def problem(self) -> str | None:
         return self.failed_load.problem if self.failed_load else self.refusal
 
+    @property
+    def score(self) -> SuiteScore | None:
+        """Return its newest score on the user's own cases, which for a winner may be that of the full gate."""
+        for load in reversed(self.loads):
+            if load.score:
+                return load.score
+        return None
+
+    def score_against(self, other: "Variant") -> PairedDifference | None:
+        """Return the cases that it gained and lost from another variant, or None unless both have a score."""
+        if self.score is None or other.score is None:
+            return None
+        return self.score.against(other.score)
+
+    def scores_worse_than(self, other: "Variant") -> bool:
+        """Return True if its score is worse than another variant's, beyond chance."""
+        difference = self.score_against(other)
+        return difference is not None and difference.judgement == "worse"
+
     def is_same_as(self, other: "Variant") -> bool:
         if self.target is None or other.target is None:
             return False
@@ -133,6 +154,25 @@ class Contest:
     def repeats_loads(self) -> bool:
         """Return True if a leader must hold on a second load. Memory is the same in every load, so it need not."""
         return self.goal is not Goal.MEMORY
+
+    @property
+    def control_misses_the_floor(self) -> bool:
+        """Return True if the control met too few of the user's own cases to pass its gate."""
+        settings = self.loader.settings
+        score = self.control.score
+        is_waived = "suite" in settings.advisory and "suite" not in settings.require
+        return score is not None and not is_waived and score.correct / score.items < settings.min_suite_score
+
+    @property
+    def full_gate_settings(self) -> GateSettings:
+        """Return the settings of the winner's full gate. The entry's own suites keep their floor in it."""
+        if self.control_misses_the_floor and not self._asks_the_entrys_suites:
+            return _without_a_floor(self.loader.settings)
+        return self.loader.settings
+
+    @property
+    def _asks_the_entrys_suites(self) -> bool:
+        return set(self.loader.settings.suites) == set(self.loader.target.entry.gate.suites)
 
     def try_each(self, variants: list[Variant]) -> Variant | None:
         """Try the variants that the user named, and return the winner."""
@@ -192,10 +232,27 @@ class Contest:
         return not variant.problem
 
     def _screen_control(self) -> None:
-        self._load(self.control, exam_of_the_trusted(self.loader.settings, SCREENING_GATE))
+        """Screen the control. Whatever it scores on the user's own cases, variants can be held to that."""
+        settings = self.loader.settings
+        self._load(self.control, exam_of_the_trusted(_without_a_floor(settings), SCREENING_GATE))
+        score = self.control.score
+        if score is None or not self.control_misses_the_floor:
+            return
+        note = (
+            f"The control meets {score.correct} of {score.items} cases, which is under gate.min_suite_score "
+            f"({settings.min_suite_score:g}), so variants are held to the control's score instead."
+        )
+        if self._asks_the_entrys_suites:
+            note += f" The full gate of --apply keeps that floor; `{floor_met_by(score)}` lowers it."
+        else:
+            note += f" `{floor_met_by(score)}` sets a floor that it meets."
+        self.notes.append(note)
+        self.loader.progress.note(note)
 
     def _screen(self, variant: Variant) -> None:
         settings = held_to(self.control.loads[0], self.loader.settings)
+        if self.control_misses_the_floor:
+            settings = _without_a_floor(settings)
         if self.may_cost_any_kl(variant):
             settings = replace(settings, max_kl=_ANY_KL)
             self.notes.append(f"{variant.label}: no gate.max_kl is set, so its KL is shown as a cost, with no limit")
@@ -246,7 +303,8 @@ class Contest:
     def _leader(self, candidates: list[Variant]) -> Variant | None:
         ranks = {}
         for variant in candidates:
-            if against_control := variant.against(self.control, self.goal):
+            against_control = variant.against(self.control, self.goal)
+            if against_control and not variant.scores_worse_than(self.control):
                 ranks[variant] = (_RANKS[against_control.verdict], self._is_confirmed(variant), against_control.gain)
         return max(ranks, key=lambda variant: ranks[variant], default=None)
 
@@ -276,12 +334,14 @@ class Contest:
         return Variant.of(run.project, entry.name, run.plan.overrides, changes, place=0)
 
     def _improves_on(self, best_so_far: Variant, variant: Variant) -> bool:
-        """Screen a variant that is new, and return True if it is better and passes fidelity."""
+        """Screen a variant that is new, and return True if it is better, passes fidelity and scores no worse."""
         if any(variant.is_same_as(other) for other in (self.control, *self.variants)) or not self._admit(variant):
             return False
         self._screen(variant)
         fidelity = variant.loads[0].fidelity
         if fidelity is None or fidelity.status != "pass":  # nobody asked for a loss that is large enough to warn of
+            return False
+        if variant.scores_worse_than(self.control):
             return False
         against_best = variant.against(best_so_far, self.goal)
         return against_best is not None and against_best.verdict == "better"
@@ -314,6 +374,13 @@ def _written_setup(target: Target) -> Setup:
     # Which of two keys wins shows in the flags, and is otherwise no difference.
     settings = entry_fingerprint(replace(target.entry, reasoning_beats_args=False))
     return Setup(flags=target.engine.invocation(None, None, None).tuning, settings=settings)
+
+
+def _without_a_floor(settings: GateSettings) -> GateSettings:
+    """Return the settings with which any score on the user's own cases passes."""
+    if not settings.suites:
+        return settings
+    return replace(settings, min_suite_score=0)
 
 
 def _bad_control(load: LoadResult) -> OrchestratorError:

@@ -25,6 +25,7 @@ from orchestrator.measure.bench import BenchResult, StoredBatch
 from orchestrator.measure.fidelity import Fidelity
 from orchestrator.measure.gate.result import WHOLE_GATE, Scope
 from orchestrator.measure.grid import Grid
+from orchestrator.measure.scores import SuiteScore
 from orchestrator.measure.tuning import Goal, figure_of_round
 from orchestrator.progress import Progress
 from orchestrator.registry.schema import GateSettings
@@ -82,6 +83,10 @@ class LoadResult:
     @property
     def kl(self) -> float | None:
         return self.fidelity.mean_kl if self.fidelity else None
+
+    @property
+    def score(self) -> SuiteScore | None:
+        return SuiteScore.of_gate(self.result.gate)
 
     @property
     def lacks_room(self) -> bool:
@@ -282,6 +287,12 @@ def held_to(trusted: LoadResult, settings: GateSettings) -> GateSettings:
     if gate is None or "fidelity" not in gate.waived:
         advisory = tuple(name for name in advisory if name != "fidelity")
     return replace(settings, baseline=settings.baseline or str(trusted.folder.reference), advisory=advisory)
+
+
+def floor_met_by(score: SuiteScore) -> str:
+    """Return the flag that lowers the suite's floor to this score."""
+    percent = 100 * score.correct // score.items
+    return f"--set gate.min_suite_score={percent / 100:g}"
 
 
 def grid_for(workload: Workload, targets: list[Target], settings: GateSettings) -> Grid:

@@ -32,6 +32,7 @@ from orchestrator.measure.bench_rows import CellSpeeds, speeds_of
 from orchestrator.measure.fidelity import read_baseline
 from orchestrator.measure.gate.result import WHOLE_GATE
 from orchestrator.measure.grid import Grid
+from orchestrator.measure.scores import describe_difference
 from orchestrator.measure.tuning import Goal, TrialResult, typical_figure
 from orchestrator.progress import Progress
 from orchestrator.registry import edit
@@ -109,7 +110,7 @@ def _conduct(loader: Loader) -> TrialResult:
     if plan.apply and winner and not winner.is_same_as(contest.control):
         not_applied = _apply(contest, winner)
         applied = not_applied is None
-    if winner and winner.problem:  # it failed the full gate
+    if winner and (winner.problem or winner.scores_worse_than(contest.control)):  # as the full gate showed
         winner = None
     result = _result(contest, variants or contest.variants, unchanged, winner)
     result = replace(result, applied=applied, not_applied=not_applied)
@@ -126,12 +127,13 @@ def _apply(contest: Contest, winner: Variant) -> str | None:
     if winner.changes_beside_weights and contest.may_cost_any_kl(winner):
         return "Nothing was written: with no gate.max_kl, the cost of other weights could hide a fault in the flags."
     loader.progress.note(f"Load {len(contest.loads) + 1}: {winner.label}, for the full gate")
-    gated = loader.load(
-        f"{winner.name}-gate", cast(Target, winner.target), Exam(settings=loader.settings, scope=WHOLE_GATE)
-    )
+    exam = Exam(settings=contest.full_gate_settings, scope=WHOLE_GATE)
+    gated = loader.load(f"{winner.name}-gate", cast(Target, winner.target), exam)
     winner.loads.append(gated)
     if gated.problem:
         return f"Nothing was written, since {winner.label} failed the full gate."
+    if winner.scores_worse_than(contest.control):
+        return f"Nothing was written, since {winner.label} scored worse than the control in the full gate."
     if _was_edited_meanwhile(run, name):
         return f"Nothing was written: {name} or its suites were edited while the trial ran, so it gated other settings."
 
@@ -224,20 +226,36 @@ def _reference_of(contest: Contest) -> str | None:
 
 def _result_of(variant: Variant, control: Variant, goal: Goal) -> tuning.JudgedVariant:
     against_control = variant.against(control, goal)
+    difference = variant.score_against(control)
     if against_control is None:
         figures = _figures_of(variant, goal, [])
         lacks_room = variant.failed_load and variant.failed_load.lacks_room
         return tuning.JudgedVariant(
-            **asdict(figures), verdict="no_fit" if lacks_room else "broken", reason=variant.problem
+            **asdict(figures),
+            verdict="no_fit" if lacks_room else "broken",
+            reason=variant.problem,
+            score_difference=difference,
+        )
+    if difference and variant.scores_worse_than(control):
+        return tuning.JudgedVariant(
+            **asdict(_figures_of(variant, goal, [])),
+            verdict="worse",
+            reason=f"it {describe_difference(difference)}",
+            contrast=against_control,
+            score_difference=difference,
         )
 
     warnings = []
+    if difference and difference.lost:
+        warnings.append(f"it {describe_difference(difference)}")
     if against_control.verdict == "inconclusive":
         warnings.append(f"this box was too noisy to show a difference under {against_control.noise:.0%}")
     if against_control.verdict != "worse":
         warnings += _costs_of(variant, control)
     figures = _figures_of(variant, goal, warnings)
-    return tuning.JudgedVariant(**asdict(figures), verdict=against_control.verdict, contrast=against_control)
+    return tuning.JudgedVariant(
+        **asdict(figures), verdict=against_control.verdict, contrast=against_control, score_difference=difference
+    )
 
 
 def _costs_of(variant: Variant, control: Variant) -> list[str]:
@@ -257,6 +275,7 @@ def _figures_of(variant: Variant, goal: Goal, warnings: list[str]) -> tuning.Mea
     first = variant.loads[0]
     launch = first.result.launch
     gate = first.result.gate
+    score = variant.score
     is_the_reference = "baseline" in first.result.steps
     return tuning.MeasuredSetup(
         set=variant.changes,
@@ -267,6 +286,7 @@ def _figures_of(variant: Variant, goal: Goal, warnings: list[str]) -> tuning.Mea
         memory_mib=launch.memory_mib if launch and launch.observed else None,
         kl=0 if is_the_reference else first.kl,
         recalled_tokens=gate.longest_prompt_tokens if gate else None,
+        score=tuning.CasesMet(score.correct, score.items) if score else None,
         cells=_cells_of(variant.loads),
         setup=first.bench.setup if first.bench else None,
         warnings=warnings + _caveats_of(first),

@@ -266,7 +266,7 @@ GATE = Step(
 # The evaluation: every case of a suite.
 
 
-def _suite_to_evaluate(plan: Plan, settings: GateSettings) -> Suite:
+def suite_to_evaluate(plan: Plan, settings: GateSettings) -> Suite:
     """Return the user's own cases, unless a corpus was asked for or this plan's gate has already asked them."""
     if settings.suites and not plan.gate and "corpus" not in plan.gate_overrides:
         return OwnCases(settings)
@@ -274,7 +274,7 @@ def _suite_to_evaluate(plan: Plan, settings: GateSettings) -> Suite:
 
 
 def _run_eval(session: Session) -> EvalResult:
-    suite = _suite_to_evaluate(session.plan, session.settings)
+    suite = suite_to_evaluate(session.plan, session.settings)
     with session.client() as client:
         return run_suite(client, suite, session.folder.eval_rows, session.progress)
 
@@ -302,7 +302,7 @@ EVAL = Step(
     run=_run_eval,
     describe=_describe_eval,
     exit_code=lambda result: Failure.exit_code if result.errors else 0,
-    before_load=lambda plan, settings, progress: _suite_to_evaluate(plan, settings).fetch(progress, for_gate=False),
+    before_load=lambda plan, settings, progress: suite_to_evaluate(plan, settings).fetch(progress, for_gate=False),
     needs_text=True,
 )
 
