@@ -384,12 +384,16 @@ def _dimension_json(dimension: Dimension) -> JsonObject:
 
 
 def show_trial(trial: TrialResult, folder: EntryFolder) -> None:
-    _show_verdict_table(experiment_report.trial_table(trial))
+    table = experiment_report.trial_table(trial)
+    _show_verdict_table(table)
     if trial.control:
         say((experiment_report.trial_legend(trial), "dim"))
     if scores := experiment_report.trial_score_table(trial):
+        rows = scores.rows
+        if _numbers_its_labels(table):
+            rows = [[str(number), *row[1:]] for number, row in enumerate(rows)]
         say()
-        show_table(scores.headings, scores.rows)
+        show_table(scores.headings, rows)
     say()
     for finding in experiment_report.trial_findings(trial):
         say(finding)
@@ -419,14 +423,18 @@ def _show_verdict_table(table: Table) -> None:
     In a wide table, long labels are numbered and printed above it, so that the figures stay in line.
     """
     rows: list[list[Styled]] = [[label, coloured(word), *cells] for label, word, *cells in table.rows]
-    has_long_label = any(len(row[0]) > _WIDEST_LABEL for row in table.rows)
     say()
-    if has_long_label and len(table.headings) > _MOST_COLUMNS_BESIDE_ANY_LABEL:
+    if _numbers_its_labels(table):
         for number, row in enumerate(rows):
             say((f"{number}  ", "bold"), row[0])
             row[0] = str(number)
         say()
     show_table(table.headings, rows)
+
+
+def _numbers_its_labels(table: Table) -> bool:
+    has_long_label = any(len(row[0]) > _WIDEST_LABEL for row in table.rows)
+    return has_long_label and len(table.headings) > _MOST_COLUMNS_BESIDE_ANY_LABEL
 
 
 def trial_json(trial: TrialResult) -> JsonObject:

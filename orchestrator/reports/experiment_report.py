@@ -110,9 +110,10 @@ def trial_score_table(trial: TrialResult) -> Table | None:
         return None
     rows = [[control.label, str(control.score), NOTHING, NOTHING, NOTHING]]
     for variant in trial.variants:
+        changes = [NOTHING] * 3
         if difference := variant.score_difference:
-            changes = [str(len(difference.gained)), str(len(difference.lost))]
-            rows.append([variant.label, str(variant.score), *changes, str(difference)])
+            changes = [str(len(difference.gained)), str(len(difference.lost)), str(difference)]
+        rows.append([variant.label, str(variant.score or NOTHING), *changes])
     return Table(("Set-up", "Score", "Gained", "Lost", "Difference"), rows)
 
 
