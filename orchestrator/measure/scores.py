@@ -15,7 +15,7 @@ _IDS_SHOWN = 8
 class CaseOutcome(Struct, frozen=True):
     """A CaseOutcome says whether one case was met, and has what tells that case from another with its id."""
 
-    met: bool | None  # None if the request failed, which says nothing about the model
+    met: bool | None  # None if its request failed or was never sent, which says nothing about the model
     expected: float | str
     question: str | None = None  # a fingerprint, if it is known
 
@@ -47,10 +47,11 @@ class SuiteScore(Struct, frozen=True):
         """
         if gate is None or not gate.suite_cases:
             return None
-        failed = {miss.id for miss in gate.suite_failures if miss.request_failed}
+        answered_wrongly = {miss.id for miss in gate.suite_failures if not miss.request_failed}
         cases = {}
         for case_id, met in gate.suite_cases.items():
-            cases[case_id] = CaseOutcome(None if case_id in failed else met, suites_fingerprint)
+            was_answered = met or case_id in answered_wrongly
+            cases[case_id] = CaseOutcome(met if was_answered else None, suites_fingerprint)
         return cls(cases)
 
     @property
@@ -104,6 +105,12 @@ def rank(scores: Mapping[str, SuiteScore | None]) -> Ranking:
     for case_id in _cases_that_differ(list(known.values())):
         differences[case_id] = {name: _met_by(score, case_id) for name, score in known.items()}
     return Ranking(leader=leader, best=best, against_leader=against_leader, differences=differences)
+
+
+def failed_by_score_alone(gate: GateResult) -> bool:
+    """Return True if a gate failed only because too many of the user's own cases were answered wrongly."""
+    score = SuiteScore.of_gate(gate)
+    return score is not None and not score.errors and gate.causes == ["suite"]
 
 
 def describe_difference(difference: PairedDifference) -> str:

@@ -15,7 +15,7 @@ from orchestrator.measure.bench_rows import LIVE, OBSERVED, SPECULATIVE_MODES, V
 from orchestrator.measure.configuration import Differences, differences
 from orchestrator.measure.gate.result import Check, GateResult, Status
 from orchestrator.measure.handover import GateSummary, parity_basis, parity_problem, rests_on_fidelity
-from orchestrator.measure.scores import SuiteScore, describe_difference
+from orchestrator.measure.scores import SuiteScore, describe_difference, failed_by_score_alone
 from orchestrator.measure.statistics import NOISE_BAND, PairedDifference, Ratio, not_comparable, ratio
 from orchestrator.measure.suites.suite import EvalResult
 from orchestrator.reports.cards.tables import short_pin
@@ -65,7 +65,7 @@ class Side(Struct, frozen=True, kw_only=True):
 
     @property
     def failed_only_its_suite(self) -> bool:
-        return self.gate is not None and self.gate.causes == ["suite"]
+        return self.gate is not None and failed_by_score_alone(self.gate)
 
     @property
     def memory_mib(self) -> float | None:

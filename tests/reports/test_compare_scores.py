@@ -1,9 +1,13 @@
 """`compare` of two scores. The server is scripted, so that each run meets as many cases as the test says."""
 
 import json
+from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
+from orchestrator.measure.gate.result import GateResult
+from orchestrator.runs.records import read_record, write_record
 from tests.support.scripted import prompt_of, right_answer
 
 
@@ -71,3 +75,12 @@ def test_an_edited_case_is_not_paired(project, scored):
 
 def test_evals_with_no_case_in_common_are_not_comparable(project, scored):
     assert not project.json("compare", scored("eval", 8), scored("eval", 8, failing=range(10)), code=1)["comparable"]
+
+
+def test_cases_that_a_dead_server_was_never_asked_are_not_lost(project, scored):
+    whole, cut_short = scored("gate", 9), scored("gate", 1)
+    path = Path(cut_short, "scripted/gate.json")
+    write_record(path, replace(read_record(path, GateResult), suite_failures=[]))  # as when it dies after one case
+    found = project.json("compare", whole, cut_short, code=1)
+    assert found["scores"][0]["difference"]["lost"] == []
+    assert not found["comparable"]

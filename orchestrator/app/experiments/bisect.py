@@ -28,6 +28,7 @@ from orchestrator.engines.target import Target
 from orchestrator.errors import BadInput, OrchestratorError, Refused
 from orchestrator.measure.gate.checks import EXERCISE_NAMES
 from orchestrator.measure.gate.result import WHOLE_GATE, GateResult, Scope
+from orchestrator.measure.scores import failed_by_score_alone
 from orchestrator.measure.tuning import BisectResult, BisectStep, Contrast, contrast, typical_figure
 from orchestrator.progress import Progress
 from orchestrator.reports import experiment_report
@@ -229,7 +230,7 @@ class _Search:
 def _good_end_fails(build: str, reason: str, load: LoadResult) -> Refused:
     load.forget()
     hint = "Choose another, or mend the entry."
-    if load.score and load.result.gate and load.result.gate.causes == ["suite"]:
+    if load.score and load.result.gate and failed_by_score_alone(load.result.gate):
         hint = f"If that score is a good one, add `{floor_met_by(load.score)}`. If not, choose another build."
     return Refused(Cause.BAD_ENDS, f"The good end, {build}, is bad: {reason}", hint)
 

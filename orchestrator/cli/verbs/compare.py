@@ -32,7 +32,7 @@ def compare(
     check: Annotated[bool, option("--check", "Exit 1 if B is slower, or fails a check that A passed.")] = False,
     common: CommonOptions,
 ) -> int:
-    """Set two gates, evals or benchmarks side by side, if they are comparable.
+    """Set two gates, evals or benchmarks side by side.
 
     Each of A and B is a run's id or folder, an entry's folder within a run, or a file from `bench --out`.
     """
