@@ -162,7 +162,7 @@ def advise(what_if: WhatIf) -> Advice:
     sizing = what_if.base
     fit = what_if.judged(sizing)
     advice = replace(
-        _decode_ceiling(sizing, what_if.box),
+        decode_ceiling(sizing, what_if.box),
         kv_types=_smaller_kv_types(what_if),
         cache_ram_mib=_prompt_cache_cap(what_if, fit),
     )
@@ -250,7 +250,7 @@ def _prompt_cache_cap(what_if: WhatIf, fit: Fit) -> int | None:
     return None
 
 
-def _decode_ceiling(sizing: Sizing, box: Box) -> Advice:
+def decode_ceiling(sizing: Sizing, box: Box) -> Advice:
     """Return advice that holds only the fastest decoding that the memory's bandwidth allows, if that is known."""
     if not box.bandwidth_gb_s or not sizing.active_bytes:
         return Advice()

@@ -34,7 +34,15 @@ def is_item(body):
 
 
 def is_recall(body):
-    return "annual report" in prompt_of(body) and not is_item(body)
+    return "annual report" in prompt_of(body) and not is_item(body) and not is_count(body)
+
+
+def is_count(body):
+    return "Count from 1 to" in prompt_of(body)
+
+
+def is_copy(body):
+    return "Copy this text" in prompt_of(body)
 
 
 def is_division(body):
@@ -52,13 +60,25 @@ def right_answer(body):
         return {"content": f"The tool says {last['content']}"}
     if "tools" in body:
         return call()
+    if is_copy(body):
+        return {"content": _forced_text(body) or last["content"].partition("\n\n")[2]}
     answer = _known_answer(last["content"].rpartition("\n")[2], prompt_of(body))
     if answer is None:
         return {"content": "word" * body.get("max_tokens", 8), "finish_reason": "length"}
     return {"content": json.dumps({"answer": answer}) if "response_format" in body else answer}
 
 
+def _forced_text(body):
+    if "grammar" in body:
+        return json.loads(body["grammar"].removeprefix("root ::= "))
+    if "response_format" in body:
+        return json.dumps({"text": body["response_format"]["json_schema"]["schema"]["properties"]["text"]["const"]})
+    return None
+
+
 def _known_answer(question, prompt):
+    if asked := re.search(r"Count from 1 to (\d+)", question):
+        return ", ".join(map(str, range(1, int(asked[1]) + 1)))
     if asked := re.match(r"What is the (access code for \w+)", question):
         planted = re.search(rf"{asked[1]} is (\d+)", prompt)
         return planted[1] if planted else "I cannot find it."

@@ -1,5 +1,6 @@
 """A session is one live server, and all that a step needs to work on it."""
 
+import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from orchestrator.endpoint.facts import read_facts, require_reachable
 from orchestrator.engines.logs import LogFacts
 from orchestrator.engines.target import KINDS, Target
 from orchestrator.errors import OrchestratorError
+from orchestrator.fit.advice import decode_ceiling
 from orchestrator.host.system import describe_processor
 from orchestrator.measure.configuration import Description
 from orchestrator.measure.gate.evidence import Claims
@@ -25,7 +27,7 @@ from orchestrator.runs.records import read_record, write_record
 from orchestrator.serving.launch import Launch
 from orchestrator.serving.server import Server
 from orchestrator.serving.start import served
-from orchestrator.units import format_mib
+from orchestrator.units import MIB, format_mib
 
 
 @dataclass(kw_only=True)
@@ -133,7 +135,8 @@ def _claims_of(target: Target, launch: Launch) -> Claims:
     template = target.entry.folder / (knobs.template_file or "")
     # The engine reads these bytes as UTF-8 too, whatever they were saved as.
     template_text = template.read_text(encoding="utf-8", errors="replace") if template.is_file() else None
-    return Claims(
+    spec = target.entry.engine_spec
+    claims = Claims(
         kind=target.entry.kind,
         reasoning=knobs.reasoning,
         reasoning_budget=knobs.reasoning_budget,
@@ -151,7 +154,28 @@ def _claims_of(target: Target, launch: Launch) -> Claims:
         memory_floor_mib=target.entry.memory_floor_mib,
         span_tokens=launch.sizing.span_tokens,
         configuration=launch.parts,
+        entry=target.name,
+        engine=spec.name,
+        engine_lists_builds=bool(spec.conda or spec.git) and not spec.bin_dir,
+        flags=list(launch.tuning.values()),
+        kv_types=knobs.kv_types,
+        quant=launch.identity.quant,
+        speculates=knobs.speculative != "off",
     )
+    return _with_speed_limit(claims, launch)
+
+
+def _with_speed_limit(claims: Claims, launch: Launch) -> Claims:
+    """Return the claims with the limit that bandwidth sets on decoding, if all that is read lies in one known GPU."""
+    sizing = launch.sizing
+    bandwidth_gb_s = launch.box.bandwidth_gb_s
+    ceiling = decode_ceiling(sizing, launch.box)
+    is_spread = ceiling.assumed_host_gb_s or launch.remote_ranks or sizing.uses_workers
+    if not bandwidth_gb_s or not claims.uses_gpu or is_spread:
+        return claims
+    cached_token_bytes = (sizing.kv_mib or 0) * MIB / (sizing.ctx_size or math.inf)
+    cached_token_s = cached_token_bytes / (bandwidth_gb_s * 1e9)
+    return structs.replace(claims, decode_ceiling_tps=ceiling.decode_ceiling_tps, cached_token_s=cached_token_s)
 
 
 def _with_launch(handover: Handover, launch: Launch) -> Handover:

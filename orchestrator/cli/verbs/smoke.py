@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from orchestrator.app.measuring import DryRun
     from orchestrator.app.run.record import EntryResult, RunResult
 
-_HEADINGS = ("Name", "Gate", "Longest prompt proven", "Cache reuse", "Answered", "Right", "KV cache", "Headroom")
+_HEADINGS = ("Name", "Gate", "Prompt proven", "Answer proven", "Cache reuse", "Right", "KV cache", "Headroom")
 _VERDICTS = {0: "PASS", Refused.exit_code: "FAIL"}  # by exit code; any other is an error
 
 
@@ -144,9 +144,9 @@ def _summary_row(entry: "EntryResult") -> list[Styled]:
             proven = f"{gate.longest_prompt_tokens:,}"
         row += [
             proven,
+            f"{gate.proven_answer_tokens:,}" if gate.proven_answer_tokens else NOTHING,
             format_figure(gate.warm_cache_ratio, ".0%"),
-            f"{gate.items}/{gate.expected_items}",
-            str(gate.correct),
+            f"{gate.correct}/{gate.items}",
         ]
     else:
         row += [NOTHING] * 4

@@ -9,7 +9,7 @@ from orchestrator.endpoint.reply import Message, Reply, ToolCall
 from orchestrator.files import quoted
 from orchestrator.measure import leaks
 from orchestrator.measure.gate import cache, text
-from orchestrator.measure.gate.evidence import Asker, Evidence, Finding, Trouble, fix_for, user_message
+from orchestrator.measure.gate.evidence import Asker, Evidence, Finding, Trouble, user_message
 from orchestrator.measure.schemas import is_valid
 from orchestrator.measure.suites.numbers import NumberScorer
 from orchestrator.measure.suites.recall import AccessCode, fresh_codes, short_text
@@ -60,7 +60,7 @@ def multi_turn(asker: Asker) -> Finding:
             continue
         if asker.evidence.claims.hosted and "reasoning" in reply.error:
             return Finding("warn", f"this API refuses a conversation that holds earlier reasoning: {reply.error}")
-        return Finding("fail", f"turn {min(number, 3)} failed: {reply.error}", "Check the chat template.")
+        return Finding("fail", f"turn {min(number, 3)} failed: {reply.error}", Trouble.LOST_TURNS)
 
     findings = [
         _judge_memory(conversation),
@@ -86,26 +86,37 @@ def tool_calls(asker: Asker) -> Finding:
     """Check a tool call, streamed and plain, and then the answer that follows the tool's result."""
     asker.working("a tool call")
     evidence = asker.evidence
-    fix = fix_for(Trouble.TOOLS, evidence)
     replies = {"streamed": _ask_with_tools(asker, [_TOOL_QUESTION])}
     if not replies["streamed"].server_is_gone:
         replies["plain"] = _ask_with_tools(asker, [_TOOL_QUESTION], stream=False)
     if all(map(_refuses_tools, replies.values())):
-        return Finding("skipped", f"the server does not accept tools: {replies['plain'].error}", fix)
+        detail = f"the server does not accept tools: {replies['plain'].error}"
+        return Finding("skipped", detail, Trouble.TOOLS_NOT_TAKEN)
 
-    model_sees_tools = any(reply.tool_calls for reply in replies.values()) or _template_shows_tools(asker)
+    model_sees_tools = any(reply.tool_calls for reply in replies.values()) or evidence.template_shows_tools is not False
+    trouble = Trouble.CALL_NOT_PARSED
+    if any(_has_right_call(reply) and not _server_fault(reply) for reply in replies.values()):
+        trouble = Trouble.CALL_DIFFERS
     for mode, reply in replies.items():
         fault = _server_fault(reply)
         if not fault and model_sees_tools:
             fault = _leaked_token_fault(reply, evidence)
         if fault:
-            return Finding("fail", f"the {mode} call: {fault}", fix)
+            return Finding("fail", f"the {mode} call: {fault}", trouble)
     if not model_sees_tools:
-        return Finding("skipped", "the template does not show tools to the model", fix)
+        return Finding("skipped", "the template does not show tools to the model", Trouble.TOOLS_NOT_TAKEN)
 
-    if problem := _judge_missing_call(replies, fix):
+    if problem := _judge_missing_call(replies, trouble):
         return problem
-    return _judge_result_turn(asker, replies["streamed"], fix)
+    return _judge_result_turn(asker, replies["streamed"])
+
+
+def template_shows_tools(asker: Asker) -> bool | None:
+    """Return whether the rendered prompt tells the model of a tool, or None if the server shows no prompt."""
+    rendered = asker.rendered([_TOOL_QUESTION], tools=_TOOLS)
+    if rendered is None:
+        return None
+    return _TOOL_NAME in rendered
 
 
 def _converse(asker: Asker, code: AccessCode) -> _Conversation:
@@ -169,18 +180,18 @@ def _send_prompt_only(asker: Asker, messages: list[Message]) -> Reply:
 
 def _judge_memory(conversation: _Conversation) -> Finding | None:
     """Return a finding if the first turn was lost on the way to the third."""
-    fix = "Check the chat template, and any proxy that trims the history."
     first_tokens = conversation.first_turn.prompt_tokens
     for reply in conversation.later_turns:
         if first_tokens and reply.prompt_tokens and reply.prompt_tokens <= first_tokens:
             detail = f"the prompt went from {first_tokens:,} tokens to {reply.prompt_tokens:,} as turns were added"
-            return Finding("fail", detail, fix)
+            return Finding("fail", detail, Trouble.LOST_TURNS)
     if conversation.recalled_code:
         return None
     last_turn = conversation.later_turns[-1]
     if last_turn.is_cut_off and not last_turn.content:
         return Finding("warn", "max_tokens cut turn 3 off before it gave the code from turn 1")
-    return Finding("fail", f"asked in turn 3 for a code from turn 1, the model said {quoted(last_turn.content)}", fix)
+    detail = f"asked in turn 3 for a code from turn 1, the model said {quoted(last_turn.content)}"
+    return Finding("fail", detail, Trouble.LOST_TURNS)
 
 
 def _judge_cache(conversation: _Conversation, evidence: Evidence) -> Finding | None:
@@ -201,8 +212,7 @@ def _judge_cache(conversation: _Conversation, evidence: Evidence) -> Finding | N
         )
         if evidence.claims.hosted:  # each request may reach another machine
             return Finding("warn", detail)
-        fix = "Each turn will read the whole chat again. Try a newer version of the server, or another template."
-        return Finding("fail", detail, fix)
+        return Finding("fail", f"{detail}, so each turn will read the whole chat again", Trouble.LOST_TURNS)
     return None
 
 
@@ -228,7 +238,9 @@ def _judge_role(asker: Asker, role: str, code: AccessCode) -> Finding | None:
     is_not_rendered = rendered is not None and code.digits not in rendered
     is_not_counted = added_tokens is not None and added_tokens < _LONG_MESSAGE_TOKENS // 4
     if is_not_rendered or is_not_counted:
-        fix = f"Use a template that has the {role} role, and look for a proxy that drops the message."
+        fix = f"Use a template that has the {role} role."
+        if rendered is not None and not is_not_rendered:
+            fix = "The template shows it, so look for a proxy that drops it."
         return Finding("fail", f"the {role} message does not reach the prompt", fix)
     return None
 
@@ -257,12 +269,6 @@ def _refuses_tools(reply: Reply) -> bool:
     if "Failed to parse" in error:  # the server took the tools, and then could not read the model's call
         return False
     return reply.http_status in _REFUSAL_STATUSES or _SAYS_UNSUPPORTED.search(error) is not None
-
-
-def _template_shows_tools(asker: Asker) -> bool:
-    """Return True unless the rendered prompt proves that the model is not told of the tool."""
-    rendered = asker.rendered([_TOOL_QUESTION], tools=_TOOLS)
-    return rendered is None or _TOOL_NAME in rendered
 
 
 def _server_fault(reply: Reply) -> str | None:
@@ -311,7 +317,7 @@ def _leaked_token_fault(reply: Reply, evidence: Evidence) -> str | None:
     return None
 
 
-def _judge_missing_call(replies: dict[str, Reply], fix: str) -> Finding | None:
+def _judge_missing_call(replies: dict[str, Reply], trouble: Trouble) -> Finding | None:
     """Return a finding if the streamed or the plain reply has no call, or if only one of them has the right call."""
     either_is_right = any(map(_has_right_call, replies.values()))
     for mode, reply in replies.items():
@@ -322,17 +328,17 @@ def _judge_missing_call(replies: dict[str, Reply], fix: str) -> Finding | None:
         if reply.tool_calls:
             if either_is_right:
                 calls = quoted(" ".join(map(_call_as_text, reply.tool_calls)))
-                return Finding("fail", f"the {mode} reply calls {calls}, though the other has the right call", fix)
+                return Finding("fail", f"the {mode} reply calls {calls}, though the other has the right call", trouble)
             continue
         if either_is_right and not reply.content.strip():
-            return Finding("fail", f"the {mode} reply is empty, though the other has the right call", fix)
+            return Finding("fail", f"the {mode} reply is empty, though the other has the right call", trouble)
         if _CALL_AS_JSON.search(reply.content):  # a weak model may write this by itself
-            return Finding("fail", f"the {mode} call came as text: {quoted(reply.content)}", fix)
-        return Finding("warn", f"the model made no {mode} call, and said {quoted(reply.content)}", fix)
+            return Finding("fail", f"the {mode} call came as text: {quoted(reply.content)}", trouble)
+        return Finding("warn", f"the model made no {mode} call, and said {quoted(reply.content)}")
     return None
 
 
-def _judge_result_turn(asker: Asker, call_reply: Reply, fix: str) -> Finding:
+def _judge_result_turn(asker: Asker, call_reply: Reply) -> Finding:
     """Give the model a result for each of its calls, and judge the answer that follows."""
     degrees = f"{asker.chance.randint(11, 29)}.{asker.chance.randint(1, 9)}"
     result = json.dumps({"celsius": float(degrees)})
@@ -342,13 +348,15 @@ def _judge_result_turn(asker: Asker, call_reply: Reply, fix: str) -> Finding:
 
     answer = _ask_with_tools(asker, messages)
     if fault := _server_fault(answer) or _leaked_token_fault(answer, asker.evidence):
-        return Finding("fail", f"the turn after the tool's result: {fault}", fix)
+        return Finding("fail", f"the turn after the tool's result: {fault}", Trouble.CALL_NOT_PARSED)
     if not (answer.content.strip() or answer.tool_calls or answer.is_cut_off):
-        return Finding("fail", "the turn after the tool's result is empty", fix)
+        return Finding("fail", "the turn after the tool's result is empty", Trouble.CALL_NOT_PARSED)
     if degrees not in answer.content:
         rendered = asker.rendered(messages, tools=_TOOLS)
         if rendered is not None and degrees not in rendered:
-            return Finding("fail", "the tool's result does not reach the prompt", fix)
+            return Finding(
+                "fail", "the tool's result does not reach the prompt", "Use a template that has the tool role."
+            )
         return Finding("warn", f"the calls are well formed; the answer ignores the result: {quoted(answer.content)}")
     if not _has_right_call(call_reply):
         wrong_call = quoted(_call_as_text(call_reply.tool_calls[0]))

@@ -6,8 +6,17 @@ from msgspec import Struct
 
 from orchestrator.endpoint.reply import ErrorKind, Reply
 from orchestrator.files import quoted
-from orchestrator.measure.gate.evidence import NOT_REACHED, NOTHING_ANSWERED, Evidence, Finding, Reading, pass_if
-from orchestrator.measure.gate.text import ran_out_of_budget
+from orchestrator.measure.gate.cache import sign_of_cutting
+from orchestrator.measure.gate.evidence import (
+    NOT_REACHED,
+    NOTHING_ANSWERED,
+    Evidence,
+    Finding,
+    Reading,
+    Trouble,
+    pass_if,
+)
+from orchestrator.measure.gate.text import never_thinks, ran_out_of_budget
 from orchestrator.measure.statistics import wilson_interval
 from orchestrator.measure.suites.numbers import read_number
 from orchestrator.measure.suites.recall import DEPTHS
@@ -64,7 +73,7 @@ def empty_answers(evidence: Evidence) -> Finding:
         return Finding("pass", "no answer is empty")
     first = unexplained[0]
     detail = f"empty answers: {len(unexplained)}; the first is {first.id} (finish_reason {first.reply.finish_reason})"
-    return Finding("fail", detail, "The template or the reasoning parser is losing the answer: check both.")
+    return Finding("fail", detail, Trouble.LEAKED_MARKUP)
 
 
 def truncation(evidence: Evidence) -> Finding:
@@ -74,8 +83,7 @@ def truncation(evidence: Evidence) -> Finding:
     settings = evidence.settings
     cut_off = sum(row.truncated for row in evidence.answered)
     detail = f"{cut_off} cut off by max_tokens {settings.max_tokens} (allowed: {settings.max_truncated})"
-    fix = "Set a reasoning_budget, or raise gate.max_tokens or gate.max_truncated."
-    return pass_if(cut_off <= settings.max_truncated, detail, fix)
+    return pass_if(cut_off <= settings.max_truncated, detail, _fix_for_cut_answers(evidence))
 
 
 def accuracy(evidence: Evidence) -> Finding:
@@ -109,7 +117,7 @@ def accuracy(evidence: Evidence) -> Finding:
         cut_off = sum(row.truncated for row in reading.rows)
         if cut_off > len(reading.rows) / 2:
             detail += f"; {cut_off} of {reading.name}'s {len(reading.rows)} answers were cut off, so it is not judged"
-            return Finding("unknown", detail, "Raise gate.max_tokens, or set a reasoning_budget.")
+            return Finding("unknown", detail, _fix_for_cut_answers(evidence))
     if low_readings:
         return Finding("warn", f"{detail}; {low_readings[0].name} is below the floor, but chance could explain that")
     return Finding("pass", detail)
@@ -117,7 +125,7 @@ def accuracy(evidence: Evidence) -> Finding:
 
 def dividend_echo(evidence: Evidence) -> Finding:
     """Check that the model answers 81 / 9 with 9. A known fault is to answer with the dividend."""
-    reply = evidence.division_streamed or Reply()
+    reply = evidence.division
     if reply.error:
         return Finding("unknown", f"81 / 9 got no answer: {reply.error}")
     if not reply.content.strip():
@@ -128,26 +136,11 @@ def dividend_echo(evidence: Evidence) -> Finding:
     if answer == 9:
         return Finding("pass", "81 / 9 = 9")
     if answer == 81:
-        fix = 'Some models do this with thinking off: try reasoning = "on".'
+        fix = "For a model too small to divide, make dividend_echo advisory."
+        if not reply.reasoning and not never_thinks(evidence):
+            fix = f'Some models do this with thinking off: try reasoning = "on". {fix}'
         return Finding("fail", "81 / 9 was answered with the dividend, 81", fix)
-    fix = "Suspect the quant or the KV types. For a model too small to divide, make dividend_echo advisory."
-    return Finding("fail", f"81 / 9 was answered with {quoted(reply.content)}", fix)
-
-
-def stream_agreement(evidence: Evidence) -> Finding:
-    """Check that a streamed and a plain reply to one question say the same."""
-    streamed = evidence.division_streamed
-    plain = evidence.division_plain
-    if streamed is None or plain is None:
-        return Finding("unknown", "the question was not asked both streamed and plain")
-    if streamed.error:
-        return Finding("fail", f"the streamed request failed: {streamed.error}")
-    if plain.error:
-        return Finding("fail", f"the plain request failed: {plain.error}")
-    if say_the_same(streamed, plain):
-        return Finding("pass", "streamed and plain replies agree")
-    detail = f"the streamed reply is {_summarise(streamed)}, but the plain one is {_summarise(plain)}"
-    return Finding("fail", detail, "The server's parser of streamed reasoning is at fault: try another pin.")
+    return Finding("fail", f"81 / 9 was answered with {quoted(reply.content)}", Trouble.NOISE)
 
 
 def recall(evidence: Evidence) -> Finding:
@@ -171,8 +164,8 @@ def recall(evidence: Evidence) -> Finding:
 
     allowed = evidence.settings.max_lost_codes
     if lost_codes > allowed:
-        fix = "Suspect RoPE or YaRN flags, a quantised KV cache, or a cut prompt. gate-replies.jsonl has the replies."
-        return Finding("fail", detail, fix)
+        was_cut = any(map(sign_of_cutting, evidence.readings))
+        return Finding("fail", detail, Trouble.PROMPT_CUT if was_cut else Trouble.LOST_CODES)
     if any(len(reading.found_at) < len(DEPTHS) for reading in evidence.readings):  # all_answered says why
         return Finding("skipped", "the gate stopped before every code was asked for")
     if lost_codes:
@@ -180,21 +173,12 @@ def recall(evidence: Evidence) -> Finding:
     return Finding("pass", detail)
 
 
-def say_the_same(first: Reply, second: Reply) -> bool:
-    """Return True if two replies give the same number, and agree on having an answer and on having reasoning."""
-    return (
-        bool(first.content.strip()) == bool(second.content.strip())
-        and bool(first.reasoning.strip()) == bool(second.reasoning.strip())
-        and read_number(first.content) == read_number(second.content)
-    )
-
-
 def _replies_that_must_arrive(evidence: Evidence) -> dict[str, Reply]:
     """Return the replies whose errors count against `all_answered`, by the name of what was asked.
 
     An exercise judges its own errors, so its replies count here only if the server stopped answering.
     """
-    replies = {"81 / 9": evidence.division_streamed or Reply()}
+    replies = {"81 / 9": evidence.division}
     for reading in evidence.readings:
         for row in reading.all_rows:
             replies[row.id] = row.reply
@@ -204,16 +188,17 @@ def _replies_that_must_arrive(evidence: Evidence) -> dict[str, Reply]:
     return replies
 
 
+def _fix_for_cut_answers(evidence: Evidence) -> str:
+    """Return the fix for answers that max_tokens cut off. A budget helps only if it was their reasoning that ran on."""
+    if not any(row.truncated and row.reply.reasoning for row in evidence.answered):
+        return "Raise gate.max_tokens or gate.max_truncated."
+    verb = "Set a" if evidence.claims.reasoning_budget is None else "Lower"
+    return f"{verb} reasoning_budget, or raise gate.max_tokens or gate.max_truncated."
+
+
 def _explain_low_accuracy(detail: str, low_readings: list[Reading]) -> Finding:
     """Return the failure. It blames the model if each of these documents passed recall, and the set-up otherwise."""
     if all(reading.was_recalled for reading in low_readings):
         detail += "; the server reads its prompt, so the model may be too weak for these questions"
         return Finding("fail", detail, "If this model is known to be small, make accuracy advisory and require recall.")
-    return Finding("fail", detail, "Read gate-rows.jsonl; suspect the quant, the KV types or the template.")
-
-
-def _summarise(reply: Reply) -> str:
-    content = quoted(reply.content, 30)
-    if reply.reasoning:
-        return f"{content} with reasoning"
-    return f"{content} without reasoning"
+    return Finding("fail", detail, Trouble.NOISE)

@@ -5,7 +5,7 @@ reads the whole document again.
 """
 
 from orchestrator.endpoint.reply import Reply
-from orchestrator.measure.gate.evidence import Evidence, Finding, Reading, Trouble, fix_for
+from orchestrator.measure.gate.evidence import Evidence, Finding, Reading, Trouble
 from orchestrator.measure.statistics import median
 from orchestrator.measure.suites.suite import speeds_of_rows
 from orchestrator.units import format_seconds
@@ -45,7 +45,7 @@ def prompt_cache(evidence: Evidence) -> Finding:
     warm_replies = _warm_replies(evidence)
     if shows_no_reuse(evidence):
         cost = _describe_cost(warm_replies)
-        return Finding("fail", f"no reuse: {detail}; {cost}", fix_for(Trouble.NO_REUSE, evidence))
+        return Finding("fail", f"no reuse: {detail}; {cost}", Trouble.NO_REUSE)
     if _falls_short_by_one_block(ratio, warm_replies, evidence):
         block_tokens = evidence.facts.block_tokens
         return Finding("pass", f"{detail}; that is enough, since it caches only whole blocks of {block_tokens} tokens")
@@ -66,8 +66,7 @@ def cold_rows(evidence: Evidence) -> Finding:
         is_mostly_cached = cached_tokens > (row.reply.prompt_tokens or 0) / 2
         if is_mostly_cached and reused_more_than_opening(row.reply, evidence):
             detail = f"{cached_tokens:,} tokens of a prompt never sent before were reported as cached"
-            fix = "The server's counts cannot be trusted. Look for --cache-reuse, or for a proxy in between."
-            return Finding("fail", detail, fix)
+            return Finding("fail", detail, Trouble.FALSE_COUNTS)
         most_cached_tokens = max(cached_tokens, most_cached_tokens or 0)
     if most_cached_tokens is None:
         return Finding("skipped", "the server reported no cached-token count for a new prompt")
@@ -79,8 +78,7 @@ def prompt_length(evidence: Evidence) -> Finding:
     replies = evidence.all_replies
     for reply in replies:
         if impossible := _impossible_count(reply, evidence.facts.ctx_per_slot):
-            fix = "The server's counts cannot be trusted. Look for a proxy, or try another version of the server."
-            return Finding("fail", f"a reply reports {impossible}", fix)
+            return Finding("fail", f"a reply reports {impossible}", Trouble.FALSE_COUNTS)
     if not any(reply.prompt_tokens for reply in replies):
         return Finding("skipped", "the server reports no token counts")
 
@@ -88,11 +86,11 @@ def prompt_length(evidence: Evidence) -> Finding:
     if not readings:
         return Finding("skipped", "no document was read; the counts of the short replies are plausible")
     for reading in readings:
-        if sign := _sign_of_cutting(reading):
-            return Finding("fail", f"{reading.name} was cut short: {sign}", fix_for(Trouble.PROMPT_CUT, evidence))
+        if sign := sign_of_cutting(reading):
+            return Finding("fail", f"{reading.name} was cut short: {sign}", Trouble.PROMPT_CUT)
         if _has_grown(reading, evidence):
-            fix = "Look for a proxy or a template that adds to the prompt."
-            return Finding("fail", f"{reading.name} grew on its way to the model: {_describe_length(reading)}", fix)
+            detail = f"{reading.name} grew on its way to the model: {_describe_length(reading)}"
+            return Finding("fail", detail, Trouble.FALSE_COUNTS)
     if evidence.stopped_early and not all(reading.sent_tokens for reading in readings):
         return Finding("skipped", "the gate stopped early, and without a tokenizer this check needs every answer")
     return Finding("pass", "; ".join(f"{reading.name}: {_describe_length(reading)}" for reading in readings))
@@ -183,7 +181,7 @@ def _judge_by_timing(evidence: Evidence) -> Finding:
     no_counts = "the server reports no cached-token counts"
     savings = [saving for saving in map(_time_saved, evidence.readings) if saving is not None]
     if not savings:
-        return Finding("unknown", no_counts, fix_for(Trouble.NO_CACHE_COUNTS, evidence))
+        return Finding("unknown", no_counts, Trouble.NO_CACHE_COUNTS)
 
     saved = min(savings)
     wanted = evidence.settings.min_cache_ratio
@@ -191,8 +189,8 @@ def _judge_by_timing(evidence: Evidence) -> Finding:
     if saved >= wanted:
         return Finding("pass", detail)
     if saved < _NEGLIGIBLE_SAVING:
-        return Finding("fail", f"no reuse: {detail}", fix_for(Trouble.NO_REUSE, evidence))
-    return Finding("unknown", detail, fix_for(Trouble.NO_CACHE_COUNTS, evidence))
+        return Finding("fail", f"no reuse: {detail}", Trouble.NO_REUSE)
+    return Finding("unknown", detail, Trouble.NO_CACHE_COUNTS)
 
 
 def _time_saved(reading: Reading) -> float | None:
@@ -222,10 +220,12 @@ def _impossible_count(reply: Reply, context_tokens: int | None) -> str | None:
     return None
 
 
-def _sign_of_cutting(reading: Reading) -> str | None:
+def sign_of_cutting(reading: Reading) -> str | None:
     """Describe what shows that the server read only part of a document, if anything does."""
     counted_rows = [row for row in reading.answered if row.reply.prompt_tokens]
     counts = {row.reply.prompt_tokens or 0 for row in counted_rows}
+    if not counts:
+        return None
     fewest = min(counts)
     if reading.sent_tokens:
         if fewest < reading.sent_tokens * _MIN_REPORTED_SHARE:
@@ -236,15 +236,15 @@ def _sign_of_cutting(reading: Reading) -> str | None:
     lengths = [reading.question_lengths[row.id] for row in counted_rows]
     if len(counts) == 1 and max(lengths) - min(lengths) >= _CHARACTERS_THAT_MUST_COUNT:
         return f"prompts of different lengths were all reported as {fewest:,} tokens"
-    if reading.sent_characters > fewest * _MAX_CHARACTERS_PER_TOKEN:
-        return f"{reading.sent_characters:,} characters were reported as {fewest:,} tokens"
+    if len(reading.text) > fewest * _MAX_CHARACTERS_PER_TOKEN:
+        return f"{len(reading.text):,} characters were reported as {fewest:,} tokens"
     return None
 
 
 def _has_grown(reading: Reading, evidence: Evidence) -> bool:
     """Return True if the server reports more tokens than the document, the template and a question can explain."""
-    template_tokens = (evidence.division_streamed or Reply()).prompt_tokens or 0
-    sent_tokens = reading.sent_tokens or reading.sent_characters
+    template_tokens = evidence.division.prompt_tokens or 0
+    sent_tokens = reading.sent_tokens or len(reading.text)
     most_tokens = sent_tokens * _MAX_REPORTED_SHARE + template_tokens + _LONGEST_QUESTION_TOKENS
     return (reading.prompt_tokens or 0) > most_tokens
 
@@ -252,4 +252,4 @@ def _has_grown(reading: Reading, evidence: Evidence) -> bool:
 def _describe_length(reading: Reading) -> str:
     if reading.sent_tokens:
         return f"{reading.sent_tokens:,} tokens sent, {reading.prompt_tokens:,} reported with the question"
-    return f"{reading.sent_characters:,} characters sent, {reading.prompt_tokens:,} tokens reported"
+    return f"{len(reading.text):,} characters sent, {reading.prompt_tokens:,} tokens reported"

@@ -8,8 +8,9 @@ from itertools import chain
 
 from orchestrator.causes import Cause
 from orchestrator.errors import BadInput, did_you_mean
-from orchestrator.measure.gate import agent, answers, cache, isolation, own_suite, serving, text
-from orchestrator.measure.gate.evidence import NOT_REACHED, Asker, Evidence, Finding
+from orchestrator.measure.gate import agent, answers, cache, delivery, isolation, long_answer, own_suite, serving, text
+from orchestrator.measure.gate.advice import advise
+from orchestrator.measure.gate.evidence import NOT_REACHED, Asker, Evidence, Finding, Trouble
 from orchestrator.measure.gate.result import Check, Scope
 from orchestrator.registry.schema import GateSettings
 
@@ -25,14 +26,15 @@ SHORT_CHECKS: tuple[Callable[[Evidence], Finding], ...] = (
     text.reasoning,
     text.think_tags,
     text.degenerate_text,
-    answers.stream_agreement,
+    delivery.garbled_text,
+    delivery.stream_agreement,
     answers.dividend_echo,
     cache.prompt_length,
 )
 # An exercise is a check that asks questions of its own. They run in rounds, the cheapest first, and a failure ends the
 # gate after its round.
 EXERCISES: tuple[tuple[Callable[[Asker], Finding], ...], ...] = (
-    (agent.multi_turn, agent.tool_calls),
+    (delivery.exact_text, agent.multi_turn, agent.tool_calls),
     (isolation.isolation,),
     (serving.fidelity,),
     (own_suite.suite,),
@@ -47,6 +49,7 @@ DOCUMENT_CHECKS: tuple[Callable[[Evidence], Finding], ...] = (
     cache.cold_rows,
     cache.prompt_cache,
     answers.recall,
+    long_answer.long_answer,
     answers.accuracy,
 )
 # These also apply to embedding and rerank models.
@@ -81,6 +84,7 @@ def judge(evidence: Evidence) -> list[Check]:
 def apply_settings(findings: dict[str, Finding], evidence: Evidence) -> list[Check]:
     """Turn findings into checks. An advisory check only warns, and a required one fails unless it passed."""
     settings = evidence.settings
+    passed = {name for name, finding in findings.items() if finding.status == "pass"}
     checks = []
     for name, finding in findings.items():
         is_required = name in settings.require
@@ -93,7 +97,10 @@ def apply_settings(findings: dict[str, Finding], evidence: Evidence) -> list[Che
         if is_required and had_its_turn and status in ("warn", "skipped"):
             status = "fail"
             detail = f"required, but {detail}"
-        checks.append(Check(name=name, status=status, detail=detail, fix=finding.fix, advisory=is_advisory))
+        fix = finding.fix
+        if isinstance(fix, Trouble):
+            fix = advise(fix, evidence, passed)
+        checks.append(Check(name=name, status=status, detail=detail, fix=fix, advisory=is_advisory))
     return checks
 
 

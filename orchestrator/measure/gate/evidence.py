@@ -13,12 +13,12 @@ from typing import Any
 from msgspec import Struct
 
 from orchestrator.endpoint.client import Client
-from orchestrator.endpoint.facts import ServerFacts, Software, render_prompt
+from orchestrator.endpoint.facts import ServerFacts, render_prompt
 from orchestrator.endpoint.reply import Exchange, Message, Reply
 from orchestrator.measure.fidelity import Fidelity
 from orchestrator.measure.gate.result import WHOLE_GATE, Scope, Status
 from orchestrator.measure.suites.recall import DEPTHS
-from orchestrator.measure.suites.suite import Miss, Row, Scorer, request_fields, short_reply_tokens
+from orchestrator.measure.suites.suite import Miss, Row, Scorer, request_fields, short_reply_tokens, speeds_of_rows
 from orchestrator.progress import Progress
 from orchestrator.registry.schema import GateSettings, Kind, Switch
 from orchestrator.runs.folders import EntryFolder
@@ -47,6 +47,17 @@ class Claims(Struct, frozen=True, kw_only=True):
     expects_gpu: bool = False  # even with no `gpu_layers`
     span_tokens: int | None = None  # the ubatch or the sliding window, whichever is longer
     configuration: dict[str, str] = {}  # the set-up in named parts
+    # The fastest decoding that the memory's bandwidth allows, and what reading one cached token adds to each step.
+    decode_ceiling_tps: float | None = None
+    cached_token_s: float = 0
+    # Advice is written from these.
+    entry: str | None = None
+    engine: str | None = None  # its name in the registry
+    engine_lists_builds: bool = False  # whether `bisect` can find its builds without a list
+    flags: list[str] = []  # each with its value
+    kv_types: tuple[str, ...] = ()
+    quant: str | None = None
+    speculates: bool = False
 
     @property
     def is_launched(self) -> bool:
@@ -54,12 +65,34 @@ class Claims(Struct, frozen=True, kw_only=True):
         return self.model_path is not None
 
 
+class Trouble(Enum):
+    """These are the faults whose fix depends on the set-up and on the other checks. `advice` works it out."""
+
+    NO_CACHE_COUNTS = auto()
+    NO_REUSE = auto()
+    FALSE_COUNTS = auto()
+    PROMPT_CUT = auto()
+    LEAKED_MARKUP = auto()
+    LOST_TURNS = auto()
+    TOOLS_NOT_TAKEN = auto()
+    CALL_NOT_PARSED = auto()
+    CALL_DIFFERS = auto()  # it works streamed or plain, so the flags and the template are sound
+    CROSSED_REQUESTS = auto()
+    CHANGED_TEXT = auto()
+    STREAM_DIFFERS = auto()
+    RAW_TOKENS = auto()
+    NOISE = auto()
+    LOST_CODES = auto()
+    SLOW = auto()
+    BUDGET_IGNORED = auto()
+
+
 class Finding(Struct, frozen=True):
     """A Finding is what one check concluded, before the settings waive or require that check."""
 
     status: Status
     detail: str
-    fix: str | None = None
+    fix: str | Trouble | None = None
 
 
 NOT_REACHED = Finding("skipped", "not reached")
@@ -70,7 +103,7 @@ class Reading(Struct, kw_only=True):
     """A Reading is one document, and all that was asked about it."""
 
     name: str
-    sent_characters: int
+    text: str
     sent_tokens: int | None  # by the server's tokenizer, without the question and the template
     rows: list[Row] = []  # the items, which are the questions about its figures
     recall_rows: list[Row] = []  # the questions about the codes that were planted in it
@@ -92,6 +125,11 @@ class Reading(Struct, kw_only=True):
         return _largest_count(row.reply.prompt_tokens for row in self.answered)
 
     @property
+    def decode_tps(self) -> float | None:
+        """Return the median speed at which its questions were answered."""
+        return speeds_of_rows(self.all_rows).decode_tps
+
+    @property
     def lost_depths(self) -> list[str]:
         """Return the depths whose codes did not come back."""
         return [depth for depth, was_found in self.found_at.items() if not was_found]
@@ -105,6 +143,15 @@ class Reading(Struct, kw_only=True):
     def label(self) -> str:
         """Return the document's name with its length, as findings show it."""
         return f"{self.name} ({format_figure(self.prompt_tokens, ',')} tokens)"
+
+
+class LongAnswer(Struct, frozen=True):
+    """This holds the reply to a request to count, which came after the longest document."""
+
+    reading: Reading
+    goal: int  # the number to count to
+    reply: Reply
+    right_tokens: int | None  # how long the count is, up to its first mistake
 
 
 class Evidence(Struct, kw_only=True):
@@ -128,13 +175,25 @@ class Evidence(Struct, kw_only=True):
     rendered: str | None = None
     rendered_on: str | None = None
     rendered_off: str | None = None
-    # The replies to 81 / 9.
-    division_streamed: Reply | None = None
-    division_plain: Reply | None = None
+    template_shows_tools: bool | None = None
+    # The replies to 81 / 9, in the order in which they came.
+    streamed_divisions: list[Reply] = []
+    plain_divisions: list[Reply] = []
+    long_answer: LongAnswer | None = None
     is_one_token: dict[str, bool] = {}  # for each tag in a reply that the server's tokenizer was asked about
     longest_reasoning_tokens: int | None = None
     shared_opening_tokens: int = 0  # the system prompt, which even a cold prompt may find cached
     lowest_headroom_mib: float | None = None
+
+    @property
+    def division(self) -> Reply:
+        """Return the last streamed reply to 81 / 9, or an empty one if it has not been asked."""
+        return self.streamed_divisions[-1] if self.streamed_divisions else Reply()
+
+    @property
+    def has_thinking_switch(self) -> bool:
+        """Return True if switching thinking on or off is seen to change the prompt."""
+        return self.rendered_on != self.rendered_off
 
     @property
     def rows(self) -> list[Row]:
@@ -152,16 +211,13 @@ class Evidence(Struct, kw_only=True):
     @property
     def main_replies(self) -> list[Reply]:
         """Return the successful replies to the items and to 81 / 9."""
-        replies = [row.reply for row in self.answered]
-        for reply in (self.division_streamed, self.division_plain):
-            if reply and not reply.error:
-                replies.append(reply)
-        return replies
+        return [row.reply for row in self.answered] + self.replies_for("dividend_echo")
 
     @property
     def all_replies(self) -> list[Reply]:
-        """Return every successful reply. The replies to 81 / 9 come twice."""
-        return self.main_replies + [exchange.reply for exchange in self.exchanges if not exchange.reply.error]
+        """Return every successful reply."""
+        replies = [row.reply for row in self.answered]
+        return replies + [exchange.reply for exchange in self.exchanges if not exchange.reply.error]
 
     def replies_for(self, *checks: str) -> list[Reply]:
         """Return the successful replies to the requests that the named checks sent."""
@@ -199,6 +255,16 @@ class Asker:
         request["messages"] = self.client.endpoint.with_system_prompt(messages)
         return request
 
+    @property
+    def without_thinking(self) -> dict[str, Any]:
+        """Return the request fields that turn thinking off.
+
+        There are none for a template that ignores the switch, where they would only mislead the reasoning parser.
+        """
+        if not self.evidence.has_thinking_switch:
+            return {}
+        return {"chat_template_kwargs": {"enable_thinking": False}}
+
     def ask(self, check: str, messages: list[Message], scorer: Scorer | None = None, **fields: Any) -> Reply:
         """Build a short request for the named check, send it, and record the exchange."""
         return self.send(check, self.request(messages, scorer, **fields))
@@ -223,6 +289,10 @@ class Asker:
         if self.folder:
             append_row(self.folder.gate_replies, exchange)
 
+    def keep_about(self, check: str, reading: Reading, asked: dict[str, Any], reply: Reply) -> None:
+        """Keep a question about a document, with the document's name in place of its text."""
+        self.keep(Exchange(check, {"document": reading.name, **asked}, reply))
+
     def keep_item(self, row: Row) -> None:
         """Add an item to the run's gate-rows.jsonl."""
         if self.folder:
@@ -237,77 +307,7 @@ class Asker:
         self.progress.working(self.label(doing), done, total)
 
 
-class Trouble(Enum):
-    """These are the faults whose fix depends on the kind of server."""
-
-    NO_CACHE_COUNTS = auto()
-    NO_REUSE = auto()
-    LEAKED_MARKUP = auto()
-    PROMPT_CUT = auto()
-    TOOLS = auto()
-    CROSSED_REQUESTS = auto()
-
-
-_HOSTED_API = "hosted"
-_ANY_SERVER = "any"
-_FIXES: dict[Trouble, dict[str, str]] = {
-    Trouble.NO_CACHE_COUNTS: {
-        Software.VLLM: "Start vLLM with --enable-prompt-tokens-details.",
-        Software.SGLANG: "Start SGLang with --enable-cache-report.",
-        Software.OLLAMA: "Ollama gives no counts. Raise --prompt-tokens, so that its cache can be timed.",
-        Software.LM_STUDIO: "LM Studio gives no counts. Raise --prompt-tokens, so that its cache can be timed.",
-        _HOSTED_API: "This API may not report its cache. If that does not matter to you, add --advisory prompt_cache.",
-        _ANY_SERVER: "Have the server report cached tokens, or raise --prompt-tokens, so that its cache can be timed.",
-    },
-    Trouble.NO_REUSE: {
-        Software.LLAMA_CPP: "Remove any --no-cache-prompt, then try a newer pin: some builds cannot cache some models.",
-        Software.VLLM: "Remove any --no-enable-prefix-caching, then try a newer pin.",
-        Software.SGLANG: "Remove any --disable-radix-cache.",
-        _HOSTED_API: "This API does not cache such prompts. If you can accept that, add --advisory prompt_cache.",
-        _ANY_SERVER: "Check that prompt caching is on and that nothing else uses the server, then try a newer version.",
-    },
-    Trouble.LEAKED_MARKUP: {
-        Software.LLAMA_CPP: 'Set reasoning_format = "deepseek", and check that the template is this model\'s.',
-        Software.VLLM: "Set this model's reasoning_parser, and check that the template is its own.",
-        Software.SGLANG: "Start SGLang with this model's --reasoning-parser.",
-        Software.OLLAMA: "Check the TEMPLATE and the stop words in the model's Modelfile.",
-        Software.LM_STUDIO: "Have LM Studio separate reasoning_content from content, in its developer settings.",
-        _ANY_SERVER: "Check the server's reasoning parser and its template.",
-    },
-    Trouble.PROMPT_CUT: {
-        Software.VLLM: "Look for truncate_prompt_tokens, or a proxy that shortens prompts.",
-        Software.SGLANG: "Remove --allow-auto-truncate, and raise --context-length.",
-        Software.OLLAMA: "Ollama cuts a prompt to its context: raise OLLAMA_CONTEXT_LENGTH, or the model's num_ctx.",
-        Software.LM_STUDIO: "Raise the model's context length, and have it stop at the limit when it overflows.",
-        _ANY_SERVER: "Raise the server's context, and look for a proxy that shortens prompts.",
-    },
-    Trouble.TOOLS: {
-        Software.LLAMA_CPP: "Use --jinja with a template that has this model's tool format, then try a newer pin.",
-        Software.VLLM: "Start vLLM with --enable-auto-tool-choice and this model's --tool-call-parser.",
-        Software.SGLANG: "Start SGLang with this model's --tool-call-parser.",
-        Software.OLLAMA: "Check that the model's Modelfile has a TEMPLATE with tools.",
-        _ANY_SERVER: "Check the server's tool parser and its template.",
-    },
-    Trouble.CROSSED_REQUESTS: {
-        Software.LLAMA_CPP: "Set n_parallel = 1, or try another pin or back end.",
-        Software.VLLM: "Set n_parallel = 1, or try another pin or attention back end.",
-        Software.SGLANG: "Start SGLang with --max-running-requests 1, or try another version.",
-        Software.OLLAMA: "Set OLLAMA_NUM_PARALLEL=1, or try another version.",
-        _ANY_SERVER: "Set the server to take one request at a time, or try another version of it.",
-    },
-}
-
-
-def fix_for(trouble: Trouble, evidence: Evidence) -> str:
-    """Return the advice for a fault, in the terms of the kind of server that is being gated."""
-    server = evidence.facts.software or _ANY_SERVER
-    if evidence.claims.hosted:
-        server = _HOSTED_API
-    fixes = _FIXES[trouble]
-    return fixes.get(server, fixes[_ANY_SERVER])
-
-
-def pass_if(condition: bool, detail: str, fix: str | None = None) -> Finding:
+def pass_if(condition: bool, detail: str, fix: str | Trouble | None = None) -> Finding:
     """Return a pass if the condition holds, and otherwise a failure that carries the fix."""
     if condition:
         return Finding("pass", detail)

@@ -12,14 +12,14 @@ from msgspec.structs import asdict, replace
 
 from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.facts import TokenCounter, read_facts, render_prompt, require_access, require_reachable
-from orchestrator.endpoint.reply import Endpoint, Exchange, Reply
-from orchestrator.measure.gate import answers, cache, checks, serving, text
+from orchestrator.endpoint.reply import Endpoint, Reply
+from orchestrator.measure.gate import agent, answers, cache, checks, delivery, long_answer, serving, text
 from orchestrator.measure.gate.evidence import Asker, Claims, Evidence, Finding, Reading, user_message
-from orchestrator.measure.gate.result import WHOLE_GATE, Check, DocumentResult, GateResult, Scope
+from orchestrator.measure.gate.result import WHOLE_GATE, Check, DocumentResult, GateResult, Scope, longest_of
 from orchestrator.measure.suites import recall, suite_for
 from orchestrator.measure.suites.numbers import NumberScorer
 from orchestrator.measure.suites.recall import PlantedDocument
-from orchestrator.measure.suites.suite import Document, Row, ask_case, show_reading, speeds_of_rows
+from orchestrator.measure.suites.suite import Document, ask_case, count_correct, show_reading, speeds_of_rows
 from orchestrator.progress import SILENT, Progress
 from orchestrator.registry.schema import VECTOR_KINDS, GateSettings
 from orchestrator.runs.folders import EntryFolder
@@ -59,13 +59,14 @@ def run_gate(
             return _gate_vector_model(asker, started)
         _interview(asker)
         judged = _judge(asker)
-        return _build_result(asker, judged, len(evidence.answered), _count_correct(evidence.rows), started)
+        return _build_result(asker, judged, len(evidence.answered), count_correct(evidence.rows), started)
 
 
 def _interview(asker: Asker) -> None:
     """Gather the evidence about a model that generates text."""
     evidence = asker.evidence
     _ask_division(asker)
+    _read_template(asker)
     # If either of these checks fails, even short questions are slow or get no answer.
     if _stop_if_failed(asker, ["all_answered", "gpu_offload"]):
         return
@@ -78,8 +79,9 @@ def _interview(asker: Asker) -> None:
         if _stop_if_failed(asker, checks.CHECK_NAMES):
             return
 
+    longest = longest_of([planted.document for planted in documents])
     for planted in documents:
-        _read_document(asker, planted)
+        _read_document(asker, planted, is_longest=planted.document is longest)
     evidence.longest_reasoning_tokens = _count_longest_reasoning(asker)
     evidence.is_complete = evidence.stopped_early is None
 
@@ -103,7 +105,7 @@ def _stop_if_failed(asker: Asker, deciding_checks: list[str]) -> bool:
 
 
 def _ask_division(asker: Asker) -> None:
-    """Ask 81 / 9, streamed and plain, and have the server show the prompt that the question makes."""
+    """Ask 81 / 9, streamed and plain."""
     client = asker.client
     evidence = asker.evidence
     asker.working("template and 81 / 9")
@@ -111,25 +113,34 @@ def _ask_division(asker: Asker) -> None:
     def ask_once(stream: bool) -> Reply:
         return asker.ask("dividend_echo", [_DIVISION_QUESTION], NumberScorer(), stream=stream)
 
-    streamed = ask_once(stream=True)
-    evidence.division_streamed = streamed
-    require_access(client.endpoint, streamed.http_status)
-    if streamed.server_is_gone:
+    evidence.streamed_divisions.append(ask_once(stream=True))
+    require_access(client.endpoint, evidence.division.http_status)
+    if evidence.division.server_is_gone:
         return
     if evidence.facts.ctx_per_slot is None:  # a router loads a model for its first request, and knows it only then
         evidence.facts = read_facts(client)
 
-    evidence.division_plain = ask_once(stream=False)
-    if not streamed.error and not answers.say_the_same(streamed, evidence.division_plain):
-        # The first prompt was read cold and the second from the cache, and that alone can tip a close token.
-        evidence.division_streamed = ask_once(stream=True)
+    evidence.plain_divisions.append(ask_once(stream=False))
+    while delivery.needs_another_pair(evidence):
+        evidence.streamed_divisions.append(ask_once(stream=True))
+        evidence.plain_divisions.append(ask_once(stream=False))
 
+
+def _read_template(asker: Asker) -> None:
+    """Have the server show the prompts that its template makes, with thinking on and off, and with a tool."""
+    client = asker.client
+    evidence = asker.evidence
+    if evidence.division.server_is_gone:
+        return
     if client.endpoint.system_prompt:
         evidence.shared_opening_tokens = TokenCounter(client).count(client.endpoint.system_prompt)
     messages = client.endpoint.with_system_prompt([_DIVISION_QUESTION])
     evidence.rendered = render_prompt(client, messages)
     evidence.rendered_on = render_prompt(client, messages, chat_template_kwargs={"enable_thinking": True})
     evidence.rendered_off = render_prompt(client, messages, chat_template_kwargs={"enable_thinking": False})
+    evidence.template_shows_tools = agent.template_shows_tools(asker)
+    if evidence.template_shows_tools is False:
+        asker.progress.note(f"{evidence.model}: its template drops tools, so no agent can use it")
 
 
 def _prepare_documents(asker: Asker) -> list[PlantedDocument]:
@@ -153,16 +164,18 @@ def _prepare_documents(asker: Asker) -> list[PlantedDocument]:
     return [recall.plant(document, asker.chance) for document in documents]
 
 
-def _read_document(asker: Asker, planted: PlantedDocument) -> None:
-    """Ask a document's items, and then ask for the codes that were planted in it."""
+def _read_document(asker: Asker, planted: PlantedDocument, *, is_longest: bool) -> None:
+    """Ask a document's items and the codes that were planted in it. The longest one also gets a long answer."""
     if _stop_if_hopeless(asker.evidence):
         return
     document = planted.document
     sent_tokens = TokenCounter(asker.client).exact_count(document.text)
-    reading = Reading(name=document.name, sent_characters=len(document.text), sent_tokens=sent_tokens)
+    reading = Reading(name=document.name, text=document.text, sent_tokens=sent_tokens)
     asker.evidence.readings.append(reading)
     _ask_items(asker, document, reading)
     _ask_codes(asker, planted, reading)
+    if is_longest and not _stop_if_hopeless(asker.evidence):
+        long_answer.ask_long_answer(asker, document, reading)
 
 
 def _ask_items(asker: Asker, document: Document, reading: Reading) -> None:
@@ -194,8 +207,8 @@ def _ask_codes(asker: Asker, planted: PlantedDocument, reading: Reading) -> None
             row = ask_case(asker.client, planted.document, case, evidence.settings, warm=True)
             reading.recall_rows.append(row)
             reading.question_lengths[row.id] = len(case.question)
-            asked = {"document": reading.name, "depth": depth, "question": case.question, "expected": case.expected}
-            asker.keep(Exchange("recall", asked, row.reply))
+            asked = {"depth": depth, "question": case.question, "expected": case.expected}
+            asker.keep_about("recall", reading, asked, row.reply)
             if row.score == "correct":
                 break
         if not row.reply.error:
@@ -212,6 +225,8 @@ def _reason_to_stop(evidence: Evidence) -> str | None:
     failed = []
     for reading in evidence.readings:
         failed += [row.reply for row in reading.all_rows if row.reply.error]
+    if evidence.long_answer and evidence.long_answer.reply.error:
+        failed.append(evidence.long_answer.reply)
     if len(failed) >= _ERRORS_TO_GIVE_UP or any(reply.server_is_gone for reply in failed):
         return "the server is failing requests"
     if evidence.settings.keep_going:
@@ -271,6 +286,7 @@ def _build_result(asker: Asker, judged: list[Check], answered: int, correct: int
         items=answered,
         expected_items=evidence.expected_items,
         correct=correct,
+        longest_answer_tokens=evidence.long_answer.right_tokens if evidence.long_answer else None,
         checks=judged,
         documents=[_document_result(reading) for reading in evidence.readings],
         suite_cases=evidence.suite_cases,
@@ -289,10 +305,7 @@ def _document_result(reading: Reading) -> DocumentResult:
         sent_tokens=reading.sent_tokens,
         prompt_tokens=reading.prompt_tokens,
         items=len(reading.rows),
-        correct=_count_correct(reading.rows),
+        correct=count_correct(reading.rows),
         recalled=reading.found_at,
+        decode_tps=reading.decode_tps,
     )
-
-
-def _count_correct(rows: list[Row]) -> int:
-    return sum(row.score == "correct" for row in rows)

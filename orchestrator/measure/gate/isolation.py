@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from orchestrator.endpoint.reply import Exchange, Reply
 from orchestrator.files import quoted
-from orchestrator.measure.gate.evidence import Asker, Finding, Trouble, fix_for, user_message
+from orchestrator.measure.gate.evidence import Asker, Finding, Trouble, user_message
 from orchestrator.measure.suites.recall import AccessCode, rival_codes, short_text
 
 _REQUESTS = 60
@@ -43,7 +43,6 @@ def isolation(asker: Asker) -> Finding:
     at_once = min(slots or _AT_ONCE_IF_UNKNOWN, _MOST_AT_ONCE)
     codes = rival_codes(asker.chance, _REQUESTS)
     calls = _send_overlapping(asker, codes, at_once)
-    fix = fix_for(Trouble.CROSSED_REQUESTS, evidence)
 
     crossed = [call for call in calls if _has_another_code(call, codes)]
     if crossed:
@@ -51,18 +50,18 @@ def isolation(asker: Asker) -> Finding:
             f"{len(crossed)} of {len(calls)} replies hold another request's code: "
             f"the one that was given {crossed[0].code.digits} said {quoted(crossed[0].reply.content)}"
         )
-        return Finding("fail", detail, fix)
+        return Finding("fail", detail, Trouble.CROSSED_REQUESTS)
 
     failed = [call for call in calls if call.reply.error]
     if not failed:
-        return _judge_missing_codes(asker, calls, at_once, fix)
+        return _judge_missing_codes(asker, calls, at_once)
     first = failed[0]
     if slots is None and all(call.reply.http_status == httpx.codes.TOO_MANY_REQUESTS for call in failed):
         return Finding("warn", f"the server declines {at_once} requests at once: {first.reply.error}")
     detail = f"{len(failed)} of {len(calls)} overlapping requests failed: {first.reply.error}"
     if not first.reply.server_is_gone and not _send_alone(asker, first).error:
         detail += "; sent alone, the same request is answered"
-    return Finding("fail", detail, fix)
+    return Finding("fail", detail, Trouble.CROSSED_REQUESTS)
 
 
 def _send_overlapping(asker: Asker, codes: list[AccessCode], at_once: int) -> list[_Call]:
@@ -111,11 +110,8 @@ def _build_request(asker: Asker, code: AccessCode, number: int, at_once: int) ->
     filler_tokens = min(_FILLER_TOKENS[number % len(_FILLER_TOKENS)], quarter_tokens)
     max_tokens = min(evidence.settings.max_tokens, _REPLY_TOKENS, quarter_tokens)
 
-    fields: dict[str, Any] = {"max_tokens": max(max_tokens, 1)}
-    # Thinking in every reply would take longer than the documents do. But if the template ignores the switch, sending
-    # it would only mislead the server's reasoning parser.
-    if evidence.rendered_on != evidence.rendered_off:
-        fields["chat_template_kwargs"] = {"enable_thinking": False}
+    # Thinking in every reply would take longer than the documents do.
+    fields = {"max_tokens": max(max_tokens, 1), **asker.without_thinking}
 
     case = code.cases()[0]
     prompt = f"{short_text(code, asker.chance, filler_tokens)}\n\n{case.question}"
@@ -130,7 +126,7 @@ def _send_alone(asker: Asker, call: _Call) -> Reply:
     return asker.send("isolation", call.request)
 
 
-def _judge_missing_codes(asker: Asker, calls: list[_Call], at_once: int, fix: str) -> Finding:
+def _judge_missing_codes(asker: Asker, calls: list[_Call], at_once: int) -> Finding:
     """Judge the replies that lack their own code. The model is to blame if the same requests fare no better alone."""
     missed = [call for call in calls if not call.code.is_in(call.reply)]
     asked_again = missed[:_MOST_ASKED_AGAIN]
@@ -143,7 +139,7 @@ def _judge_missing_codes(asker: Asker, calls: list[_Call], at_once: int, fix: st
     detail = f"{len(calls)} requests, {at_once} at once: {right} gave their own code, and none gave another's"
     if right_alone >= _RIGHT_ALONE_TO_FAIL and right_alone >= len(asked_again) - 1:
         detail += f"; {right_alone} of {len(asked_again)} that missed are right when sent alone"
-        return Finding("fail", detail, fix)
+        return Finding("fail", detail, Trouble.CROSSED_REQUESTS)
     if len(missed) > len(calls) / 2:
         return Finding("warn", f"{detail}; too few codes came back to be sure")
     return Finding("pass", detail)

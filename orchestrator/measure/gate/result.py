@@ -10,7 +10,8 @@ from orchestrator.measure.suites.suite import Document, Miss, Speeds
 from orchestrator.registry.schema import GateSettings
 from orchestrator.units import format_figure
 
-_CHECKS_OF_USES = ("multi_turn", "isolation", "tool_calls", "fidelity")  # a gate can pass without proving these
+# A gate can pass without proving these.
+_CHECKS_OF_USES = ("exact_text", "multi_turn", "isolation", "tool_calls", "fidelity", "long_answer")
 _SCREENING_ITEMS = 4  # one cold and three warm, which the cache's checks need
 
 Status = Literal["pass", "fail", "warn", "unknown", "skipped"]
@@ -40,6 +41,7 @@ class DocumentResult(Struct, frozen=True, kw_only=True):
     items: int
     correct: int
     recalled: dict[str, bool]  # whether the code at each depth came back
+    decode_tps: float | None = None
 
 
 class GateResult(Speeds, frozen=True, kw_only=True):
@@ -54,6 +56,7 @@ class GateResult(Speeds, frozen=True, kw_only=True):
     items: int
     expected_items: int
     correct: int
+    longest_answer_tokens: int | None = None  # how much of the long answer was right
     checks: list[Check]
     documents: list[DocumentResult] = []
     suite_cases: dict[str, bool] = {}  # whether each of the user's own cases was met, by its id
@@ -81,13 +84,24 @@ class GateResult(Speeds, frozen=True, kw_only=True):
         return {check.name for check in self.checks if check.status == "pass"}
 
     @property
+    def proven_answer_tokens(self) -> int | None:
+        """Return the length of the longest answer proven. A model that tired has proven what it wrote until then."""
+        if "long_answer" in self.blockers + self.waived:
+            return None
+        return self.longest_answer_tokens
+
+    @property
     def proven(self) -> list[str]:
         """Return, in words, what the server was seen to do."""
         passed = self.passed_checks - set(self.waived)
         if not self.longest_prompt_tokens:  # recall may pass with a lost code, and then it proves no document
             passed.discard("recall")
+        if self.proven_answer_tokens:
+            passed.add("long_answer")
         proofs = {
             "recall": f"recall at {format_figure(self.longest_prompt_tokens, ',')} tokens",
+            "long_answer": "a long answer",
+            "exact_text": "exact text",
             "prompt_cache": "the prompt cache",
             "multi_turn": "conversations",
             "isolation": "parallel requests",
@@ -96,6 +110,8 @@ class GateResult(Speeds, frozen=True, kw_only=True):
             "suite": "your cases",
             "accuracy": "accuracy",
         }
+        if self.proven_answer_tokens:
+            proofs["long_answer"] = f"an answer of {self.proven_answer_tokens:,} tokens"
         if self.fidelity:
             proofs["fidelity"] = f"fidelity to {self.fidelity.deepest:,} tokens"
         return [proof for name, proof in proofs.items() if name in passed]
@@ -111,6 +127,8 @@ class GateResult(Speeds, frozen=True, kw_only=True):
     def untested(self) -> list[str]:
         """Return the checks for uses of the server that this gate neither proved nor disproved."""
         undecided = [check.name for check in self.checks if check.status in ("skipped", "warn")]
+        if self.proven_answer_tokens and "long_answer" in undecided:
+            undecided.remove("long_answer")
         return [name for name in undecided if name in _CHECKS_OF_USES and name not in self.waived]
 
     @property
@@ -134,11 +152,16 @@ class Scope(Struct, frozen=True):
 
     def select(self, documents: list[Document]) -> list[Document]:
         """Return the documents to ask about: all of them, or the longest that fits, with only its first few items."""
-        if self.documents == "all":
+        longest = longest_of(documents)
+        if self.documents == "all" or longest is None:
             return documents
-        fitting = [document for document in documents if document.mode != "too_long"]
-        longest = max(fitting or documents, key=lambda document: len(document.text))
         return [replace(longest, cases=longest.cases[:_SCREENING_ITEMS])]
+
+
+def longest_of(documents: list[Document]) -> Document | None:
+    """Return the longest of the documents that fit the context, or else the longest of all."""
+    fitting = [document for document in documents if document.mode != "too_long"]
+    return max(fitting or documents, key=lambda document: len(document.text), default=None)
 
 
 WHOLE_GATE = Scope()

@@ -15,11 +15,12 @@ from orchestrator.endpoint.facts import is_same_model
 from orchestrator.endpoint.predictions import embed, rerank
 from orchestrator.errors import Failure, Refused
 from orchestrator.measure.fidelity import Baseline, Fidelity, measure_fidelity, read_baseline
-from orchestrator.measure.gate.evidence import Asker, Evidence, Finding, pass_if
-from orchestrator.measure.suites.suite import speeds_of_rows
+from orchestrator.measure.gate.evidence import Asker, Claims, Evidence, Finding, Reading, Trouble, pass_if
 from orchestrator.units import format_figure, format_mib
 
 _CHANGES_SHOWN = 6
+_SLOW_SHARE = 0.45  # in public figures, sound servers reach from half to over four fifths of the bandwidth's limit
+_BANDWIDTH_BOUND_TPS = 100  # above this, the fixed cost of each step counts for more than the bandwidth
 
 # Each is a query, a text that answers it, and a text that does not.
 _RELEVANCE_CASES = (
@@ -130,16 +131,25 @@ def headroom(evidence: Evidence) -> Finding:
 
 
 def decode_speed(evidence: Evidence) -> Finding:
-    """Check that the server generates tokens at least as fast as the settings ask."""
-    decode_tps = speeds_of_rows(evidence.rows).decode_tps
+    """Check the speed of decoding after each document: against the settings, the box and the other documents."""
     floor = evidence.settings.min_decode_tps
-    detail = f"{format_figure(decode_tps)} tokens/s"
+    speeds = [(reading, reading.decode_tps) for reading in evidence.readings if reading.decode_tps]
+    if not speeds:
+        return Finding("skipped" if floor is None else "unknown", "no reply was long enough to time")
+
+    detail = ", ".join(f"{format_figure(tps)} tokens/s after {reading.label}" for reading, tps in speeds)
+    if floor is not None:
+        detail += f" (floor: {floor:g})"
+        if any(tps < floor for _, tps in speeds):
+            return Finding("fail", detail, Trouble.SLOW)
+        if len(speeds) < len(evidence.readings):
+            return Finding("unknown", f"{detail}; after another document, no reply was long enough to time")
+    for reading, tps in speeds:
+        if slowness := _slow_for_the_box(reading, tps, evidence.claims) or _slow_for_its_depth(reading, tps, speeds):
+            return Finding("warn", f"{detail}; {slowness}", Trouble.SLOW)
     if floor is None:
         return Finding("skipped", f"{detail}; set gate.min_decode_tps to require a speed")
-    if decode_tps is None:
-        return Finding("unknown", "no reply was long enough to time")
-    fix = "Look for a CPU fallback or low GPU clocks; a GB10 stuck near 800 MHz needs its power cord pulled."
-    return pass_if(decode_tps >= floor, f"{detail} (floor: {floor:g})", fix)
+    return Finding("pass", detail)
 
 
 def fidelity(asker: Asker) -> Finding:
@@ -186,6 +196,25 @@ def judge_relevance(scores: RelevanceScores, floor: float) -> dict[str, Finding]
         else:
             findings["repeatable"] = Finding("fail", "the scores change when the texts change places")
     return findings
+
+
+def _slow_for_the_box(reading: Reading, tps: float, claims: Claims) -> str | None:
+    """Describe a speed that is far below what the memory's bandwidth allows at this document's depth."""
+    if not claims.decode_ceiling_tps:
+        return None
+    ceiling_tps = 1 / (1 / claims.decode_ceiling_tps + claims.cached_token_s * (reading.prompt_tokens or 0))
+    if tps >= _SLOW_SHARE * min(ceiling_tps, _BANDWIDTH_BOUND_TPS):
+        return None
+    return f"after {reading.name}, that is {tps / ceiling_tps:.0%} of the {ceiling_tps:,.0f} that the bandwidth allows"
+
+
+def _slow_for_its_depth(reading: Reading, tps: float, speeds: list[tuple[Reading, float]]) -> str | None:
+    """Describe a speed that is far below another document's. Depth slows a step at most in proportion."""
+    for other, other_tps in speeds:
+        depth_ratio = max(len(reading.text) / len(other.text), 1)
+        if tps < _SLOW_SHARE * other_tps / depth_ratio:
+            return f"{reading.name} is {other_tps / tps:.1f} times as slow as {other.name}, more than depth explains"
+    return None
 
 
 def _judge_against(baseline: Baseline, asker: Asker) -> Finding:

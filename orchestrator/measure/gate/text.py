@@ -3,6 +3,7 @@
 import hashlib
 import math
 import re
+from functools import lru_cache
 from pathlib import PurePath
 
 from orchestrator.endpoint.client import Client
@@ -10,10 +11,11 @@ from orchestrator.endpoint.facts import TokenCounter
 from orchestrator.endpoint.reply import Reply
 from orchestrator.files import quoted
 from orchestrator.measure import leaks
-from orchestrator.measure.gate.evidence import NOTHING_ANSWERED, Claims, Evidence, Finding, Trouble, fix_for, pass_if
+from orchestrator.measure.gate.evidence import NOTHING_ANSWERED, Claims, Evidence, Finding, Trouble, pass_if
 from orchestrator.measure.gate.result import Status
 
 _CHECKS_THAT_ASK_FOR_CODES = ("recall", "multi_turn", "isolation")
+_WORD_FOR_THINKING = re.compile("think|thought|reasoning", re.IGNORECASE)
 _MOST_TAGS_TO_LOOK_UP = 50
 _CLOSING_TAG_TOKENS = 8  # closing the reasoning takes a few tokens beyond the budget
 
@@ -30,6 +32,7 @@ _LOOP_REPEATS = 4
 _LOOP_CHARACTERS = 1000
 _SAMPLE_CHARACTERS = 250
 _SAMPLE_SPACING = 50
+_TEXTS_REMEMBERED = 512
 _SEARCHED_CHARACTERS = 100_000  # at each end of a text
 
 
@@ -62,7 +65,7 @@ def thinking_switch(evidence: Evidence) -> Finding:
     fix = "Use a template that reads enable_thinking (chat_template_file), and check extra_args."
     if declared == "off" and evidence.rendered.rstrip().endswith("<think>"):
         return Finding("fail", "thinking is declared off, but the prompt ends in an open <think>", fix)
-    if evidence.rendered_on == evidence.rendered_off:
+    if not evidence.has_thinking_switch:
         # This is harmless for a model that always or never thinks. The reasoning check judges what it really does.
         return Finding("warn", "switching thinking on or off does not change the prompt", fix)
     if declared == "on" and evidence.rendered == evidence.rendered_off:
@@ -75,6 +78,10 @@ def thinking_switch(evidence: Evidence) -> Finding:
 def reasoning(evidence: Evidence) -> Finding:
     """Check that the model never reasons with thinking off, and reasons on at least half of the items with it on."""
     declared = evidence.claims.reasoning
+    if declared == "on" and never_thinks(evidence):
+        fix = 'Set reasoning = "off" and remove its -nothink twin, or add the model again with --no-twin.'
+        return Finding("fail", "thinking is declared on, but this model's template has no thinking", fix)
+
     replies = [row.reply for row in evidence.answered]
     if declared == "off":  # one reply that reasons is too many, whatever was asked
         replies = evidence.main_replies + evidence.replies_for(*_CHECKS_THAT_ASK_FOR_CODES, "tool_calls")
@@ -86,10 +93,12 @@ def reasoning(evidence: Evidence) -> Finding:
     if declared == "auto" or not replies:
         return Finding("skipped", detail)
     if declared == "off" and reasoned:
+        if evidence.has_thinking_switch and evidence.rendered == evidence.rendered_off:
+            fix = 'The prompt has thinking off, so the model thinks by itself: set reasoning = "on".'
+            return Finding("fail", detail, fix)
         return Finding("fail", detail, "The template ignores the switch, or something in extra_args overrides it.")
     if declared == "on" and len(reasoned) < len(replies) / 2:
-        fix = "Check that the template switches thinking on, and that reasoning_format or reasoning_parser is right."
-        return Finding("fail", detail, fix)
+        return Finding("fail", detail, Trouble.LEAKED_MARKUP)
     return Finding("pass", detail)
 
 
@@ -102,8 +111,7 @@ def reasoning_budget(evidence: Evidence) -> Finding:
     if longest_tokens is None:
         return Finding("unknown", "the server neither counts reasoning tokens nor tokenizes text")
     detail = f"the longest reasoning took {longest_tokens} tokens (budget: {budget})"
-    fix = "This build or template ignores the budget: pin a newer engine."
-    return pass_if(longest_tokens <= budget * 1.05 + _CLOSING_TAG_TOKENS, detail, fix)
+    return pass_if(longest_tokens <= budget * 1.05 + _CLOSING_TAG_TOKENS, detail, Trouble.BUDGET_IGNORED)
 
 
 def empty_at_budget(evidence: Evidence) -> Finding:
@@ -115,8 +123,8 @@ def empty_at_budget(evidence: Evidence) -> Finding:
         return Finding("skipped", "thinking is off")
 
     replies = [row.reply for row in evidence.answered]
-    if evidence.division_streamed and not evidence.waives("dividend_echo"):  # that check says only that it was empty
-        replies.append(evidence.division_streamed)
+    if not evidence.waives("dividend_echo"):  # that check says only that it was empty
+        replies.append(evidence.division)
     empty = [reply for reply in replies if ran_out_of_budget(reply, claims)]
     if not empty:
         return Finding("pass", "no answer was lost to the reasoning budget")
@@ -124,7 +132,7 @@ def empty_at_budget(evidence: Evidence) -> Finding:
         f"{len(empty)} replies used up the reasoning budget and gave no answer "
         f"({empty[0].completion_tokens} tokens, budget {claims.reasoning_budget or 'not given'}, finish_reason stop)"
     )
-    return Finding("fail", detail, "Raise reasoning_budget, or add a system_prompt that asks for a concise answer.")
+    return Finding("fail", detail, "Raise reasoning_budget, or have the system_prompt ask for a concise answer.")
 
 
 def think_tags(evidence: Evidence) -> Finding:
@@ -134,7 +142,7 @@ def think_tags(evidence: Evidence) -> Finding:
     for reply in _replies_to_search(evidence):
         if token := leaked_token(reply.content, evidence):
             detail = f"{quoted(token)} is in the content of a reply: {quoted(reply.content)}"
-            return Finding("fail", detail, fix_for(Trouble.LEAKED_MARKUP, evidence))
+            return Finding("fail", detail, Trouble.LEAKED_MARKUP)
     return Finding("pass", "none in content")
 
 
@@ -147,8 +155,20 @@ def degenerate_text(evidence: Evidence) -> Finding:
             if reply.is_cut_off:  # the cut may have halved the last character
                 text = text.removesuffix("\ufffd")
             if fault := degeneracy(text):
-                return Finding("fail", fault, "Try an f16 KV cache, then another quant.")
+                return Finding("fail", fault, Trouble.NOISE)
     return Finding("pass", "no long repeats or broken characters")
+
+
+def never_thinks(evidence: Evidence) -> bool:
+    """Return True if the served template knows nothing of thinking, and no reply so far has shown any."""
+    template = evidence.facts.chat_template
+    if not template or evidence.has_thinking_switch or _WORD_FOR_THINKING.search(template):
+        return False
+    replies = evidence.all_replies
+    for reply in replies:
+        if reply.reasoning.strip() or reply.reasoning_tokens or leaks.has_think_tag(reply.content):
+            return False
+    return bool(replies)
 
 
 def ran_out_of_budget(reply: Reply, claims: Claims) -> bool:
@@ -179,6 +199,7 @@ def leaked_token(content: str, evidence: Evidence) -> str | None:
     return None
 
 
+@lru_cache(maxsize=_TEXTS_REMEMBERED)  # the gate judges all of its replies again after each exercise
 def degeneracy(text: str) -> str | None:
     """Describe a broken character or a loop of any period in the text, or return None if it has neither."""
     if len(text) > 2 * _SEARCHED_CHARACTERS:
@@ -187,15 +208,21 @@ def degeneracy(text: str) -> str | None:
         return f"a reply holds {quoted(match[0], 30)}"
 
     # If a sample of the text comes again later, what lies between the two may be one turn of a loop.
-    for start in range(0, len(text) - _LOOP_CHARACTERS + 1, _SAMPLE_SPACING):
-        sample = text[start : start + _SAMPLE_CHARACTERS]
-        next_start = text.find(sample, start + 1)
-        if next_start < 0:
+    sample_starts: dict[str, int] = {}
+    for position in range(len(text) - _SAMPLE_CHARACTERS + 1):
+        sample = text[position : position + _SAMPLE_CHARACTERS]
+        start = sample_starts.pop(sample, None)
+        if position % _SAMPLE_SPACING == 0:
+            sample_starts[sample] = position
+        if start is None:
             continue
-        piece = text[start:next_start]
-        repeats = max(_LOOP_REPEATS, math.ceil(_LOOP_CHARACTERS / len(piece)))
+        period = position - start
+        repeats = max(_LOOP_REPEATS, math.ceil(_LOOP_CHARACTERS / period))
+        if not text.startswith(sample[:period], start + period * (repeats - 1)):  # this rules most out at little cost
+            continue
+        piece = text[start:position]
         if text.startswith(piece * repeats, start) and piece.strip(f"{_RULE_CHARACTERS}|:\n"):
-            return f"a reply repeats the {len(piece):,} characters of {quoted(piece, 30)} {repeats} times or more"
+            return f"a reply repeats the {period:,} characters of {quoted(piece, 30)} {repeats} times or more"
     return None
 
 

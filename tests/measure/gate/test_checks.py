@@ -13,7 +13,17 @@ from orchestrator.measure.gate.evidence import Claims, Evidence, Reading
 from orchestrator.measure.suites.suite import Row, speeds_of_rows
 from tests.support.gating import check, gate
 from tests.support.project import BASELINE, ROOT, reference, statuses
-from tests.support.scripted import changing, is_division, is_item, is_recall, prompt_of, right_answer, when
+from tests.support.scripted import (
+    changing,
+    is_copy,
+    is_count,
+    is_division,
+    is_item,
+    is_recall,
+    prompt_of,
+    right_answer,
+    when,
+)
 
 THINKING, QUIET = Claims(reasoning="on", reasoning_budget=256), Claims(reasoning="off")
 LAUNCHED = {"model_path": "/m.gguf"}
@@ -73,6 +83,9 @@ FAULTS = [
     fault("think_tags", {"answer": when(is_division, content="so</think>9")}),
     fault("reasoning_budget", {"answer": on_items(reasoning_content=str(list(range(300))))}, claims=THINKING),
     fault("stream_agreement", {"answer": when(lambda body: is_division(body) and not body["stream"], content="8")}),
+    fault("garbled_text", {"answer": on_items(reasoning="theĠsum")}),
+    fault("exact_text", {"answer": when(is_copy, content="Q7 Gre, caf")}),
+    fault("long_answer", {"answer": when(is_count, content="1, 2, 3, 4, 5x, 6, 7, 8")}),
     fault("cold_rows", {"cached": lambda shared, total: total - 1}),
     fault(
         "prompt_cache",
@@ -197,9 +210,7 @@ def test_the_real_run_passes_the_cache_check():
     assert len(rows) == 121
     assert speeds_of_rows(rows).overall_cache_ratio == 0.8795
     assert (
-        prompt_cache(
-            Evidence(model="m", readings=[Reading(name="all", sent_characters=0, sent_tokens=0, rows=rows)])
-        ).status
+        prompt_cache(Evidence(model="m", readings=[Reading(name="all", text="", sent_tokens=0, rows=rows)])).status
         == "pass"
     )
 
