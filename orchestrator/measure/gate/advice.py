@@ -60,6 +60,7 @@ _STEPS_AT_A_URL: dict[Trouble, dict[Software | None, str]] = {
         Software.SGLANG: "Check that --tool-call-parser is the one for this model.",
         None: "Check that the template is this model's own.",
     },
+    Trouble.CALL_DIFFERS: {None: "The flags work in one mode, so try another tool parser, if the server has one."},
     Trouble.CROSSED_REQUESTS: {
         Software.LLAMA_CPP: "Start it with -np 1.",
         Software.VLLM: "Start vLLM with --max-num-seqs 1.",

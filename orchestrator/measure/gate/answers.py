@@ -1,7 +1,5 @@
 """Checks on the model's answers: that they arrive, that they are whole, and that they are right."""
 
-import re
-
 from msgspec import Struct
 
 from orchestrator.endpoint.reply import ErrorKind, Reply
@@ -18,12 +16,10 @@ from orchestrator.measure.gate.evidence import (
 )
 from orchestrator.measure.gate.text import never_thinks, ran_out_of_budget
 from orchestrator.measure.statistics import wilson_interval
-from orchestrator.measure.suites.numbers import read_number
+from orchestrator.measure.suites.plain_numbers import answer_to_division
 from orchestrator.measure.suites.recall import DEPTHS
 from orchestrator.measure.suites.suite import Row
 from orchestrator.units import format_list
-
-_RESTATED_DIVISION = re.compile(r"81\s*(?:/|÷|\\div|divided by)\s*9")
 
 
 class _Score(Struct, frozen=True):
@@ -132,7 +128,7 @@ def dividend_echo(evidence: Evidence) -> Finding:
         reason = "max_tokens cut it off" if reply.is_cut_off else "the reply was empty"
         return Finding("unknown", f"81 / 9 got no answer: {reason}")
 
-    answer = read_number(_RESTATED_DIVISION.sub("", reply.content))
+    answer = answer_to_division(reply.content)
     if answer == 9:
         return Finding("pass", "81 / 9 = 9")
     if answer == 81:

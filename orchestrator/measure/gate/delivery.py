@@ -12,7 +12,7 @@ from orchestrator.endpoint.facts import Software
 from orchestrator.endpoint.reply import Reply
 from orchestrator.files import quoted
 from orchestrator.measure.gate.evidence import NOTHING_ANSWERED, Asker, Evidence, Finding, Trouble, user_message
-from orchestrator.measure.suites.numbers import read_number
+from orchestrator.measure.suites.plain_numbers import answer_to_division
 from orchestrator.measure.suites.suite import schema_fields, short_reply_tokens
 
 KNOWN_TEXT = 'Grüße, café 你好 🚀\n\nif a < b:\n    x["k"] = 1'
@@ -206,7 +206,7 @@ def _say_the_same(plain: Reply, streamed: Reply) -> bool:
     return (
         bool(plain.content.strip()) == bool(streamed.content.strip())
         and bool(plain.reasoning.strip()) == bool(streamed.reasoning.strip())
-        and read_number(plain.content) == read_number(streamed.content)
+        and answer_to_division(plain.content) == answer_to_division(streamed.content)
         and streamed.content.strip() != 2 * plain.content.strip()
     )
 

@@ -13,7 +13,7 @@ from msgspec import Struct
 from orchestrator.endpoint.reply import Exchange, Reply
 from orchestrator.files import quoted
 from orchestrator.measure.gate.evidence import Asker, Finding, Trouble, user_message
-from orchestrator.measure.suites.recall import AccessCode, rival_codes, short_text
+from orchestrator.measure.suites.recall import AccessCode, rival_codes, searchable_text, short_text
 
 _REQUESTS = 60
 _FILLER_TOKENS = (0, 10, 20, 40, 200)  # the requests take these lengths in turn
@@ -119,7 +119,8 @@ def _build_request(asker: Asker, code: AccessCode, number: int, at_once: int) ->
 
 
 def _has_another_code(call: _Call, codes: list[AccessCode]) -> bool:
-    return any(code.is_in(call.reply) for code in codes if code != call.code)
+    text = searchable_text(call.reply)
+    return any(code.digits in text for code in codes if code != call.code)
 
 
 def _send_alone(asker: Asker, call: _Call) -> Reply:

@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from orchestrator.endpoint.facts import TokenCounter
+from orchestrator.endpoint.reply import Reply
 from orchestrator.files import quoted
 from orchestrator.measure.gate.evidence import NOT_REACHED, Asker, Evidence, Finding, LongAnswer, Reading, Trouble
 from orchestrator.measure.schemas import answer_schema

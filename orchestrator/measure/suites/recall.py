@@ -53,7 +53,7 @@ class AccessCode(Struct, frozen=True):
         return f"{self.statement} Remember it: the access code for {self.name} is {self.digits}."
 
     def is_in(self, reply: Reply) -> bool:
-        return _holds_digits(reply, self.digits)
+        return self.digits in searchable_text(reply)
 
     def cases(self) -> list[Case]:
         """Return the ways to ask for the code. Each is for when the one before it has failed."""
@@ -89,7 +89,7 @@ class _CodeScorer(Struct, frozen=True):
         return reply.content.strip() or reply.reasoning.strip() or None
 
     def score(self, reply: Reply, expected: str) -> Score:
-        return "correct" if _holds_digits(reply, expected) else "wrong"
+        return "correct" if expected in searchable_text(reply) else "wrong"
 
 
 def plant(document: Document, chance: random.Random) -> PlantedDocument:
@@ -135,12 +135,12 @@ def short_text(code: AccessCode, chance: random.Random, tokens: int) -> str:
     return f"{code.statement}\n{whole_sentences}".strip()
 
 
-def _holds_digits(reply: Reply, digits: str) -> bool:
-    """Return True if the digits are in the reply's answer or in its reasoning.
+def searchable_text(reply: Reply) -> str:
+    """Return the text in which a code is looked for: the reasoning and the answer, with no separators among digits.
 
     A code in the reasoning was read too, even if max_tokens then cut the answer off.
     """
-    return digits in _DIGIT_SEPARATOR.sub("", f"{reply.reasoning}\n{reply.content}")
+    return _DIGIT_SEPARATOR.sub("", f"{reply.reasoning}\n{reply.content}")
 
 
 def _random_digits(chance: random.Random, first: str) -> str:
