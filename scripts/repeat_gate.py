@@ -46,9 +46,12 @@ def main() -> int:
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--case", choices=list(CASES), action="append")
     parser.add_argument("--short", action="store_true", help="three items in place of 22")
+    parser.add_argument("--bin-dir", help="a llama.cpp build to use in place of b9222")
     options = parser.parse_args()
     seeds = range(options.first_seed, options.first_seed + options.seeds)
     with scratch_project() as project:
+        if options.bin_dir:
+            project.engine("cpu", bin_dir=options.bin_dir)
         if options.short:
             project.shorten_gate()
         wrong = sum(wrong_verdicts(project.registry_path, case, seeds) for case in options.case or CASES)

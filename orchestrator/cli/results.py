@@ -173,7 +173,7 @@ def show_checks(checks: list[Check]) -> None:
         explanation = check.detail
         if check.advisory:
             explanation += " (advisory)"
-        if check.blocks:
+        if check.blocks or (check.status == "warn" and not check.advisory):
             explanation = with_fix(explanation, check.fix)
         rows.append((check.name, coloured(check.status), explanation))
     show_table(None, rows)
@@ -206,6 +206,7 @@ def _gate_json(gate: GateResult) -> JsonObject:
         "items": gate.items,
         "expected_items": gate.expected_items,
         "correct": gate.correct,
+        "longest_answer_tokens": gate.longest_answer_tokens,
         "checks": gate.checks,
         "documents": gate.documents,
         "suite_cases": gate.suite_cases,

@@ -245,6 +245,21 @@ def render_prompt(client: Client, messages: list[Message], **fields: Any) -> str
     return detokenize(client, tokens)
 
 
+def template_shows_tools(client: Client) -> bool | None:
+    """Return whether a prompt that is made with a tool tells the model of it, or None if the server shows no prompt."""
+    question = "What is the weather?"
+    tool = {
+        "name": "get_weather",
+        "description": "Get the weather.",
+        "parameters": {"type": "object", "properties": {}},
+    }
+    messages = [{"role": "user", "content": question}]
+    prompt = render_prompt(client, messages, tools=[{"type": "function", "function": tool}]) or ""
+    if question not in prompt:
+        return None
+    return "get_weather" in prompt
+
+
 def draft_counters(client: Client) -> DraftCounters | None:
     """Return the running totals of a server that counts speculation as a whole, and not for each reply."""
     samples = _read_metrics(client, _DRAFTED_METRIC, _ACCEPTED_METRIC)

@@ -141,7 +141,7 @@ class Tokenisation(Struct, frozen=True):
             return None
         shared = len(commonprefix([self.tokens, tested]))  # noqa: RUF071 - tokens, not paths
         place = quoted(detokenize(client, tested[shared : shared + 6]) or "")
-        return f"the same text is {len(tested):,} tokens, not {len(self.tokens):,}, and they differ first at {place}"
+        return f"the same text gives other tokens ({len(tested):,} against {len(self.tokens):,}), first at {place}"
 
 
 class Divergence(Struct, frozen=True, kw_only=True):

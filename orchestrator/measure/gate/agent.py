@@ -111,14 +111,6 @@ def tool_calls(asker: Asker) -> Finding:
     return _judge_result_turn(asker, replies["streamed"])
 
 
-def template_shows_tools(asker: Asker) -> bool | None:
-    """Return whether the rendered prompt tells the model of a tool, or None if the server shows no prompt."""
-    rendered = asker.rendered([_TOOL_QUESTION], tools=_TOOLS)
-    if rendered is None:
-        return None
-    return _TOOL_NAME in rendered
-
-
 def _converse(asker: Asker, code: AccessCode) -> _Conversation:
     """Hold three turns: the first gives a code, and the third asks for it."""
     evidence = asker.evidence

@@ -11,9 +11,16 @@ from collections.abc import Callable
 from msgspec.structs import asdict, replace
 
 from orchestrator.endpoint.client import Client
-from orchestrator.endpoint.facts import TokenCounter, read_facts, render_prompt, require_access, require_reachable
+from orchestrator.endpoint.facts import (
+    TokenCounter,
+    read_facts,
+    render_prompt,
+    require_access,
+    require_reachable,
+    template_shows_tools,
+)
 from orchestrator.endpoint.reply import Endpoint, Reply
-from orchestrator.measure.gate import agent, answers, cache, checks, delivery, long_answer, serving, text
+from orchestrator.measure.gate import answers, cache, checks, delivery, long_answer, serving, text
 from orchestrator.measure.gate.evidence import Asker, Claims, Evidence, Finding, Reading, user_message
 from orchestrator.measure.gate.result import WHOLE_GATE, Check, DocumentResult, GateResult, Scope, longest_of
 from orchestrator.measure.suites import recall, suite_for
@@ -138,9 +145,9 @@ def _read_template(asker: Asker) -> None:
     evidence.rendered = render_prompt(client, messages)
     evidence.rendered_on = render_prompt(client, messages, chat_template_kwargs={"enable_thinking": True})
     evidence.rendered_off = render_prompt(client, messages, chat_template_kwargs={"enable_thinking": False})
-    evidence.template_shows_tools = agent.template_shows_tools(asker)
+    evidence.template_shows_tools = template_shows_tools(client)
     if evidence.template_shows_tools is False:
-        asker.progress.note(f"{evidence.model}: its template drops tools, so no agent can use it")
+        asker.progress.note(f"{evidence.model}: its template drops tools, so it cannot call one")
 
 
 def _prepare_documents(asker: Asker) -> list[PlantedDocument]:

@@ -112,6 +112,8 @@ class GateResult(Speeds, frozen=True, kw_only=True):
         }
         if self.proven_answer_tokens:
             proofs["long_answer"] = f"an answer of {self.proven_answer_tokens:,} tokens"
+        if not all(self.suite_cases.values()):
+            proofs["suite"] = f"{sum(self.suite_cases.values())} of your {len(self.suite_cases)} cases"
         if self.fidelity:
             proofs["fidelity"] = f"fidelity to {self.fidelity.deepest:,} tokens"
         return [proof for name, proof in proofs.items() if name in passed]

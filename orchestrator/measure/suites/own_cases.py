@@ -18,7 +18,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from orchestrator.causes import Cause
 from orchestrator.endpoint.client import Client
-from orchestrator.endpoint.facts import render_prompt
+from orchestrator.endpoint.facts import template_shows_tools
 from orchestrator.endpoint.reply import Endpoint, Reply, ToolCall
 from orchestrator.errors import BadInput, Refused, did_you_mean
 from orchestrator.files import read_text_file, unreadable
@@ -33,12 +33,6 @@ _MAX_FILE_BYTES = 64 * MIB
 _BETWEEN_CASES = re.compile(r"[\s,\ufeff]*")  # files that were joined keep a byte-order mark each
 _EXAMPLE = 'A case looks like {"prompt": "What is the capital of France?", "expect": {"contains": "Paris"}}'
 _RESERVED_REQUEST_KEYS = ("model", "messages", "n")
-_PROBE_QUESTION = "What time is it?"
-_PROBE_TOOL = {
-    "name": "read_the_clock",
-    "description": "Tell the time.",
-    "parameters": {"type": "object", "properties": {}},
-}
 
 _Text = Annotated[str, Meta(min_length=1)]
 _Texts = _Text | Annotated[list[_Text], Meta(min_length=1)]
@@ -182,7 +176,7 @@ class OwnCases(Suite):
         """Return a document for each case. Raise if a case has tools that the model would never be told of."""
         cases = read_cases(self.settings.suites)
         with_tools = [case_id for case_id, written in cases.items() if written.offers_tools]
-        if with_tools and _template_drops_tools(client):
+        if with_tools and template_shows_tools(client) is False:
             message = (
                 "The template does not show tools to the model, so no case was asked. "
                 f"Cases with tools: {len(with_tools)} of {len(cases)}; the first is {with_tools[0]}."
@@ -306,13 +300,6 @@ def _case_to_ask(case_id: str, written: WrittenCase, endpoint: Endpoint) -> Case
         scorer=written.expect,
         request=request | written.request,
     )
-
-
-def _template_drops_tools(client: Client) -> bool:
-    """Return True if the server shows a prompt that was made with a tool, and the tool is not in it."""
-    messages = [{"role": "user", "content": _PROBE_QUESTION}]
-    prompt = render_prompt(client, messages, tools=[{"type": "function", "function": _PROBE_TOOL}]) or ""
-    return _PROBE_QUESTION in prompt and str(_PROBE_TOOL["name"]) not in prompt
 
 
 def _require_valid_regex(regex: str) -> None:

@@ -11,7 +11,17 @@ from orchestrator.measure.gate.text import degeneracy
 from orchestrator.measure.suites.filings import COMPANIES
 from orchestrator.measure.suites.recall import AccessCode
 from tests.support.gating import check, gate
-from tests.support.scripted import call, changing, is_division, is_item, is_recall, prompt_of, right_answer, when
+from tests.support.scripted import (
+    call,
+    changing,
+    is_copy,
+    is_division,
+    is_item,
+    is_recall,
+    prompt_of,
+    right_answer,
+    when,
+)
 
 WEAK = {"advisory": ("accuracy",)}
 
@@ -91,7 +101,7 @@ def test_a_required_check_is_not_waived(scripted):
     result = gate(server, advisory=("multi_turn", "recall"))
     assert result.passed
     assert result.waived == ["multi_turn", "recall"]
-    assert result.proven == ["the prompt cache", "tool calls", "accuracy"]
+    assert result.proven == ["an answer of 1,000 tokens", "exact text", "the prompt cache", "tool calls", "accuracy"]
     assert gate(server, require=("recall",), advisory=("multi_turn", "recall")).blockers == ["recall"]
 
 
@@ -170,7 +180,7 @@ def test_sixty_requests_of_mixed_lengths_overlap_up_to_the_slots_and_never_on_on
 def test_overlapping_requests_turn_thinking_off_only_where_the_template_can(scripted, has_a_switch):
     server = scripted(extra={"/apply-template": lambda body: {"prompt": str(body) if has_a_switch else "<think>"}})
     assert gate(server).passed
-    assert sum("chat_template_kwargs" in body for body in server.bodies) == 60 * has_a_switch
+    assert sum("chat_template_kwargs" in body for body in server.bodies if not is_copy(body)) == 60 * has_a_switch
 
 
 def has_turns(body):

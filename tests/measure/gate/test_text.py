@@ -160,3 +160,8 @@ def test_a_speed_far_below_the_bandwidths_limit_is_named(scripted, ceiling_tps, 
     found = check(gate(server, Claims(decode_ceiling_tps=ceiling_tps, cached_token_s=cached_token_s)), "decode_speed")
     assert found.status == status
     assert ("40% of the 40 that the bandwidth allows" in found.detail) == (status == "warn")
+
+
+@pytest.mark.parametrize("said", ["81 / 9 = 9, because 9 \xd7 9 = 81.", r"$\frac{81}{9}$ is 9.", "Nine."])
+def test_a_right_answer_in_other_words_passes_the_gate(scripted, said):
+    assert gate(scripted(answer=when(is_division, content=said))).passed

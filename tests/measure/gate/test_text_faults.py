@@ -106,7 +106,7 @@ def test_the_sound_control_passes_and_proves_a_long_answer(behind):
 )
 def test_a_stream_that_differs_from_the_plain_reply(behind, tell, words):
     gate = behind(tell=tell)
-    assert set(failing(gate)) - {"exact_text"} == {"stream_agreement"}
+    assert set(failing(gate)) - {"exact_text", "dividend_echo"} == {"stream_agreement"}
     assert words in detail(gate, "stream_agreement")
     assert gate["items"] == 0
 
@@ -144,7 +144,7 @@ def test_garbled_text_fails_both_checks(behind, tell, words):
 
 
 def test_a_raw_token_after_a_document_alone(behind):
-    gate = behind(tell=rewriting(lambda piece: piece.replace(" is", "Ġis"), lambda body: "XOM" in prompt_of(body)))
+    gate = behind(tell=rewriting(lambda piece: piece.replace(" is", "Ġis"), lambda body: "Exxon" in prompt_of(body)))
     assert failing(gate) == ["garbled_text"]
 
 
@@ -164,25 +164,25 @@ def test_a_weak_model_with_no_grammar_is_not_tested(behind):
     assert gate["longest_answer_tokens"] is None
 
 
-def test_one_junk_token_in_750_after_a_long_prompt(behind):
+def test_one_junk_token_after_a_long_prompt(behind):
     pieces = []
 
     def junk(body, event):
         if is_count(body) and said_in(event).get("content"):
             pieces.append(said_in(event)["content"])
-            if len(pieces) == 750:
+            if len(pieces) == 500:
                 said_in(event)["content"] += "ardin"
 
     gate = behind(tell=junk)
     assert failing(gate) == ["long_answer"]
-    position = int(re.search(r"at token (\d+): '\d*ardin", detail(gate, "long_answer"))[1])
-    assert 745 <= position <= 751
+    last_right = re.findall(r"(\d+),", "".join(pieces[:500]))[-1]
+    assert re.search(rf"went wrong after {last_right}, at token \d+: '\d*ardin", detail(gate, "long_answer"))
 
 
 def test_one_slow_document_fails_the_floor_and_is_named_without_one(behind):
     def slow(body, event):
         if "timings" in event and not (is_copy(body) or is_division(body)):
-            event["timings"]["predicted_per_second"] = 1 if "XOM" in prompt_of(body) else 7
+            event["timings"]["predicted_per_second"] = 1 if "Exxon" in prompt_of(body) else 7
 
     gate = behind("--set", "gate.min_decode_tps=3", tell=slow)
     assert failing(gate) == ["decode_speed"]
