@@ -89,6 +89,7 @@ def test_one_load_in_a_container_is_gated_probed_and_set_beside_llama_cpp(podman
 
     found = statuses(vllm.json("gate", "v-nothink"))
     assert {found[name] for name in ("recall", "prompt_length", "isolation", "multi_turn", "tool_calls")} == {"pass"}
+    assert {found[name] for name in ("exact_text", "garbled_text", "stream_agreement", "long_answer")} == {"pass"}
     assert against_llama_cpp_on_a_cpu(served["base_url"], "v-nothink", key="made-up").status == "pass"
 
     probed = vllm.json("probe", "v-nothink", "--only", "spec_acceptance,spec_methods")["dimensions"]
@@ -135,6 +136,7 @@ def test_a_thinker_passes_a_key_guards_every_route_and_a_frozen_or_killed_core_i
     found = statuses(vllm.json("gate", "v"))
     assert {found[name] for name in ("reasoning", "reasoning_budget", "thinking_switch", "chat_template")} == {"pass"}
     assert found["tool_calls"] == "skipped"
+    assert found["exact_text"] == "pass"
 
     root, request = served["base_url"].removesuffix("/v1"), {"prompt": "Hello", "max_tokens": 1}
     for route in ("/v1/completions", "/invocations", "/tokenize"):
