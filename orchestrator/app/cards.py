@@ -6,8 +6,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from orchestrator.app.project import Project
+from orchestrator.app.run.descriptions import verdict_on
 from orchestrator.app.run.record import EntryResult, Run, read_entries, read_run
-from orchestrator.app.run.steps import GATE, products, verdict_on
+from orchestrator.app.run.steps import GATE, products
 from orchestrator.app.verdicts import NO_FINGERPRINT, Verdicts, configuration_in
 from orchestrator.causes import Cause
 from orchestrator.errors import BadInput, OrchestratorError

@@ -10,8 +10,9 @@ from msgspec.structs import replace
 
 from orchestrator.app.cards import describe_entry
 from orchestrator.app.project import Project
+from orchestrator.app.run.descriptions import gate_verdict_of
 from orchestrator.app.run.record import EntryResult, Run, RunResult, RunState, read_entries, read_run
-from orchestrator.app.run.steps import GATE, gate_verdict_of
+from orchestrator.app.run.steps import GATE
 from orchestrator.app.sides import pair_sides
 from orchestrator.causes import Cause
 from orchestrator.errors import BadInput

@@ -18,10 +18,11 @@ from msgspec.structs import astuple, replace
 from orchestrator import settings
 from orchestrator.app.baselines import with_its_baseline
 from orchestrator.app.project import Project, vocabulary
+from orchestrator.app.run.descriptions import verdict_on
 from orchestrator.app.run.plan import Plan
 from orchestrator.app.run.record import Outcome, Run, RunResult, read_entries, read_run, result_with
 from orchestrator.app.run.session import Session, remote_of
-from orchestrator.app.run.steps import GATE, Product, Result, steps_of, verdict_on
+from orchestrator.app.run.steps import GATE, Product, Result, steps_of
 from orchestrator.app.verdicts import NO_FINGERPRINT, configuration_in, store_verdict
 from orchestrator.causes import Cause
 from orchestrator.endpoint.reply import endpoint_from_url

@@ -1,7 +1,7 @@
 """The steps that a run performs on a live server.
 
-Each step has a function that runs it and one that describes its result. `STEPS`, at the end, lists them in the order
-in which they run. Resume, --dry-run, `status` and the card all read that list.
+Each step has a function here that runs it, and one in `descriptions` that describes its result. `STEPS`, at the end,
+lists them in the order in which they run. Resume, --dry-run, `status` and the card all read that list.
 """
 
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from typing import Any, Generic, TypeVar, cast
 from msgspec import Struct
 from msgspec.structs import replace
 
+from orchestrator.app.run import descriptions
 from orchestrator.app.run.plan import Plan, Recording
 from orchestrator.app.run.session import Session, description_of
 from orchestrator.causes import Cause
@@ -20,7 +21,6 @@ from orchestrator.endpoint.facts import read_facts
 from orchestrator.errors import BadInput, Failure, Refused
 from orchestrator.measure import speculation
 from orchestrator.measure.bench import BenchResult, run_grid
-from orchestrator.measure.bench_rows import LIVE
 from orchestrator.measure.fidelity import baseline_output, measure_baseline, write_baseline
 from orchestrator.measure.fidelity_script import default_depth, depth_past
 from orchestrator.measure.gate.checks import CHECK_NAMES
@@ -41,18 +41,14 @@ from orchestrator.registry.schema import (
     baseline_fingerprint,
     suites_fingerprint,
 )
-from orchestrator.reports import bench_report, experiment_report
-from orchestrator.reports.cards import regions, tables
-from orchestrator.reports.cards.material import NOTHING, Contribution, ResultRow
-from orchestrator.reports.cards.verdict_log import GateVerdict, Verdict
-from orchestrator.reports.document import publishable
+from orchestrator.reports import bench_report
+from orchestrator.reports.cards.material import Contribution
 from orchestrator.reports.page import publish
-from orchestrator.runs.folders import EntryFolder, now
+from orchestrator.runs.folders import EntryFolder
 from orchestrator.runs.records import fingerprint, read_if_sound, read_record, write_record, write_rows
-from orchestrator.serving.launch import Launch, lowest_headroom
+from orchestrator.serving.launch import lowest_headroom
 from orchestrator.serving.server import Server
 from orchestrator.serving.setup import changed_files
-from orchestrator.units import format_figure, format_seconds
 
 Result = TypeVar("Result", bound=Struct)
 
@@ -153,7 +149,7 @@ def _announce_gate(session: Session, gate: GateResult) -> None:
         session.store_gate(gate)
     if server := session.server:
         write_record(server.folder.last_gate, LastGate(_held_to(session, server), session.folder.run.id, gate))
-    note = f"{gate.model}: gate {gate_verdict_of(gate).in_words}"
+    note = f"{gate.model}: gate {descriptions.gate_verdict_of(gate).in_words}"
     if gate.warm_cache_ratio is not None:
         note += f", warm cache ratio {gate.warm_cache_ratio:.2f}"
     session.progress.note(note)
@@ -178,85 +174,12 @@ def _held_to(session: Session, server: Server) -> str:
     return fingerprint(process, settings, suites_fingerprint(settings), baseline_fingerprint(settings), CHECK_NAMES)
 
 
-def gate_verdict_of(gate: GateResult) -> GateVerdict:
-    return GateVerdict(gate.passed, gate.blockers, gate.waived)
-
-
-def verdict_on(name: str, run: str, launch: Launch | None, gate: GateResult | None, failure: Cause | None) -> Verdict:
-    """Return the verdict that a gate, a server's failure, or the one after the other, gives an entry now."""
-    findings = {}
-    if launch:
-        findings["Box and pin"] = f"{launch.box.name}, {tables.pin_of(launch)}"
-    if gate:
-        findings |= _findings_of(gate)
-    return Verdict(
-        entry=name,
-        run=run,
-        time=now(),
-        gate=gate_verdict_of(gate) if gate else None,
-        failure=failure,
-        findings={label: regions.card_text_without_secrets(text) for label, text in findings.items() if text},
-    )
-
-
-def _findings_of(gate: GateResult) -> dict[str, str]:
-    """Return what a gate's verdict rests on, by label."""
-    statuses = {check.name: check.status for check in gate.checks}
-    details = {check.name: check.detail.partition("\n")[0] for check in gate.checks}
-
-    def with_details(names: list[str]) -> str:
-        return "; ".join(f"{name} ({details[name]})" for name in names)
-
-    def finding_of(name: str) -> str:
-        if statuses.get(name, "pass") == "pass":
-            return details.get(name, "")
-        return f"{details[name]} ({statuses[name]})"
-
-    findings = {
-        "Proven": ", ".join(gate.proven),
-        "Failed": with_details(gate.blockers),
-        "Waived": with_details(gate.waived),
-        "Not tested": ", ".join(gate.untested),
-        "Fidelity": finding_of("fidelity") if gate.fidelity else "",
-        "Served template": finding_of("chat_template"),
-        "Reasoning separation": finding_of("reasoning"),
-        "Leaked tags": finding_of("think_tags"),
-    }
-    if gate.warm_cache_ratio is not None:
-        findings["Prompt cache"] = (
-            f"a later question on the same document reused {gate.warm_cache_ratio:.0%} of its prompt (the warm cache "
-            f"ratio); with the first readings counted it is {format_figure(gate.overall_cache_ratio, '.1%')}"
-        )
-    return findings
-
-
-def _describe_gate(gate: GateResult) -> Contribution:
-    if gate.reused_from:
-        return Contribution(f"behind the gate of run {gate.reused_from}")
-    result = f"{gate_verdict_of(gate).in_words}, {_score_of(gate)}"
-    summary = f"gate {result} on {gate.corpus}"
-    if gate.warm_cache_ratio is not None:
-        summary += f", warm cache ratio {gate.warm_cache_ratio:.2f}"
-    if gate.fidelity:
-        summary += f", KL {gate.fidelity.mean_kl:.4f} from the baseline {gate.fidelity.baseline}"
-    return Contribution(summary, ResultRow.of_speeds(f"gate ({gate.corpus})", result, gate, gate.wall_s))
-
-
-def _score_of(gate: GateResult) -> str:
-    if not gate.items:
-        return "no item asked"
-    score = f"{gate.correct}/{gate.items} right"
-    if gate.items < gate.expected_items:
-        score += f", stopped after {gate.items} of {gate.expected_items}"
-    return score
-
-
 GATE = Step(
     name="gate",
     result_type=GateResult,
     wanted=lambda plan: plan.gate,
     run=_run_gate,
-    describe=_describe_gate,
+    describe=descriptions.describe_gate,
     exit_code=lambda gate: 0 if gate.passed else Refused.exit_code,
     before_load=lambda _, settings, progress: suite_for(settings).fetch(progress, for_gate=True),
     is_gate=True,
@@ -279,28 +202,12 @@ def _run_eval(session: Session) -> EvalResult:
         return run_suite(client, suite, session.folder.eval_rows, session.progress)
 
 
-def _describe_eval(result: EvalResult) -> Contribution:
-    score = f"{result.correct}/{result.items}"
-    if result.errors:
-        score += f", {result.errors} errors"
-    task = f"{result.suite} ({result.corpus})"
-    row = ResultRow.of_speeds(task, f"{result.accuracy:.1%} ({score})", result, result.wall_s)
-    by_mode = f"{result.full_correct}/{result.full} full, {result.section_correct}/{result.section} section"
-    row = replace(
-        row,
-        interval="{:.2f}–{:.2f}".format(*result.interval) if result.interval else NOTHING,
-        full_and_section=NOTHING if result.suite == OwnCases.name else by_mode,
-        truncated=str(result.truncated),
-    )
-    return Contribution(f"{result.suite} {score} on {result.corpus} in {format_seconds(result.wall_s)}", row)
-
-
 EVAL = Step(
     name="eval",
     result_type=EvalResult,
     wanted=lambda plan: plan.eval,
     run=_run_eval,
-    describe=_describe_eval,
+    describe=descriptions.describe_eval,
     exit_code=lambda result: Failure.exit_code if result.errors else 0,
     before_load=lambda plan, settings, progress: suite_to_evaluate(plan, settings).fetch(progress, for_gate=False),
     needs_text=True,
@@ -328,33 +235,12 @@ def _run_bench(session: Session) -> BenchResult:
     return result
 
 
-def _describe_bench(bench: BenchResult) -> Contribution:
-    """Describe one cell of the grid: the shortest prompt at the fewest streams."""
-    measured = [row for row in bench.rows if row.measurement == LIVE and row.ttft_ms]
-    if not measured:
-        return Contribution()
-    cell = min(measured, key=lambda row: (row.streams, row.length))
-    result = f"parity {cell.parity}"
-    if cell.speculative != "off":
-        result += f", {cell.speculative} (acceptance {cell.accepted_token_ratio})"
-    if cell.errors:
-        result += f", {cell.errors} errors"
-    row = ResultRow(
-        f"bench {cell.prompt_shape}",
-        result,
-        decode_tps=format_figure(cell.output_toks_per_s),
-        cold_prefill_tps=format_figure(cell.prefill_toks_per_s, ",.0f"),
-        first_token_ms=format_figure(cell.ttft_ms, ",.0f"),
-    )
-    return Contribution(f"{row.decode_tps} tokens/s at {cell.prompt_shape}", row)
-
-
 BENCH = Step(
     name="bench",
     result_type=BenchResult,
     wanted=lambda plan: plan.grid is not None,
     run=_run_bench,
-    describe=_describe_bench,
+    describe=descriptions.describe_bench,
     exit_code=lambda bench: Failure.exit_code if bench.errors else 0,
     needs_text=True,
 )
@@ -417,16 +303,12 @@ def _run_baseline(session: Session) -> BaselineResult:
     )
 
 
-def _describe_baseline(result: BaselineResult) -> Contribution:
-    return Contribution(f"baseline recorded to a depth of {result.deepest:,}, with a floor of {result.floor:.4f}")
-
-
 BASELINE = Step(
     name="baseline",
     result_type=BaselineResult,
     wanted=lambda plan: plan.recording is not None,
     run=_run_baseline,
-    describe=_describe_baseline,
+    describe=descriptions.describe_baseline,
     needs_text=True,
 )
 
@@ -492,20 +374,12 @@ def _measure_speculation(session: Session, *, is_paired: bool, control_of: Obser
         )
 
 
-def _describe_probe(probe: ProbeResult) -> Contribution:
-    measured = [dimension for dimension in probe.dimensions if dimension.status == "measured"]
-    summary = f"{len(measured)} decoding dimensions measured"
-    if problems := [dimension.name for dimension in probe.selected if dimension.problem]:
-        summary += f", with a PROBLEM in {', '.join(problems)}"
-    return Contribution(summary, dimensions=probe.selected)
-
-
 PROBE = Step(
     name="probe",
     result_type=ProbeResult,
     wanted=lambda plan: bool(plan.probe),
     run=_run_probe,
-    describe=_describe_probe,
+    describe=descriptions.describe_probe,
     before_load=GATE.before_load,
 )
 
@@ -513,26 +387,18 @@ PROBE = Step(
 # What the experiments store. Each makes many loads of its own, so neither is a step.
 
 
-def _describe_trial(trial: TrialResult) -> Contribution:
-    best = trial.best
-    if not trial.applied or best is None:
-        return Contribution(experiment_report.trial_headline(trial).rstrip("."))
-    evidence = "; ".join([experiment_report.variant_evidence(trial, best), *best.warnings])
-    return Contribution(f"{publishable(best.label)} applied after a trial found it {best.verdict} ({evidence})")
-
-
 TRIAL = Product(
     name="trial",
     result_type=TrialResult,
     wanted=lambda plan: plan.trial is not None,
-    describe=_describe_trial,
+    describe=descriptions.describe_trial,
     exit_code=lambda trial: 0 if trial.passed else Refused.exit_code,
 )
 BISECT = Product(
     name="bisect",
     result_type=BisectResult,
     wanted=lambda plan: plan.bisect is not None,
-    describe=lambda result: Contribution(experiment_report.bisect_headline(result).rstrip(".")),
+    describe=descriptions.describe_bisect,
 )
 
 STEPS: list[Step[Any]] = [
