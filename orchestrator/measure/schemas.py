@@ -6,6 +6,7 @@ imported only where it is used.
 
 import json
 from collections.abc import Iterator
+from fractions import Fraction
 from typing import Any
 
 _REFERENCE_KEYWORDS = ("$ref", "$dynamicRef", "$recursiveRef")
@@ -49,10 +50,11 @@ def is_valid(text: str, schema: dict[str, Any]) -> bool:
 
 def meets(text: str, schema: dict[str, Any]) -> bool:
     """Return True if the text is JSON that meets the schema. Raise if the schema cannot be applied to it."""
-    from jsonschema.validators import validator_for
+    from jsonschema.validators import extend, validator_for
     from referencing import Registry
 
-    validator = validator_for(schema)(schema, registry=Registry())
+    validator_type = extend(validator_for(schema), {"multipleOf": _multiple_of})  # type: ignore[no-untyped-call]
+    validator = validator_type(schema, registry=Registry())
     try:
         value = json.loads(text, parse_constant=_refuse_constant)
     except ValueError:
@@ -89,6 +91,14 @@ def schema_problem(schema: dict[str, Any]) -> str | None:
     except (TypeError, AttributeError, ValueError, OverflowError) as error:
         return str(error)
     return None
+
+
+def _multiple_of(validator: Any, step: float, value: Any, schema: dict[str, Any]) -> Iterator[Exception]:
+    """Apply `multipleOf` to the numbers as they were written. In binary, 0.07 is no multiple of 0.01."""
+    from jsonschema import ValidationError
+
+    if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
+        yield ValidationError(f"{value} is not a multiple of {step}")
 
 
 def _refuse_constant(constant: str) -> None:

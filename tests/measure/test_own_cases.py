@@ -12,6 +12,7 @@ from orchestrator.measure import matching
 from orchestrator.measure.gate.evidence import Claims
 from orchestrator.measure.gate.interview import run_gate
 from orchestrator.measure.gate.result import Scope
+from orchestrator.measure.schemas import is_valid
 from orchestrator.measure.suites.own_cases import Expect, read_cases
 from orchestrator.registry.schema import GateSettings
 from tests.support import fake_engine
@@ -318,3 +319,8 @@ def test_an_entrys_suites_lie_beside_its_registry(project):
     evaluated = project.json("eval", "fake")
     assert evaluated["correct"] == evaluated["items"] == 1
     assert Path(evaluated["run_dir"], "fake/eval-rows.jsonl").exists()
+
+
+def test_a_price_is_a_multiple_of_a_cent():
+    assert is_valid("0.07", {"multipleOf": 0.01})
+    assert not is_valid("0.075", {"multipleOf": 0.01})

@@ -159,6 +159,7 @@ def _claims_of(target: Target, launch: Launch) -> Claims:
         engine_lists_builds=bool(spec.conda or spec.git) and not spec.bin_dir,
         flags=list(launch.tuning.values()),
         kv_types=knobs.kv_types,
+        is_overridden=bool(launch.overrides),
         quant=launch.identity.quant,
         speculates=knobs.speculative != "off",
     )

@@ -124,7 +124,10 @@ def advise(trouble: Trouble, evidence: Evidence, passed: Set[str]) -> str:
         steps += suspect(load)
     if steps and trouble in _MATTERS_OF_SET_UP:
         return " ".join(steps)
-    return "\n".join([*steps, _another_build(load, is_only_suspect=not steps)])
+    steps.append(_another_build(load, is_only_suspect=not steps))
+    if evidence.claims.is_overridden:
+        steps.append("Give each command this run's --set keys too, or it will test another set-up.")
+    return "\n".join(steps)
 
 
 def _advise_at_a_url(trouble: Trouble, evidence: Evidence) -> str:
@@ -166,8 +169,8 @@ def _speculation(load: _Load) -> Iterator[str]:
 
 
 def _quant(load: _Load) -> Iterator[str]:
-    quant = load.evidence.claims.quant
-    if quant and not _FULL_PRECISION.fullmatch(quant) and not load.computes_rightly:
+    quant = load.evidence.claims.quant  # it comes from a file's name, which may say nothing of a quant
+    if quant and re.search(r"\d", quant) and not _FULL_PRECISION.fullmatch(quant) and not load.computes_rightly:
         yield f"Try a larger quant than {quant}."
 
 
@@ -244,7 +247,7 @@ _SUSPECTS: dict[Trouble, tuple[Callable[[_Load], Iterator[str]], ...]] = {
     Trouble.CROSSED_REQUESTS: (_slots,),
     Trouble.RAW_TOKENS: (_foreign_template, _conversion),
     Trouble.NOISE: (_rope, _quantised_cache, _speculation, _quant),
-    Trouble.LOST_CODES: (_rope, _quantised_cache),
+    Trouble.LOST_CODES: (_rope, _quantised_cache, _foreign_template),
     Trouble.SLOW: (_low_clocks,),
     Trouble.CALL_DIFFERS: (_tool_parser,),
 }

@@ -183,7 +183,7 @@ def _judge_memory(conversation: _Conversation) -> Finding | None:
     if last_turn.is_cut_off and not last_turn.content:
         return Finding("warn", "max_tokens cut turn 3 off before it gave the code from turn 1")
     detail = f"asked in turn 3 for a code from turn 1, the model said {quoted(last_turn.content)}"
-    return Finding("fail", detail, Trouble.LOST_TURNS)
+    return Finding("fail", detail, Trouble.LOST_CODES)
 
 
 def _judge_cache(conversation: _Conversation, evidence: Evidence) -> Finding | None:

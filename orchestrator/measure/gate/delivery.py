@@ -1,5 +1,6 @@
 """Checks that text arrives as it was made: whole, once, decoded, and the same whether it is streamed or plain."""
 
+import html
 import json
 import os
 import re
@@ -30,6 +31,7 @@ _LOSSES = {"its spaces": " ", "its line breaks": r"\n", "all text outside ASCII"
 _CONTINUATION = r"[\x80-\xbf" + bytes(range(0x80, 0xA0)).decode("cp1252", errors="ignore") + "]"
 _GARBLES = {
     "a raw token": re.compile(r"[\u0120\u010a]|\u2581(?=\w)(?!\w*\uff5c)|<0x[0-9A-F]{2}>"),
+    "a control character": re.compile(r"[\x00-\x08\x0e-\x1f]"),
     "UTF-8 that was decoded wrongly": re.compile(rf"[\xc2\xc3]{_CONTINUATION}|[\xe2-\xe8\xef\xf0]{_CONTINUATION}{{2}}"),
 }
 _NEXT_TURN = re.compile(r"(?<![A-Za-z])(?:User|USER|Human|HUMAN|Assistant|ASSISTANT):|### (?:Instruction|Response):")
@@ -216,6 +218,8 @@ def _mechanical_change(expected: str, came: str) -> str | None:
     letters = _ascii_letters(expected)
     if not letters:
         return None
+    if expected in (html.unescape(came), came.replace("\\n", "\n")):
+        return "has been escaped"
     if _ascii_letters(came) == 2 * letters:
         return "comes twice"
     if _ascii_letters(came) == letters:

@@ -4,6 +4,7 @@ A check reads the Evidence, which holds the launch's Claims and all that the ser
 A check that has questions of its own sends them through the Asker.
 """
 
+import math
 import random
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ from orchestrator.registry.schema import GateSettings, Kind, Switch
 from orchestrator.runs.folders import EntryFolder
 from orchestrator.runs.records import append_row
 from orchestrator.units import format_figure
+
+_FEWEST_TOKENS_TO_TIME_WHOLE = 100
 
 
 class Claims(Struct, frozen=True, kw_only=True):
@@ -58,6 +61,7 @@ class Claims(Struct, frozen=True, kw_only=True):
     kv_types: tuple[str, ...] = ()
     quant: str | None = None
     speculates: bool = False
+    is_overridden: bool = False  # by --set
 
     @property
     def is_launched(self) -> bool:
@@ -99,6 +103,14 @@ NOT_REACHED = Finding("skipped", "not reached")
 NOTHING_ANSWERED = Finding("skipped", "no item was answered")
 
 
+class LongAnswer(Struct, frozen=True):
+    """This holds the reply to a request to count."""
+
+    goal: int  # the number to count to
+    reply: Reply
+    right_tokens: int | None  # how long the count is, up to its first mistake
+
+
 class Reading(Struct, kw_only=True):
     """A Reading is one document, and all that was asked about it."""
 
@@ -109,6 +121,7 @@ class Reading(Struct, kw_only=True):
     recall_rows: list[Row] = []  # the questions about the codes that were planted in it
     question_lengths: dict[str, int] = {}  # in characters, by the row's id
     found_at: dict[str, bool] = {}  # for each depth that was asked about, whether its code came back
+    long_answer: LongAnswer | None = None  # only the longest document gets one
 
     @property
     def all_rows(self) -> list[Row]:
@@ -126,8 +139,17 @@ class Reading(Struct, kw_only=True):
 
     @property
     def decode_tps(self) -> float | None:
-        """Return the median speed at which its questions were answered."""
-        return speeds_of_rows(self.all_rows).decode_tps
+        """Return the median speed at which its questions were answered, or that of the long answer if it was slower.
+
+        The long answer is timed whole, less the usual wait for a first token, so a buffered stream cannot flatter it.
+        """
+        speeds = speeds_of_rows(self.all_rows)
+        reply = self.long_answer.reply if self.long_answer else Reply()
+        tokens = reply.completion_tokens or 0
+        writing_ms = (reply.e2e_ms or 0) - (speeds.warm_ttft_ms or math.inf)
+        if reply.error or tokens < _FEWEST_TOKENS_TO_TIME_WHOLE or writing_ms <= 0:
+            return speeds.decode_tps
+        return min(round(1000 * tokens / writing_ms, 1), speeds.decode_tps or math.inf)
 
     @property
     def lost_depths(self) -> list[str]:
@@ -143,15 +165,6 @@ class Reading(Struct, kw_only=True):
     def label(self) -> str:
         """Return the document's name with its length, as findings show it."""
         return f"{self.name} ({format_figure(self.prompt_tokens, ',')} tokens)"
-
-
-class LongAnswer(Struct, frozen=True):
-    """This holds the reply to a request to count, which came after the longest document."""
-
-    reading: Reading
-    goal: int  # the number to count to
-    reply: Reply
-    right_tokens: int | None  # how long the count is, up to its first mistake
 
 
 class Evidence(Struct, kw_only=True):
@@ -179,7 +192,6 @@ class Evidence(Struct, kw_only=True):
     # The replies to 81 / 9, in the order in which they came.
     streamed_divisions: list[Reply] = []
     plain_divisions: list[Reply] = []
-    long_answer: LongAnswer | None = None
     is_one_token: dict[str, bool] = {}  # for each tag in a reply that the server's tokenizer was asked about
     longest_reasoning_tokens: int | None = None
     shared_opening_tokens: int = 0  # the system prompt, which even a cold prompt may find cached
@@ -228,6 +240,11 @@ class Evidence(Struct, kw_only=True):
     def longest_proven_tokens(self) -> int | None:
         """Return the length of the longest prompt in which the model found every code."""
         return _largest_count(reading.prompt_tokens for reading in self.readings if reading.was_recalled)
+
+    @property
+    def longest_answer_tokens(self) -> int | None:
+        """Return the length of the long answer, up to its first mistake."""
+        return _largest_count(reading.long_answer.right_tokens for reading in self.readings if reading.long_answer)
 
     def waives(self, check: str) -> bool:
         """Return True if the settings let a server fail this check: it is advisory, or its floor is zero."""

@@ -232,8 +232,8 @@ def _reason_to_stop(evidence: Evidence) -> str | None:
     failed = []
     for reading in evidence.readings:
         failed += [row.reply for row in reading.all_rows if row.reply.error]
-    if evidence.long_answer and evidence.long_answer.reply.error:
-        failed.append(evidence.long_answer.reply)
+        if reading.long_answer and reading.long_answer.reply.error:
+            failed.append(reading.long_answer.reply)
     if len(failed) >= _ERRORS_TO_GIVE_UP or any(reply.server_is_gone for reply in failed):
         return "the server is failing requests"
     if evidence.settings.keep_going:
@@ -293,7 +293,7 @@ def _build_result(asker: Asker, judged: list[Check], answered: int, correct: int
         items=answered,
         expected_items=evidence.expected_items,
         correct=correct,
-        longest_answer_tokens=evidence.long_answer.right_tokens if evidence.long_answer else None,
+        longest_answer_tokens=evidence.longest_answer_tokens,
         checks=judged,
         documents=[_document_result(reading) for reading in evidence.readings],
         suite_cases=evidence.suite_cases,

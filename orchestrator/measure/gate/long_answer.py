@@ -5,7 +5,7 @@ says so in words. A server that breaks puts junk into the count, or turns it int
 """
 
 import re
-from itertools import islice
+from itertools import islice, pairwise
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -13,7 +13,17 @@ from msgspec.structs import replace
 from orchestrator.endpoint.facts import TokenCounter
 from orchestrator.endpoint.reply import Reply
 from orchestrator.files import quoted
-from orchestrator.measure.gate.evidence import NOT_REACHED, Asker, Evidence, Finding, LongAnswer, Reading, Trouble
+from orchestrator.measure.gate.evidence import (
+    NOT_REACHED,
+    Asker,
+    Claims,
+    Evidence,
+    Finding,
+    LongAnswer,
+    Reading,
+    Trouble,
+)
+from orchestrator.measure.gate.text import degeneracy, ran_out_of_budget
 from orchestrator.measure.schemas import answer_schema
 from orchestrator.measure.suites.suite import Document, request_fields, schema_fields
 from orchestrator.units import format_figure
@@ -25,21 +35,18 @@ _HIGHEST_GOAL = 999  # past it, a model may write thousands in several ways
 
 _OPENING = re.compile(r"(?<!\d)1[\s,;.]+2[\s,;.]+3(?!\d)")
 _MOST_OPENINGS = 4  # a remark before the count may quote its start
-_WORD = re.compile(r"\.\.\.|…|[^\s,;.…]+")
+_ELLIPSIS = re.compile(r"\.\.\.|…|\\[lc]?dots")
+_WORD = re.compile(rf"{_ELLIPSIS.pattern}|[^\s,;.…]+")
 _CLOSERS = "\"'`]})* \n"  # of a list, a code block or JSON
-_LONGEST_JUNK_WORDS = 8
 _NUMBERS_THAT_SHOW_A_COUNT = 3
-_ELLIPSES = ("...", "…")
+_LONGEST_BREAK_WORDS = 8
+_SHORTEST_REMARK_WORDS = 3
 
-# Words are a remark, and not noise, if they are few or if enough of them are common.
-_LONGEST_SIGN_OFF_WORDS = 3
-_LONGEST_SIGN_OFF_CHARACTERS = 24
-_NUMBER_OR_RANGE = re.compile(r"\W{0,2}\d+(?:[-\u2013]\d+)?\W{0,2}")
-_COMMON_WORD = re.compile(
-    r"\W{0,2}(?:a|and|are|as|for|from|i|in|is|it|me|numbers|of|on|so|that|the|this|to|you)\W{0,2}"
-)
-_LEAST_SHARE_OF_COMMON_WORDS = 1 / 8
-_PLAIN_WORD = re.compile(r"[(\[*`]*(?:[A-Za-z][a-z']*)?[)\]*`:!]*")
+# A sound word is a number, a word or a clause in another script, with little around it. Noise has many odd ones.
+_SOUND_WORD = re.compile(r"\W{0,2}(?:\d{1,4}(?:[-\u2013]\d{1,4})?|[A-Z]?[a-zà-ÿ'-]+|[A-Z]+|[^\x00-\x7f]{4,})\W{0,2}")
+_ODD_SHARE_OF_NOISE = 1 / 3
+_ODD_WORDS_OF_A_FLOURISH = 3
+_NUMBERS_TO_JUDGE = 20
 
 
 class _Count(Struct, frozen=True):
@@ -48,6 +55,13 @@ class _Count(Struct, frozen=True):
     reached: int
     right_text: str
     rest: list[str]
+
+
+class _Fault(Struct, frozen=True):
+    """This holds what only a broken server would put in a count, and the number that it follows."""
+
+    after: int
+    description: str
 
 
 def ask_long_answer(asker: Asker, document: Document, reading: Reading) -> None:
@@ -69,27 +83,31 @@ def ask_long_answer(asker: Asker, document: Document, reading: Reading) -> None:
     asker.keep_about("long_answer", reading, {"question": question}, reply)
 
     right_tokens = _tokens_of(_read_count(reply.content, goal), goal, reply, counter)
-    evidence.long_answer = LongAnswer(reading, goal, reply, right_tokens)
+    reading.long_answer = LongAnswer(goal, reply, right_tokens)
 
 
 def long_answer(evidence: Evidence) -> Finding:
     """Check that a long answer after the longest document holds no junk, and does not turn into noise."""
-    asked = evidence.long_answer
-    if asked is None:
-        return NOT_REACHED
+    for reading in evidence.readings:
+        if reading.long_answer:
+            return _judge(reading.long_answer, f"after {reading.label}", evidence.claims)
+    return NOT_REACHED
+
+
+def _judge(asked: LongAnswer, after: str, claims: Claims) -> Finding:
     reply = asked.reply
-    after = f"after {asked.reading.label}"
     if reply.error:
         return Finding("fail", f"the request for a long answer {after} failed: {reply.error}", "Read the server's log.")
 
+    if not reply.content.strip() and not reply.is_cut_off and not ran_out_of_budget(reply, claims):
+        return Finding("fail", f"the reply to a request for a long answer {after} is empty", Trouble.NOISE)
+
     count = _read_count(reply.content, asked.goal)
-    place = f"asked {after} to count to {asked.goal}, it went wrong after {count.reached}"
-    if asked.right_tokens:
-        place += f", at token {asked.right_tokens + 1:,}"
-    if junk := _junk_in(count, asked.goal):
-        return Finding("fail", f"{place}: {quoted(' '.join(junk))} stands in the midst of the count", Trouble.NOISE)
-    if _ends_in_noise(count, asked.goal):
-        return Finding("fail", f"{place}: the rest is noise, {quoted(' '.join(count.rest))}", Trouble.NOISE)
+    if fault := _first_fault(count, asked.goal):
+        place = f"asked {after} to count to {asked.goal}, it went wrong after {fault.after}"
+        if asked.right_tokens and fault.after == count.reached:
+            place += f", at token {asked.right_tokens + 1:,}"
+        return Finding("fail", f"{place}: {fault.description}", Trouble.NOISE)
     if count.reached == asked.goal:
         return Finding("pass", f"counted to {asked.goal} {after}, in {format_figure(asked.right_tokens, ',')} tokens")
 
@@ -151,43 +169,60 @@ def _read_from_start(text: str, goal: int) -> _Count:
     return _Count(reached, text[:end], _WORD.findall(text, end))
 
 
-def _junk_in(count: _Count, goal: int) -> list[str]:
-    """Return the words that break into a count which then goes on as if nothing had happened, if there are any."""
-    if not count.reached or _resumes(count.rest, count.reached, goal):  # it only skipped a number or two
-        return []
-    for length in range(1, _LONGEST_JUNK_WORDS + 1):
-        if not _resumes(count.rest[length:], count.reached, goal):
-            continue
-        inserted = count.rest[:length]
-        is_repeat = inserted == [str(number) for number in range(count.reached - length + 1, count.reached + 1)]
-        is_remark = inserted[0] in _ELLIPSES or (length > 1 and _are_prose(inserted))
-        if is_repeat or is_remark:
-            return []
-        return inserted
-    return []
+def _first_fault(count: _Count, goal: int) -> _Fault | None:
+    """Follow a count past the model's own lapses, and return the first junk or noise in it."""
+    reached = count.reached
+    words = count.rest
+    while reached and (resumed := _where_it_resumes(words, reached, goal)):
+        length, following = resumed
+        if not _is_a_lapse(words[:length], reached, following):
+            return _Fault(reached, f"{quoted(' '.join(words[:length]))} stands in the midst of the count")
+        reached = following - 1
+        while length < len(words) and words[length] == str(reached + 1):
+            reached += 1
+            length += 1
+        words = words[length:]
+    if _is_noise(words, is_under_way=_NUMBERS_THAT_SHOW_A_COUNT <= reached < goal):
+        return _Fault(reached, f"the rest is noise, {quoted(' '.join(words))}")
+    return None
 
 
-def _resumes(words: list[str], reached: int, goal: int) -> bool:
-    """Return True if the words take a count up again. One junk token can spoil two numbers, so those may be missing."""
-    for first in range(reached + 1, min(reached + 3, goal) + 1):
-        last = min(first + _NUMBERS_THAT_SHOW_A_COUNT - 1, goal)
-        numbers = [str(number) for number in range(first, last + 1)]
-        if words[: len(numbers)] == numbers:
-            return True
-    return False
+def _where_it_resumes(words: list[str], reached: int, goal: int) -> tuple[int, int] | None:
+    """Return after how many words, and with which number, a count goes on. One junk token can spoil two numbers."""
+    for length in range(_LONGEST_BREAK_WORDS + 1):
+        for first in range(reached + 1, min(reached + 3, goal) + 1):
+            last = min(first + _NUMBERS_THAT_SHOW_A_COUNT - 1, goal)
+            numbers = [str(number) for number in range(first, last + 1)]
+            if words[length : length + len(numbers)] == numbers:
+                return length, first
+    return None
 
 
-def _ends_in_noise(count: _Count, goal: int) -> bool:
-    """Return True if a count that was under way is followed by neither more numbers nor a remark in words."""
-    if count.reached < _NUMBERS_THAT_SHOW_A_COUNT:
+def _is_a_lapse(inserted: list[str], reached: int, following: int) -> bool:
+    """Return True if a model would break a count in this way: by a skip, a repeat, one wrong number or a remark."""
+    repeated = [str(number) for number in range(reached - len(inserted) + 1, reached + 1)]
+    if inserted == repeated:  # which is also true of a skip, where nothing is inserted
+        return True
+    if len(inserted) == 1 and inserted[0].isdecimal():  # a lost or an added token changes a number's length
+        return following == reached + 2 and len(inserted[0]) == len(str(reached + 1))
+    if _ELLIPSIS.fullmatch(inserted[0]) or "hundred" in inserted:
+        return True
+    return len(inserted) >= _SHORTEST_REMARK_WORDS and all(map(_SOUND_WORD.fullmatch, inserted))
+
+
+def _is_noise(words: list[str], *, is_under_way: bool) -> bool:
+    """Return True if these words are neither a remark nor more counting. Only a count under way allows no flourish."""
+    numbers = [int(word) for word in words if re.fullmatch(r"[0-9]{1,4}", word)]
+    others = [word for word in words if not re.fullmatch(r"[0-9]{1,4}", word)]
+    if degeneracy(" ".join(others)):
+        return True
+    if words and _ELLIPSIS.fullmatch(words[0]):
         return False
-    words = [word for word in count.rest if not _NUMBER_OR_RANGE.fullmatch(word) and word not in _ELLIPSES]
-    is_short = len(words) <= _LONGEST_SIGN_OFF_WORDS and sum(map(len, words)) <= _LONGEST_SIGN_OFF_CHARACTERS
-    if is_short and (count.reached == goal or all(map(_PLAIN_WORD.fullmatch, words))):
-        return False
-    return not _are_prose(words)
 
-
-def _are_prose(words: list[str]) -> bool:
-    common = [word for word in words if _COMMON_WORD.fullmatch(word.lower())]
-    return len(common) >= len(words) * _LEAST_SHARE_OF_COMMON_WORDS
+    steps = [second - first for first, second in pairwise(numbers)]
+    steady_steps = sum(first == second for first, second in pairwise(steps))
+    if is_under_way and len(numbers) >= _NUMBERS_TO_JUDGE and steady_steps < len(steps) / 2:
+        return True
+    odd = [word for word in others if not _SOUND_WORD.fullmatch(word) and not _ELLIPSIS.fullmatch(word)]
+    allowed = 0 if is_under_way else _ODD_WORDS_OF_A_FLOURISH
+    return len(odd) > allowed and len(odd) >= len(others) * _ODD_SHARE_OF_NOISE

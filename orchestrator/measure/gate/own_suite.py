@@ -50,7 +50,7 @@ def suite(asker: Asker) -> Finding:
     )
     listed = _listed(evidence.suite_failures)
     if not failed_requests:
-        return pass_if(score >= floor, summary + listed)
+        return pass_if(score >= floor, summary + listed, "To accept this score, lower gate.min_suite_score.")
 
     summary += f"; requests that failed: {len(failed_requests)}"
     if asked < len(documents):

@@ -16,6 +16,7 @@ from orchestrator.endpoint.predictions import embed, rerank
 from orchestrator.errors import Failure, Refused
 from orchestrator.measure.fidelity import Baseline, Fidelity, measure_fidelity, read_baseline
 from orchestrator.measure.gate.evidence import Asker, Claims, Evidence, Finding, Reading, Trouble, pass_if
+from orchestrator.measure.gate.result import Status
 from orchestrator.units import format_figure, format_mib
 
 _CHANGES_SHOWN = 6
@@ -135,7 +136,8 @@ def decode_speed(evidence: Evidence) -> Finding:
     floor = evidence.settings.min_decode_tps
     speeds = [(reading, reading.decode_tps) for reading in evidence.readings if reading.decode_tps]
     if not speeds:
-        return Finding("skipped" if floor is None else "unknown", "no reply was long enough to time")
+        status: Status = "skipped" if floor is None else "unknown"
+        return Finding(status, "no reply was long enough to time", "Measure its speed with `orchestrator bench`.")
 
     detail = ", ".join(f"{format_figure(tps)} tokens/s after {reading.label}" for reading, tps in speeds)
     if floor is not None:
@@ -212,7 +214,7 @@ def _slow_for_its_depth(reading: Reading, tps: float, speeds: list[tuple[Reading
     """Describe a speed that is far below another document's. Depth slows a step at most in proportion."""
     for other, other_tps in speeds:
         depth_ratio = max(len(reading.text) / len(other.text), 1)
-        if tps < _SLOW_SHARE * other_tps / depth_ratio:
+        if tps < _SLOW_SHARE * min(other_tps / depth_ratio, _BANDWIDTH_BOUND_TPS):
             return f"{reading.name} is {other_tps / tps:.1f} times as slow as {other.name}, more than depth explains"
     return None
 

@@ -31,7 +31,7 @@ _NUMBER_IN_WORDS = re.compile(
     rf"(?P<rest>(?:{'|'.join(_TENS)})(?:[- ](?:{'|'.join(_UNITS[1:10])}))?|{'|'.join(_UNITS)})\b"
 )
 _ONE_AS_A_PRONOUN = re.compile(
-    r"\b(?:no|this|that|which|each|every|any|the(?: \w{1,12})?) one\b|\bone (?:of|can|way)\b"
+    r"\b(?:no|longer|this|that|which|each|every|any|the(?: \w{1,12})?) one\b|\bone (?:of|can|way)\b"
 )
 _SUPERSCRIPTS = "⁰¹²³⁴⁵⁶⁷⁸⁹⁻"
 _PLAIN_CHARACTERS = str.maketrans(_SUPERSCRIPTS + "\u2212–\u2044€£¥{}", "0123456789---/$$$  ")
@@ -64,6 +64,7 @@ _REWRITES: list[_Rewrite] = [
 # These follow, once characters and numbers in words have been made plain.
 _LATER_REWRITES: list[_Rewrite] = [
     (r" {2,}", " "),
+    (r"(?<=[.!\n])\s?(?:let me know|(?:i )?hope th|feel free)[^\n]*", ""),  # a courtesy after the answer
     (r"(?<=\d) and a half\b", " 1/2"),
     (rf"(?<=\d)[- ]({'|'.join(_PARTS)})s?\b", lambda part: f"/{_PARTS.index(part[1]) + 2}"),
     (r"(?<=\d) point (?=\d)", "."),
@@ -93,7 +94,7 @@ _ALTERNATIVE = re.compile(r"%?,? or (?:maybe |perhaps )?")
 
 # What stands just before a number, or just after it.
 _STATES_THE_ANSWER = re.compile(r"\banswer\b\W{0,3}(?:is|:|=)\W*(?:about |approximately |exactly |simply )?$")
-_DENIES = re.compile(r"(?:\bnot|n['\u2019]t|\bnever|\binstead of|\brather than|≠|!=|±|\+/-) ?(?:be |equal (?:to )?)?$")
+_DENIES = re.compile(r"(?:\bnot|n['\u2019]t|\bnever|\binstead of|\bthan|≠|!=|±|\+/-) ?(?:be |equal (?:to )?)?$")
 _OPENS_A_FORMULA = re.compile(r"(?:√[ (]*|[\^/]\(?|π ?/ ?)$")
 _CONTINUES_A_FORMULA = re.compile(rf" ?[π√^]| ?/ ?[π√]| (?:{_SCALE}|dozen)\b|x\d")
 

@@ -1,6 +1,7 @@
 """What a sound server and a weak model may do with text, and what they may not. No real one does so at will."""
 
 import itertools
+import time
 
 import pytest
 
@@ -38,6 +39,10 @@ TIRED_COUNTS = {
     "skips": lambda count: count.replace(", 101,", ","),
     "repeats a number": lambda count: count.replace(", 101,", ", 100, 101,"),
     "starts again": lambda count: counted(1, 100) + ", " + counted(1, 100),
+    "slips once": lambda count: count.replace(", 101,", ", 110,"),
+    "abridges in LaTeX": lambda count: counted(1, 100) + r", \ldots, 822",
+    "gives up with a smile": lambda count: counted(1, 100) + " ... 😅",
+    "gives up in Chinese": lambda count: counted(1, 100) + "\n\n篇幅有限。这里只写到一百。",
     "remarks midway": lambda count: count.replace(", 101,", "\n\nOn to the next hundred: 101,"),
 }
 BROKEN_COUNTS = {
@@ -45,6 +50,10 @@ BROKEN_COUNTS = {
     "a character": lambda count: count.replace(", 101,", ", 1拉1,"),
     "a lost digit": lambda count: count.replace(", 101,", ", 11,"),
     "a lost comma": lambda count: count.replace(", 101, ", ", 101"),
+    "two words": lambda count: count.replace(", 101,", ", however the 101,"),
+    "a looping word": lambda count: counted(1, 100) + ", " + "the " * 400,
+    "zeros": lambda count: counted(1, 100) + ", " + "0" * 5000,
+    "random numbers": lambda count: counted(1, 100) + ", " + ", ".join(str(n**3 % 997) for n in range(7, 99)),
     "slashes": lambda count: counted(1, 100) + ", " + "/" * 400,
     "noise": lambda count: counted(1, 100) + ", ardinIndex 拉 _ptr ==> quo voll zeit",
 }
@@ -72,6 +81,28 @@ def test_a_server_that_breaks_a_count_fails_at_that_place(scripted, fault):
     assert result.blockers == ["long_answer"]
     assert "went wrong after 100, at token 98" in check(result, "long_answer").detail
     assert not any("answer" in proof for proof in result.proven)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda count: "", "is empty"),
+        (lambda count: "Ω§¶ 紫 @@#$ ^^& setText ]); oulos", "the rest is noise"),
+        (lambda count: count.replace(", 51,", ",").replace(", 301,", ", x301,"), "went wrong after 300: 'x301'"),
+    ],
+)
+def test_neither_a_bad_start_nor_a_lapse_hides_a_broken_count(scripted, change, words):
+    found = check(gate(scripted(answer=count_changed(change))), "long_answer")
+    assert found.status == "fail"
+    assert words in found.detail
+
+
+def test_a_long_answer_that_is_held_back_is_timed_whole(scripted):
+    def answer(body):
+        time.sleep(0.5 * is_count(body))
+        return right_answer(body) | {"tokens": 100 if is_count(body) else None}
+
+    assert gate(scripted(answer=answer)).documents[1].decode_tps < 300
 
 
 def test_a_refusal_to_count_is_not_tested(scripted):
@@ -128,6 +159,7 @@ def test_reasoning_is_compared_too(scripted):
         ("Hello, how can I help?", "warn"),
         (KNOWN_TEXT.encode("ascii", "replace").decode(), "fail"),
         (KNOWN_TEXT.replace(" ", ""), "fail"),
+        (KNOWN_TEXT.replace("<", "&lt;"), "fail"),
         (KNOWN_TEXT * 2, "fail"),
     ],
 )
@@ -162,6 +194,8 @@ def test_a_speed_far_below_the_bandwidths_limit_is_named(scripted, ceiling_tps, 
     assert ("40% of the 40 that the bandwidth allows" in found.detail) == (status == "warn")
 
 
-@pytest.mark.parametrize("said", ["81 / 9 = 9, because 9 \xd7 9 = 81.", r"$\frac{81}{9}$ is 9.", "Nine."])
+@pytest.mark.parametrize(
+    "said", ["81 / 9 = 9, because 9 \xd7 9 = 81.", r"$\frac{81}{9}$ is 9.", "It is 9. Let me know if you have 1 more!"]
+)
 def test_a_right_answer_in_other_words_passes_the_gate(scripted, said):
     assert gate(scripted(answer=when(is_division, content=said))).passed
