@@ -21,8 +21,10 @@ import msgspec
 from tenacity import RetryCallState, Retrying, retry_if_result, stop_after_attempt
 
 from orchestrator import settings
+from orchestrator.endpoint.events import Prefill
 from orchestrator.endpoint.reply import Endpoint, ErrorKind, Reply
-from orchestrator.endpoint.stream import MAX_EVENT_BYTES, Prefill, ReplyReader, error_text
+from orchestrator.endpoint.request import Dialect, Request
+from orchestrator.endpoint.stream import MAX_EVENT_BYTES, ReplyReader, error_text
 from orchestrator.host.ports import is_private
 
 DEFAULT_TIMEOUT_S = 1800.0  # a cold 110K-token prompt takes five minutes on a GB10
@@ -129,11 +131,16 @@ class Client:
         The reply is streamed unless the fields say otherwise. Give `on_prefill` for llama.cpp alone, since it adds a
         field that other servers may refuse.
         """
-        request = {"model": self.endpoint.model, "stream": True, **self.endpoint.request_fields, **fields}
-        if request["stream"]:
-            request.setdefault("stream_options", {"include_usage": True})
+        return self.send(Request(fields), on_prefill)
+
+    def send(self, request: Request, on_prefill: Callable[[Prefill], None] | None = None) -> Reply:
+        """Send a request in its own dialect, and return the reply."""
+        fields = {"model": self.endpoint.model, "stream": True, **self.endpoint.request_fields, **request.fields}
+        if fields["stream"] and request.dialect is Dialect.CHAT:
+            fields.setdefault("stream_options", {"include_usage": True})
         if on_prefill:
-            request["return_progress"] = True
+            fields["return_progress"] = True
+        request = request.with_fields(**fields)
         return self._retry_while_busy(lambda: self._try_completion(request, on_prefill))
 
     def ask(self, path: str, body: object = None, timeout_s: float | None = None) -> httpx.Response | None:
@@ -194,19 +201,25 @@ class Client:
             return _Attempt(None)
         return _Attempt(httpx.Response(response.status_code, content=content), retry_after_s(response))
 
-    def _try_completion(self, request: dict[str, Any], on_prefill: Callable[[Prefill], None] | None) -> _Attempt[Reply]:
-        """Send a chat request, and send it again without each field that the server refuses."""
+    def _try_completion(self, request: Request, on_prefill: Callable[[Prefill], None] | None) -> _Attempt[Reply]:
+        """Send a request, and send it again without each field of Chat Completions that the server refuses."""
+        max_tokens = request.fields.get(request.limit_field)
+        keeps_raw = "tools" in request.fields
         while True:
-            body = _replace_fields(request, self.refused_fields.copy())  # another thread may add to the set
-            reader = ReplyReader(request.get("max_tokens"), keeps_raw="tools" in body, on_prefill=on_prefill)
-            attempt = self._send_completion(body, reader)
+            reader = ReplyReader(max_tokens, dialect=request.dialect, keeps_raw=keeps_raw, on_prefill=on_prefill)
+            if request.dialect is not Dialect.CHAT:
+                return self._send_completion(request, reader)
+            body = _replace_fields(request.fields, self.refused_fields.copy())  # another thread may add to the set
+            attempt = self._send_completion(Request(body, headers=request.headers), reader)
             refused = _refused_field(attempt.result, body)
             if refused is None:
                 return attempt
             self.refused_fields.add(refused)
 
-    def _send_completion(self, body: dict[str, Any], reader: ReplyReader) -> _Attempt[Reply]:
-        """Send one chat request, and turn whatever happens into a Reply."""
+    def _send_completion(self, request: Request, reader: ReplyReader) -> _Attempt[Reply]:
+        """Send one request, and turn whatever happens into a Reply."""
+        body = request.fields
+        url = self.endpoint.base_url + request.dialect.path
         limit_s = self.timeout_s
         if body["stream"]:
             limit_s *= _TIMEOUTS_PER_STREAM
@@ -214,7 +227,7 @@ class Client:
         wait_s = None
         with _Deadline(limit_s) as deadline:
             try:
-                with self._open(f"{self.endpoint.base_url}/chat/completions", body, deadline) as response:
+                with self._open(url, body, deadline, request.headers) as response:
                     if response.status_code != httpx.codes.OK:
                         reader.take_refusal(response.status_code, error_text(_read_body(response)))
                         wait_s = retry_after_s(response)
@@ -240,7 +253,9 @@ class Client:
             reply.raw = self.without_key(reply.raw)
         return _Attempt(reply, wait_s)
 
-    def _open(self, url: str, body: object, deadline: _Deadline) -> AbstractContextManager[httpx.Response]:
+    def _open(
+        self, url: str, body: object, deadline: _Deadline, headers: dict[str, str] | None = None
+    ) -> AbstractContextManager[httpx.Response]:
         """Start a GET, or a POST if there is a body, and leave the response unread."""
         method = "GET"
         content = None
@@ -252,7 +267,7 @@ class Client:
             method,
             url,
             content=content,
-            headers={"Content-Type": "application/json"},
+            headers={"Content-Type": "application/json", **(headers or {})},
             timeout=httpx.Timeout(silence_s, connect=min(_CONNECT_TIMEOUT_S, deadline.limit_s)),
             extensions={"trace": deadline.trace},
         )

@@ -1,15 +1,25 @@
-"""Turn the bytes of a chat reply, streamed or plain, into a Reply.
+"""Turn the bytes of a reply, in any dialect, into a Reply.
 
 This module does no I/O and reads no clock: the caller says when each piece arrived.
 """
 
 from collections.abc import Callable
-from typing import Annotated, Any
 
 import msgspec
-from msgspec import Meta, Struct
 
+from orchestrator.endpoint.events import (
+    CallPart,
+    Choice,
+    Function,
+    Output,
+    Prefill,
+    Timings,
+    TokenDetails,
+    Usage,
+    decoder_for,
+)
 from orchestrator.endpoint.reply import CLOCK_SLACK, ErrorKind, Reply, ToolCall
+from orchestrator.endpoint.request import Dialect
 from orchestrator.units import MIB
 
 MAX_EVENT_BYTES = 16 * MIB
@@ -19,93 +29,9 @@ _MAX_RAW_BYTES = MIB
 _MAX_ERROR_CHARACTERS = 400
 _DECODING_ERRORS = (msgspec.MsgspecError, UnicodeDecodeError, RecursionError)
 
-# Arithmetic on a server's numbers could overflow beyond these bounds.
+# Arithmetic on a server's speeds could overflow beyond these bounds.
 _MIN_TPS = 1e-6
 _MAX_TPS = 1e12
-_BOUNDED = Meta(ge=-(2**53), le=2**53)
-_Count = Annotated[int, _BOUNDED]
-
-
-class Prefill(Struct):
-    """A Prefill says how far llama.cpp has read a prompt. It is sent to a request that has `return_progress`."""
-
-    total: _Count = 0
-    cache: _Count = 0
-    processed: _Count = 0
-    time_ms: Annotated[float, _BOUNDED] = 0
-
-
-class _Function(Struct):
-    """This is a piece of a tool call's name and arguments."""
-
-    name: str | None = None
-    arguments: Any = None
-
-
-class _CallPart(Struct):
-    """This is a piece of a tool call. The pieces of one call share an index."""
-
-    index: int | None = None
-    id: str | None = None
-    function: _Function | None = None
-
-
-class _Output(Struct, gc=False):
-    """This is what the model wrote: a piece of it in a stream, or all of it in a plain reply."""
-
-    content: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-    tool_calls: list[_CallPart] | None = None
-
-
-class _Choice(Struct, gc=False):
-    """A choice holds its output in `delta` if it is streamed, and in `message` if it is plain."""
-
-    delta: _Output | None = None
-    message: _Output | None = None
-    finish_reason: str | None = None
-
-
-class _TokenDetails(Struct):
-    """This breaks down the count of the prompt's tokens, or of the completion's."""
-
-    cached_tokens: _Count | None = None
-    reasoning_tokens: _Count | None = None
-
-
-class _Usage(Struct):
-    """This holds the token counts of the OpenAI API."""
-
-    prompt_tokens: _Count | None = None
-    completion_tokens: _Count | None = None
-    prompt_cache_hit_tokens: _Count | None = None
-    prompt_tokens_details: _TokenDetails | None = None
-    completion_tokens_details: _TokenDetails | None = None
-
-
-class _Timings(Struct):
-    """This holds the counts and speeds that llama.cpp adds to a reply."""
-
-    cache_n: _Count | None = None
-    draft_n: _Count | None = None
-    draft_n_accepted: _Count | None = None
-    prompt_per_second: float | None = None
-    predicted_per_second: float | None = None
-
-
-class _Event(Struct, gc=False):
-    """An event is one `data:` line of a stream, or the whole body of a plain reply."""
-
-    choices: list[_Choice] | None = None
-    model: str | None = None
-    usage: _Usage | None = None
-    timings: _Timings | None = None
-    prompt_progress: Prefill | None = None
-    error: Any = None
-
-
-_decode_event = msgspec.json.Decoder(_Event).decode
 
 
 class ReplyReader:
@@ -118,6 +44,7 @@ class ReplyReader:
         self,
         max_tokens: int | None = None,
         *,
+        dialect: Dialect = Dialect.CHAT,
         keeps_raw: bool = False,
         on_prefill: Callable[[Prefill], None] | None = None,
     ) -> None:
@@ -128,6 +55,8 @@ class ReplyReader:
         self._limit_bytes = _MAX_REPLY_BYTES
         if max_tokens and max_tokens > 0:
             self._limit_bytes = min(MAX_EVENT_BYTES + max_tokens * _BYTES_PER_TOKEN, _MAX_REPLY_BYTES)
+        self._dialect = dialect
+        self._decode_event = decoder_for(dialect)
         self._keeps_raw = keeps_raw
         self._on_prefill = on_prefill
 
@@ -139,8 +68,8 @@ class ReplyReader:
         self._content: list[str] = []
         self._reasoning: list[str] = []
         self._calls: dict[int, ToolCall] = {}
-        self._usage = _Usage()
-        self._timings = _Timings()
+        self._usage = Usage()
+        self._timings = Timings()
         self._prefilled_tokens = 0
 
         # A chunk is an event that holds output. The time per token is worked out from these.
@@ -223,12 +152,12 @@ class ReplyReader:
     def _take_event(self, payload: bytes, at_ms: float) -> None:
         self.has_begun = True
         try:
-            event = _decode_event(payload)
+            event = self._decode_event(payload)
         except _DECODING_ERRORS as error:
-            self.fail(ErrorKind.STREAM, f"the reply is not a chat completion: {error}")
+            self.fail(ErrorKind.STREAM, f"the reply is not of the {self._dialect.api_name} API: {error}")
             return
         if event.error:
-            self.fail(ErrorKind.STREAM, error_text(payload))
+            self.fail(ErrorKind.STREAM, error_text(msgspec.json.encode(event.error)))
         if event.model:
             self._reply.model = event.model
         if event.usage:
@@ -248,7 +177,7 @@ class ReplyReader:
         if self._on_prefill:
             self._on_prefill(prefill)
 
-    def _take_choice(self, choice: _Choice, at_ms: float) -> None:
+    def _take_choice(self, choice: Choice, at_ms: float) -> None:
         if choice.finish_reason and not self._reply.finish_reason:
             self._reply.finish_reason = choice.finish_reason
             self._finished_ms = at_ms
@@ -256,7 +185,7 @@ class ReplyReader:
         if output := choice.delta or choice.message:
             self._take_output(output, at_ms)
 
-    def _take_output(self, output: _Output, at_ms: float) -> None:
+    def _take_output(self, output: Output, at_ms: float) -> None:
         reasoning = output.reasoning_content or output.reasoning or ""
         content = output.content or ""
         call_parts = output.tool_calls or ()
@@ -277,13 +206,13 @@ class ReplyReader:
         if characters:
             self._count_chunk(characters, at_ms)
 
-    def _take_call_part(self, part: _CallPart, position: int) -> None:
+    def _take_call_part(self, part: CallPart, position: int) -> None:
         """Add a piece to its tool call. A piece with no index belongs to the call at its position in the event."""
         index = position if part.index is None else part.index
         call = self._calls.setdefault(index, ToolCall())
         if part.id and not call.id:
             call.id = part.id
-        function = part.function or _Function()
+        function = part.function or Function()
         call.name += function.name or ""
         if isinstance(function.arguments, str):
             call.arguments += function.arguments
@@ -342,10 +271,10 @@ def error_text(body: bytes) -> str:
     return " ".join(str(message).split())[:_MAX_ERROR_CHARACTERS]
 
 
-def _copy_server_figures(reply: Reply, usage: _Usage, timings: _Timings) -> None:
+def _copy_server_figures(reply: Reply, usage: Usage, timings: Timings) -> None:
     """Copy the server's own counts and speeds into the reply."""
-    prompt_details = usage.prompt_tokens_details or _TokenDetails()
-    completion_details = usage.completion_tokens_details or _TokenDetails()
+    prompt_details = usage.prompt_tokens_details or TokenDetails()
+    completion_details = usage.completion_tokens_details or TokenDetails()
     reply.prompt_tokens = usage.prompt_tokens
     reply.completion_tokens = usage.completion_tokens
     reply.reasoning_tokens = completion_details.reasoning_tokens

@@ -14,7 +14,11 @@ import httpx
 import psutil
 import pytest
 
+from orchestrator.endpoint.client import Client
+from orchestrator.endpoint.reply import Endpoint
+from orchestrator.endpoint.request import Dialect
 from orchestrator.host.processes import wait_until
+from tests.support.dialects import assert_calls_and_goes_on
 from tests.support.first_passages import against_llama_cpp_on_a_cpu
 from tests.support.project import ROOT, TEST_CACHE, free_port, statuses
 from tests.support.puppet import use_puppet
@@ -91,6 +95,10 @@ def test_one_load_in_a_container_is_gated_probed_and_set_beside_llama_cpp(podman
     assert {found[name] for name in ("recall", "prompt_length", "isolation", "multi_turn", "tool_calls")} == {"pass"}
     assert {found[name] for name in ("exact_text", "garbled_text", "stream_agreement", "long_answer")} == {"pass"}
     assert against_llama_cpp_on_a_cpu(served["base_url"], "v-nothink", key="made-up").status == "pass"
+
+    with Client(Endpoint(served["base_url"], "v-nothink"), key="made-up") as client:
+        for dialect in Dialect:
+            assert_calls_and_goes_on(client, dialect)
 
     probed = vllm.json("probe", "v-nothink", "--only", "spec_acceptance,spec_methods")["dimensions"]
     figures = {dimension["name"]: dimension["figures"] for dimension in probed}

@@ -16,9 +16,9 @@ from msgspec.structs import asdict
 
 from orchestrator.causes import Cause
 from orchestrator.endpoint.client import Client
+from orchestrator.endpoint.events import Prefill
 from orchestrator.endpoint.facts import ServerFacts, Software, read_facts, require_access
 from orchestrator.endpoint.reply import Reply
-from orchestrator.endpoint.stream import Prefill
 from orchestrator.errors import Failure, Refused
 from orchestrator.files import quoted
 from orchestrator.measure.statistics import median, wilson_interval
