@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from orchestrator.app.project import Project
-from orchestrator.app.run.plan import Plan, Recording
+from orchestrator.app.run.plan import Plan, Recording, Verb
 from orchestrator.causes import Cause
 from orchestrator.errors import BadInput
 from orchestrator.measure.fidelity import read_baseline
@@ -16,6 +16,17 @@ from orchestrator.registry.source import local_path
 
 def file_for(project: Project, name: str) -> Path:
     return project.baselines / f"{name}.json"
+
+
+def recording_for(project: Project, plan: Plan, name: str) -> Recording | None:
+    """Return what a plan records for one entry. `smoke` keeps a baseline that is there, and records nothing."""
+    recording = plan.recording
+    if recording is None or recording.file:
+        return recording
+    own_file = file_for(project, name)
+    if plan.verb is Verb.SMOKE and own_file.exists():
+        return None
+    return replace(recording, file=str(own_file))
 
 
 def from_here(baseline: str) -> str:
@@ -38,7 +49,7 @@ def with_its_baseline(project: Project, plan: Plan, name: str | None, settings: 
     elif name and (recording is None or _would_displace_a_twins(recording, file_for(project, name))):
         path = _kept_for(project, name)
 
-    if recording and path in (None, Path(recording.file)):  # a baseline is not held to the one that it replaces
+    if recording and path in (None, recording.path):  # a baseline is not held to the one that it replaces
         require = tuple(check for check in settings.require if check != "fidelity")
         return replace(settings, baseline=None, require=require)
     if path:
@@ -61,7 +72,7 @@ def _would_displace_a_twins(recording: Recording, own_file: Path) -> bool:
 
     It will come before its twin's from then on, so the server must first pass the twin's.
     """
-    return Path(recording.file) == own_file and not recording.overwrite
+    return recording.path == own_file and not recording.overwrite
 
 
 def _asked_for(project: Project, baseline: str, folder: Path, recording: Recording | None) -> Path:
@@ -69,7 +80,7 @@ def _asked_for(project: Project, baseline: str, folder: Path, recording: Recordi
     if _is_a_path(baseline):
         return local_path(baseline, folder)
     own_file = file_for(project, baseline)
-    if recording and Path(recording.file) == own_file:
+    if recording and recording.path == own_file:
         return own_file
     if path := _kept_for(project, baseline):
         return path

@@ -22,18 +22,24 @@ _TOTALS = {"tests": "testcase", "failures": "failure", "errors": "error", "skipp
 
 
 @contextmanager
-def junit_report(path: Path | None, name: str) -> Iterator[Callable[[RunResult], None]]:
-    """Yield a function that reports a run's gates. Until it is called, the file reports an error under `name`."""
+def junit_report(path: Path | None, name: str) -> Iterator[Callable[[RunResult | None, dict[str, str]], None]]:
+    """Yield a function that reports a run's gates, and the earlier failures of entries that were not gated again.
+
+    Until it is called, the file reports an error under `name`.
+    """
     if path is None:
-        yield lambda _: None
+        yield lambda *_: None
         return
     output = Output(path, _KIND, lambda data: is_sealed(data, _KIND) or bool(_UNSEALED.fullmatch(data)))
 
     def write(gates: dict[str, GateResult | str]) -> None:
         output.write(with_seal(f"{junit_xml(gates).decode()}\n", _KIND, "<!-- {} -->").encode())
 
-    def report(run: RunResult) -> None:
-        write({entry.name: entry.gate or str(entry.outcome.exception) for entry in run.entries})
+    def report(run: RunResult | None, still_failing: dict[str, str]) -> None:
+        gates: dict[str, GateResult | str] = dict(still_failing)
+        for entry in run.entries if run else []:
+            gates[entry.name] = entry.gate or str(entry.outcome.exception)
+        write(gates)
 
     write({name: "The run has not ended: it is still going, or it was cut off."})
     try:

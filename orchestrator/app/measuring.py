@@ -1,7 +1,7 @@
 """The verbs that make a run: each turns a request into a plan, and gives it to the runner.
 
-`smoke` works on several entries and updates their cards. The others raise the error of a single server. Where they
-are given several entries, each one's error is in its outcome.
+Each then updates the cards of its entries. With several entries, and always for `smoke`, an entry's error is in its
+outcome. Otherwise it is raised.
 """
 
 import os
@@ -17,7 +17,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from orchestrator import settings
-from orchestrator.app import baselines
+from orchestrator.app.baselines import recording_for
 from orchestrator.app.cards import update_after_a_run
 from orchestrator.app.overview import Preview, preview
 from orchestrator.app.past_runs import are_placeholders
@@ -30,7 +30,7 @@ from orchestrator.app.run.steps import require_recordable, steps_of, suite_to_ev
 from orchestrator.causes import Cause
 from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.facts import only_listed_model
-from orchestrator.errors import BadInput, Failure
+from orchestrator.errors import BadInput, OrchestratorError
 from orchestrator.files import Output
 from orchestrator.host import processes
 from orchestrator.host.tether import tethered
@@ -40,7 +40,6 @@ from orchestrator.measure.scores import Ranking, SuiteScore, rank
 from orchestrator.measure.suites.suite import Row
 from orchestrator.progress import Progress
 from orchestrator.runs.records import encode_rows, read_rows
-from orchestrator.serving.prepare import in_the_way
 from orchestrator.serving.server import Server
 
 
@@ -49,6 +48,7 @@ class DryRun(Struct, frozen=True):
 
     steps: list[str]
     previews: list[Preview]
+    mistakes: dict[str, OrchestratorError] = {}  # of the entries that would not be loaded, by name
 
 
 class Tool:
@@ -79,8 +79,17 @@ class Tool:
         self.exit_code = code if code >= 0 else 128 - code  # a signal, as a shell reports it
 
 
-def plan_smoke(project: Project, request: Request, *, full: bool, grid: Grid | None, resume: bool) -> Plan:
-    """Return the plan of `smoke`, in which each name brings its twins.
+def plan_smoke(
+    project: Project,
+    request: Request,
+    *,
+    full: bool,
+    grid: Grid | None,
+    resume: bool,
+    baseline: bool = False,
+    with_twins: bool = True,
+) -> Plan:
+    """Return the plan of `smoke`, in which each name brings its twins unless `with_twins` is off.
 
     No name means the default pair, or when resuming, whatever was run last.
     """
@@ -88,8 +97,10 @@ def plan_smoke(project: Project, request: Request, *, full: bool, grid: Grid | N
     names = request.names
     if not names and not resume:
         names = [DEFAULT_MODEL]
-    twins = [entry.name for entry in project.registry.with_twins(names)]
-    return replace(request, names=twins).plan(Verb.SMOKE, gate=True, eval=full, grid=grid)
+    if with_twins:
+        names = [entry.name for entry in project.registry.with_twins(names)]
+    recording = Recording() if baseline else None
+    return replace(request, names=names).plan(Verb.SMOKE, gate=True, eval=full, grid=grid, recording=recording)
 
 
 def smoke(project: Project, plan: Plan, progress: Progress, *, resume: bool) -> RunResult:
@@ -103,7 +114,8 @@ def dry_run(project: Project, plan: Plan, *, resume: bool) -> DryRun:
     stages = ["install", "fit", "download", "fit again", "serve", *steps, "stop"]
     if not plan.overrides:
         stages.append("card")
-    return DryRun(stages, [preview(load.target) for load in runner.loads_of(project, plan) if load.target])
+    loads, mistakes = runner.resolve_each(project, plan)
+    return DryRun(stages, [preview(load.target) for load in loads if load.target], mistakes)
 
 
 def detach(project: Project, plan: Plan, progress: Progress, *, resume: bool, junit: Path | None) -> runner.Detached:
@@ -116,37 +128,43 @@ def carry_on(project: Project, run_dir: Path, progress: Progress) -> RunResult:
     return _smoke(runner.handed_over(project, run_dir), progress)
 
 
-def gate(project: Project, request: Request, progress: Progress, *, server: Server | None = None) -> RunResult:
-    return _run(project, request.plan(Verb.GATE, gate=True), progress, server=server)
+def gate(
+    project: Project, request: Request, progress: Progress, *, resume: bool = False, server: Server | None = None
+) -> RunResult:
+    """Gate each of the request's servers, one after another."""
+    return _run(project, request.plan(Verb.GATE, gate=True), progress, resume=resume, server=server)
 
 
 def baseline(
-    project: Project, request: Request, progress: Progress, out: Path | None, depth: int | None, overwrite: bool
+    project: Project,
+    request: Request,
+    progress: Progress,
+    out: Path | None,
+    depth: int | None,
+    overwrite: bool,
+    *,
+    resume: bool = False,
 ) -> RunResult:
-    """Gate a server, and record what it computes."""
-    if out:
-        path = out.expanduser().absolute()
-    elif request.remote:
+    """Gate each of the request's servers, and record what it computes."""
+    if out and len(request.names) > 1:
+        hint = "Leave it out, and each entry gets a file of its own."
+        raise BadInput(Cause.USAGE, "--out names the file of one baseline.", hint)
+    if request.remote and not out:
         raise BadInput(Cause.USAGE, "A server at a URL has no entry to name its baseline after.", "Add --out FILE.")
-    else:
-        path = baselines.file_for(project, request.names[0])
-    recording = Recording(str(path), depth, overwrite)
-    require_recordable(recording)
+    file = str(out.expanduser().absolute()) if out else None
+    recording = Recording(file, depth, overwrite)
     plan = request.plan(Verb.BASELINE, gate=True, reuse_gate=not request.regate, recording=recording)
-    try:
-        return _run(project, plan, progress)
-    except Failure as error:
-        # The usual fix is --replace, which for this verb replaces the file and not the server.
-        if error.cause is Cause.PORT_TAKEN and _is_one_of_ours_in_the_way(project, request):
-            error.hint = "Stop that server first, with `orchestrator stop`."
-        raise
+    if len(plan.entry_names) == 1 and not resume:  # so that a refusal leaves no run behind
+        require_recordable(recording_for(project, plan, plan.entry_names[0]) or recording)
+    return _run(project, plan, progress, resume=resume)
 
 
 def evaluate(project: Project, request: Request, progress: Progress, *, resume: bool = False) -> RunResult:
     """Score each of the request's servers, one after another."""
     plan = request.plan(Verb.EVAL, eval=True)
     if len(plan.names) > 1 and not resume:
-        _require_the_same_suite(runner.loads_of(project, plan))
+        loads, _mistakes = runner.resolve_each(project, plan)
+        _require_the_same_suite(loads)
     return _run(project, plan, progress, resume=resume)
 
 
@@ -195,10 +213,14 @@ def run_tool(project: Project, request: Request, progress: Progress, tool: Tool)
 
 
 def _smoke(run: runner.OpenRun, progress: Progress) -> RunResult:
-    result = runner.carry_out(run, progress)
-    if run.plan.overrides:
+    return _with_cards(run.project, runner.carry_out(run, progress), run.plan.names, progress)
+
+
+def _with_cards(project: Project, result: RunResult, names: list[str], progress: Progress) -> RunResult:
+    """Update these entries' cards, unless the run was about other settings or about a server at a URL."""
+    if result.plan.overrides or result.plan.remote or not names:
         return result
-    return replace(result, cards=update_after_a_run(run.project, run.plan.names, progress))
+    return replace(result, cards=update_after_a_run(project, names, progress))
 
 
 def _run(
@@ -218,6 +240,8 @@ def _run(
         plan = replace(plan, remote=replace(remote, endpoint=endpoint))
     run = runner.open_run(project, plan, resume=resume)
     result = runner.carry_out(run, progress, server=server, afterwards=afterwards)
+    recorded = [entry.name for entry in result.entries if entry.steps or entry.failure]
+    result = _with_cards(project, result, recorded, progress)
     first, *others = result.entries
     if first.outcome.exception and not others:
         raise first.outcome.exception
@@ -233,10 +257,6 @@ def _require_the_same_suite(loads: list[runner.Load]) -> None:
         if corpus != first_corpus:
             message = f"{first.name} would be scored on {first_corpus}, and {load.name} on {corpus}."
             raise BadInput(Cause.USAGE, message, "Choose one for all of them, with --suite or --corpus.")
-
-
-def _is_one_of_ours_in_the_way(project: Project, request: Request) -> bool:
-    return bool(in_the_way(project.target(request.names[0], request.overrides), project.state))
 
 
 def _can_be_overwritten(project: Project, rows: bytes) -> bool:

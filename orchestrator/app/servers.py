@@ -8,6 +8,7 @@ import getpass
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import combinations
 from pathlib import Path
 
 from msgspec import Struct
@@ -15,20 +16,25 @@ from msgspec.structs import replace
 
 from orchestrator import settings
 from orchestrator.app.project import Project
+from orchestrator.causes import Cause
 from orchestrator.engines.pins.image import runtime_of
 from orchestrator.engines.target import Target
-from orchestrator.errors import BadInput, Failure
+from orchestrator.errors import BadInput, Failure, OrchestratorError, Refused, from_os_error
 from orchestrator.host import processes, system
 from orchestrator.host.processes import ProcessId, python_module
 from orchestrator.progress import Progress
 from orchestrator.registry.overrides import parse_overrides
+from orchestrator.registry.schema import NOTHINK
 from orchestrator.runs.folders import RunFolder
 from orchestrator.runs.records import read_if_sound
 from orchestrator.secrets import is_secret
 from orchestrator.serving import supervisor
+from orchestrator.serving.prepare import admit
 from orchestrator.serving.server import Server, all_servers, running_servers
-from orchestrator.serving.start import StartOptions, served
+from orchestrator.serving.start import StartOptions, require_startable, served
 from orchestrator.units import format_list
+
+ServerOrError = Server | OrchestratorError
 
 _RUN_GRACE_S = 60
 
@@ -71,6 +77,7 @@ class Stopped(Struct, frozen=True):
     stopped: list[str]  # servers, by name
     runs: list[str]  # detached runs, by id
     others: list[Elsewhere] = []  # other projects' servers, which are left running
+    twins: list[str] = []  # servers that are left running, since only their -nothink twin was named
 
 
 class _DetachedRun(Struct, frozen=True):
@@ -95,6 +102,98 @@ def serve(project: Project, target: Target, options: StartOptions, progress: Pro
         yield server
 
 
+def serve_together(
+    project: Project, targets: list[Target], options: StartOptions, progress: Progress
+) -> dict[str, ServerOrError]:
+    """Load several entries that fit together, and leave them running. Return each one's server or error, by name.
+
+    What can be known before a load is raised before the first. After that, one failure does not stop the rest.
+    """
+    _require_own_ports(targets)
+    for target in targets:
+        require_startable(target, project.state, options)
+    for target in targets:
+        admit(target, project.state, progress, force=options.force)
+    if not options.force:
+        _require_fit_together(project, targets, progress)
+
+    results: dict[str, ServerOrError] = {}
+    for target in targets:
+        try:
+            with serve(project, target, options, progress) as server:
+                results[target.name] = server
+            progress.note(f"{target.name} is up, and stays up whatever happens to the others")
+        except OrchestratorError as error:
+            results[target.name] = error
+        except OSError as error:
+            results[target.name] = from_os_error(error)
+
+    for name, result in results.items():  # a later load may have made the guard stop an earlier one
+        if isinstance(result, Server):
+            try:
+                result.require_alive()
+            except OrchestratorError as error:
+                results[name] = error
+    return results
+
+
+def _require_own_ports(targets: list[Target]) -> None:
+    for first, second in combinations(targets, 2):
+        port = first.knobs.port
+        if port != second.knobs.port:
+            continue
+        if first.entry.is_twin_of(second.entry):
+            message = f"{first.name} and {second.name} are twins, which take turns on port {port}."
+            hint = "Serve one of them. To have both, give one a table with a port of its own."
+        else:
+            message = f"{first.name} and {second.name} both use port {port}."
+            hint = f"Give one of them another port ({second.entry.where})."
+        if "port" in second.overrides:
+            hint = "--set applies to all of them, so give each its port in the registry."
+        raise BadInput(Cause.USAGE, message, hint)
+
+
+def _require_fit_together(project: Project, targets: list[Target], progress: Progress) -> None:
+    from orchestrator.app.fit import Question, fit  # `stop` has no use for it
+
+    together = fit(project, Question(targets=targets, wants_advice=False)).fit
+    names = [target.name for target in targets]
+    if together.may_launch:
+        progress.note(f"together: {together.verdict}, {together.summary}")
+        return
+    hint = f"Serve fewer, or make one smaller; see `orchestrator fit {' '.join(names)}`."
+    if together.verdict == "unknown":
+        message = f"{format_list(names)} may not fit together: the set {together.summary}. Nothing was started."
+        raise Refused(Cause.FIT_UNKNOWN, message, hint)
+    message = f"{format_list(names)} do not fit together: the set {together.summary}. Nothing was started."
+    raise Refused(Cause.DOES_NOT_FIT, message, hint)
+
+
+def names_meant_by(project: Project, name: str) -> list[str]:
+    """Return a name with those of its twins. A -nothink name stands alone, and a broken registry is no obstacle."""
+    if name.endswith(NOTHINK):
+        return [name]
+    try:
+        registry = project.registry
+        declared = [entry.name for entry in registry.with_twins([name])]
+    except (OrchestratorError, OSError):
+        return [name, name + NOTHINK]
+    return declared + [twin + NOTHINK for twin in declared if twin + NOTHINK not in registry.entries]
+
+
+def with_their_twins(project: Project, names: list[str]) -> list[str]:
+    return [meant for name in names for meant in names_meant_by(project, name)]
+
+
+def twins_running(project: Project, names: list[str]) -> list[str]:
+    """Return the names of this project's running servers that are twins of these names, but are not meant by them."""
+    models = [name.removesuffix(NOTHINK) for name in names]
+    unmeant = set(with_their_twins(project, models)) - set(with_their_twins(project, names))
+    if not unmeant:
+        return []
+    return [server.name for server in select_servers(project, running_servers(), list(unmeant), everywhere=False)]
+
+
 def select_servers(project: Project, servers: list[Server], names: list[str], everywhere: bool) -> list[Server]:
     """Return the servers that a command is about: this project's or everyone's, and of these names if any is given."""
     if not everywhere:
@@ -107,25 +206,26 @@ def select_servers(project: Project, servers: list[Server], names: list[str], ev
 def stop(project: Project, names: list[str], everywhere: bool = False) -> Stopped:
     """Stop the named servers and the detached runs that are at work on those names, or with no name all of them.
 
-    Other projects' servers and runs are reached only with `everywhere`.
+    A name means its twins too. Other projects' servers and runs are reached only with `everywhere`.
     """
+    meant = with_their_twins(project, names)
     # Runs go first, or one that is still building or downloading would load a model afterwards.
     runs = _detached_runs(project, everywhere)
     if names:
-        runs = [run for run in runs if run.entry_name in names]
+        runs = [run for run in runs if run.entry_name in meant]
     for run in runs:
         processes.end(run.process, _RUN_GRACE_S)
 
-    servers = select_servers(project, all_servers(project.state), names, everywhere)
+    servers = select_servers(project, all_servers(project.state), meant, everywhere)
     stopped = _dismiss_all(servers)
 
-    still_running = select_servers(project, running_servers(), names, everywhere=True)
+    still_running = select_servers(project, running_servers(), meant, everywhere=True)
     others = [Elsewhere(server.name, server.project) for server in still_running]
     reached_names = {server.name for server in servers} | {run.entry_name for run in runs}
     for name in names:
-        if name not in reached_names:
+        if reached_names.isdisjoint(names_meant_by(project, name)):
             _require_known(project, name, others)
-    return Stopped(stopped, [run.folder.id for run in runs], others)
+    return Stopped(stopped, [run.folder.id for run in runs], others, twins_running(project, names))
 
 
 def unit_text(project: Project, name: str, assignments: list[str]) -> str:

@@ -9,7 +9,7 @@ from orchestrator.app.project import Project
 from orchestrator.app.run.plan import Verb
 from orchestrator.app.run.record import Outcome, Run, RunState, read_entries, read_run
 from orchestrator.app.run.steps import products
-from orchestrator.app.servers import select_servers
+from orchestrator.app.servers import names_meant_by, select_servers, twins_running, with_their_twins
 from orchestrator.causes import Cause
 from orchestrator.engines.logs import last_line
 from orchestrator.errors import BadInput, OrchestratorError
@@ -69,6 +69,7 @@ class Status(Struct, frozen=True):
     runs: list[RunStatus]  # those in progress, and the latest
     damaged: list[Path] = []  # runs whose records cannot be read
     missing: list[str] = []  # names that were asked for, and that nothing serves
+    twins: list[str] = []  # servers that run in place of a -nothink name that was asked for
 
     @property
     def is_well(self) -> bool:
@@ -82,14 +83,15 @@ class Status(Struct, frozen=True):
 def read_status(project: Project, names: list[str], *, check: bool, everywhere: bool = False) -> Status:
     """Return the status of the named servers, or with no name of all that run, and of this project's runs.
 
-    Only this project's servers are checked, unless `everywhere` is set or there is no project.
+    A name means its twins too. Only this project's servers are checked, unless `everywhere` is set or there is
+    no project.
     """
     servers = all_servers(project.state)
     if project.is_nowhere:
         everywhere = True
     if names and not check:  # a namesake in another project may be shown, but must not hide an outage from a check
         everywhere = True
-    selected = select_servers(project, servers, names, everywhere)
+    selected = select_servers(project, servers, with_their_twins(project, names), everywhere)
     shown = list(selected)
     if not names:
         shown += [server for server in servers if server not in selected]
@@ -99,13 +101,13 @@ def read_status(project: Project, names: list[str], *, check: bool, everywhere: 
     failed = [server for server in selected if server not in running and server.has_failed]
 
     known_names = {server.name for server in running + failed}
-    missing = [name for name in names if name not in known_names]
+    missing = [name for name in names if known_names.isdisjoint(names_meant_by(project, name))]
     for name in missing:
         project.registry.entry(name)  # a misspelt name is bad input, and not a server that is down
 
     runs, damaged = _recent_runs(project)
     ended = [{"name": server.name, **server.failure().as_dict()} for server in failed]
-    return Status(statuses, ended, runs, damaged, missing)
+    return Status(statuses, ended, runs, damaged, missing, twins_running(project, missing))
 
 
 def status_at_launch(server: Server) -> ServerStatus:

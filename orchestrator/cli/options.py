@@ -24,6 +24,7 @@ from orchestrator.units import parse_count, parse_size
 if TYPE_CHECKING:
     from orchestrator.app.project import Project
     from orchestrator.app.run.plan import Remote, Request, Workload
+    from orchestrator.app.run.record import RunResult
     from orchestrator.host.box import Box
     from orchestrator.measure.grid import Grid
     from orchestrator.serving.start import StartOptions
@@ -205,12 +206,19 @@ class SeveralServerOptions(ServerOptions, frozen=True):
 
     names: Names = None
     every_entry: Annotated[bool, option("--all", "In place of NAME: every entry, one after another.")] = False
+    resume: Resume = False
 
     def remote(self, speculative: str | None = None, **claimed: Any) -> "Remote | None":
         if self.every_entry and (self.names or self.url):
             raise BadInput(Cause.USAGE, "--all takes no NAME and no --url.", "Give only one of the three.")
-        named = "each entry" if self.every_entry else ", ".join(self.names or [])
+        named = ", ".join(self.names or [])
+        if self.every_entry or (self.resume and not named and not self.url):
+            named = "each entry"
         return ServerOptions.remote(structs.replace(self, name=named), speculative, **claimed)
+
+    def gives_a_table(self, run: "RunResult") -> bool:
+        """Return True if a run is shown as that of several entries. With --all it always is, for programs' sake."""
+        return self.every_entry or len(run.entries) > 1
 
     def entry_names(self, project: "Project", *, needs_text: bool) -> list[str]:
         """Return each name once. With `needs_text`, --all leaves out the entries that generate none."""
@@ -228,7 +236,7 @@ class SeveralServerOptions(ServerOptions, frozen=True):
 
 
 SeveralServers = Annotated[
-    SeveralServerOptions, only("names", "every_entry", "url", "model", "api_key_env", "spend", "self_hosted")
+    SeveralServerOptions, only("names", "every_entry", "resume", "url", "model", "api_key_env", "spend", "self_hosted")
 ]
 
 

@@ -4,7 +4,9 @@ A `show_` function prints for people, and a `_json` function returns what `--jso
 import, so verbs import it only when they run.
 """
 
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from orchestrator.app.run.plan import Verb
@@ -12,6 +14,7 @@ from orchestrator.app.run.record import EntryResult, RunResult
 from orchestrator.app.run.steps import BaselineResult, products
 from orchestrator.cli.output import Styled, coloured, print_json, say, show_error, show_table
 from orchestrator.cli.views import JsonObject, show_overrides, with_fix
+from orchestrator.errors import Refused
 from orchestrator.measure.bench import BenchResult
 from orchestrator.measure.fidelity import FAILS_AT, WARNS_AT
 from orchestrator.measure.gate.result import Check, GateResult
@@ -24,8 +27,10 @@ from orchestrator.reports.cards.material import NOTHING
 from orchestrator.reports.document import Table
 from orchestrator.runs.folders import EntryFolder
 from orchestrator.runs.records import to_plain
-from orchestrator.units import format_figure, format_seconds
+from orchestrator.units import format_figure, format_mib, format_seconds
 
+_GATE_HEADINGS = ("Name", "Gate", "Prompt proven", "Answer proven", "Cache reuse", "Right", "KV cache", "Headroom")
+_VERDICTS = {0: "PASS", Refused.exit_code: "FAIL"}  # by exit code; any other is an error
 _MISSES_SHOWN = 4
 _WIDEST_LABEL = 18  # what fits beside all of a trial's figures, in 80 columns
 _MOST_COLUMNS_BESIDE_ANY_LABEL = 4
@@ -52,6 +57,7 @@ def several_json(run: RunResult, more_keys: Callable[[EntryResult], JsonObject] 
         model.update(more_keys(entry), passed=entry.passed, error=error_json(entry))
         models.append(model)
     data: JsonObject = {"passed": run.passed, "models": models, "run_dir": run.run_dir, "set": run.plan.overrides}
+    data["cards"] = run.cards
     errors = [model["error"] for model in models if model["error"]]
     if errors:  # a program finds the error where every other verb puts it
         data["error"] = errors[0]
@@ -64,10 +70,21 @@ def show_several_ending(run: RunResult) -> None:
         if entry.outcome.exception:
             say(f"\n{entry.name}:", stderr=True)
             show_error(entry.outcome.exception)
-    if not all(entry.outcome.is_final for entry in run.entries) and run.plan.eval:
-        say("The same command with --resume tries again what failed.")
+    if not all(entry.outcome.is_final for entry in run.entries):
+        say(f"`orchestrator {run.plan.verb} --resume` tries again those that ended in an error.")
     show_run_overrides(run)
     say((f"Run: {run.run_dir}", "dim"))
+    show_cards(run)
+
+
+def show_cards(run: RunResult) -> None:
+    for card in run.cards:
+        say((f"Card: {from_here(card)}", "dim"))
+
+
+def from_here(path: Path) -> str:
+    """Return the path relative to the current folder if it lies inside it, and otherwise whole."""
+    return str(path).removeprefix(f"{Path.cwd()}{os.sep}")
 
 
 def _show_result(run: RunResult, entry: EntryResult) -> None:
@@ -82,6 +99,7 @@ def _show_result(run: RunResult, entry: EntryResult) -> None:
     show_steps(run, entry)
     show_run_overrides(run)
     say((f"Run: {run.run_dir}", "dim"))
+    show_cards(run)
 
 
 def _result_json(run: RunResult, entry: EntryResult) -> JsonObject:
@@ -97,6 +115,7 @@ def _result_json(run: RunResult, entry: EntryResult) -> JsonObject:
         data["passed"] = run.passed
     data["run_dir"] = run.run_dir
     data["set"] = run.plan.overrides
+    data["cards"] = run.cards
     return data
 
 
@@ -165,6 +184,41 @@ def show_gate(gate: GateResult) -> None:
     word = coloured("PASS" if gate.passed else "FAIL")
     say("\n", word, (f"  {gate.model}", "bold"), f", corpus {gate.corpus}, {format_seconds(gate.wall_s)}")
     show_gate_scope(gate)
+
+
+def show_findings(entry: EntryResult) -> None:
+    """Print what a table of gates has no column for: an entry's scope, and its checks that did not simply pass."""
+    if entry.gate:
+        say((f"{entry.name}, corpus {entry.gate.corpus}", "bold"))
+        show_gate_scope(entry.gate)
+        show_checks(entry.gate.notable_checks)
+        say()
+
+
+def show_gate_table(run: RunResult) -> None:
+    show_table(_GATE_HEADINGS, map(_gate_row, run.entries))
+
+
+def _gate_row(entry: EntryResult) -> list[Styled]:
+    row: list[Styled] = [entry.name, coloured(_VERDICTS.get(entry.outcome.exit_code, "ERROR"))]
+    gate = entry.gate
+    if gate:
+        proven = NOTHING
+        if gate.documents and gate.longest_prompt_tokens:  # a stored gate with no documents did not test recall
+            proven = f"{gate.longest_prompt_tokens:,}"
+        row += [
+            proven,
+            f"{gate.proven_answer_tokens:,}" if gate.proven_answer_tokens else NOTHING,
+            format_figure(gate.warm_cache_ratio, ".0%"),
+            f"{gate.correct}/{gate.items}",
+        ]
+    else:
+        row += [NOTHING] * 4
+    if entry.launch and entry.launch.observed:
+        row += [format_mib(entry.launch.kv_mib), format_mib(entry.launch.headroom_mib)]
+    else:
+        row += [NOTHING] * 2
+    return row
 
 
 def show_checks(checks: list[Check]) -> None:

@@ -101,6 +101,15 @@ def served(
         yield server
 
 
+def require_startable(target: Target, state: StateFolder, options: StartOptions) -> None:
+    """Raise what `served` would raise before it does any work, such as for a missing key or a taken port."""
+    settings.api_key(target.engine.api_key_env)
+    target.require_closed()
+    if _server_to_borrow(target, state, options, SILENT) is None:
+        _clear_leftovers(target, state)
+        _servers_to_replace(target, state, options)
+
+
 @contextmanager
 def stopped_meanwhile(target: Target, state: StateFolder, options: StartOptions, progress: Progress) -> Iterator[None]:
     """Stop our servers that are in the target's way, and bring them back as they were however the block ends.

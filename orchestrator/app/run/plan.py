@@ -4,6 +4,7 @@ The plan is stored with the run, so that a resumed run does the same.
 """
 
 from enum import StrEnum, auto
+from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
@@ -50,9 +51,14 @@ class Remote(Struct, frozen=True, kw_only=True):
 class Recording(Struct, frozen=True):
     """A Recording holds the options of the step that records a baseline."""
 
-    file: str
+    file: str | None = None  # None is each entry's own file, which `loads_of` fills in
     depth: int | None = None
     overwrite: bool = False
+
+    @property
+    def path(self) -> Path:
+        assert self.file is not None  # the plan of one load always names it
+        return Path(self.file)
 
 
 class Budget(Struct, frozen=True):

@@ -28,6 +28,7 @@ class Run(Struct, frozen=True, kw_only=True):
     configuration: dict[str, str] = {}  # the fingerprints of all that must stay the same for a resume
     portable: dict[str, str] = {}  # each entry's fingerprint as a verdict holds it
     changed_gate_keys: dict[str, list[str]] | None = None  # for each entry, the gate keys that flags have changed
+    unresolved: list[str] = []  # entries that had a mistake, and so have no fingerprints yet
     stores_verdicts: bool = False  # if not, its verdicts are worked out from its other records
     owner: tuple[int, str] | None = None  # the pid and start time of the command that is at work on it
     finished: str | None = None

@@ -7,7 +7,7 @@ Both go through `OpenRun.load`.
 import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,13 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from orchestrator import settings
-from orchestrator.app.baselines import with_its_baseline
+from orchestrator.app.baselines import recording_for, with_its_baseline
 from orchestrator.app.project import Project, vocabulary
 from orchestrator.app.run.descriptions import verdict_on
-from orchestrator.app.run.plan import Plan
+from orchestrator.app.run.plan import Plan, Recording, Verb
 from orchestrator.app.run.record import Outcome, Run, RunResult, read_entries, read_run, result_with
 from orchestrator.app.run.session import Session, remote_of
-from orchestrator.app.run.steps import GATE, Product, Result, steps_of
+from orchestrator.app.run.steps import BASELINE, GATE, Product, Result, held_to_its_new_baseline, steps_of
 from orchestrator.app.verdicts import NO_FINGERPRINT, configuration_in, store_verdict
 from orchestrator.causes import Cause
 from orchestrator.endpoint.reply import endpoint_from_url
@@ -48,6 +48,7 @@ from orchestrator.runs.records import fingerprint, locked, read_if_sound, read_r
 from orchestrator.secrets import setting_holds_a_secret
 from orchestrator.serving.health import being_measured
 from orchestrator.serving.launch import Launch
+from orchestrator.serving.prepare import in_the_way
 from orchestrator.serving.server import Server
 from orchestrator.serving.setup import changes_on_disk
 from orchestrator.serving.start import served
@@ -84,12 +85,16 @@ class Detached(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class OpenRun:
-    """An OpenRun is a run that this process holds. `loads` has the load that the plan asks of each entry."""
+    """An OpenRun is a run that this process holds. `loads` has the load that the plan asks of each entry.
+
+    An entry with a mistake has no load, and `mistakes` has its error.
+    """
 
     project: Project
     folder: RunFolder
     plan: Plan
     loads: list[Load]
+    mistakes: dict[str, OrchestratorError] = field(default_factory=dict)
 
     def update(self, **changes: Any) -> None:
         write_record(self.folder.record, replace(read_run(self.folder), **changes))
@@ -108,10 +113,14 @@ class OpenRun:
                     require_same_as_before(load.target, launch)
             folder.set_load_aside()
             for step in steps_of(load.plan):
-                step.before_load(load.plan, load.settings, progress)
+                if step.finished(folder) is None:
+                    step.before_load(load.plan, load.settings, progress)
             with _session(load, self.project.state, folder, progress) as session:
                 session.store_gate = store_gate
-                return Outcome(name=load.name, exit_code=_perform_steps(session, load.afterwards))
+                exit_code = _perform_steps(session, load.afterwards)
+                if load.plan.recording and load.target and not self.plan.is_an_experiment:
+                    exit_code = max(exit_code, _keep_the_gate_standing(self, load.name, session))
+                return Outcome(name=load.name, exit_code=exit_code)
         except OrchestratorError as error:
             return Outcome.of_error(load.name, error)
         except OSError as error:
@@ -157,23 +166,21 @@ def open_run(project: Project, plan: Plan, *, resume: bool = False) -> OpenRun:
     """Create a run for a plan, or take over the newest run that is like it."""
     if resume:
         return _resume(project, _newest_like(project.state, plan), plan)
-    loads = loads_of(project, plan)
+    loads, mistakes = resolve_each(project, plan)
     _require_storable(plan)
-    entries = {load.name: load.target.entry for load in loads if load.target}
     run = Run(
         verb=plan.verb,
         started=now(),
         names=plan.names,
         plan=plan,
-        configuration=fingerprints_of(loads),
-        portable={name: portable_fingerprint(entry) for name, entry in entries.items()},
-        changed_gate_keys={load.name: _changed_gate_keys(project, load) for load in loads},
+        unresolved=list(mistakes),
         stores_verdicts=True,
         owner=astuple(processes.this_process()),
     )
+    run = _with_fingerprints(project, run, loads)
     folder = project.state.new_run(plan.verb)
     write_record(folder.record, run)
-    return OpenRun(project, folder, plan, loads)
+    return OpenRun(project, folder, plan, loads, mistakes)
 
 
 def carry_out(
@@ -185,8 +192,9 @@ def carry_out(
 ) -> RunResult:
     """Do what the plan asks and the run's folder does not yet hold. One entry's failure does not stop the next."""
     with run.released_if_cut_off():
-        for load in run.loads:
-            _settle(run, replace(load, server=server, afterwards=afterwards), progress)
+        loads = {load.name: replace(load, server=server, afterwards=afterwards) for load in run.loads}
+        for name in run.plan.entry_names:
+            _settle(run, name, loads.get(name), progress)
         run.finish()
     return RunResult(run.folder.path, run.plan, read_entries(run.folder, run.plan.entry_names))
 
@@ -239,7 +247,7 @@ def handed_over(project: Project, run_dir: Path) -> OpenRun:
     """Return the run that `detach` has handed to this process."""
     folder = RunFolder(run_dir)
     plan = read_run(folder).plan
-    return OpenRun(project, folder, plan, loads_of(project, plan))
+    return OpenRun(project, folder, plan, *resolve_each(project, plan))
 
 
 def planned(project: Project, wanted: Plan, *, resume: bool) -> Plan:
@@ -251,27 +259,62 @@ def planned(project: Project, wanted: Plan, *, resume: bool) -> Plan:
 
 def loads_of(project: Project, plan: Plan) -> list[Load]:
     """Resolve each of a plan's entries, and refuse the mistakes that would otherwise show only after a load."""
+    return [_load_of(project, plan, name) for name in plan.entry_names]
+
+
+def resolve_each(project: Project, plan: Plan) -> tuple[list[Load], dict[str, OrchestratorError]]:
+    """Return the loads of the sound entries, and the error of each other one by its name.
+
+    Raise for a name that is no entry's, and if no entry is sound: the mistake is then likely to be in the command.
+    """
+    for name in plan.names:
+        project.registry.entry(name)
+    loads = []
+    mistakes = {}
+    for name in plan.entry_names:
+        try:
+            loads.append(_load_of(project, plan, name))
+        except OrchestratorError as error:
+            mistakes[name] = error
+    if mistakes and not loads:
+        raise next(iter(mistakes.values()))
+    return loads, mistakes
+
+
+def _load_of(project: Project, plan: Plan, name: str) -> Load:
+    plan = replace(plan, recording=recording_for(project, plan, name))
     steps = steps_of(plan)
     may_gate = plan.is_an_experiment or bool(plan.probe) or any(step.is_gate for step in steps)
     needs_text = plan.is_an_experiment or any(step.needs_text and step.name == plan.verb for step in steps)
-    loads = []
-    for name in plan.entry_names:
-        if plan.remote:
-            settings.api_key(plan.remote.endpoint.api_key_env)
-            target = None
-            gate = gate_settings_for_url(plan.overrides, vocabulary())
-        else:
-            target = project.target(name, plan.overrides)
-            gate = target.entry.gate
-        gate = _with_flags(gate, plan.gate_overrides)
-        checks.validate(gate)
-        if may_gate:
-            gate = with_its_baseline(project, plan, name if target else None, gate)
-        read_cases(gate.suites)
-        if target and needs_text and target.entry.kind in VECTOR_KINDS:
-            raise BadInput(Cause.WRONG_KIND, f"{name} generates no text.", f"Use `orchestrator gate {name}`.")
-        loads.append(Load(name=name, target=target, plan=plan, settings=gate))
-    return loads
+    if plan.remote:
+        settings.api_key(plan.remote.endpoint.api_key_env)
+        target = None
+        gate = gate_settings_for_url(plan.overrides, vocabulary())
+    else:
+        target = project.target(name, plan.overrides)
+        gate = target.entry.gate
+    gate = _with_flags(gate, plan.gate_overrides)
+    checks.validate(gate)
+    if may_gate:
+        gate = with_its_baseline(project, plan, name if target else None, gate)
+    read_cases(gate.suites)
+    if target and needs_text and target.entry.kind in VECTOR_KINDS:
+        raise BadInput(Cause.WRONG_KIND, f"{name} generates no text.", f"Use `orchestrator gate {name}`.")
+    return Load(name=name, target=target, plan=plan, settings=gate)
+
+
+def _with_fingerprints(project: Project, run: Run, loads: list[Load]) -> Run:
+    """Return a run's record with what these loads' results and verdicts will be known by."""
+    portable = {load.name: portable_fingerprint(load.target.entry) for load in loads if load.target}
+    changed_gate_keys = {name: run.changed_gate_keys_of(name) for name in run.portable}
+    for load in loads:
+        changed_gate_keys[load.name] = _changed_gate_keys(project, load)
+    return replace(
+        run,
+        configuration=run.configuration | fingerprints_of(loads),
+        portable=portable | run.portable,  # an earlier one stays, so that an edit during the run shows
+        changed_gate_keys=changed_gate_keys,
+    )
 
 
 def fingerprints_of(loads: list[Load]) -> dict[str, str]:
@@ -294,22 +337,83 @@ def require_same_as_before(target: Target, earlier: Launch) -> None:
         raise BadInput(Cause.CONFIGURATION_CHANGED, message, "Start a new run without --resume.")
 
 
-def _settle(run: OpenRun, load: Load, progress: Progress) -> None:
+def _settle(run: OpenRun, name: str, load: Load | None, progress: Progress) -> None:
     """Make one entry's load and record how it ended, unless an earlier attempt has given a clear answer."""
-    folder = run.folder.entry(load.name)
+    folder = run.folder.entry(name)
     earlier = read_record(folder.outcome, Outcome)
     if earlier and earlier.is_final:
-        progress.note(f"{load.name}: already done")
+        progress.note(f"{name}: already done")
         return
     run.update(finished=None)
+    if load is None:
+        outcome = Outcome.of_error(name, run.mistakes[name])
+    else:
+        outcome = _load_for_a_verdict(run, load, folder, progress)
+    if outcome.error and len(run.plan.entry_names) > 1:
+        progress.warn(outcome.error.message)
+    write_record(folder.outcome, outcome)
+
+
+def _load_for_a_verdict(run: OpenRun, load: Load, folder: EntryFolder, progress: Progress) -> Outcome:
+    if run.plan.recording:
+        try:
+            load = _with_todays_baseline(run, load)
+        except OrchestratorError as error:
+            return Outcome.of_error(load.name, error)
+        if load.plan.recording is None:
+            progress.note(f"{load.name} keeps the baseline that it has; `baseline --replace` records another")
     outcome = run.load(load, folder, progress, lambda gate: run.store_verdict(load.name, gate, None, progress))
     if outcome.error:
+        outcome = _with_a_fix_that_applies(run, load, outcome)
         result = result_with(folder, outcome)
         if result.failure and not _was_hurried(load, result.failure):
             run.store_verdict(load.name, result.gate, result.failure, progress)
-        if len(run.loads) > 1:
-            progress.warn(outcome.error.message)
-    write_record(folder.outcome, outcome)
+    return outcome
+
+
+def _with_a_fix_that_applies(run: OpenRun, load: Load, outcome: Outcome) -> Outcome:
+    """Take --replace out of the fix for a taken port, where that flag replaces a baseline and not a server."""
+    error = outcome.error
+    if run.plan.verb is not Verb.BASELINE or error is None or error.cause is not Cause.PORT_TAKEN:
+        return outcome
+    if load.target is None or not in_the_way(load.target, run.project.state):
+        return outcome
+    return replace(outcome, error=replace(error, hint="Stop that server first, with `orchestrator stop`."))
+
+
+def _with_todays_baseline(run: OpenRun, load: Load) -> Load:
+    """Return a load that is held to its baseline as it is now, since a twin may just have recorded one."""
+    resolved = _load_of(run.project, run.plan, load.name)
+    write_record(run.folder.record, _with_fingerprints(run.project, read_run(run.folder), [resolved]))
+    return replace(resolved, server=load.server, afterwards=load.afterwards)
+
+
+def _keep_the_gate_standing(run: OpenRun, name: str, session: Session) -> int:
+    """Hold a server to the baseline that it has just recorded, where its gate would otherwise be repeated.
+
+    Return the exit code that this adds to the load's.
+    """
+    recorded = BASELINE.stored(session.folder)
+    gate = GATE.stored(session.folder)
+    stays_up = session.server is not None and session.server.shared
+    # An entry that requires a baseline was excused from it for this gate, which therefore gave no verdict.
+    lacks_a_verdict = run.plan.verb is Verb.SMOKE and bool(read_run(run.folder).changed_gate_keys_of(name))
+    if recorded is None or gate is None or not (stays_up or lacks_a_verdict):
+        return 0
+    try:
+        load = _load_of(run.project, replace(run.plan, recording=None), name)
+    except BadInput:  # it still lacks the baseline that it asks for, which its next gate reports
+        return 0
+    if load.settings.baseline != str(recorded.file):
+        return 0
+    session.settings = load.settings
+    gate = held_to_its_new_baseline(session, gate)
+    if lacks_a_verdict and not _changed_gate_keys(run.project, load):
+        write_record(session.folder.result(GATE.name), gate)
+        write_record(run.folder.record, _with_fingerprints(run.project, read_run(run.folder), [load]))
+        run.store_verdict(name, gate, None, session.progress)
+        return GATE.exit_code(gate)
+    return 0
 
 
 def _was_hurried(load: Load, failure: Cause) -> bool:
@@ -352,8 +456,10 @@ def _perform_steps(session: Session, afterwards: Callable[[Session], None] | Non
         steps = [step for step in steps if not step.needs_text]
 
     gate_codes = [step.exit_code(step.perform(session)) for step in steps if step.is_gate]
-    if any(gate_codes) and not plan.ignore_gate:
-        return max(gate_codes)
+    if any(gate_codes):
+        if not plan.ignore_gate:
+            return max(gate_codes)
+        steps = [step for step in steps if not step.needs_a_pass]
     session.hand_over()
     codes = [step.exit_code(step.perform(session)) for step in steps if not step.is_gate]
     if afterwards:
@@ -430,8 +536,16 @@ def _resume(project: Project, folder: RunFolder, wanted: Plan) -> OpenRun:
             hint = "Follow it with `orchestrator status`."
             raise BadInput(Cause.RUN_ACTIVE, f"Run {folder.id} is still going.", hint)
         plan = replace(run.plan, start=wanted.start, apply=run.plan.apply or wanted.apply)
-        loads = loads_of(project, plan)
-        changed = [name for name, current in fingerprints_of(loads).items() if current != run.configuration.get(name)]
+        loads, mistakes = resolve_each(project, plan)
+        for name, error in mistakes.items():
+            if name not in run.unresolved:  # it was sound, so it has changed
+                raise error
+        mended = [load for load in loads if load.name in run.unresolved]
+        if mended:
+            run = _with_fingerprints(project, replace(run, unresolved=list(mistakes)), mended)
+        changed = _changed_since(run, folder, loads)
+        if wanted.recording not in (None, Recording(), plan.recording):
+            changed.append("its recording")
         changed += [f"its {step.name} step" for step in steps_of(wanted) if not step.wanted(plan)]
         for part, in_words in _KEPT_ON_RESUMING.items():
             given = getattr(wanted, part)
@@ -444,4 +558,21 @@ def _resume(project: Project, folder: RunFolder, wanted: Plan) -> OpenRun:
         # The entries are unchanged, so their fingerprints can be given to a stored run that lacks them.
         portable = {load.name: portable_fingerprint(load.target.entry) for load in loads if load.target}
         write_record(folder.record, replace(run, owner=astuple(processes.this_process()), plan=plan, portable=portable))
-    return OpenRun(project, folder, plan, loads)
+    return OpenRun(project, folder, plan, loads, mistakes)
+
+
+def _changed_since(run: Run, folder: RunFolder, loads: list[Load]) -> list[str]:
+    """Return the names of the fingerprints that have changed. A baseline that the run recorded is no change."""
+    recorded_files = []
+    for entry_folder in folder.entries():
+        if recorded := BASELINE.stored(entry_folder):
+            recorded_files.append(str(recorded.file))
+    changed = []
+    for load in loads:
+        compared = load
+        if load.settings.baseline in recorded_files:
+            compared = replace(load, settings=replace(load.settings, baseline=None))
+        changed += [
+            name for name, current in fingerprints_of([compared]).items() if current != run.configuration.get(name)
+        ]
+    return changed

@@ -24,7 +24,7 @@ from orchestrator.measure.bench import BenchResult, run_grid
 from orchestrator.measure.fidelity import baseline_output, measure_baseline, write_baseline
 from orchestrator.measure.fidelity_script import default_depth, depth_past
 from orchestrator.measure.gate.checks import CHECK_NAMES
-from orchestrator.measure.gate.interview import run_gate
+from orchestrator.measure.gate.interview import run_gate, with_fidelity_again
 from orchestrator.measure.gate.result import WHOLE_GATE, GateResult
 from orchestrator.measure.grid import PRESETS
 from orchestrator.measure.probe import GROUPS, NEED_A_CONTROL, ProbeResult, no_claim, probe_decoding, scorecard
@@ -84,6 +84,7 @@ class Step(Product[Result]):
     before_load: Callable[[Plan, GateSettings, Progress], None] = lambda *_: None  # work that should fail early
     is_gate: bool = False  # gates run first, and one that fails keeps the other steps from running
     needs_text: bool = False  # it is left out for a model that generates no text
+    needs_a_pass: bool = False  # it is left out after a failed gate, even with --ignore-gate
 
     def perform(self, session: Session) -> Result:
         """Run the step and store its result, unless this run has already done so."""
@@ -147,12 +148,16 @@ def _announce_gate(session: Session, gate: GateResult) -> None:
     """Store a whole gate as the entry's verdict and as its server's last gate, and tell the user."""
     if session.store_gate:
         session.store_gate(gate)
-    if server := session.server:
-        write_record(server.folder.last_gate, LastGate(_held_to(session, server), session.folder.run.id, gate))
+    _store_last_gate(session, gate)
     note = f"{gate.model}: gate {descriptions.gate_verdict_of(gate).in_words}"
     if gate.warm_cache_ratio is not None:
         note += f", warm cache ratio {gate.warm_cache_ratio:.2f}"
     session.progress.note(note)
+
+
+def _store_last_gate(session: Session, gate: GateResult) -> None:
+    if server := session.server:
+        write_record(server.folder.last_gate, LastGate(_held_to(session, server), session.folder.run.id, gate))
 
 
 def _last_passed_gate(session: Session) -> GateResult | None:
@@ -264,12 +269,12 @@ class BaselineResult(Struct, frozen=True, kw_only=True):
 
 def require_recordable(recording: Recording) -> None:
     """Raise unless the baseline's file may be written."""
-    path = Path(recording.file)
+    path = recording.path
     if path.suffix != ".json" or path.is_dir() or any(folder.is_file() for folder in path.parents):
         message = f"{path} cannot be a baseline's file."
         raise BadInput(Cause.USAGE, message, "Give --out a file name that ends in .json.")
     if path.exists() and not recording.overwrite:
-        raise BadInput(Cause.BASELINE_EXISTS, f"{path} exists.", "Add --replace to record it again, or give --out.")
+        raise BadInput(Cause.BASELINE_EXISTS, f"{path} exists.", "Add --replace to record it again.")
     baseline_output(path)
 
 
@@ -289,7 +294,7 @@ def _run_baseline(session: Session) -> BaselineResult:
         progress.warn("this server is noisy, so its baseline will catch only gross faults")
     session.require_alive()
     require_recordable(recording)  # again, since a load and a gate have gone by
-    path = Path(recording.file)
+    path = recording.path
     write_baseline(path, baseline)
     return BaselineResult(
         file=path,
@@ -303,13 +308,28 @@ def _run_baseline(session: Session) -> BaselineResult:
     )
 
 
+def held_to_its_new_baseline(session: Session, gate: GateResult) -> GateResult:
+    """Return a gate with its fidelity measured again, and store it as the server's last gate.
+
+    The session's settings name the baseline that this server has just recorded. No other check depends on that.
+    """
+    with session.watched():
+        gate = with_fidelity_again(
+            gate, session.remote.endpoint, session.remote.claims, session.settings, session.progress
+        )
+    _store_last_gate(session, gate)
+    return gate
+
+
 BASELINE = Step(
     name="baseline",
     result_type=BaselineResult,
     wanted=lambda plan: plan.recording is not None,
     run=_run_baseline,
     describe=descriptions.describe_baseline,
+    before_load=lambda plan, *_: require_recordable(cast(Recording, plan.recording)),
     needs_text=True,
+    needs_a_pass=True,
 )
 
 

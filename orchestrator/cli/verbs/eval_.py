@@ -7,7 +7,6 @@ from orchestrator.cli.options import (
     CommonOptions,
     GateOptions,
     LaunchToMeasure,
-    Resume,
     SeveralServers,
     build_request,
     only,
@@ -29,7 +28,6 @@ def eval_(
     *,
     servers: SeveralServers,
     gate: Annotated[GateOptions, only("corpus", "prompt_tokens", "max_tokens", "json_schema", "suites", "timeout")],
-    resume: Resume = False,
     launch: LaunchToMeasure,
     common: CommonOptions,
 ) -> int:
@@ -51,8 +49,8 @@ def eval_(
     project = common.open_project()
     request = build_request(*servers.entry_names(project, needs_text=True), remote=remote, launch=launch, gate=gate)
     with show_progress() as progress:
-        run = measuring.evaluate(project, request, progress, resume=resume)
-    if len(run.entries) == 1 and not servers.every_entry:
+        run = measuring.evaluate(project, request, progress, resume=servers.resume)
+    if not servers.gives_a_table(run):
         return report_result(run, common.as_json)
 
     ranking = measuring.ranking_of(run)

@@ -50,6 +50,8 @@ def _show_status(current: "Status", was_to_check: bool) -> None:
         _show_remarks(server)
     for name in current.missing:
         say((f"{name} is not being served.", "red"))
+    for name in current.twins:
+        say((f"Its twin {name} is running.", "yellow"))
     for ended in current.ended:
         say((str(ended["message"]), "red"), f"\n  Fix: {ended['hint']}\n  Log: {ended['log']}")
     for run in current.runs:
@@ -77,8 +79,8 @@ def _show_remarks(server: "ServerStatus") -> None:
 def _show_run(run: "RunStatus") -> None:
     word = {None: run.state, True: "pass", False: "fail"}[run.passed]
     hint = ""
-    if run.state == "interrupted" and run.verb == "smoke":
-        hint = " (continue it with: orchestrator smoke --resume)"
+    if run.state == "interrupted" and run.verb in ("smoke", "gate", "baseline", "eval"):
+        hint = f" (continue it with: orchestrator {run.verb} --resume)"
     say(f"Run {run.id}: ", coloured(word), hint)
     show_overrides(run.set)
     for name, steps in run.steps.items():
@@ -96,6 +98,7 @@ def _status_json(current: "Status") -> JsonObject:
         "runs": [_run_json(run) for run in current.runs],
         "damaged": current.damaged,
         "missing": current.missing,
+        "twins": current.twins,
     }
 
 

@@ -69,6 +69,21 @@ def run_gate(
         return _build_result(asker, judged, len(evidence.answered), count_correct(evidence.rows), started)
 
 
+def with_fidelity_again(
+    gate: GateResult, endpoint: Endpoint, claims: Claims, settings: GateSettings, progress: Progress
+) -> GateResult:
+    """Return a gate of this same server, with its fidelity judged again by settings that name another baseline."""
+    with Client(endpoint, settings.request_timeout_s) as client:
+        facts = read_facts(client)
+        evidence = Evidence(model=endpoint.model, claims=claims, settings=settings, scope=WHOLE_GATE, facts=facts)
+        asker = Asker(client, evidence, random.Random(), progress, None, lambda: None)
+        evidence.findings["fidelity"] = serving.fidelity(asker)
+    (fidelity,) = checks.apply_settings(evidence.findings, evidence)
+    judged = [fidelity if check.name == fidelity.name else check for check in gate.checks]
+    passed = gate.passed and not fidelity.blocks
+    return replace(gate, passed=passed, checks=judged, fidelity=evidence.fidelity, settings=settings)
+
+
 def _interview(asker: Asker) -> None:
     """Gather the evidence about a model that generates text."""
     evidence = asker.evidence
