@@ -92,8 +92,13 @@ def _disk() -> Diagnosis:
 
 
 def _first_entry_of_each_engine(project: Project) -> list[Entry]:
+    """Return an entry for each engine in use. The default engine counts, since the next entry will get it."""
+    registry = project.registry
+    entries = list(registry.entries.values())
+    if default := registry.engines.get(registry.defaults.get("engine", "")):
+        entries.append(Entry(name="doctor", where=default.where, folder=registry.path.parent, engine_spec=default))
     by_title: dict[str, Entry] = {}
-    for entry in project.registry.entries.values():
+    for entry in entries:
         by_title.setdefault(_engine_title(entry), entry)
     return list(by_title.values())
 
@@ -136,7 +141,7 @@ def _pin(entry: Entry, installation: Installation | None) -> Diagnosis:
     if installation is None:
         if spec.git and not spec.commit:
             return Diagnosis(title, "warn", "has no commit", f"Set commit or bin_dir at {spec.where}.")
-        return Diagnosis(title, "warn", "not installed yet", f"Run `orchestrator pull --engine-only {entry.name}`.")
+        return Diagnosis(title, "pass", "pinned, and installed on first use")
     if installation.warning:
         return Diagnosis(title, "warn", installation.pin, installation.warning)
     if not installation.pinned:

@@ -10,20 +10,31 @@ from msgspec.structs import replace
 
 from orchestrator import settings
 from orchestrator.app.cards import update_cards
-from orchestrator.app.project import Project
+from orchestrator.app.new_entry import entry_for_weights, shipped_entry
+from orchestrator.app.project import DEFAULT_MODEL, Project
 from orchestrator.causes import Cause
 from orchestrator.configs import llama_swap, preset, recipes
 from orchestrator.configs.drafts import Draft, Drafts
 from orchestrator.configs.original import Config, Original, Skipped, entry_name, not_a_config, read_yaml, shell_words
 from orchestrator.engines.flags import wanted_weights
-from orchestrator.engines.pins.choice import engine_for, starter_text
-from orchestrator.engines.target import KINDS, Target
+from orchestrator.engines.pins.choice import starter_text
+from orchestrator.engines.target import Target
 from orchestrator.errors import BadInput, OrchestratorError, Refused, from_os_error
 from orchestrator.files import read_text_file
 from orchestrator.host.box import is_halo
-from orchestrator.registry.edit import Tables, add_tables, as_toml, free_ports, remove_tables, with_twin, write_starter
+from orchestrator.measure.gate.text import WORD_FOR_THINKING
+from orchestrator.registry.edit import (
+    add_tables,
+    add_written_entry,
+    as_toml,
+    remove_tables,
+    with_twin,
+    write_starter,
+)
 from orchestrator.registry.load import NAME, unused_name
-from orchestrator.registry.schema import AUTO, NEW_CONTEXT, NOTHINK, VECTOR_KINDS, Registry
+from orchestrator.registry.overrides import Overrides
+from orchestrator.registry.paths import written_path
+from orchestrator.registry.schema import AUTO, NOTHINK, VECTOR_KINDS, Registry
 from orchestrator.reports.cards.card import require_card_name
 from orchestrator.runs.records import locked
 from orchestrator.secrets import without_secrets
@@ -32,6 +43,7 @@ from orchestrator.units import MIB
 from orchestrator.weights.caches import FoundModel, found_models
 from orchestrator.weights.files import hub_keys, model_at
 from orchestrator.weights.locate import Wanted, find_local
+from orchestrator.weights.read import whole_header
 
 _MAX_CONFIG_BYTES = 1 * MIB
 
@@ -80,55 +92,70 @@ class Imported(Struct, frozen=True, kw_only=True):
 def init(path: Path | None, halo: bool) -> Project:
     """Write a starter registry with an engine for this box, and return its project."""
     path = path or settings.models_toml() or Path("models.toml")
-    write_starter(path, starter_text(halo or is_halo()))
+    write_starter(path, starter_text(halo or is_halo(), DEFAULT_MODEL))
     return Project(path)
 
 
-def add(project: Project, name: str, *, twin: bool, **given: Any) -> Added:
-    """Add an entry by its weights. `given` are registry keys, of which `repo` may be a hub URL or end in :QUANT."""
+def add(project: Project, name: str, overrides: Overrides, *, twin: bool, **given: Any) -> Added:
+    """Add an entry by its weights, or the shipped entry of this name if no weights are given.
+
+    `given` are registry keys, of which `repo` may be a hub URL or end in :QUANT. The overrides win over them.
+    """
     _require_name(name)
     keys = {key: value for key, value in given.items() if value}
-    keys |= _weights_keys(project.registry, keys.get("repo"), keys.get("quant"), keys.get("file"))
-    if keys.get("mmproj") or keys["kind"] == "multimodal":
+    if keys.get("mmproj") or keys.get("kind") == "multimodal":
         keys["kind"] = "multimodal"
-        keys["mmproj"] = _projector(keys.get("mmproj"))
-    writes_text = keys["kind"] not in VECTOR_KINDS
-    if writes_text:
-        keys.setdefault("ctx_size", NEW_CONTEXT)
-    if keys["kind"] == "chat":  # the default
+        keys["mmproj"] = _projector(project.registry, keys.get("mmproj"))
+    if keys.get("kind") == "chat":  # the default
         del keys["kind"]
+    if "repo" in keys:
+        keys |= _keys_on_the_hub(keys["repo"], keys.get("quant"), keys.get("file"))
+    elif "file" in keys:
+        keys["file"] = _local_file(project.registry, keys["file"])
+    else:
+        return _add_shipped(project, name, keys, overrides, twin)
 
     def check(edited: Registry) -> None:
         target = Target(edited.entry(name))
-        if "repo" not in keys:
+        if not target.entry.repo:
             target.engine.locate()
 
-    notes: list[str] = []
     with _adding_to(project) as registry:
-        engine, new_engines = _engine_to_name(registry, keys.pop("engine", None), notes)
-        if engine:
-            keys = {"engine": engine} | keys
-        keys.setdefault("port", next(free_ports(registry)))
-        tables = {name: keys}
-        if twin and writes_text:
-            tables = with_twin(name, keys | {"reasoning": "on"})
-        project.adopt(add_tables(registry, tables, new_engines, check))
+        new = entry_for_weights(registry, name, keys, overrides, thinks=twin)
+        tables = {name: new.table(registry)}
+        if twin and new.keys.get("kind") not in VECTOR_KINDS:
+            tables = with_twin(name, tables[name])
+        project.adopt(add_tables(registry, tables, new.engines, check))
+    notes = new.notes
+    if _is_asked_to_think_and_cannot(project.target(name)):
+        fix = f"run `orchestrator remove {name}`, and add it again with --no-twin"
+        notes = [*notes, f"its chat template has no thinking, so {name} cannot pass its gate: {fix}"]
     return _write_card_and_report(project, list(tables), notes)
 
 
-def add_command(project: Project, name: str, command: list[str], engine: str | None) -> Added:
+def _add_shipped(project: Project, name: str, keys: dict[str, Any], overrides: Overrides, twin: bool) -> Added:
+    def check(edited: Registry) -> None:
+        Target(edited.entry(name))
+
+    with _adding_to(project) as registry:
+        shipped = shipped_entry(registry, name, keys, overrides, thinks=twin)
+        project.adopt(add_written_entry(registry, name, shipped.text, shipped.changes, shipped.engines, check))
+    return _write_card_and_report(project, shipped.names, shipped.notes)
+
+
+def add_command(project: Project, name: str, command: list[str], engine: str | None, *, twin: bool) -> Added:
     """Add an entry that runs this command. It gets the command's flags, and none of the defaults that `add` gives."""
     _require_name(name)
     if len(command) == 1:  # it was pasted in quotes
         command = shell_words(command[0])
     with _adding_to(project) as registry:
         drafts = Drafts(registry, Path.cwd(), engine)
-        draft = drafts.add(Original(name=name, words=command))
+        draft = drafts.add(Original(name=name, words=command, has_twin=twin))
         keys = draft.models[name]
         if "repo" not in keys:
-            model_at(Path(keys["file"]))  # which refuses a path that holds no model
+            model_at(registry.path.parent / keys["file"])  # which refuses a path that holds no model
         project.adopt(drafts.write(save=True))
-    return _write_card_and_report(project, [name], draft.notes)
+    return _write_card_and_report(project, list(draft.models), draft.notes)
 
 
 def downloads_of_other_tools(project: Project) -> FoundModels:
@@ -234,34 +261,29 @@ def _require_name(name: str) -> None:
         raise BadInput(Cause.BAD_NAME, f"{name!r} cannot be a name.", hint)
 
 
-def _engine_to_name(registry: Registry, asked: str | None, notes: list[str]) -> tuple[str | None, Tables]:
-    """Return the `engine` of a new entry, or None if the default will do, and the engine's table if it is new.
-
-    A kind of engine, such as vllm, may be asked for where no engine has that name.
-    """
-    if asked in KINDS and asked not in registry.engines:
-        return engine_for(registry, asked, notes)
-    default = registry.engines.get(registry.defaults.get("engine", ""))
-    if asked or default is None:
-        return asked, {}
-    engine, new_engines = engine_for(registry, default.kind, notes)
-    if engine == default.name:
-        return None, {}
-    return engine, new_engines
+def _is_asked_to_think_and_cannot(target: Target) -> bool:
+    """Return True if thinking is on, and the template in a GGUF that is already here knows nothing of it."""
+    weights = target.known_weights()
+    if target.knobs.reasoning != "on" or target.knobs.template_file or weights is None:
+        return False
+    if weights.main.format != "gguf" or weights.main.missing:
+        return False
+    try:
+        template = whole_header(weights.main).metadata.get("tokenizer.chat_template")
+    except OrchestratorError:  # `fit` reports a broken header
+        return False
+    return isinstance(template, str) and not WORD_FOR_THINKING.search(template)
 
 
-def _weights_keys(registry: Registry, repo: str | None, quant: str | None, file: str | None) -> dict[str, str]:
-    """Return the registry keys that name these weights."""
-    if repo:
-        return _keys_on_the_hub(repo, quant, file)
-    if not file:
-        raise BadInput(Cause.USAGE, "A model needs weights.", "Give --repo, --file, or its command after --.")
+def _local_file(registry: Registry, file: str) -> str:
+    """Return the value of `file` for local weights."""
     from_here = find_local(Wanted(Path.cwd(), file=file))
     from_the_registry = find_local(Wanted(registry.path.parent, file=file))
     path = model_at(from_here or from_the_registry or Path(file))
-    if path == from_the_registry and not Path(file).exists():  # the registry will find it as it was typed
-        return {"file": file}
-    return {"file": str(path)}
+    is_found_as_typed = path == from_the_registry and not Path(file).exists()  # as with ~, or in the models folder
+    if is_found_as_typed and ".." not in path.parts:
+        return file
+    return written_path(path, registry.path.parent)
 
 
 def _keys_on_the_hub(repo: str, quant: str | None, file: str | None) -> dict[str, str]:
@@ -275,12 +297,12 @@ def _keys_on_the_hub(repo: str, quant: str | None, file: str | None) -> dict[str
     return keys
 
 
-def _projector(mmproj: str | None) -> str:
-    """Return the value of `mmproj`: a local file's whole path, a name as it was given, or "auto"."""
+def _projector(registry: Registry, mmproj: str | None) -> str:
+    """Return the value of `mmproj`: a local file's path, a name as it was given, or "auto"."""
     if not mmproj:
         return AUTO
     if Path(mmproj).is_file():
-        return str(Path(mmproj).absolute())
+        return written_path(Path(mmproj), registry.path.parent)
     return mmproj
 
 

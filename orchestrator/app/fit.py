@@ -13,34 +13,35 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from orchestrator.app.new_entry import NO_ENTRY, entry_for_weights
 from orchestrator.app.project import Project
 from orchestrator.causes import Cause
-from orchestrator.engines.pins.choice import engine_for
+from orchestrator.engines.flags import wanted_weights
 from orchestrator.engines.sizing import Sizing, SizingMethod
 from orchestrator.engines.target import Target
-from orchestrator.errors import BadInput
+from orchestrator.errors import BadInput, OrchestratorError, from_os_error
 from orchestrator.fit.advice import Advice, Option, WhatIf, advise, other_quants
 from orchestrator.fit.prompt_cache import with_cache_that_fits
+from orchestrator.fit.shares import Share, shares_of, what_to_drop
 from orchestrator.fit.sized import named_box, on_one_box, size_target, with_main_pool, with_sizes
 from orchestrator.fit.verdict import BEST_FIRST, Fit, judge
 from orchestrator.host.box import Box, this_box
 from orchestrator.progress import Progress
-from orchestrator.registry.edit import free_ports, set_values
-from orchestrator.registry.load import inherit, make_entry
-from orchestrator.registry.overrides import Overrides, flatten_overrides, with_overrides
-from orchestrator.registry.schema import NEW_CONTEXT, NOTHINK, EngineSettings, EngineSpec, Entry, Registry
+from orchestrator.registry.edit import set_values
+from orchestrator.registry.overrides import Overrides, checked_overrides, flatten_overrides
+from orchestrator.registry.schema import NEW_CONTEXT, NOTHINK, VECTOR_KINDS, EngineSettings, Registry
 from orchestrator.serving.prepare import beside_servers, box_for, in_the_way, prepare
 from orchestrator.weights.files import LATEST_QUANT, bits_of, gguf_models, keys_for_weights
-from orchestrator.weights.locate import Wanted, newest_listing
+from orchestrator.weights.locate import Wanted, find_local, newest_listing
 
-NO_ENTRY = "not in the registry"  # in place of the line at which an entry stands
 _MOST_USEFUL_BITS = 8  # more take twice the memory and the time, for answers that are hard to tell apart
 
 
 class Question(Struct, frozen=True, kw_only=True):
     """A Question is what `fit` is asked.
 
-    The targets and what-ifs are served together. `ctx_size`, `quants` and the advice are about the first target.
+    The targets and what-ifs are served together. `ctx_size` and `quants` are about the first target, and there is
+    advice only if it is the only one.
     """
 
     targets: Sequence[Target] = ()
@@ -60,6 +61,20 @@ class Answer(Struct, frozen=True):
     quants: list[Option] = []
     applied_ctx: int | None = None
     recommended: str | None = None  # a quant, for a repository that was named without one
+    shares: list[Share] = []  # one for each target
+    drop: list[str] = []  # the targets without which the rest would fit
+
+
+class Row(Struct, frozen=True):
+    """A Row says how one model would fit alone, or why it could not be sized."""
+
+    name: str
+    share: Share | None = None
+    error: OrchestratorError | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.share is not None and self.share.alone.passed
 
 
 class Pulled(Struct, frozen=True):
@@ -89,18 +104,45 @@ def fit(project: Project, question: Question) -> Answer:
         own_box = question.box or beside_servers(target.read_box(), leaving)
         views.append((size_target(target, own_box, question.method), own_box))
 
-    (first, *rest), box = on_one_box(views)
+    all_sized, box = on_one_box(views)
+    first, *rest = all_sized
     others = [sized.sizing for sized in rest] + list(question.what_ifs)
     verdict = judge([first.sizing, *others], box)
     if verdict.may_launch and not others:  # say if the launch would cap the prompt cache
         capped = with_cache_that_fits(first, box).sizing
         verdict = replace(verdict, notes=[*verdict.notes, *capped.notes[len(first.sizing.notes) :]])
-    if not question.wants_advice:
-        return Answer(verdict)
-    what_if = WhatIf(*views[0], box, others)
+    answer = Answer(verdict, shares=shares_of(all_sized, box))
+    if rest:
+        answer = replace(answer, drop=what_to_drop(answer.shares, question.what_ifs, box))
+    elif question.wants_advice:
+        answer = replace(answer, advice=advise(WhatIf(*views[0], box, others)))
     if question.quants:
-        return Answer(verdict, advise(what_if), other_quants(what_if))
-    return Answer(verdict, advise(what_if))
+        answer = replace(answer, quants=other_quants(WhatIf(*views[0], box, others)))
+    return answer
+
+
+def fit_each(project: Project, names: list[str], overrides: Overrides, question: Question) -> list[Row]:
+    """Put a question about each of these names alone, or about each entry if there are none."""
+    checked_overrides(project.registry, overrides)  # a mistake in them is not one entry's
+    names = list(dict.fromkeys(names or project.registry.entries))
+    if not names:
+        raise BadInput(Cause.USAGE, f"{project.path} has no entries.", "Give a repository or a file, or `add` one.")
+    for name in names:
+        if not _names_weights(project.registry, name):
+            project.registry.entry(name)  # which refuses a misspelt name
+
+    rows = []
+    for name in names:
+        try:
+            alone = replace(question, targets=[target_for(project, name, overrides)], wants_advice=False)
+            _, answer = fit_or_recommend(project, alone)
+        except OrchestratorError as error:
+            rows.append(Row(name, error=error))
+        except OSError as error:
+            rows.append(Row(name, error=from_os_error(error)))
+        else:
+            rows.append(Row(answer.shares[0].name, answer.shares[0]))
+    return rows
 
 
 def fit_or_recommend(project: Project, question: Question) -> tuple[Question, Answer]:
@@ -184,53 +226,72 @@ def planned_box(
 def target_for(project: Project, text: str, overrides: Overrides) -> Target:
     """Return the target for an entry's name, a repository or a file. An entry of that name comes first."""
     registry = project.registry
-    is_an_entry = text in registry.entries or text.removesuffix(NOTHINK) in registry.entries
-    if is_an_entry or not _looks_like_weights(text):
+    if not _names_weights(registry, text):
         return project.target(text, overrides)
-    target = Target(_entry_for_weights(registry, text, overrides), flatten_overrides(overrides))
+    keys: dict[str, Any] = keys_for_weights(text)
+    name = _name_for(keys)
+    if not _is_gguf(keys):
+        keys["engine"] = "vllm"
+    else:
+        if _default_kind(registry) != "llama.cpp":
+            keys["engine"] = "llama.cpp"
+        if "file" not in keys:
+            keys.setdefault("quant", LATEST_QUANT)
+
+    entry = entry_for_weights(registry, name, keys, overrides, thinks=True).resolved(registry, name)
+    target = Target(entry, flatten_overrides(overrides))
     if "ctx_size" in overrides:
         return target
     native_ctx = target.engine.size(target.weights, None).native_ctx or NEW_CONTEXT
     return Target(replace(target.entry, ctx_size=min(native_ctx, NEW_CONTEXT)), target.overrides)
 
 
-def engine_that_add_chooses(registry: Registry) -> str | None:
-    """Return the name of the engine that `add` gives an entry when it is told none."""
-    default = registry.engines.get(registry.defaults.get("engine", ""))
-    if default is None:
-        return None
-    name, _ = engine_for(registry, default.kind, notes=[])
-    return name
+def options_of_add(registry: Registry, target: Target, assignments: list[str]) -> list[str]:
+    """Return the options with which `add` registers weights just as they were sized.
+
+    `assignments` are the arguments of --set, which have already been refused if they hold a secret.
+    """
+    entry = target.entry
+    options = {"--repo": entry.repo, "--quant": entry.quant, "--file": entry.file}
+    if not entry.repo:
+        options["--file"] = str(find_local(wanted_weights(entry)))
+    is_in_force = entry.ctx_size == target.knobs.ctx_size  # else `extra_args` sets another, which --ctx would take out
+    is_the_default = entry.ctx_size == NEW_CONTEXT and entry.kind not in VECTOR_KINDS and not target.overrides
+    if entry.ctx_size and is_in_force and not is_the_default:
+        options["--ctx"] = str(entry.ctx_size)
+    if "engine" in target.overrides:
+        options["--engine"] = target.overrides["engine"]
+    elif entry.engine_spec.kind != _default_kind(registry):
+        options["--engine"] = entry.engine_spec.kind
+
+    words = []
+    for option, value in options.items():
+        if value:
+            words += [option, value]
+    if entry.revision and "revision" not in target.overrides:
+        words += ["--set", f"revision={entry.revision}"]
+    said_already = ["repo", "quant", "file"]
+    if entry.ctx_size:
+        said_already.append("ctx_size")
+    if options.get("--engine"):
+        said_already.append("engine")
+    for assignment in assignments:
+        if assignment.partition("=")[0].strip() not in said_already:
+            words += ["--set", assignment]
+    return words
 
 
-def _looks_like_weights(text: str) -> bool:
+def _default_kind(registry: Registry) -> str:
+    return registry.engines.get(registry.defaults.get("engine", ""), EngineSettings()).kind
+
+
+def _names_weights(registry: Registry, text: str) -> bool:
+    """Return True if the text is a repository or a path, and no entry's name."""
+    if text in registry.entries or text.removesuffix(NOTHINK) in registry.entries:
+        return False
     if re.search(r"[/\\]|\.gguf$", text, re.IGNORECASE):
         return True
     return os.path.exists(text)  # noqa: PTH110 - never raises
-
-
-def _entry_for_weights(registry: Registry, text: str, overrides: Overrides) -> Entry:
-    """Return the entry that `add` would make for a repository or a file. Nothing is written."""
-    keys: dict[str, Any] = keys_for_weights(text)
-    name = _name_for(keys)
-    is_gguf = _is_gguf(keys)
-    if is_gguf and "file" not in keys:
-        keys.setdefault("quant", LATEST_QUANT)
-    keys["n_parallel"] = 1
-    keys["port"] = next(free_ports(registry))
-
-    kind = "llama.cpp" if is_gguf else "vllm"
-    engine, new_engines = engine_for(registry, kind, notes=[])
-    engines = dict(registry.engines)
-    for engine_name, table in new_engines.items():
-        engines[engine_name] = EngineSpec(name=engine_name, where=NO_ENTRY, **table)
-    defaults = registry.defaults | {"engine": engine}
-    default_engine = engines.get(registry.defaults.get("engine", ""), EngineSettings())
-    if default_engine.kind != kind:  # the defaults were written for another kind of engine
-        defaults = {"engine": engine}
-
-    entry = make_entry(name, NO_ENTRY, registry.path.parent, inherit(defaults, keys), engines)
-    return with_overrides(replace(registry, engines=engines), entry, overrides)
 
 
 def _name_for(keys: dict[str, str]) -> str:

@@ -15,14 +15,15 @@ from msgspec.structs import replace
 
 from orchestrator import settings
 from orchestrator.engines.flags import wanted_draft
-from orchestrator.engines.pins.choice import starter_text
+from orchestrator.engines.pins.choice import shipped_for_this_box
 from orchestrator.engines.target import KINDS, Target
 from orchestrator.errors import BadInput, OrchestratorError
 from orchestrator.host.box import is_halo
 from orchestrator.measure.suites import SUITES
 from orchestrator.registry.load import resolve
 from orchestrator.registry.overrides import Overrides, flatten_overrides, with_overrides
-from orchestrator.registry.schema import EngineSpec, Entry, Registry, Vocabulary
+from orchestrator.registry.schema import NOTHINK, EngineSpec, Entry, Registry, Vocabulary
+from orchestrator.registry.shipped import shipped_text, tables_in
 from orchestrator.registry.source import Source, packaged_registry
 from orchestrator.runs import seen
 from orchestrator.runs.folders import StateFolder
@@ -68,8 +69,8 @@ class Project:
     def read_registry(self) -> Registry:
         """Return the registry as it now is on disk, where another command may have changed it."""
         text = None
-        if self.packaged:  # as `init` would write it
-            text = starter_text(halo=is_halo())
+        if self.packaged:
+            text = shipped_for_this_box(halo=is_halo())
         return resolve(Source(self.path, text), vocabulary(), self.packaged)
 
     def target(self, name: str, overrides: Overrides | None = None) -> Target:
@@ -116,7 +117,12 @@ class Project:
 
 def vocabulary() -> Vocabulary:
     """Return the engine kinds and suites that a registry may name, which the registry's own layer cannot import."""
-    return Vocabulary({kind: engine.sources for kind, engine in KINDS.items()}, SUITES)
+    return Vocabulary({kind: engine.sources for kind, engine in KINDS.items()}, SUITES, shipped_names)
+
+
+def shipped_names() -> list[str]:
+    """Return the names of the entries that are shipped for this box, without their twins."""
+    return [name for name in tables_in(shipped_text(is_halo()), "models") if not name.endswith(NOTHINK)]
 
 
 def repos_of(entry: Entry) -> set[str]:

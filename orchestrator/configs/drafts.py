@@ -24,7 +24,8 @@ from orchestrator.errors import BadInput, did_you_mean
 from orchestrator.host.ports import is_loopback
 from orchestrator.registry.edit import Tables, add_tables, free_ports, with_twin
 from orchestrator.registry.load import unused_name
-from orchestrator.registry.schema import NOTHINK, EngineSettings, EngineSpec, EntrySettings, Registry
+from orchestrator.registry.paths import written_path
+from orchestrator.registry.schema import NOTHINK, EngineSettings, EngineSpec, Entry, EntrySettings, Registry
 from orchestrator.secrets import is_secret, setting_holds_a_secret
 
 # A new entry may inherit these keys from [defaults]. They change nothing that a server computes, and open it to no one.
@@ -76,6 +77,7 @@ class Drafts:
         command = server_command_of(original, self._folder)
         line = _adopt_command(original, command)
         engine, new_engines = self._choose_engine(command, line.notes)
+        self._make_paths_portable(line, command)
         table = self._entry_table(line, engine)
         models = {original.name: table}
         if original.has_twin:
@@ -107,6 +109,21 @@ class Drafts:
             table["port"] = next(ports)
         return add_tables(self._registry, self.models, self.engines, save=save)
 
+    def _make_paths_portable(self, line: CommandLine, command: ServerCommand) -> None:
+        """Write the paths inside the project as relative ones, which start at the registry."""
+        folder = self._registry.path.parent
+        for key in ("file", "mmproj", "chat_template_file"):
+            if os.path.isabs(line.keys.get(key, "")):  # noqa: PTH117
+                line.keys[key] = written_path(Path(line.keys[key]), folder)
+        draft = line.keys.get("speculative", {}).get("draft", "")
+        if os.path.isabs(draft) and os.path.exists(draft):  # noqa: PTH110, PTH117 - else it could read as a repository
+            line.set("speculative.draft", written_path(Path(draft), folder))
+
+        # A server starts in the registry's folder, and a container does not.
+        spec = self._registry.engines.get(self._engine or self._registry.defaults.get("engine", ""))
+        if not command.container and not (spec and spec.container_image):
+            line.flags = _with_relative_paths(line.flags, command.kind, Path(os.path.normpath(folder)))
+
     def _entry_table(self, line: CommandLine, engine: str | None) -> dict[str, Any]:
         """Return the table of an entry. It unsets each default that would make it differ from its original."""
         defaults = self._registry.defaults
@@ -135,7 +152,7 @@ class Drafts:
             table = _container_engine_table(command.kind, command.container)
             return self._find_or_name_engine(table, named_after=command.container.image)
         if bin_dir := command.bin_dir():
-            table = {"kind": command.kind, "bin_dir": str(bin_dir)}
+            table = {"kind": command.kind, "bin_dir": written_path(bin_dir, self._registry.path.parent)}
             return self._find_or_name_engine(table, named_after=f"own-{command.kind}")
 
         name, new_engines = engine_for(self._registry, command.kind, notes)
@@ -145,7 +162,8 @@ class Drafts:
 
     def _find_or_name_engine(self, table: dict[str, Any], named_after: str) -> tuple[str, Tables]:
         """Return the name of an engine that has exactly this table, or else a new name with the table to add."""
-        known = {name: _engine_table(spec) for name, spec in self._registry.engines.items()} | self.engines
+        folder = self._registry.path.parent
+        known = {name: _engine_table(spec, folder) for name, spec in self._registry.engines.items()} | self.engines
         for name, known_table in known.items():
             if known_table == table:
                 return name, {}
@@ -194,6 +212,21 @@ def _adopt_command(original: Original, command: ServerCommand) -> CommandLine:
     if is_local and not os.path.exists(line.keys["file"]):  # noqa: PTH110 - Path's raises on a long name
         line.notes.append(f"{line.keys['file']} is not on this machine")
     return line
+
+
+def _with_relative_paths(flags: Flags, kind: str, folder: Path) -> Flags:
+    """Return flags whose paths inside the folder are relative, as far as an export would make them whole again."""
+    spec = EngineSpec(name=kind, where="", kind=kind)
+    engine = KINDS[kind](Entry(name=kind, where="", folder=folder, engine_spec=spec))
+    inside = re.compile(rf"(?<![^,]){re.escape(f'{folder}{os.sep}')}(?=\w)")
+
+    def relative(flag: str, value: str) -> str:
+        shorter = inside.sub("", value)
+        if shorter != value and engine.from_anywhere([flag, shorter]) == [flag, value]:
+            return shorter
+        return value
+
+    return flags.with_values(relative)
 
 
 def _require_text(original: Original) -> None:
@@ -305,11 +338,13 @@ def _container_engine_table(kind: str, container: ContainerRun) -> dict[str, Any
     return {key: value for key, value in table.items() if value}
 
 
-def _engine_table(spec: EngineSpec) -> dict[str, Any]:
+def _engine_table(spec: EngineSpec, folder: Path) -> dict[str, Any]:
     """Return an engine of the registry in the form of a drafted table, so that the two can be compared."""
     table: dict[str, Any] = {}
     for key in EngineSettings.__struct_fields__:
         value = getattr(spec, key)
-        if value:
+        if isinstance(value, Path):
+            table[key] = written_path(value, folder)
+        elif value:
             table[key] = list(value) if isinstance(value, tuple) else str(value)
     return table

@@ -55,6 +55,8 @@ class Sizing(Struct, frozen=True, kw_only=True):
     # What advice and forecasts need to know about the model.
     ctx_size: int | None = None
     native_ctx: int | None = None
+    request_ctx: int | None = None  # the most tokens that one request gets
+    shares_ctx: bool = False  # whether requests at once draw on one cache, which is too small for each to get that
     slots: int | None = None
     layers: int | None = None  # how many layers can be placed one by one
     has_experts: bool = False

@@ -78,10 +78,7 @@ def add_tables(
 ) -> Registry:
     """Add entries and engines at the end of a registry, and return the edited registry."""
     engines = engines or {}
-    for name in sorted(models):
-        if name in registry.entries:
-            message = f"{name} is already at {registry.entries[name].where}."
-            raise BadInput(Cause.DUPLICATE, message, "Choose another name.")
+    _require_new_names(registry, models)
     if setting_holds_a_secret([*models.values(), *engines.values()]):
         raise BadInput(Cause.BAD_VALUE, "That would write a secret to the registry.", "Keep it in a variable instead.")
 
@@ -98,6 +95,30 @@ def add_tables(
         return Change(document.as_string(), intended)
 
     return edit(registry, change, check, save)
+
+
+def add_written_entry(
+    registry: Registry, name: str, text: str, values: dict[str, Any], engines: Tables, check: Check
+) -> Registry:
+    """Add tables that are already text, with their comments, and return the edited registry.
+
+    The values are set in the entry of this name, and the engines are added before the text.
+    """
+    added: Any = tomlkit.parse(text)
+    _lay_over(added["models"][name], values)
+    for table in added.get("engines", {}).values():
+        table.comment(_ADDED_ENGINE_COMMENT)
+        table.trivia.comment_ws = "  "
+
+    def change(_: TOMLDocument, source: Source) -> Change:
+        _require_new_names(registry, added["models"])
+        intended: list[Keys] = [("engines", engine) for engine in engines]
+        for section, tables in added.items():
+            intended += [(section, table_name) for table_name in tables]
+        ended = source.text.removesuffix("\n") + "\n"
+        return Change(f"{ended}{as_toml({}, engines)}\n{added.as_string()}", intended)
+
+    return edit(registry, change, check)
 
 
 def remove_tables(registry: Registry, names: list[str]) -> tuple[Registry, str]:
@@ -341,6 +362,13 @@ def _end_of_keys(table: Table) -> int:
 
 
 # Adding tables
+
+
+def _require_new_names(registry: Registry, models: Collection[str]) -> None:
+    for name in sorted(models):
+        if name in registry.entries:
+            message = f"{name} is already at {registry.entries[name].where}."
+            raise BadInput(Cause.DUPLICATE, message, "Choose another name.")
 
 
 def _new_document(models: Tables, engines: Tables) -> TOMLDocument:

@@ -96,6 +96,11 @@ def as_written(registry: Registry, entry: Entry, overrides: Overrides) -> dict[s
     return typed | paths
 
 
+def checked_overrides(registry: Registry, overrides: Overrides) -> dict[str, Any]:
+    """Return overrides as typed values in inner tables. Raise if one is wrong for any entry of this registry."""
+    return _checked(overrides, registry.vocabulary, registry.path.parent)
+
+
 def gate_settings_for_url(overrides: Overrides, vocabulary: Vocabulary) -> GateSettings:
     """Return the gate's settings for a server at a URL. That server has no entry, so any other key is refused."""
     own = _checked(overrides, vocabulary, Path.cwd())

@@ -6,7 +6,7 @@ which tells whether a stored run or a running server still belongs to that entry
 
 import json
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -264,6 +264,7 @@ class Vocabulary(Struct, frozen=True):
 
     engine_sources: Mapping[str, tuple[str, ...]]  # for each kind of engine, the keys that can pin it
     corpora: Collection[str]
+    shipped_names: Callable[[], Collection[str]] = tuple  # of the entries that `add` copies
 
 
 class Registry(Struct, frozen=True):
@@ -284,7 +285,10 @@ class Registry(Struct, frozen=True):
         base = self.entries.get(name.removesuffix(NOTHINK))
         if base is None:
             message = f"{self.path} has no model called {name}."
-            raise BadInput(Cause.UNKNOWN_MODEL, message, did_you_mean(name, self.entries))
+            hint = did_you_mean(name, self.entries)
+            if name.removesuffix(NOTHINK) in self.vocabulary.shipped_names():
+                hint = f"Run `orchestrator add {name.removesuffix(NOTHINK)}`, which copies the shipped entry."
+            raise BadInput(Cause.UNKNOWN_MODEL, message, hint)
         return replace(base, name=name, reasoning="off", reasoning_beats_args=True, primary=False)
 
     def with_twins(self, names: list[str]) -> list[Entry]:

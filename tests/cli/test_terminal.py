@@ -21,7 +21,7 @@ from tests.support.project import COMMAND, ROOT
         ("show qwen3-8", "Did you mean qwen3-8b?"),
         ("stop qwen3-8", "Did you mean qwen3-8b?"),
         ("fit --box gb1 --weights-size 1GB", "Did you mean gb10?"),
-        ("fit", "--weights-size"),
+        ("fit --kv-size 1GB", "--weights-size"),
         ("gate --url 127.0.0.1:1 --model m", "http://"),
         ("gate qwen3-8b --reasoning off", "registry"),
         ("bench qwen3-8b --lengths 1K,big", "128K"),

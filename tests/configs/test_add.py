@@ -25,7 +25,12 @@ def test_a_command_becomes_typed_keys_and_keeps_the_rest(project, file):
         "add", "m", "--", "OMP_X=1", "fake-bin/llama-server", "-m", file.relative_to(project.path), *flags.split()
     )
     entry = project.entry("m")
-    assert (entry.file, entry.ctx_size, entry.flash_attn, entry.sampling.top_k) == (str(file), 8192, "on", 20)
+    assert (entry.file, entry.ctx_size, entry.flash_attn, entry.sampling.top_k) == (
+        "weights/dense-Q8_0.gguf",
+        8192,
+        "on",
+        20,
+    )
     assert (entry.port, entry.mmap, entry.env) == (9123, False, {"OMP_X": "1"})
     assert entry.extra_args == ("-ot", "exps=CPU", "--rope-scale", "2")
     assert entry.engine_spec.bin_dir == project.path / "fake-bin"
@@ -95,7 +100,7 @@ def test_an_entry_is_added_though_its_card_cannot_be_written(project, file):
     added = project.json("add", "m", "--file", file)
     assert added["card"] is None
     assert "orchestrator card m" in added["notes"][0]
-    assert project.entry("m").file == str(file)
+    assert project.entry("m").file == "weights/dense-Q8_0.gguf"
 
 
 def test_a_kind_of_engine_that_the_registry_lacks_is_added_with_the_entry(project, file):
@@ -124,8 +129,8 @@ def test_paths_mean_the_same_after_an_add_and_after_an_export(project, file):
     flags = "--lora {0}{1},{0}{1} --lora-scaled {0}{1}:0.5 --slot-save-path {0}slots --log-file {0}new.log --alias {1}"
     relative, whole = (flags.format(start, "weights/dense-Q8_0.gguf").split() for start in ("", f"{project.path}/"))
     project.model("by-hand", file=file, engine="fake", extra_args=relative, api_key_env="MY_KEY")
-    project.run("add", "m", "--", "llama-server", "-m", file, *relative)
-    assert list(project.entry("m").extra_args) == whole
+    project.run("add", "m", "--", "llama-server", "-m", file, *whole)
+    assert list(project.entry("m").extra_args) == relative
     exported = project.run("export", "by-hand", "--all", "--to=llama-swap", "--no-guard").stdout
     assert " ".join(whole) in " ".join(exported.split())
 

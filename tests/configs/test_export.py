@@ -108,7 +108,7 @@ def test_importing_an_export_gives_the_same_flags(three, options):
     assert three.json("import", "out", "--prefix", "back-", *engine)["imported"] == ["back-a", "back-a-nothink"]
     for name in ("a", "a-nothink"):
         before, after = (three.json("show", each)["argv"] for each in (name, f"back-{name}"))
-        assert meaning(after) == meaning(before) | {"--grammar-file": f"{three.path}/g.gbnf"}
+        assert meaning(after) == meaning(before)
         assert after[0] == before[0]
 
 

@@ -82,7 +82,7 @@ def test_a_llama_swap_file(project, imported):
     done = imported(SWAP)
     assert done["imported"] == ["coder", "coder-nothink", "org-boxed-Q4"]
     assert meaning(shown(project, "coder")) == {
-        "-m": f"<{project.path}/weights/coder.gguf>",
+        "-m": "<weights/coder.gguf>",
         "-c": 8192,
         "--temp": 0.1,
         "--chat-template-kwargs": {"effort": "a # b"},
@@ -106,7 +106,7 @@ def test_a_llama_swap_file(project, imported):
 def test_a_preset_as_the_engine_reads_it(project, imported, encoding):
     done = imported(PRESET.replace("\n", "\r\n"), encoding=encoding)
     assert meaning(shown(project, "gone")) == {
-        "-m": f"<{project.path}/w/second.gguf>",
+        "-m": "<w/second.gguf>",
         "-c": 2048,
         "--load-mode": "none",
         "--no-warmup": True,

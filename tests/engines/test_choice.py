@@ -63,7 +63,7 @@ def sparks(project):
 )
 def test_a_first_registry_has_an_engine_for_its_box(on, tmp_path, hardware, platform, has_compiler, expected):
     on(hardware, platform, has_compiler)
-    registry = resolve(Source(tmp_path / "models.toml", choice.starter_text(halo=False)), vocabulary())
+    registry = resolve(Source(tmp_path / "models.toml", choice.shipped_for_this_box(halo=False)), vocabulary())
     entry = registry.entry("qwen3-8b")
     assert expected in repr(entry.engine_spec)
     assert kernels.mismatch(entry.engine_spec, hardware) is None
@@ -71,12 +71,19 @@ def test_a_first_registry_has_an_engine_for_its_box(on, tmp_path, hardware, plat
     assert (entry.n_gpu_layers is None) == (hardware == CPU)
     assert list(registry.entries) == list(load_registry(ROOT / "models.toml").entries)
 
+    starter = resolve(Source(tmp_path / "models.toml", choice.starter_text(False, "smollm2-135m")), vocabulary())
+    assert choice.pin_for(hardware).is_same_as(starter.engines[starter.defaults["engine"]])
+    assert set(starter.engines) == {entry.engine, "cpu"}
+    assert list(starter.entries) == ["smollm2-135m", "smollm2-135m-nothink"]
+
 
 def test_init_and_a_folder_with_no_registry_agree(on, project):
     on(RTX_4090)
-    before = project.json("list")["models"]
+    before = project.json("show", "qwen3-8b")
     assert project.json("init")["engine"] == "cuda"
-    assert [model["engine"] for model in before] == [model["engine"] for model in project.json("list")["models"]]
+    project.run("add", "qwen3-8b")
+    after = project.json("show", "qwen3-8b")
+    assert (after["engine"], after["argv"]) == (before["engine"], before["argv"])
     assert project.json("add", "m", "--repo", "o/r")["notes"] == []
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from orchestrator.causes import Cause
-from orchestrator.cli.options import CommonOptions, option, optional_count
+from orchestrator.cli.options import CommonOptions, option, optional_count, overrides_from
 from orchestrator.cli.output import print_json, say
 from orchestrator.errors import BadInput
 from orchestrator.units import format_bytes
@@ -39,14 +39,21 @@ def add(
         option("--kind", "chat (the default), multimodal, embedding or rerank.", "KIND"),
     ] = None,
     twin: Annotated[
-        bool, option("--twin/--no-twin", "Whether the model thinks, and so also gets NAME-nothink. It does by default.")
-    ] = True,
+        bool | None,
+        option(
+            "--twin/--no-twin", "Whether it thinks, and so also gets NAME-nothink. Only a command does not by default."
+        ),
+    ] = None,
+    assignments: Annotated[
+        list[str] | None, option("--set", "Write any other registry key; repeatable.", "KEY=VALUE")
+    ] = None,
     list_found: Annotated[bool, option("--found", "List the GGUFs that other tools have downloaded.")] = False,
     common: CommonOptions,
 ) -> int:
-    """Register a model, by its weights or by the command that you run.
+    """Register a model by its weights, its command or a shipped name.
 
     \b
+      orchestrator add deepseek-v4-flash
       orchestrator add qwen3-14b --repo unsloth/Qwen3-14B-GGUF:Q4_K_M
       orchestrator add coder -- llama-server -hf ggml-org/gpt-oss-20b-GGUF -c 0
       orchestrator add --found
@@ -60,23 +67,23 @@ def add(
     if list_found or not name:
         raise BadInput(Cause.USAGE, "Give a NAME, or else --found.", "See `orchestrator add --help`.")
 
-    if command and any([repo, quant, file, mmproj, ctx, port, kind]):
+    if command and any([repo, quant, file, mmproj, ctx, port, kind, assignments]):
         raise BadInput(Cause.USAGE, "A command brings its own weights and settings.", "Give only --engine before --.")
     if command:
-        added = entries.add_command(project, name, command, engine)
+        added = entries.add_command(project, name, command, engine, twin=bool(twin))
     else:
         added = entries.add(
             project,
             name,
-            twin=twin,
+            overrides_from(assignments),
+            twin=twin is not False,
             engine=engine,
-            kind=kind or "chat",
+            kind=kind,
             repo=repo,
             quant=quant,
             file=file,
             mmproj=mmproj,
             ctx_size=optional_count("--ctx", ctx),
-            n_parallel=1,
             port=port,
         )
 

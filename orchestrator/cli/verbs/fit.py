@@ -1,8 +1,9 @@
 """The verb `fit`: say whether models fit a box, with a bar for each pool of memory, and advice."""
 
 import shlex
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from msgspec.structs import replace
 
 from orchestrator.causes import Cause
 from orchestrator.cli.options import (
@@ -16,42 +17,21 @@ from orchestrator.cli.options import (
     overrides_from,
     parse_value,
 )
-from orchestrator.cli.output import Styled, coloured, exit_code_for, print_json, say, show_table, terminal_width
+from orchestrator.cli.output import Styled, coloured, exit_code_for, print_json, say, show_table
+from orchestrator.cli.pools import show_pools
 from orchestrator.cli.views import JsonObject, fit_json, show_overrides
 from orchestrator.errors import BadInput
-from orchestrator.units import format_count, format_mib, format_range, parse_size
+from orchestrator.units import format_count, format_list, format_mib, format_range, parse_size
 
 if TYPE_CHECKING:
-    from orchestrator.app.fit import Answer, Question
+    from orchestrator.app.fit import Answer, Question, Row
+    from orchestrator.app.project import Project
     from orchestrator.engines.sizing import Sizing
     from orchestrator.fit.advice import Advice, Option
-    from orchestrator.fit.verdict import Fit, PoolFit
-    from orchestrator.registry.schema import Entry, Registry
+    from orchestrator.fit.shares import Share
+    from orchestrator.fit.verdict import Fit
 
 
-class _Part(NamedTuple):
-    """A Part says how one use of memory is drawn. Its character tells it apart where there is no colour."""
-
-    label: str
-    mark: tuple[str, str]  # the character and its colour
-
-
-_PARTS = {
-    "weights": _Part("weights", ("█", "blue")),
-    "kv": _Part("KV cache", ("▓", "cyan")),
-    "state": _Part("recurrent state", ("▓", "green")),
-    "compute": _Part("compute buffers", ("▒", "magenta")),
-    "draft": _Part("draft model", ("▞", "blue")),
-    "projector": _Part("projector", ("▒", "cyan")),
-    "adapters": _Part("adapters", ("▒", "green")),
-    "expert_cache": _Part("expert cache", ("▞", "cyan")),
-    "margin": _Part("margin of the estimate", ("▒", "yellow")),
-    "shared": _Part("shared with the GPU", ("▚", "blue")),
-}
-_GROWTH_MARK = ("░", "yellow")
-_FREE_MARK = ("·", "dim")
-_WIDEST_BAR = 72
-_NARROWEST_BAR = 8
 _METHODS = {"engine": "sized by the engine", "formula": "estimated by formula"}
 _WHAT_KEYS_DO = {
     "n_parallel": "It has more room with fewer requests at once",
@@ -90,6 +70,7 @@ def fit(
         list[str] | None,
         name_argument("[NAME]...", "An entry, OWNER/REPO[:QUANT], a Hugging Face URL, a GGUF file or a folder."),
     ] = None,
+    each: Annotated[bool, option("--each", "Judge each name alone, in a row of its own.")] = False,
     box: BoxOptions,
     ctx: Annotated[str | None, option("--ctx", "Try another context, such as 256K.", "N")] = None,
     apply: Annotated[
@@ -106,9 +87,11 @@ def fit(
 ) -> int:
     """Check whether a model fits in memory, before downloading it.
 
-    Only the files' headers are read. Several names are judged as if they were served together.
+    Only the files' headers are read. Several names are judged as if they were served together. With no name, each
+    entry is judged alone.
 
     \b
+      orchestrator fit --box gb10
       orchestrator fit unsloth/Qwen3-8B-GGUF
       orchestrator fit deepseek-v4-flash --quants
       orchestrator fit qwen3-8b gpt-oss-120b --box gb10
@@ -116,14 +99,19 @@ def fit(
       orchestrator fit --box gb10 --weights-size 96.8GB \\
         --kv-size 3GiB --compute-size 3GiB
     """
-    from orchestrator.app.fit import Question, apply_fit, fit_or_recommend, target_for
+    from orchestrator.app.fit import Question, apply_fit, fit_each, fit_or_recommend, target_for
 
     names = names or []
-    if not sizes.weights_size and (sizes.kv_size or sizes.compute_size or not names):
-        raise BadInput(Cause.USAGE, "Give a NAME, or --weights-size for a what-if.", "See `orchestrator fit --help`.")
-    if (apply or quants or ctx) and len(names) != 1:
+    each = each or not (names or sizes.weights_size)
+    if not sizes.weights_size and (sizes.kv_size or sizes.compute_size):
+        raise BadInput(Cause.USAGE, "A what-if needs --weights-size.", "See `orchestrator fit --help`.")
+    if each and sizes.weights_size:
+        raise BadInput(Cause.USAGE, "--each is for names, and a what-if has none.", "Drop --each or --weights-size.")
+    if each and (apply or quants):
+        raise BadInput(Cause.USAGE, "--apply and --quants are about one model.", "Give one NAME, without --each.")
+    if (apply or quants or ctx) and len(names) != 1 and not each:
         raise BadInput(Cause.USAGE, "--ctx, --apply and --quants are about one model.", "Give exactly one NAME.")
-    if assignments and not names:
+    if assignments and not (names or each):
         raise BadInput(Cause.USAGE, "--set changes an entry, and a what-if has none.", "Give a NAME, or drop --set.")
 
     project = common.open_project()
@@ -131,11 +119,19 @@ def fit(
     question = Question(
         what_ifs=sizes.sizings(),
         box=box.planned_box(project),
-        targets=[target_for(project, name, overrides) for name in names],
         method=method,
         ctx_size=optional_count("--ctx", ctx),
         quants=quants,
     )
+    if each:
+        rows = fit_each(project, names, overrides, question)
+        if common.as_json:
+            print_json({"models": [_row_json(row) for row in rows], "set": overrides})
+        else:
+            _show_rows(rows, overrides)
+        return exit_code_for(all(row.passed for row in rows))
+
+    question = replace(question, targets=[target_for(project, name, overrides) for name in names])
     if apply:
         answer = apply_fit(project, question)
     else:
@@ -144,7 +140,8 @@ def fit(
     if common.as_json:
         print_json(_answer_json(question, answer))
     else:
-        _show_answer(question, answer, apply, project.registry)
+        _show_answer(question, answer, apply)
+        _show_how_to_add(answer, project, assignments or [], names_the_registry=bool(common.registry))
     return exit_code_for(answer.fit.passed)
 
 
@@ -161,8 +158,8 @@ def _overrides_in(question: "Question") -> dict[str, object]:
     return question.targets[0].overrides
 
 
-def _show_answer(question: "Question", answer: "Answer", was_to_apply: bool, registry: "Registry") -> None:
-    from orchestrator.app.fit import NO_ENTRY
+def _show_answer(question: "Question", answer: "Answer", was_to_apply: bool) -> None:
+    from orchestrator.app.new_entry import NO_ENTRY
 
     judged = answer.fit
     overrides = _overrides_in(question)
@@ -175,91 +172,92 @@ def _show_answer(question: "Question", answer: "Answer", was_to_apply: bool, reg
     say(coloured(judged.verdict.upper()), (title, "bold"), f" on {judged.box}, {_METHODS[judged.method]}")
     show_overrides(overrides)
     say()
-    _show_pools(judged)
+    show_pools(judged)
     say()
+    if len(answer.shares) > 1:
+        _show_shares(answer)
+    elif answer.shares:
+        _show_request_context(answer.shares[0])
     _show_caveats(judged)
     _show_advice(answer.advice, judged, can_apply=not (is_unregistered or overrides))
     _show_alternatives("KV cache type", answer.advice.kv_types)
     _show_alternatives("Quant", answer.quants)
-    if is_unregistered:
-        _show_how_to_add(question.targets[0].entry, question, answer, registry)
     if answer.applied_ctx:
         say(f"\nWrote ctx_size = {answer.applied_ctx} ({question.targets[0].entry.where}).")
     elif was_to_apply:
         say("\nNothing was written: it does not fit.")
 
 
-def _show_pools(judged: "Fit") -> None:
-    """Print a bar and a column of sizes for each pool: the GPUs in order, and then the host."""
-    from orchestrator.host.memory import HOST
-
-    pools = sorted(judged.pools, key=lambda pool: (pool.name == HOST, pool.name))
-    names = [pool.name for pool in pools]
-    rows = _size_rows(judged, pools)
-    width = min(terminal_width() - 4, _WIDEST_BAR)
-    if names == [HOST]:  # a single pool needs no name
-        say(*_bar(pools[0], width))
-        say()
-        show_table(None, rows)
-        return
-
-    label_width = max(map(len, names)) + 2
-    for pool in pools:
-        say(pool.name.ljust(label_width), *_bar(pool, width - label_width))
+def _show_rows(rows: list["Row"], overrides: dict[str, object]) -> None:
+    """Print how each model would fit alone, and then why any could not be sized."""
+    fits = [row.share.alone for row in rows if row.share]
+    if fits:
+        say(f"Each alone on {fits[0].box}")
+    show_overrides(overrides)
     say()
-    rows.append(["", "", *(coloured(pool.verdict) for pool in pools)])
-    show_table(("", "", *names), rows)
+    cells: list[list[Styled]] = []
+    for row in rows:
+        if row.share is None:
+            cells.append([row.name, coloured("unknown"), "", "", ""])
+            continue
+        alone = row.share.alone
+        cells.append(
+            [row.name, coloured(alone.verdict), _need(alone), format_mib(alone.headroom_mib), _context(row.share)]
+        )
+    show_table(("Name", "Verdict", "Needs", "Headroom", "One request gets"), cells)
+    say()
+    for row in rows:
+        if row.error:
+            say(f"{row.name} could not be sized. {row.error}")
+        elif row.share and row.share.alone.shortfall:
+            say(f"{row.name} {row.share.alone.shortfall}.")
+    say(("`orchestrator fit NAME` has the details and the advice for one.", "dim"))
 
 
-def _bar(pool: "PoolFit", width: int) -> list[Styled]:
-    """Return the pool's parts drawn end to end, with a line where the available memory ends."""
-    width = max(width, _NARROWEST_BAR)
-    mib_per_cell = max(pool.available_mib, pool.need_mib + pool.growth_mib, 1) / width
-    pieces = [(pool.parts.get(name, 0), part.mark) for name, part in _PARTS.items()]
-    pieces.append((pool.growth_mib, _GROWTH_MARK))
-
-    cells: list[Styled] = []
-    drawn_mib = 0.0
-    for mib, mark in pieces:
-        drawn_mib += mib
-        cells += [mark] * (round(drawn_mib / mib_per_cell) - len(cells))
-    cells += [_FREE_MARK] * (width - len(cells))
-    cells.insert(round(pool.available_mib / mib_per_cell), ("|", "bold"))
-    return cells
+def _show_shares(answer: "Answer") -> None:
+    """Print what each of several models takes, and which to leave out if they do not fit together."""
+    cells: list[list[Styled]] = []
+    for share in answer.shares:
+        part = f"{share.alone.need_mib / (answer.fit.need_mib or 1):.0%}"
+        cells.append([share.name, _need(share.alone), part, coloured(share.alone.verdict), _context(share)])
+    show_table(("Name", "Needs", "Share", "Alone", "One request gets"), cells)
+    say()
+    kept = [share.name for share in answer.shares if share.name not in answer.drop]
+    if answer.drop and kept:
+        say(f"Drop {format_list(answer.drop)} to make room for {format_list(kept)}.")
+    elif answer.drop:
+        say("None of them is known to fit even alone: `orchestrator fit NAME` has advice for one.")
 
 
-def _size_rows(judged: "Fit", pools: list["PoolFit"]) -> list[list[Styled]]:
-    """Return the rows beneath the bars: each has its mark in the bar, its label, and a size for each pool."""
-    rows: list[list[Styled]] = []
-
-    def add_row(mark: Styled, label: Styled, sizes: Iterable[float | None]) -> None:
-        rows.append([mark, label, *map(format_mib, sizes)])
-
-    for name, part in _PARTS.items():
-        is_unknown = getattr(judged, f"{name}_mib", 0) is None
-        if is_unknown:
-            add_row(part.mark, part.label, [None] * len(pools))
-        elif any(name in pool.parts for pool in pools):
-            add_row(part.mark, part.label, [pool.parts.get(name, 0) for pool in pools])
-
-    need = "needed to load"
+def _need(judged: "Fit") -> str:
+    need = format_range(judged.least_need_mib, judged.need_mib)
     if judged.unknowns:
-        need += ", at least"
-    rows.append(["", (need, "bold"), *(format_range(pool.least_need_mib, pool.need_mib) for pool in pools)])
-    add_row("|", "available", [pool.available_mib for pool in pools])
-    add_row("", "headroom after loading", [pool.headroom_mib for pool in pools])
+        return f"at least {need}"
+    return need
 
-    growth = {
-        "prompt cache": judged.prompt_cache_mib,
-        "checkpoints": judged.checkpoints_mib,
-        "images and audio": judged.media_cache_mib,
-    }
-    for label, mib in growth.items():
-        sizes = [mib if pool.growth_mib else 0 for pool in pools]
-        if any(sizes):
-            add_row(_GROWTH_MARK, f"grows later: {label}", sizes)
-    add_row("", "reserve to keep free", [pool.reserve_mib for pool in pools])
-    return rows
+
+def _context(share: "Share") -> str:
+    """Return the context of one request, for a table."""
+    if share.sizing.request_ctx is None:
+        return "unknown"
+    context = format_count(share.sizing.request_ctx)
+    if share.sizing.shares_ctx:
+        return f"{context}, shared"
+    return context
+
+
+def _show_request_context(share: "Share") -> None:
+    sizing = share.sizing
+    if sizing.request_ctx is None:
+        say("The context that one request gets is known only once it is loaded.")
+        return
+    sentence = f"One request gets a context of {format_count(sizing.request_ctx)}"
+    slots = share.target.knobs.slots or 1
+    if sizing.shares_ctx and sizing.ctx_size:
+        sentence += f" at most: requests that run at once share {format_count(sizing.ctx_size)}"
+    elif sizing.ctx_size and sizing.request_ctx < sizing.ctx_size <= sizing.request_ctx * slots:
+        sentence += f": {slots} slots divide {format_count(sizing.ctx_size)}"
+    say(f"{sentence}.")
 
 
 def _show_caveats(judged: "Fit") -> None:
@@ -316,36 +314,49 @@ def _show_alternatives(heading: str, alternatives: list["Option"]) -> None:
     show_table((heading, "Weights", "KV cache", "Headroom", "Verdict"), rows)
 
 
-def _show_how_to_add(entry: "Entry", question: "Question", answer: "Answer", registry: "Registry") -> None:
+def _show_how_to_add(answer: "Answer", project: "Project", assignments: list[str], names_the_registry: bool) -> None:
     """Print what was assumed about weights that are not in the registry, and the command that would add them."""
-    from orchestrator.app.fit import engine_that_add_chooses
-    from orchestrator.registry.schema import NEW_CONTEXT
+    from orchestrator.app.fit import options_of_add
+    from orchestrator.app.new_entry import NO_ENTRY
 
-    ctx_size = question.ctx_size or entry.ctx_size
-    context = f"a context of {format_count(ctx_size)}" if ctx_size else "the model's own context"
-    say(f"\nSized for the engine {entry.engine_spec.name}, with {context}; --ctx and --set change that.")
-    if answer.recommended:
-        reason = "the largest that fits, up to 8 bits" if answer.fit.verdict == "fits" else "though it is tight"
-        say("Recommended: ", (answer.recommended, "bold"), f", {reason}.")
-    if not answer.fit.passed:
-        return
+    for share in answer.shares:
+        target = share.target
+        if target.entry.where != NO_ENTRY:
+            continue
+        ctx_size = target.knobs.ctx_size
+        context = f"a context of {format_count(ctx_size)}" if ctx_size else "the model's own context"
+        say(f"\nSized for the engine {target.entry.engine_spec.name}, with {context}; --ctx and --set change that.")
+        if answer.recommended and share is answer.shares[0]:
+            reason = "the largest that fits, up to 8 bits" if answer.fit.verdict == "fits" else "though it is tight"
+            say("Recommended: ", (answer.recommended, "bold"), f", {reason}.")
+        if not answer.fit.passed:
+            continue
+        words = options_of_add(project.registry, target, assignments)
+        if names_the_registry:
+            words += ["--registry", str(project.path)]
+        if project.packaged:
+            say("There is no registry here to add it to yet: `orchestrator init` writes one.")
+        say(f"Next: orchestrator add NAME {shlex.join(words)}")
 
-    flags = {"--repo": entry.repo, "--quant": entry.quant, "--file": entry.file}
-    if ctx_size and ctx_size != NEW_CONTEXT:
-        flags["--ctx"] = str(ctx_size)
-    if entry.engine != engine_that_add_chooses(registry):
-        flags["--engine"] = entry.engine
-    words = []
-    for flag, value in flags.items():
-        if value:
-            words += [flag, value]
-    say(f"Next: orchestrator add NAME {shlex.join(words)}")
+
+def _row_json(row: "Row") -> JsonObject:
+    if row.share is None:
+        error = row.error.as_dict() if row.error else None
+        return {"name": row.name, "verdict": "unknown", "request_ctx": None, "error": error}
+    return _share_json(row.share) | {"error": None}
+
+
+def _share_json(share: "Share") -> JsonObject:
+    return {"name": share.name, **fit_json(share.alone), "request_ctx": share.sizing.request_ctx}
 
 
 def _answer_json(question: "Question", answer: "Answer") -> JsonObject:
     advice = answer.advice
     return {
         **fit_json(answer.fit),
+        "request_ctx": answer.shares[0].sizing.request_ctx if len(answer.shares) == 1 else None,
+        "models": [_share_json(share) for share in answer.shares],
+        "drop": answer.drop,
         "max_ctx": advice.max_ctx,
         "max_ctx_verdict": advice.max_ctx_verdict,
         "kv_types": [_alternative_json(kv_type) for kv_type in advice.kv_types],

@@ -16,6 +16,7 @@ from orchestrator.engines.llama_cpp.argv import (
     slots_of,
 )
 from orchestrator.engines.llama_cpp.devices import Placement
+from orchestrator.engines.llama_cpp.flag_table import Trait, names_with
 from orchestrator.engines.sizing import Places, Sizing, batch_or_window_tokens, shares, spread, summed
 from orchestrator.host.memory import HOST, Pool
 from orchestrator.units import MIB, round_up
@@ -122,6 +123,7 @@ def size_by_formula(header: Header, flags: Flags, cards: Sequence[Pool] = ()) ->
 
     active_bytes = _active_bytes(header, placement)
     native_ctx = header.get("context_length")
+    request_ctx = _request_context(flags, layout, native_ctx)
     may_reread = caches is None or any(cache.checkpoint_bytes for cache in caches)
     sizing = Sizing(
         method="formula",
@@ -129,6 +131,8 @@ def size_by_formula(header: Header, flags: Flags, cards: Sequence[Pool] = ()) ->
         shortfall=_refusal(header, flags),
         ctx_size=_asked_context(flags) or native_ctx,
         native_ctx=native_ctx,
+        request_ctx=request_ctx,
+        shares_ctx=layout.is_shared and layout.slots * (request_ctx or 0) > layout.ctx_size,
         layers=header.get("block_count"),
         has_experts=any(map(_is_expert, header.tensors)),
         active_bytes=round(sum(active_bytes.values())),
@@ -249,6 +253,16 @@ def _asked_context(flags: Flags) -> int | None:
     if per_slot and "-c" not in flags:
         return per_slot * (slots or _DEFAULT_SLOTS)
     return flags.number("-c")
+
+
+def _request_context(flags: Flags, layout: Layout, native_ctx: int | None) -> int | None:
+    """Return the most tokens that one request gets, or None if neither the flags nor the header give a context."""
+    if not (_asked_context(flags) or native_ctx):
+        return None
+    limits = [layout.cells, flags.number("--kv-unified-per-slot")]
+    if not any(name in flags for name in names_with(Trait.EXTENDS_CONTEXT)):
+        limits.append(native_ctx)
+    return min(limit for limit in limits if limit is not None and limit > 0)
 
 
 def _unknown_kv_types(header: Header, flags: Flags) -> tuple[str, ...]:

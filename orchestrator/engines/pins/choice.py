@@ -1,6 +1,7 @@
 """Choose a llama.cpp that runs on this box and uses its GPU, for a new registry or a new entry."""
 
 import json
+import shutil
 import tomllib
 from typing import Any
 
@@ -13,12 +14,16 @@ from orchestrator.engines.pins.store import this_platform
 from orchestrator.host.hardware import Hardware, this_hardware
 from orchestrator.host.nvidia import GB10_CAPABILITY
 from orchestrator.registry.load import engine_of_kind, unused_name
-from orchestrator.registry.schema import EngineSettings, EngineSpec, Registry
-from orchestrator.registry.source import packaged_registry
+from orchestrator.registry.schema import NOTHINK, EngineSettings, EngineSpec, Registry
+from orchestrator.registry.shipped import shipped_text, tables_in
 from orchestrator.settings import DATA_DIR
 
+_STARTER_COMMENT = """# Your models. docs/registry.md describes every key.
+# `orchestrator add NAME` registers one: by its weights, by its command, or as it is shipped.
+
+"""
 _KIND = EngineSettings().kind
-_WITHOUT_A_GPU = ("cpu", "arm")
+WITHOUT_A_GPU = ("cpu", "arm")
 
 
 class Pin(Struct, frozen=True):
@@ -100,9 +105,21 @@ def pin_for(hardware: Hardware) -> Pin:
     return ready_built.get("metal") or ready_built.get("arm") or Pin("cpu", _shipped_table("cpu"))
 
 
-def starter_text(halo: bool) -> str:
-    """Return the text of a first registry, whose default engine runs on this box."""
-    text = packaged_registry(halo).read_text(encoding="utf-8")
+def starter_text(halo: bool, model: str) -> str:
+    """Return the text of a first registry: the engine for this box, and one shipped model with its twin."""
+    text = shipped_for_this_box(halo)
+    document = tomllib.loads(text)
+    engines = tables_in(text, "engines")
+    models = tables_in(text, "models")
+    starter = _STARTER_COMMENT + text[text.index("[defaults]") : text.index("[engines.")]
+    for name in dict.fromkeys([document["defaults"]["engine"], document["models"][model]["engine"]]):
+        starter += engines[name]
+    return starter + models[model] + models[model + NOTHINK].removesuffix("\n")
+
+
+def shipped_for_this_box(halo: bool) -> str:
+    """Return the text of the whole shipped registry, with a default engine that runs on this box."""
+    text = shipped_text(halo)
     if halo:
         return text
     pin = pin_for(this_hardware({}))
@@ -112,9 +129,14 @@ def starter_text(halo: bool) -> str:
     if f"[engines.{pin.name}]" not in text:
         defaults += f"\n[engines.{pin.name}]\n{_as_toml(pin.table)}"
     text = text.replace('engine = "spark"\n', defaults, 1)
-    if pin.name in _WITHOUT_A_GPU:  # an entry that asks for GPU layers is refused where there is no GPU
+    if pin.name in WITHOUT_A_GPU:  # an entry that asks for GPU layers is refused where there is no GPU
         text = text.replace("n_gpu_layers = 999\n", "")
-    return text.replace("# Models for a DGX Spark (GB10).", "# Models, with an engine for this box.")
+    return text
+
+
+def has_no_gpu_here() -> bool:
+    """Return True if the engine for this box is one that uses no GPU."""
+    return pin_for(this_hardware({})).name in WITHOUT_A_GPU
 
 
 def engine_for(registry: Registry, kind: str, notes: list[str]) -> tuple[str | None, dict[str, dict[str, Any]]]:
@@ -123,6 +145,8 @@ def engine_for(registry: Registry, kind: str, notes: list[str]) -> tuple[str | N
     Where the registry's own choice cannot run on this box, another is taken, and a note that says so is added.
     """
     name, new_engines = engine_of_kind(registry, kind)
+    if name in new_engines and kind == "vllm" and not shutil.which("vllm"):
+        return name, {name: _shipped_table("vllm")}
     if kind != _KIND or name not in registry.engines:
         return name, new_engines
     hardware = this_hardware({})
@@ -144,7 +168,7 @@ def _has_a_pin_here(spec: EngineSpec) -> bool:
 
 
 def _shipped_table(name: str) -> dict[str, Any]:
-    table: dict[str, Any] = tomllib.loads(packaged_registry(halo=False).read_text(encoding="utf-8"))["engines"][name]
+    table: dict[str, Any] = tomllib.loads(shipped_text(halo=False))["engines"][name]
     return table
 
 

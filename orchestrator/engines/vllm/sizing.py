@@ -111,6 +111,7 @@ def _card_without_pool(entry: Entry, bundle: Bundle, config: Config, flags: Flag
         floor_mib=entry.memory_floor_mib,
         ctx_size=_context(entry, config, flags),
         native_ctx=native_ctx,
+        request_ctx=None if fits_its_own_context(flags) else _context(entry, config, flags),
         slots=slots,
         active_bytes=None if has_experts else round(main_bytes),
         span_tokens=batch_or_window_tokens(batch_tokens, config.get("sliding_window"), native_ctx),

@@ -15,7 +15,7 @@ from orchestrator.measure.gate.evidence import NOTHING_ANSWERED, Claims, Evidenc
 from orchestrator.measure.gate.result import Status
 
 _CHECKS_THAT_ASK_FOR_CODES = ("recall", "multi_turn", "isolation")
-_WORD_FOR_THINKING = re.compile("think|thought|reasoning", re.IGNORECASE)
+WORD_FOR_THINKING = re.compile("think|thought|reasoning", re.IGNORECASE)
 _MOST_TAGS_TO_LOOK_UP = 50
 _CLOSING_TAG_TOKENS = 8  # closing the reasoning takes a few tokens beyond the budget
 
@@ -162,7 +162,7 @@ def degenerate_text(evidence: Evidence) -> Finding:
 def never_thinks(evidence: Evidence) -> bool:
     """Return True if the served template knows nothing of thinking, and no reply so far has shown any."""
     template = evidence.facts.chat_template
-    if not template or evidence.has_thinking_switch or _WORD_FOR_THINKING.search(template):
+    if not template or evidence.has_thinking_switch or WORD_FOR_THINKING.search(template):
         return False
     replies = evidence.all_replies
     for reply in replies:
