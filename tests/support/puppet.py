@@ -2,8 +2,11 @@
 
 Its one layer does nothing, so each token alone decides the next. Every token embeds to one direction, and the output
 matrix maps that direction to the token that is to follow. The vocabulary is the 256 bytes, and each whole phrase.
+
+A puppet with a `cue` also notices whether that text is anywhere in the prompt, so it can call a tool and then answer.
 """
 
+import json
 from itertools import pairwise
 
 import gguf
@@ -17,25 +20,46 @@ _BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 _CONTROL = ["<unk>", "<|im_start|>", "<|im_end|>"]
 _END = "<|im_end|>"
 _OPEN_THOUGHT = "<think>\n"
+_CUE_DIRECTION = _WIDTH - 1
+# One cue in a long prompt outweighs an ordinary token, and no number of cues outweighs a phrase.
+_CUE_WEIGHT = 1e6
+_PHRASE_WEIGHT = 1e9
 
 
-def write_puppet(path, reply=(REPLY,), stops_thinking=True, layers=1, inner=_WIDTH):
+def tool_call(name, **arguments):
+    """The phrase that calls a tool in the Hermes style, which is that of chatml-tools.jinja and of Qwen3."""
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def write_puppet(path, reply=(REPLY,), stops_thinking=True, layers=1, inner=_WIDTH, cue=None, answer=REPLY):
     """After any prompt it says the phrases of `reply` and stops. If the template opens a thought, it thinks first.
 
+    Once the text `cue` is in the prompt, it says `answer` in place of the reply.
     More `layers`, and a wider `inner` part of each, make it take more memory and change nothing else.
     """
     phrases = [_OPEN_THOUGHT, THOUGHT, "</think>", *reply]
-    tokens = _CONTROL + _BYTES + phrases
     said = [*reply, _END]
     follows = {_OPEN_THOUGHT: THOUGHT, THOUGHT: "</think>" if stops_thinking else THOUGHT} | dict(pairwise(said))
+    if cue:
+        phrases += [cue, answer]
+        follows[answer] = _END
+    tokens = _CONTROL + _BYTES + phrases
 
     embedding = np.zeros((len(tokens), _WIDTH), np.float32)
     output = np.zeros_like(embedding)
     embedding[:, 0] = 1
     output[tokens.index(said[0]), 0] = 4
     for direction, (token, following) in enumerate(follows.items(), 1):
-        embedding[tokens.index(token)] = np.eye(_WIDTH)[direction]
+        embedding[tokens.index(token)] = np.eye(_WIDTH)[direction] * _PHRASE_WEIGHT
         output[tokens.index(following), direction] = 4
+
+    # With no queries, attention is an average over the prompt. It carries the cue's direction to every later token.
+    attention = {}
+    if cue:
+        embedding[tokens.index(cue), _CUE_DIRECTION] = 1
+        output[tokens.index(answer), _CUE_DIRECTION] = 4
+        carry = np.diag(np.eye(_WIDTH, dtype=np.float32)[_CUE_DIRECTION])
+        attention = {"attn_v": carry, "attn_output": carry * _CUE_WEIGHT}
 
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_block_count(layers)
@@ -65,7 +89,7 @@ def write_puppet(path, reply=(REPLY,), stops_thinking=True, layers=1, inner=_WID
         for name in ("attn_norm", "ffn_norm"):
             writer.add_tensor(f"blk.{layer}.{name}.weight", np.ones(_WIDTH, np.float32))
         for name, shape in shapes.items():
-            writer.add_tensor(f"blk.{layer}.{name}.weight", np.zeros(shape, np.float32))
+            writer.add_tensor(f"blk.{layer}.{name}.weight", attention.get(name, np.zeros(shape, np.float32)))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
