@@ -8,7 +8,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from orchestrator.app.cards import describe_entry
+from orchestrator.app.card_history import describe_entry
 from orchestrator.app.project import Project
 from orchestrator.app.run.descriptions import gate_verdict_of
 from orchestrator.app.run.record import EntryResult, Run, RunResult, RunState, read_entries, read_run

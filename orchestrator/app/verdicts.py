@@ -28,10 +28,11 @@ from orchestrator.serving.setup import changes_on_disk
 NO_FINGERPRINT = "other"  # it stands in for an entry's fingerprint that is not known, and equals none
 
 
-class _RunHead(Struct, frozen=True):
-    """This is the part of a run's record that is needed to find its verdicts."""
+class RunHead(Struct, frozen=True):
+    """This is the part of a run's record that is needed to tell whether the rest must be read."""
 
     finished: str | None = None
+    times_finished: int = 0
     stores_verdicts: bool = False
 
 
@@ -97,6 +98,10 @@ class Verdicts:
                 standings.append(self._standing(verdicts[-1], target))
         return standings
 
+    def runs_of(self, name: str) -> list[RunFolder]:
+        """Return the runs that have a folder for an entry, oldest first."""
+        return self._runs_by_entry.get(name, [])
+
     def complete_log(self, card: Path) -> None:
         """Write the verdicts that were imported for a card to its log."""
         extend_log(card, _worth_logging(self.all_on(card.stem) + self.all_on(card.stem + NOTHINK)))
@@ -129,7 +134,7 @@ class Verdicts:
 
         sound_runs = set()
         damaged_runs = set()
-        for run in reversed(self._runs_by_entry.get(name, [])):
+        for run in reversed(self.runs_of(name)):
             try:
                 if stored := read_record(run.entry(name).verdict, Verdict):
                     verdicts.append(stored)
@@ -162,12 +167,14 @@ class Verdicts:
 
         A run that ended before one of the known verdicts is not read.
         """
-        head = read_record(run.record, _RunHead)
+        head = read_record(run.record, RunHead)
         if head is None or head.stores_verdicts:
             return []
         if head.finished and any(head.finished <= verdict.time for verdict in known):
             return []
-        from orchestrator.app.cards import verdicts_in_records  # it imports every step, which `list` seldom needs
+        from orchestrator.app.card_history import (
+            verdicts_in_records,  # which imports every step, and `list` seldom needs
+        )
 
         return verdicts_in_records(self._project, run, name)
 

@@ -1,13 +1,16 @@
 """The facts of this machine that decide which builds of an engine can run on it."""
 
 import platform
+import re
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec import Struct
 
-from orchestrator.host import amd, nvidia
+from orchestrator.errors import Failure
+from orchestrator.host import amd, nvidia, processes
 from orchestrator.host.box import PCI_VENDOR_AMD, PCI_VENDOR_NVIDIA, gpu_vendors_on_the_bus
 
 # Each shows an NVIDIA GPU that may be on no PCI bus: with a driver, under WSL, or in a Jetson.
@@ -50,6 +53,17 @@ def this_hardware(env: Mapping[str, str], root: Path = Path("/")) -> Hardware:
         may_have_amd=shows_amd or sys.platform == "win32",  # where only a Halo is read
         gfx_targets=gfx_targets,
     )
+
+
+def processor_name(root: Path = Path("/")) -> str | None:
+    """Return the processor's name without its trade marks and its clock, or None if the system gives none."""
+    name = ""
+    with suppress(OSError, Failure):
+        if sys.platform == "darwin":
+            name = processes.capture(["sysctl", "-n", "machdep.cpu.brand_string"]).stdout
+        elif line := re.search(r"^(?:model name|Model)\s*:(.*)", (root / "proc/cpuinfo").read_text(), re.MULTILINE):
+            name = line[1]
+    return " ".join(re.sub(r"\((?:R|TM)\)| CPU\b|@.*", "", name).split()) or None
 
 
 def _any_exists(root: Path, names: tuple[str, ...]) -> bool:

@@ -43,6 +43,7 @@ class Launch(Struct, frozen=True, kw_only=True):
     weights: Bundle
     identity: Identity
     box: Box
+    processor: str | None = None
     endpoint: Endpoint
     sizing: Sizing
     fit: Fit

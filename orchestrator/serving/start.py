@@ -22,6 +22,7 @@ from orchestrator.fit.prompt_cache import with_cache_that_fits
 from orchestrator.fit.sized import Sized
 from orchestrator.host import containers, ports
 from orchestrator.host.box import Box
+from orchestrator.host.hardware import processor_name
 from orchestrator.progress import SILENT, Progress
 from orchestrator.registry.schema import entry_fingerprint
 from orchestrator.runs.folders import EntryFolder, StateFolder
@@ -295,6 +296,7 @@ def _planned_launch(sized: Sized, command: Command, box: Box, force: bool) -> La
         weights=target.weights,
         identity=identify(target.weights.main),
         box=box,
+        processor=processor_name(),
         endpoint=endpoint,
         sizing=sized.sizing,
         fit=require_fit(sized, box, force),

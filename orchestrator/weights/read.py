@@ -49,6 +49,14 @@ def identify(weights: Weights) -> Identity:
     return _gguf_identity(weights)
 
 
+def is_at_hand(weights: Weights) -> bool:
+    """Return True if a model can be identified and sized without asking the hub."""
+    files = list(weights.files)
+    if weights.format == "safetensors":
+        files = [file for file in files if file.name in ("config.json", SAFETENSORS_INDEX)]
+    return all(_local_source(weights, file) for file in files)
+
+
 def shard_headers(weights: Weights) -> list[Header]:
     """Return the header of each shard of a GGUF. Raise if a header shows that these files are not the whole model."""
     headers = [_header(weights, file, _modified_ns(weights, file)) for file in weights.files]

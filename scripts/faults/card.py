@@ -20,7 +20,9 @@ def set_up(project: Any, undo: ExitStack) -> float:
     project.run("smoke", "fake")
     project.model("fake", gate=project.tables["models"]["fake"]["gate"] | {"require": ["thinking_switch"]})
     project.run("smoke", "fake", code=1)
-    project.run("gate", "fake", code=1)  # so that the card is stale
+    stale = (project.path / "cards/fake.md").read_text()
+    project.run("gate", "fake", code=1)
+    (project.path / "cards/fake.md").write_text(stale)
     for name in ("state", "cards"):
         shutil.copytree(project.path / name, project.path / f"saved-{name}")
     return timed(project, "card")

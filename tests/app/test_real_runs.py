@@ -42,7 +42,7 @@ def test_full_and_bench_share_one_load_and_agree_with_the_engines_own_timings(re
             )
     card = (real.path / "cards/tiny.md").read_text()
     assert card.count("| extract-full (imported) |") == 1
-    assert card.count("| bench 1K-prose-x1-out128 |") == 1
+    assert card.count("That is the benchmark's median") == 1
     assert "extract-full" in card.partition("## Changelog")[2]
 
 

@@ -43,9 +43,9 @@ def answers(project):
     listed = project.json("list")["models"][0]["last_gate"]
     exported = project.json("export", "--to", "llama-swap", code=(0, 1))["exported"]
     project.run("card", "fake")
-    status = regions.bodies((project.path / "cards/fake.md").read_text())["status"].partition("\n")[0]
+    status = regions.bodies((project.path / "cards/fake.md").read_text())["status"]
     index = (project.path / "cards/README.md").read_text().splitlines()
-    rows = [row for row in index if "| gate (" in row or "| gate |" in row or "| load |" in row]
+    rows = [row for row in index if row.startswith("| [fake]")]
     print(listed, exported, status, rows, sep="\n")  # shown if a test fails
     return {bool(listed and listed["passed"]), "fake" in exported, "passed" in status, "passed" in "".join(rows)}
 
@@ -151,7 +151,8 @@ def test_a_damaged_log_lets_no_pass_stand_and_names_its_line(fake):
     fake.run("smoke", "fake")
     log_of(fake).write_text(log_of(fake).read_text() + '{"entry": "fa\n')
     assert fake.json("list")["models"][0]["last_gate"]["verdict"] == "unknown, since its records are damaged"
-    assert "fake.verdicts.jsonl:2" in fake.error("card", code=2)["message"]
+    last_line = len(log_of(fake).read_text().splitlines())
+    assert f"fake.verdicts.jsonl:{last_line}" in fake.error("card", code=2)["message"]
     assert "not beside its card" in fake.run("gate", "fake").stderr
     assert fake.json("list")["models"][0]["last_gate"]["passed"]
 
@@ -180,7 +181,8 @@ def test_git_merges_the_logs_of_two_boxes(fake, has_the_merge_rule):
     time.sleep(1)  # so that the runs have different ids
     fail(fake)
     commit()
-    git("merge", "first", "--no-edit", check=has_the_merge_rule)
+    git("merge", "first", "--no-edit", check=False)  # the cards conflict, which `card` mends
+    assert ("<<<<<<<" not in log_of(fake).read_text()) == has_the_merge_rule
     assert len(verdict_log.read_log(fake.path / "cards/fake.md")) == 4
     assert answers(fake) == {False}
 

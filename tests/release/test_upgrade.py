@@ -10,7 +10,7 @@ import pytest
 
 from orchestrator.host.processes import wait_until
 from orchestrator.reports import markdown
-from orchestrator.reports.cards import regions, verdict_log
+from orchestrator.reports.cards import regions, tables, verdict_log
 from tests.support import fake_engine
 from tests.support.models import dense_model, filled
 from tests.support.project import ROOT, statuses
@@ -57,7 +57,7 @@ def test_a_released_card_keeps_its_rows_and_verdicts_from_pruned_runs_and_other_
     released = card.read_text()
 
     def rows_in(text):
-        rows = markdown.rows_of(regions.bodies(text)["results"])
+        rows = markdown.rows_of(tables.earlier_tables(regions.bodies(text)["results"]))
         return [(row["Run"], row["Entry"], row["Task"], row["Box"], row["Decode tok/s"]) for row in rows]
 
     for has_its_run in (True, False):
@@ -72,6 +72,7 @@ def test_a_released_card_keeps_its_rows_and_verdicts_from_pruned_runs_and_other_
         assert rows_in(card.read_text()) == rows_in(released)
         assert {row[3] for row in rows_in(released)} == {"gb10", "cpu"}
         assert regions.outside(released).partition("## Changelog")[2] in card.read_text()
+        assert "Kept from an earlier" not in card.read_text() + card.with_name("README.md").read_text()
         assert len(verdict_log.read_log(card)) == 2
         project.run("card", "--check")
 

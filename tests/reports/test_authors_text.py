@@ -12,7 +12,7 @@ from orchestrator.errors import BadInput, Failure
 from orchestrator.files import TextFile
 from orchestrator.reports.cards import regions
 from orchestrator.reports.cards.card import blank_card, regenerate
-from orchestrator.reports.cards.material import CardEntry, CardRun, Contribution, History, ResultRow
+from orchestrator.reports.cards.material import CardEntry, Contribution, History, ResultRow
 from orchestrator.reports.cards.regions import read_card
 from orchestrator.reports.cards.verdict_log import GateVerdict, Standing, Verdict
 from tests.support import fake_engine
@@ -42,27 +42,38 @@ WRITING = st.sampled_from(QUOTED) | st.sampled_from(ODD) | st.text(min_size=1)
 
 
 def history(*numbers):
-    runs = []
+    entries = []
     standings = []
     for number in numbers:
-        step = Contribution(f"summary {number}", ResultRow("gate (x)", "passed"))
+        step = Contribution(f"summary {number}", ResultRow("gate (x)", f"result {number}"), f"event {number}")
         run_id = f"2026120{number}T000000Z-smoke"
         ended = f"2026-12-0{number}T00:00:01"
-        runs.append(CardRun(run_id, run_id, ended, [CardEntry(name="m", contributions=[step])]))
+        entries.append(CardEntry(name="m", run=run_id, ended=ended, contributions=[step]))
         gate = GateVerdict(False, [f"check{number}"])
         verdict = Verdict(entry="m", run=run_id, time=ended, configuration="a:b", gate=gate, findings={"Pin": "p"})
         standings = [Standing(verdict)]
-    return History(runs, standings)
+    return History(entries, standings)
 
 
-def updated(text, *numbers):
-    return regenerate(TextFile(Path("m.md"), text), history(*numbers)).text
+def updated(text, *numbers, log=None):
+    """`log` is the set of hashes that a card's log holds. Without one, the log is missing."""
+    log = set() if log is None else log
+    update = regenerate(TextFile(Path("m.md"), text), history(*numbers), log)
+    log.update(update.new_hashes)
+    return update.text
 
 
 @settings(max_examples=150)
-@given(st.lists(st.tuples(st.integers(0, 60), WRITING, st.booleans()), max_size=4), st.sampled_from(["\n", "\r\n"]))
-def test_whatever_is_written_anywhere_is_still_there_after_any_runs(edits, newline):
-    lines, written = updated(blank_card("m"), 1).split("\n"), []
+@given(
+    st.lists(st.tuples(st.integers(0, 60), WRITING, st.booleans()), max_size=4),
+    st.sampled_from(["\n", "\r\n"]),
+    st.booleans(),
+)
+def test_whatever_is_written_anywhere_is_still_there_after_any_runs(edits, newline, has_its_log):
+    log = set()
+    lines, written = updated(blank_card("m"), 1, log=log).split("\n"), []
+    if not has_its_log:
+        log.clear()
     for at, text, at_the_end_of_a_line in sorted(edits, key=lambda edit: -edit[0]):
         at = min(at, len(lines) - 1)
         if at_the_end_of_a_line:
@@ -73,11 +84,11 @@ def test_whatever_is_written_anywhere_is_still_there_after_any_runs(edits, newli
     text = "\n".join(lines).replace("\n", newline)
     try:
         for runs in ([1], [1, 2], [3]):
-            text = updated(text, *runs)
+            text = updated(text, *runs, log=log)
     except BadInput:  # it is refused whole, and nothing is written
         return
     assert [line for line in written if line.strip() not in text] == []
-    assert updated(text, 3) == text
+    assert updated(text, 3, log=log) == text
 
 
 @pytest.mark.parametrize("quoted", QUOTED)
@@ -89,19 +100,24 @@ def test_quoted_markers_are_text_and_the_real_ones_still_work(quoted):
 
 
 def test_a_note_in_a_region_moves_below_it_once_and_a_formatters_padding_is_no_note():
-    card = updated(blank_card("m"), 1)
-    noted = updated(card.replace("- m: gate", "My doubts.\n\n- m: gate"), 1, 2)
+    log = set()
+    card = updated(blank_card("m"), 1, log=log)
+    noted = updated(card.replace("- m: gate", "My doubts.\n\n- m: gate"), 1, 2, log=log)
     assert "of the section above:*\n\nMy doubts.\n" in noted.partition("<!-- /orchestrator:status -->")[2]
     assert "check1" not in noted
-    assert updated(card.replace(" | ", "   |  ").replace("---", "------"), 1, 2) == updated(card, 1, 2)
+    padded = card.replace(" | ", "   |  ").replace("---", "------")
+    assert updated(padded, 1, 2, log=log) == updated(card, 1, 2, log=log)
 
 
 @pytest.fixture
 def card(project):
     fake_engine.install(project)
     project.run("card", "fake")
+    path = project.path / "cards/fake.md"
+    planned = path.read_text()
     project.run("gate", "fake")
-    return project.path / "cards/fake.md"
+    path.write_text(planned)
+    return path
 
 
 def test_a_broken_card_is_named_and_blocks_no_other(project, card):
@@ -128,7 +144,7 @@ def test_a_read_only_card_is_left_and_a_card_keeps_its_owner(project, card):
 def test_an_edit_between_our_reading_and_our_writing_is_not_overwritten(tmp_path):
     path = tmp_path / "m.md"
     path.write_text("mine")
-    update = regenerate(read_card(path), history(1))
+    update = regenerate(read_card(path), history(1), set())
     path.write_text("mine, saved again")
     with pytest.raises(Failure, match="was edited"):
         update.save()

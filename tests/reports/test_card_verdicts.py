@@ -12,7 +12,7 @@ from orchestrator.host.processes import wait_until
 from orchestrator.measure.probe import ProbeResult, measured
 from orchestrator.reports import markdown
 from orchestrator.reports.cards import regions, tables
-from orchestrator.reports.cards.material import CardEntry, CardRun, History
+from orchestrator.reports.cards.material import CardEntry, History
 from tests.support import fake_engine
 from tests.support.models import filled
 
@@ -38,8 +38,9 @@ def region(project, name):
 def verdicts(project):
     """On the card, in the index and in `list`."""
     project.run("card")
-    (row,) = (line for line in text_of(project, "README").splitlines() if "| gate" in line or "| load |" in line)
-    return region(project, "status").partition("\n")[0], row, project.json("list")["models"][0]["last_gate"]
+    (row,) = (line for line in text_of(project, "README").splitlines() if line.startswith("| [fake]"))
+    status = next(line for line in region(project, "status").splitlines() if line.startswith("- fake:"))
+    return status, row, project.json("list")["models"][0]["last_gate"]
 
 
 def newest_entry(project):
@@ -48,12 +49,13 @@ def newest_entry(project):
 
 def test_a_pass_names_its_waiver_and_what_it_rests_on(passed):
     status, row, listed = verdicts(passed)
-    assert all("passed with chat_template waived" in text for text in (status, row, listed["verdict"]))
-    assert "Served template: the server does not show its template (warn)" in region(passed, "status")
-    assert "Reasoning separation: thinking is declared auto; 0 of 22" in region(passed, "status")
+    assert all("passed with chat_template waived" in text for text in (row, listed["verdict"]))
+    assert "gate passed" in status
+    assert "Checks waived: chat_template (the server does not show its template)." in region(passed, "status")
+    assert text_of(passed).count("chat_template") == text_of(passed).count("waived") == 1
+    assert "Reasoning separation: thinking is declared auto; 0 of 22" in region(passed, "results")
     assert "| Licence | unknown |" in region(passed, "identity")
-    assert markdown.rows_of(region(passed, "serving"))[0]["Sampling"] == "--temp 0.6"
-    assert "warm" in markdown.rows_of(region(passed, "results"))[0]["First token ms"]
+    assert "| Sampling | --temp 0.6 |" in region(passed, "serving")
     shown = passed.run("bench", "fake", *SMALL_GRID).stdout
     assert "Quality parity: verified (22/22 right, with chat_template waived)" in shown
 
@@ -72,7 +74,7 @@ def test_a_failure_stands_when_its_run_is_deleted(passed):
     assert not listed["passed"]
     assert "gate FAILED (thinking_switch)" in status
     assert "FAILED (thinking_switch)" in row
-    assert Path(failed).name in region(passed, "serving")
+    assert Path(failed).name in region(passed, "results")
 
 
 @pytest.mark.parametrize("record", ["run.json", "fake/gate.json", "fake/outcome.json"])
@@ -118,11 +120,10 @@ def test_a_changed_entry_is_not_gated_since_and_the_next_run_says_what_changed(p
     passed.engine("fake", bin_dir=server.parent, commit="def5678")
     passed.run("bench", "fake", *SMALL_GRID)
     assert OUTDATED not in verdicts(passed)[0]
-    change = "pin bin_dir llama-server 7 (abc1234) to bin_dir llama-server 7 (def5678), no -ctk to -ctk q8_0"
-    assert f"Pin: bin_dir llama-server 7 (def5678). Changed: {change}." in newest_entry(passed)
-    rows = markdown.rows_of(region(passed, "results"))
-    assert [row["Pin"][-8:-1] for row in rows] == ["abc1234", "def5678", "def5678"]
-    assert rows[-1]["Changed"] == change
+    assert "— engine now llama.cpp 7 (def5678), now -ctk q8_0; gate passed" in newest_entry(passed)
+    table = "| Entry |" + region(passed, "results").partition("| Entry |")[2]
+    setups = [row["Set-up"] for row in markdown.rows_of(table)]
+    assert setups == ["llama.cpp 7 (abc1234)", "llama.cpp 7 (def5678), -ctk q8_0"]
 
 
 def test_other_weights_under_the_same_entry_are_not_gated_since(passed):
@@ -185,11 +186,11 @@ def test_a_gate_that_stopped_early_says_so(passed):
     gate = passed.json("gate", "fake", code=1)
     passed.run("card")
     assert 0 < gate["items"] < 22
-    assert f"{gate['items']}/{gate['items']} right, stopped after {gate['items']} of 22" in newest_entry(passed)
+    assert f"{gate['items']}/{gate['items']} right, stopped after {gate['items']} of 22" in region(passed, "results")
 
 
 def test_a_probes_problem_is_called_one():
     found = steps.PROBE.describe(ProbeResult("m", [measured("tool_calls", "0 of 12 parsed", 12, problem=True)]))
-    run = CardRun("20261201T000000Z-probe", "20261201T000000Z-probe", "", [CardEntry(name="m", contributions=[found])])
+    entry = CardEntry(name="m", run="20261201T000000Z-probe", contributions=[found])
     assert "PROBLEM in tool_calls" in found.summary
-    assert "| tool_calls | PROBLEM |" in tables.decoding(History([run], []), "")
+    assert "| tool_calls | PROBLEM |" in tables.decoding(History([entry], []), "")

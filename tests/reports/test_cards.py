@@ -67,7 +67,6 @@ def test_markers_that_do_not_pair_are_refused():
 @pytest.fixture
 def ran(project):
     fake_engine.install(project)
-    (project.path / "cards").mkdir()
     project.run("gate", "fake")
     return project
 
@@ -83,7 +82,7 @@ def test_a_persons_card_gains_one_line_and_keeps_every_byte(ran, encoding):
     written = card.read_bytes()
     line = written.decode(encoding).split("\r\n")[4]
     assert written == f"{head}{line}\r\n{tail}".encode(encoding)
-    assert "gate passed with chat_template waived, 22/22 right" in line
+    assert "gate passed (22/22 right)" in line
     ran.run("card", "fake-nothink")
     ran.run("card", "--check")
     assert card.read_bytes() == written
@@ -92,7 +91,7 @@ def test_a_persons_card_gains_one_line_and_keeps_every_byte(ran, encoding):
 def test_each_run_adds_one_entry_a_failure_is_one_too_and_old_rows_outlive_their_runs(ran):
     card = ran.path / "cards/fake.md"
     ran.run("card", "fake")
-    card.write_text(card.read_text().replace("## Results", "My own words.\n\n## Results"))
+    card.write_text(card.read_text().replace("## Strengths", "## Strengths\n\nMy own words."))
     shutil.rmtree(ran.state)
     ran.model("fake", reasoning="on")
     ran.run("smoke", "fake", code=1)
@@ -101,7 +100,7 @@ def test_each_run_adds_one_entry_a_failure_is_one_too_and_old_rows_outlive_their
     assert "gate FAILED (reasoning)" in newest
     assert "gate passed" in oldest
     assert "My own words." in text
-    assert regions.bodies(text)["results"].count("gate (builtin)") == 2
+    assert regions.bodies(text)["results"].count("| gate (builtin)") == 2
     assert "gate FAILED" in regions.bodies(text)["status"]
     assert "| Architecture | llama |" in text
     assert str(ran.path) not in text
@@ -113,12 +112,12 @@ def test_the_index_lists_only_cards_that_are_kept_in_git(ran):
     (ran.path / ".gitignore").write_text("/cards/secret.md\n")
     ran.run("card", "fake")
     index = (ran.path / "cards/README.md").read_text()
-    assert "[fake](fake.md) | fake | gate (builtin)" in index
+    assert "[fake](fake.md) | fake | " in index
     assert "secret" not in index
 
 
 def test_the_shipped_cards_are_up_to_date_and_a_run_makes_its_card_stale(project):
-    shutil.copytree(ROOT / "cards", project.path / "cards", ignore=shutil.ignore_patterns("smollm2-135m.md"))
+    shutil.copytree(ROOT / "cards", project.path / "cards", ignore=shutil.ignore_patterns("smollm2-135m.*"))
     shutil.copy(ROOT / "models.toml", project.path)
 
     def stale_by_name(*names, code):

@@ -68,8 +68,12 @@ def test_a_format_1_card_keeps_every_word_with_its_run_and_without_it(project, s
     project.run("card")
     text = card.read_text()
     assert regions.outside(text) == regions.outside(released)
-    assert set(re.findall(r"\w+", released.lower())) <= set(re.findall(r"\w+", text.lower()))
-    assert ("accuracy waived" in text) == has_its_run
+    rows = re.findall(r"^\| (?:2026|cpu|Checkpoint).*", released, re.MULTILINE)
+    assert len(rows) == 5
+    assert [row for row in rows if text.count(row) != 1] == []
+    assert "Kept from an earlier version" not in text
+    assert "smollm2-135m-nothink: gate passed, 2026-12-25" in text
+    assert bool(re.search("Checks waived: .*accuracy", text)) == has_its_run
     project.run("card", "--check")
 
 

@@ -12,6 +12,7 @@ from orchestrator.secrets import is_secret, without_secrets
 from tests.engines.test_pins import tar_of
 from tests.support import fake_engine
 from tests.support.http import Files
+from tests.support.project import ROOT
 
 pytestmark = pytest.mark.usefixtures("short_fidelity")
 
@@ -144,25 +145,24 @@ def test_a_server_that_quotes_the_key_does_not_get_it_recorded(project, scripted
 
 
 @pytest.mark.parametrize("has_its_runs", [True, False])
-def test_regenerating_a_card_removes_a_secret_that_we_wrote_there(project, monkeypatch, has_its_runs):
-    fake_engine.install(project, "instant")
-    with monkeypatch.context() as release:  # which wrote a pin as it was given
-        pin = "archive ci:planted60@host/e.tar.gz?x=planted61 sha256:0123456789ab"
-        release.setattr("orchestrator.reports.cards.tables.short_pin", lambda _: pin)
-        release.setattr("orchestrator.reports.cards.regions.card_text_without_secrets", str)
-        project.run("smoke", "fake")
-    card = project.path / "cards/fake.md"
+def test_regenerating_a_card_removes_a_secret_that_we_wrote_there(project, has_its_runs):
+    stored = ROOT / "tests/runs/format-1"
+    shutil.copy(ROOT / "models.toml", project.path)
+    if has_its_runs:
+        shutil.copytree(stored, project.state / "runs")
+    pin = "archive ci:planted60@host/e.tar.gz?x=planted61 sha256:0123456789ab"  # a release wrote it as it was given
+    released = re.sub(r"conda llama[^|]*", f"{pin} ", (stored / "card.md").read_text())
+    card = project.path / "cards/smollm2-135m.md"
+    card.parent.mkdir()
     mine = "\nMy own note: http://me:mine@host/\n"
-    card.write_text(card.read_text() + mine)
-    assert len(SECRET.findall(card.read_bytes())) >= 8
-    if not has_its_runs:
-        shutil.rmtree(project.state)
+    card.write_text(released.replace("GiB. Run", f"GiB. Pin: {pin}. Run") + mine)
+    assert len(SECRET.findall(card.read_bytes())) == 4
     project.run("card", "--check", code=1)
     project.run("card")
     assert not SECRET.findall(card.read_bytes() + card.with_name("README.md").read_bytes())
     assert "archive host/e.tar.gz sha256:0123456789ab" in card.read_text()
     assert mine in card.read_text()
-    assert "Written by hand" not in card.read_text()
+    assert "Kept from an earlier" not in card.read_text()
     project.run("card", "--check")
 
 

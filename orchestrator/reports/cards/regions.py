@@ -1,17 +1,18 @@
 """Edit a card's text without touching a byte that its author wrote.
 
-We write in two places: in the regions between our markers, and new lines in the changelog. A region ends in a seal,
-which is a comment with a hash of each line that we wrote. Any other line in a region is a person's, and is never lost.
+We write in two places: in the regions between our markers, and in our own lines of the changelog. The card's log has a
+hash of each line that we wrote in a region. Any other line there is a person's, and is never lost.
 A marker or a heading that stands in code or in a quote is an example, and does not count.
 """
 
 import hashlib
 import html
 import re
-from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from pathlib import Path
+
+from msgspec import Struct
 
 from orchestrator.causes import Cause
 from orchestrator.errors import BadInput
@@ -21,17 +22,20 @@ from orchestrator.runs.folders import RUN_ID
 from orchestrator.secrets import without_secrets
 from orchestrator.units import MIB
 
-PLACEHOLDER = "No run yet."
-
+_PLACEHOLDER = "No run yet."  # only under a heading that is outside its region, and so cannot go with it
 _MAX_CARD_BYTES = 16 * MIB
 _MARKER = re.compile(r"<!-- (/?)orchestrator:(\w+) -->")
-_MOVED = "*Written by hand in an earlier version of the section above:*"
+_MOVED = "*Kept from an earlier version of the section above:*"
+# Some stored cards end each region in a seal, which has the start of each of our lines' hashes.
+_SEAL_HASH_LENGTH = 6
 _SEAL = re.compile(r"<!-- generated((?: [0-9a-f]{6})*) -->")
 _CONFLICT_MARK = re.compile(r"={7}|[<>|]{7} .*")  # git wrote it, and both sides of a conflict are merged anyway
-# Some stored cards have no seal, so our lines there are known by their shape.
+_RULE = re.compile(r"\|(?: *-+ *\|)+")
+# The oldest stored cards have neither a seal nor a log, so our lines there are known by their shape.
+_SIGN_OF_A_LOG = re.compile(r"^(?:\*\*Status: |## (?:Identity|Results)$|\| Model \| Entry \| Machine )", re.MULTILINE)
 _UNSEALED_LINE = re.compile(
     r"\| (?:Run \| Entry|Box \| Entry|Entry \| Dimension|Model \| Entry|From the model's own files) \|.*"
-    r"|\| (?:Checkpoint|Size|Quantisation|Architecture|Parameters|Layers|Experts|Native context) \|[^|]*\|"
+    r"|\| Size \| [\d.,]+ GB \||\| Parameters \| [\d.,]+ billion \|"
     r"|\|(?: --- \|)+|\| \[.*\| no run yet \|.*"
     rf"|\| {RUN_ID} \|.*\||\|.*\| {RUN_ID}(?:\+\d+)? \||- .*\(run {RUN_ID}(?:\+\d+)?\)"
 )
@@ -50,7 +54,17 @@ _UNDERLINE = re.compile(r"[-=]{3,}\s*")
 _ENDS_THE_CHANGELOG = re.compile(r"#|.*<!-- /?orchestrator:")
 _BULLET = re.compile(r"(?P<lead>[ \t]{0,3}(?:[-*+•–]|\d+[.)])[ \t]+)(?P<open>\*\*|`)?")
 _DATE = re.compile(r"(?P<date>\d{4}-\d\d-\d\d)(?P<after>:?(?:\*\*|`)?[ \t]*[-–—:]*[ \t]+)")
+_END_OF_OUR_LINE = re.compile(
+    rf"Run (?P<run>{RUN_ID}(?:\+\d+)?)\.(?: Repeats: (?P<count>\d{{1,9}}), latest (?P<date>[\d-]{{10}})\.)?"
+)
 _CONTINUED_BULLET = re.compile(r"[ \t]+\S")
+
+
+class Region(Struct, frozen=True):
+    """A Region is a generated part of a card. `draw` is given its old text, and returns its new text."""
+
+    draw: Callable[[str], str]
+    heading: str | None = None  # it stands inside the region, so that an empty region shows nothing
 
 
 def read_card(path: Path) -> TextFile:
@@ -61,7 +75,7 @@ def read_card(path: Path) -> TextFile:
 
 
 def marked(name: str, body: str) -> str:
-    return f"<!-- orchestrator:{name} -->\n\n{body}\n\n<!-- /orchestrator:{name} -->"
+    return f"<!-- orchestrator:{name} -->{_padded(body)}<!-- /orchestrator:{name} -->"
 
 
 def bodies(text: str) -> dict[str, str]:
@@ -88,24 +102,40 @@ def outside(text: str) -> str:
     return text
 
 
-def rewritten(text: str, renderers: Mapping[str, Callable[[str], str]], newline: str) -> str:
-    """Return the text with each region made anew by its renderer, which is given the region's old text.
+def rewritten(text: str, regions: Mapping[str, Region], newline: str, written: set[str]) -> tuple[str, set[str]]:
+    """Return the text with each region drawn afresh, and the hashes of the lines in it that are ours.
 
-    A line that a person put in a region, and that would be lost, moves to just below it.
+    `written` has the hashes of the lines that we wrote before. Any other line in a region that would be lost moves to
+    just below it.
     """
     old_bodies = bodies(text)
+    goes_by_shape = not written and not _SIGN_OF_A_LOG.search("\n".join(old_bodies.values()))
+    hashes = set()
     for name, (opening, closing) in reversed(_marker_pairs(text).items()):
-        if name not in renderers:
+        if name not in regions:
             continue
+        region = regions[name]
         old_body = old_bodies[name]
-        body, displaced = _resealed(old_body, card_text_without_secrets(renderers[name](old_body)))
+        above = text[: opening.start()].rpartition("<!-- /orchestrator:")[2]
+        body = _drawn(region, old_body, above)
+        our_lines = _our_lines(old_body, body, written, goes_by_shape)
+        their_lines = [line for line in _lines_in(old_body) if line not in our_lines]
+        # A line that was only carried over from a person's stays theirs.
+        hashes |= _hashes_in(body) - {hash_of(line) for line in their_lines}
+        hashes |= _hashes_in(body) & _hashes_in(_drawn(region, "", above))
         if body == old_body:
             continue
-        replacement = f"\n\n{body}\n\n{closing[0]}"
-        if displaced:
+        replacement = _padded(body) + closing[0]
+        if displaced := _displaced(old_body, our_lines, body):
             replacement += f"\n\n{_MOVED}\n\n{displaced}\n"
         text = text[: opening.end()] + replacement.replace("\n", newline) + text[closing.end() :]
-    return text
+    return text, hashes
+
+
+def hash_of(text: str) -> str:
+    """Return a hash that stays when a formatter lines up a table, or an encoding spells out a character."""
+    plain = re.sub(r"-+", "-", "".join(html.unescape(text).split()))
+    return hashlib.sha256(plain.encode(errors="replace")).hexdigest()[:12]
 
 
 def card_text_without_secrets(text: str) -> str:
@@ -164,6 +194,23 @@ def add_to_changelog(text: str, dated_sentences: list[tuple[str, str]], newline:
     return _ended("".join(lines[:position]), newline) + "".join(new_lines + lines[position:])
 
 
+def with_repeats(text: str, repeats: Mapping[str, tuple[int, str]]) -> str:
+    """Return the text with a count and a date at the end of the changelog's line about each of these runs.
+
+    A count never goes down, since a card may have lost its log.
+    """
+    lines = lines_of(text)
+    quoted = _quoted_lines(text)
+    for number in _changelog_section(text):
+        ending = _END_OF_OUR_LINE.search(lines[number])
+        if number in quoted or not ending or ending["run"] not in repeats:
+            continue
+        count, date = max(repeats[ending["run"]], (int(ending["count"] or 0), ending["date"] or ""))
+        new_ending = f"Run {ending['run']}. Repeats: {count}, latest {date}."
+        lines[number] = lines[number][: ending.start()] + new_ending + lines[number][ending.end() :]
+    return "".join(lines)
+
+
 def ends_in_open_fence(text: str) -> bool:
     continued = f"{text}\n\nend"
     return len(lines_of(continued)) - 1 in _quoted_lines(continued)
@@ -213,45 +260,55 @@ def _blank(text: str) -> str:
     return re.sub(r"[^\r\n]", " ", text)
 
 
-def _resealed(old_body: str, new_text: str) -> tuple[str, str]:
-    """Return the new text under its seal, and the lines of the old body that a person wrote and that it lacks."""
-    old_lines = []
-    seals = []
-    for line in old_body.split("\n"):
-        if seal := _SEAL.fullmatch(line):
-            seals.append(seal[1])
-        elif line != PLACEHOLDER and not _CONFLICT_MARK.fullmatch(line):
-            old_lines.append(line)
-    if seals:
-        written_by_us = Counter("".join(seals).split())
-    else:
-        written_by_us = Counter(map(_line_hash, _our_unsealed_lines(old_lines, new_text)))
+def _padded(body: str) -> str:
+    return f"\n\n{body}\n\n" if body else "\n"
 
-    to_seal = Counter(_line_hash(line) for line in new_text.split("\n") if line.strip())
-    new_to_us = to_seal - written_by_us
+
+def _drawn(region: Region, old_body: str, above: str) -> str:
+    """Return a region's new text. It has its own heading, unless the text above it has one for it."""
+    body = card_text_without_secrets(region.draw(old_body))
+    if region.heading is None:
+        return body
+    same_heading = rf"^#+ +{region.heading.split()[0]}"
+    heading_just_above = r"^##+ .*\s*\Z"
+    if re.search(f"{same_heading}|{heading_just_above}", above, re.MULTILINE | re.IGNORECASE):
+        return body or _PLACEHOLDER
+    return f"## {region.heading}\n\n{body}" if body else ""
+
+
+def _lines_in(body: str) -> list[str]:
+    """Return a region's lines, without those that say nothing: a seal, a placeholder or a conflict's mark."""
+    lines = []
+    for line in body.split("\n"):
+        if line != _PLACEHOLDER and not _SEAL.fullmatch(line) and not _CONFLICT_MARK.fullmatch(line):
+            lines.append(line)
+    return lines
+
+
+def _hashes_in(body: str) -> set[str]:
+    return {hash_of(line) for line in _lines_in(body) if line.strip()}
+
+
+def _our_lines(old_body: str, new_body: str, written: set[str], goes_by_shape: bool) -> set[str]:
+    """Return the lines of a region's old text that we wrote."""
+    lines = _lines_in(old_body)
+    sealed = set("".join(_SEAL.findall(old_body)).split())
+    if goes_by_shape and not sealed:  # a shape is too weak a sign to claim a line that stays
+        return set(_our_unsealed_lines(lines, new_body)) - set(new_body.split("\n"))
+    return {line for line in lines if hash_of(line) in written or hash_of(line)[:_SEAL_HASH_LENGTH] in sealed}
+
+
+def _displaced(old_body: str, our_lines: set[str], new_body: str) -> str:
+    """Return the lines of a region's old text that a person wrote, and that its new text lacks."""
+    kept = _hashes_in(new_body)
     displaced = []
-    for line in old_lines:
-        digest = _line_hash(line)
-        if not line.strip():
-            displaced.append("")
-        elif written_by_us[digest]:
-            written_by_us[digest] -= 1
-        elif new_to_us[digest]:  # a person wrote it and the new text keeps it, so it stays theirs
-            new_to_us[digest] -= 1
-            to_seal[digest] -= 1
-        else:
+    is_displaced = False
+    for line in _lines_in(old_body):
+        if not (is_displaced and _RULE.fullmatch(line)):  # a table's rule goes with its headings
+            is_displaced = line not in our_lines and hash_of(card_text_without_secrets(line)) not in kept
+        if is_displaced:
             displaced.append(line)
-
-    body = PLACEHOLDER
-    if new_text:
-        body = " ".join([f"{new_text}\n\n<!-- generated", *to_seal.elements(), "-->"])
-    return body, "\n".join(displaced).strip("\n")
-
-
-def _line_hash(line: str) -> str:
-    """Return a hash that stays when a formatter lines up a table, or an encoding spells out a character."""
-    plain = re.sub(r"-+", "-", "".join(html.unescape(line).split()))
-    return hashlib.sha256(plain.encode(errors="replace")).hexdigest()[:6]
+    return re.sub(r"\n{3,}", "\n\n", "\n".join(displaced)).strip("\n")
 
 
 def _our_unsealed_lines(lines: list[str], new_text: str) -> list[str]:

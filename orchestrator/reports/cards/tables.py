@@ -1,42 +1,22 @@
-"""The tables of a card.
-
-Each row cites its run. A table starts from its old rows, so that rows from other boxes and from deleted runs stay.
-"""
+"""The tables of a card that say what a model is, how it is served, and how it decodes."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 
-from msgspec.structs import astuple, replace
-
-from orchestrator.engines.logs import LogFacts
-from orchestrator.engines.target import KINDS
 from orchestrator.reports import markdown
-from orchestrator.reports.cards.material import NOTHING, CardRun, History, ResultRow
-from orchestrator.reports.cards.verdict_log import verdict_in_words
+from orchestrator.reports.cards.material import NOTHING, History, Serving
 from orchestrator.runs.folders import RUN_ID, started_at
 from orchestrator.serving.launch import Launch
-from orchestrator.serving.setup import Change, Setup
-from orchestrator.units import format_count, format_figure, format_mib
+from orchestrator.weights.read import Identity
 
 Row = dict[str, str]  # escaped cells, by their heading
-Changes = dict[tuple[str, str], str]  # what had changed, escaped, by a run's id and an entry's escaped name
-
-LOAD = "load"  # the task in the row of a server that failed
 
 _IDENTITY = "From the model's own files"
-_SERVING = (
-    *("Box", "Entry", "Engine", "Weights", "Context / slots", "Reasoning", "Sampling"),
-    *("KV", "Headroom", "Flags", "Run"),
-)
-_RESULTS = (
-    *("Run", "Entry", "Task", "Box", "Result", "95% CI", "Full / section", "Truncated"),
-    *("Decode tok/s", "Cold prefill tok/s", "First token ms", "Cache reuse", "Wall clock", "Pin", "Changed"),
-)
 _DECODING = ("Entry", "Dimension", "Status", "Finding", "Samples", "Pin", "Run")
-_LEGEND = (
-    "Speeds and times are medians. Cache reuse is the share of all prompt tokens that came from the prompt cache, "
-    "first readings included. Changed is against that entry's run before."
-)
+_CITATION = rf"{RUN_ID}(?:\+\d+)?"
+# Some stored cards have wide tables, whose rows may be all that is left of their runs.
+_EARLIER_HEADINGS = re.compile(r"\| (?:Run|Box) +\| Entry +\|")
+_EARLIER_ROW = re.compile(rf"\| {RUN_ID} +\|.*|\|.*\| {_CITATION} +\| *")
 
 
 def short_pin(pin: str) -> str:
@@ -45,31 +25,53 @@ def short_pin(pin: str) -> str:
     return re.sub(r"([0-9a-f]{12})[0-9a-f]{20,}", r"\1", " ".join(words))
 
 
-def pin_of(launch: Launch | None) -> str:
-    return short_pin(launch.pin) if launch else NOTHING
-
-
 def flags_of(launch: Launch) -> str:
     return " ".join(launch.tuning.values())
 
 
-def identity(history: History, old_text: str) -> str:
-    """Return the table of what the model is, from its newest load."""
-    launches = list(_ready_launches(history))
-    old_table = re.search(rf"^\| {_IDENTITY} +\| Run ({RUN_ID}).*(?:\n\|.*)*", old_text, re.MULTILINE)
-    if not launches:
-        return old_table[0] if old_table else ""
-    run, launch, _ = launches[-1]
-    if old_table and started_at(old_table[1]) > started_at(run.id):
-        return old_table[0]
+def parameters_of(model: Identity) -> str | None:
+    if not model.parameters:
+        return None
+    if model.parameters < 1e6:
+        return f"{model.parameters:,}"
+    if model.parameters < 1e9:
+        return f"{model.parameters / 1e6:,.0f} million"
+    return f"{model.parameters / 1e9:,.1f} billion"
 
-    model = launch.identity
+
+def size_of(model: Identity) -> str:
+    if model.size_bytes < 1e6:
+        return f"{model.size_bytes / 1e3:,.0f} kB"
+    if model.size_bytes < 1e9:
+        return f"{model.size_bytes / 1e6:,.0f} MB"
+    return f"{model.size_bytes / 1e9:,.1f} GB"
+
+
+def for_twins(by_name: dict[str, str]) -> str:
+    """Return a text once if all the entries have it, and otherwise each one's with its name."""
+    if len(set(by_name.values())) == 1:
+        return next(iter(by_name.values()))
+    return "; ".join(f"{text} ({name})" for name, text in by_name.items())
+
+
+def identity(history: History, old_text: str) -> str:
+    """Return the table of what the model is."""
+    model = history.identity
+    if model is None:
+        old_table = re.search(rf"^\| {_IDENTITY} +\|.*(?:\n\|.*)*", old_text, re.MULTILINE)
+        if old_table and (not history.plans or re.search(RUN_ID, old_table[0])):
+            return old_table[0]
+        if not history.plans:
+            return ""
+        checkpoint = for_twins({plan.name: plan.serving.setup.weights or NOTHING for plan in history.plans})
+        return markdown.table(("From the registry", ""), [markdown.table_row(("Checkpoint", checkpoint))])
+
     facts = {
         "Checkpoint": model.checkpoint,
-        "Size": f"{model.size_bytes / 1e9:,.2f} GB",
+        "Size": size_of(model),
         "Quantisation": model.quant,
         "Architecture": model.architecture,
-        "Parameters": model.parameters and f"{model.parameters / 1e9:,.2f} billion",
+        "Parameters": parameters_of(model),
         "Layers": model.layers,
         "Experts": model.experts and f"{model.experts}, of which {model.experts_used} are active",
         "Native context": model.native_ctx and f"{model.native_ctx:,}",
@@ -80,172 +82,86 @@ def identity(history: History, old_text: str) -> str:
         rows.append(old_licence[0])
     else:
         rows.append(markdown.table_row(("Licence", model.licence or "unknown")))
-    return markdown.table((_IDENTITY, f"Run {run.citation}"), rows)
+    return markdown.table((_IDENTITY, ""), rows)
 
 
 def serving(history: History, old_text: str) -> str:
-    """Return the table of how each entry was last served on each box."""
-    rows = []
-    for run, launch, observed in _ready_launches(history):
-        context = format_count(observed.ctx_per_slot) if observed.ctx_per_slot else "unknown"
-        slots = format_figure(observed.slots or launch.knobs.slots, "d")
-        cells = (
-            launch.box.name,
-            launch.name,
-            pin_of(launch),
-            launch.identity.checkpoint,
-            f"{context} / {slots}",
-            launch.knobs.thinking,
-            _sampling(launch),
-            format_mib(observed.kv_mib),
-            format_mib(launch.headroom_mib),
-            flags_of(launch),
-            run.citation,
-        )
-        rows.append(_row(_SERVING, cells))
-    return _table_of_newest(_SERVING, old_text, rows)
-
-
-def results(history: History, old_text: str, changes: Changes) -> str:
-    """Return the table with a row for each step's result and for each server that failed."""
-    old_rows = _old_rows(old_text)
-    changes = dict(changes)
-    for row in old_rows:
-        if "Changed" in row:  # it stays, since the run that it was compared with may have been deleted
-            changes[row["Run"], row.get("Entry", "")] = row["Changed"]
-
-    new_rows = []
-    for run, entry in history.entries():
-        box = entry.launch.box.name if entry.launch else NOTHING
-        step_rows = [step.row for step in entry.contributions if step.row]
-        if entry.failure:
-            step_rows.append(ResultRow(LOAD, verdict_in_words(None, entry.failure)))
-        for step_row in step_rows:
-            task, *figures = astuple(step_row)
-            row = _row(_RESULTS, (run.id, entry.name, task, box, *figures, pin_of(entry.launch)))
-            row["Changed"] = changes.get((run.id, row["Entry"]), NOTHING)
-            new_rows.append(row)
-
-    # All of a run's old rows give way, since a run that was resumed may no longer have the failure that it had.
-    rewritten = {(row["Run"], row["Entry"]) for row in new_rows}
-    kept_rows = [row for row in old_rows if (row["Run"], row.get("Entry")) not in rewritten]
-    rows = sorted(kept_rows + new_rows, key=lambda row: started_at(row["Run"]))
-    if not rows:
-        return ""
-    return f"{_table(_RESULTS, rows)}\n\n{_LEGEND}"
+    """Return a table for each machine of how the twins were last served there, or else one of how they would be."""
+    if not history.entries and not history.plans and "| Setting " in old_text:  # it has lost its log
+        return without_heading(old_text)
+    earlier = earlier_tables(old_text)
+    by_machine: dict[str, dict[str, Serving]] = {}
+    for entry in history.entries:
+        if entry.serving and entry.was_ready and entry.run_id not in earlier:
+            by_machine.setdefault(f"On {entry.serving.machine}", {})[entry.name] = entry.serving
+    if history.plans:
+        by_machine["Planned"] = {plan.name: plan.serving for plan in history.plans}
+    return with_earlier([_serving_table(title, twins) for title, twins in by_machine.items()], earlier)
 
 
 def decoding(history: History, old_text: str) -> str:
     """Return the table of each entry's newest finding in each dimension of the scorecard."""
-    rows = []
-    for run, entry in history.entries():
+    rows = [row for row in markdown.rows_of(old_text) if re.fullmatch(_CITATION, row.get("Run", ""))]
+    for entry in history.entries:
+        engine = entry.serving.engine if entry.serving else NOTHING
         for step in entry.contributions:
             for dimension in step.dimensions:
-                status = "PROBLEM" if dimension.problem else dimension.status
-                finding = (dimension.name, status, dimension.detail, dimension.samples or NOTHING)
-                rows.append(_row(_DECODING, (entry.name, *finding, pin_of(entry.launch), run.citation)))
-    return _table_of_newest(_DECODING, old_text, rows)
+                cells = map(markdown.escape, (entry.name, *dimension, engine, entry.run))
+                rows.append(dict(zip(_DECODING, cells, strict=True)))
 
-
-def changes_between_runs(history: History, serving_table: str) -> Changes:
-    """Return what had changed in each run since the same entry's run before it.
-
-    The serving table stands in for runs that were deleted, or made on another box.
-    """
-    setups: dict[tuple[str, str], Setup] = {}
-    local_runs = {run.id for run in history.runs}
-    for row in markdown.rows_of(serving_table):
-        run_id = row.get("Run", "").partition("+")[0]
-        if run_id not in local_runs:
-            setups[run_id, row.get("Entry", "")] = _setup_in_row(row)
-    for run, entry in history.entries():
-        if entry.launch:
-            setups[run.id, markdown.escape(entry.name)] = _setup_as_in_a_row(entry.launch)
-
-    changes: Changes = {}
-    previous: dict[str, Setup] = {}
-    for run_id, name in sorted(setups, key=lambda key: started_at(key[0])):
-        setup = setups[run_id, name]
-        if name in previous:
-            clauses = [_change_in_words(change) for change in previous[name].diff(setup)]
-            changes[run_id, name] = ", ".join(clauses) or "nothing"
-        previous[name] = setup
-    return changes
-
-
-def _setup_in_row(row: Row) -> Setup:
-    known = {heading: cell for heading, cell in row.items() if cell != NOTHING}
-    flags = _by_flag(known.get("Flags", ""))
-    return Setup(box=known.get("Box"), pin=known.get("Engine"), weights=known.get("Weights"), flags=flags)
-
-
-def _setup_as_in_a_row(launch: Launch) -> Setup:
-    """Return a load's set-up in the serving table's escaped words, so that it can be compared with a row."""
-    return replace(
-        Setup.of_launch(launch),
-        box=markdown.escape(launch.box.name),
-        pin=markdown.escape(pin_of(launch)),
-        weights=markdown.escape(launch.identity.checkpoint),
-        contents=None,
-        flags=_by_flag(markdown.escape(flags_of(launch))),
-    )
-
-
-def _by_flag(flags: str) -> dict[str, str]:
-    each_with_its_value = re.split(r" (?=--?[a-zA-Z])", flags)
-    return {words.partition(" ")[0]: words for words in each_with_its_value if words}
-
-
-def _change_in_words(change: Change) -> str:
-    match change.part:
-        case "box" | "pin" | "weights":
-            return f"{change.part} {change.before} to {change.after}"
-        case "flag":
-            before = change.before or f"no {change.name}"
-            return f"{before} to {change.after or 'none'}"
-        case "file":
-            return f"the file {markdown.escape(change.name)}"
-        case "settings":
-            return "other settings"
-
-
-def _ready_launches(history: History) -> Iterator[tuple[CardRun, Launch, LogFacts]]:
-    """Yield each load that became ready, with what its log showed."""
-    for run, entry in history.entries():
-        if entry.launch and entry.launch.observed:
-            yield run, entry.launch, entry.launch.observed
-
-
-def _sampling(launch: Launch) -> str:
-    patterns = []
-    for key, spelling in KINDS[launch.engine].keys.items():
-        if key.startswith("sampling."):
-            patterns.append(spelling.partition(" ")[0])
-    given = [words for flag, words in launch.tuning.items() if re.fullmatch("|".join(patterns), flag)]
-    return " ".join(given) or "the model's or the engine's defaults"
-
-
-def _row(headings: Sequence[str], cells: Iterable[object]) -> Row:
-    return dict(zip(headings, map(markdown.escape, cells), strict=False))
-
-
-def _old_rows(old_text: str) -> list[Row]:
-    """Return the rows that cite a run. Any other row is a person's."""
-    return [row for row in markdown.rows_of(old_text) if re.fullmatch(rf"{RUN_ID}(?:\+\d+)?", row.get("Run", ""))]
-
-
-def _table(headings: Sequence[str], rows: Iterable[Row]) -> str:
-    lines = []
-    for row in rows:
-        lines.append(markdown.row_of(row.get(heading, NOTHING) for heading in headings))
-    return markdown.table(headings, lines) if lines else ""
-
-
-def _table_of_newest(headings: Sequence[str], old_text: str, new_rows: list[Row]) -> str:
-    """Return a table that keeps only the newest of the rows that agree in their first two cells."""
     newest: dict[tuple[str | None, str | None], Row] = {}
-    for row in _old_rows(old_text) + new_rows:
-        key = (row.get(headings[0]), row.get(headings[1]))
+    for row in rows:
+        key = (row.get("Entry"), row.get("Dimension"))
         if key not in newest or started_at(newest[key]["Run"]) <= started_at(row["Run"]):
             newest[key] = row
-    return _table(headings, newest.values())
+    lines = [markdown.row_of(row.get(heading, NOTHING) for heading in _DECODING) for row in newest.values()]
+    return markdown.table(_DECODING, lines) if lines else ""
+
+
+def earlier_tables(old_text: str) -> str:
+    """Return the wide tables of a stored card as they are. The two sides of a conflict become one table."""
+    tables: dict[str, list[str]] = {}
+    headings = None
+    for line in old_text.split("\n"):
+        if _EARLIER_HEADINGS.match(line):
+            headings = line
+            tables.setdefault(headings, [])
+        elif line.startswith("| Entry "):
+            headings = None
+        elif headings and _EARLIER_ROW.fullmatch(line):
+            tables[headings].append(line)
+    texts = []
+    for headings, rows in tables.items():
+        if rows:
+            rule = markdown.row_of("---" for _ in markdown.cells_of(headings))
+            texts.append("\n".join([headings, rule, *dict.fromkeys(rows)]))
+    return "\n\n".join(texts)
+
+
+def without_heading(old_text: str) -> str:
+    return re.sub(r"\A## .*\n+", "", old_text)
+
+
+def with_earlier(paragraphs: Iterable[str], earlier: str) -> str:
+    """Return a region's paragraphs, followed by its earlier tables."""
+    shown = [paragraph for paragraph in paragraphs if paragraph]
+    if shown and earlier:
+        shown.append("Recorded earlier:")
+    return "\n\n".join([*shown, earlier]).strip("\n")
+
+
+def _serving_table(title: str, twins: dict[str, Serving]) -> str:
+    """Return the settings of the twins on one machine. What they share is said once."""
+    twins = dict(sorted(twins.items()))
+    by_label: dict[str, dict[str, str]] = {}
+    for name, served in twins.items():
+        for label, text in served.settings.items():
+            by_label.setdefault(label, {})[name] = text
+    rows = [(label, for_twins(by_name)) for label, by_name in by_label.items()]
+
+    flags = {name: list((served.setup.flags or {}).values()) for name, served in twins.items()}
+    shared = [words for words in next(iter(flags.values())) if all(words in own for own in flags.values())]
+    rows.append(("Flags", " ".join(shared)))
+    for name, own in flags.items():
+        rows.append((f"{name} adds", " ".join(words for words in own if words not in shared)))
+    return markdown.table(("Setting", title), [markdown.table_row(row) for row in rows if row[1]])

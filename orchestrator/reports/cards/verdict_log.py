@@ -1,12 +1,15 @@
 """The typed verdict on an entry, and the log of verdicts that lies beside each card.
 
-The log has one verdict on each line, and is only ever added to. So git can merge the logs of two boxes.
+The log has one record on each line, and is only ever added to. So git can merge the logs of two boxes. Beside the
+verdicts it holds all else that a card is drawn from, and that its reader need not see.
 """
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -22,6 +25,20 @@ _MAX_LOG_BYTES = 64 * MIB
 _MERGE_RULE = f"# Git keeps both sides' lines when it merges these logs.\n*{_SUFFIX} merge=union\n"
 # Keeping both sides is the right way to merge two logs, so the marks of a conflict can be passed over.
 _CONFLICT_MARK = re.compile(r"[<=>|]{7}")
+_TAG = re.compile(r'"record": ?"(\w+)"')
+
+
+class Record(Struct, frozen=True, omit_defaults=True, tag_field="record"):
+    """A Record is a line of the log that is no verdict. Each kind has a tag, and a verdict has none."""
+
+
+class WrittenLines(Record, frozen=True, tag="written"):
+    """This holds the hashes of lines that we wrote in a card's regions. Any other line there is a person's."""
+
+    hashes: list[str]
+
+
+Kind = TypeVar("Kind", bound=Struct)
 
 
 class GateVerdict(Struct, frozen=True):
@@ -121,18 +138,48 @@ def log_beside(card: Path) -> Path:
 
 def read_log(card: Path) -> list[Verdict]:
     """Return the verdicts that are logged beside a card. A damaged line raises, since it may have been a failure."""
-    return _verdicts_in(_open_log(card))
+    return read_records(card, Verdict)
+
+
+def read_records(card: Path, kind: type[Kind]) -> list[Kind]:
+    """Return the records of one kind that are logged beside a card, in the order of their lines."""
+    log = _open_log(card)
+    records = []
+    for number, line in enumerate(log.unix_text.split("\n"), 1):
+        tagged = _TAG.search(line)
+        tag = tagged[1] if tagged else None
+        if tag != kind.__struct_config__.tag or not line.strip() or _CONFLICT_MARK.match(line):
+            continue
+        try:
+            records.append(decode(line, kind, f"{log.path}:{number}"))
+        except BadInput as error:
+            if error.cause is Cause.BAD_RECORD:
+                error.hint = "Restore that line from git, or delete it and gate the entry again."
+            raise
+    return records
+
+
+def written_lines(card: Path) -> set[str]:
+    """Return the hash of every line that we have written in a card's regions, on any box."""
+    hashes = set()
+    for record in read_records(card, WrittenLines):
+        hashes.update(record.hashes)
+    return hashes
 
 
 def extend_log(card: Path, verdicts: list[Verdict]) -> None:
     """Add those of the verdicts that the log beside a card lacks."""
-    log = _open_log(card)
-    logged = {verdict.identity for verdict in _verdicts_in(log)}
-    missing = [verdict for verdict in verdicts if verdict.identity not in logged]
-    if not missing:
+    logged = {verdict.identity for verdict in read_log(card)}
+    append_records(card, [verdict for verdict in verdicts if verdict.identity not in logged])
+
+
+def append_records(card: Path, records: Sequence[Struct]) -> None:
+    """Add records to the log beside a card."""
+    if not records:
         return
+    log = _open_log(card)
     lines = log.unix_text.rstrip("\n").split("\n") if log.text.strip() else []
-    lines += [encode(verdict).decode() for verdict in missing]
+    lines += [encode(record).decode() for record in records]
     log.save(log.newline.join([*lines, ""]))
 
     attributes = card.with_name(".gitattributes")
@@ -145,17 +192,3 @@ def _open_log(card: Path) -> TextFile:
     if path.exists():
         return read_text_file(path, "log of verdicts", _MAX_LOG_BYTES)
     return TextFile(path, "")
-
-
-def _verdicts_in(log: TextFile) -> list[Verdict]:
-    verdicts = []
-    for number, line in enumerate(log.unix_text.split("\n"), 1):
-        if not line.strip() or _CONFLICT_MARK.match(line):
-            continue
-        try:
-            verdicts.append(decode(line, Verdict, f"{log.path}:{number}"))
-        except BadInput as error:
-            if error.cause is Cause.BAD_RECORD:
-                error.hint = "Restore that line from git, or delete it and gate the entry again."
-            raise
-    return verdicts
