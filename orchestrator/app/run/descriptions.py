@@ -182,7 +182,7 @@ def _depths_in(rows: list[Row]) -> list[Depth]:
     depths = {}
     for answers in documents:
         cold = answers[0].reply
-        if cold.prompt_tokens and not cold.error:
+        if cold.prompt_tokens and cold.ttft_ms and not cold.error:
             decode_tps = median(row.reply.decode_tps for row in answers)
             depths[cold.prompt_tokens] = Depth(cold.prompt_tokens, cold.ttft_ms, cold.prefill_tps, decode_tps)
     lengths = sorted(depths)

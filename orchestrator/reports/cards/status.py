@@ -61,6 +61,8 @@ def draw(name: str, history: History, old_text: str) -> str:
     verdict_lines = []
     for standing in history.standings:
         verdict_lines += _lines_of(standing)
+    if history.standing_of(name) is None:  # only its twin has one
+        verdict_lines.append(f"- {markdown.escape(name)}, which may think before it answers, has no verdict yet")
     verdicts = "\n".join(verdict_lines)
     if not history.entries and "**Status: " in old_text and old_text.endswith(verdicts):
         return old_text  # it has lost its log, and says more than can be said again
