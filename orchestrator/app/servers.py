@@ -122,7 +122,7 @@ def serve_together(
         try:
             with serve(project, target, options, progress) as server:
                 results[target.name] = server
-            progress.note(f"{target.name} is up, and stays up whatever happens to the others")
+            progress.note(f"{target.name} is serving, and stays up if another fails")
         except OrchestratorError as error:
             results[target.name] = error
         except OSError as error:

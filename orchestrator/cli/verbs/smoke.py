@@ -126,7 +126,7 @@ def _show_left_out(survey: "Survey | None", *, stderr: bool = False) -> None:
         say((f"{name} is unchanged, and still stands at: {verdict}.", "red"), stderr=stderr)
         say(f"  To try it again: orchestrator smoke {name}", stderr=stderr)
     if survey.absent:
-        text = f"Left out, since never gated and not downloaded: {', '.join(survey.absent)}."
+        text = f"Left out, since never gated and not on this machine: {', '.join(survey.absent)}."
         say((text, "dim"), stderr=stderr)
 
 
