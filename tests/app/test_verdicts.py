@@ -166,6 +166,8 @@ def test_git_merges_the_logs_of_two_boxes(fake, has_the_merge_rule):
     def commit():
         if not has_the_merge_rule:
             (fake.path / "cards/.gitattributes").unlink()
+        for page in fake.path.glob("cards/*.md"):  # `card` draws them again from the log
+            page.unlink()
         git("add", ".")
         git("commit", "-m", "gate")
         shutil.rmtree(fake.state)  # as another box has none of these runs

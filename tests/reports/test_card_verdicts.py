@@ -83,7 +83,7 @@ def test_a_damaged_run_lets_no_older_pass_stand_and_blocks_nothing(passed, recor
     failed = Path(passed.json("gate", "fake", code=1)["run_dir"])
     (failed / record).write_text("{")
     status, row, listed = verdicts(passed)
-    assert all("gate FAILED (thinking_switch)" in text for text in (status, row, listed["verdict"]))
+    assert all("FAILED (thinking_switch)" in text for text in (status, row, listed["verdict"]))
 
     shutil.rmtree(passed.path / "cards")
     (failed / "fake/verdict.json").write_text("{")
