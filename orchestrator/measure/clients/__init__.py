@@ -1,0 +1,1 @@
+"""Whether a coding agent's requests get through a server whole."""
