@@ -193,7 +193,7 @@ def _check_prefix(prompts: Prompts, profile: Profile, short_counts: list[int]) -
         return [unobserved(detail, f"Measure the cache: orchestrator gate --client {profile.name}")]
     opening, *later = texts
     for name, text in zip(_TURN_NAMES[1:], later, strict=True):
-        kept_characters = len(commonprefix([opening, text]))
+        kept_characters = len(commonprefix([opening, text]))  # noqa: RUF071 - these are no paths
         if kept_characters < len(opening) - _REPLY_OPENER_CHARACTERS:
             lost_share = 1 - kept_characters / len(opening)
             detail = f"In {name}, the prompt changes early, so {lost_share:.0%} of the opening is read again."
