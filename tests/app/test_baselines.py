@@ -39,7 +39,7 @@ def test_a_baseline_serves_both_twins_and_is_kept_until_replace(fake):
     )
     assert file.read_bytes() == kept
     fake.run("smoke", "fake", code=1)
-    assert "- Fidelity: KL 0.0" in (fake.path / "cards/fake.md").read_text()
+    assert "  - Failed: fidelity (KL 0.0" in (fake.path / "cards/fake.md").read_text()
     assert "So no baseline" in fake.run("baseline", "fake", code=1).stdout  # it would displace its twin's
     assert "only gross faults" in fake.run("baseline", "fake-nothink", "--replace").stderr
     assert statuses(fake.json("gate", "fake"))["fidelity"] == "pass"

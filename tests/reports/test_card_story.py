@@ -121,9 +121,10 @@ def test_a_year_of_nightly_passes_adds_a_count_and_a_date_and_reads_no_run_twice
             copy.parent.mkdir(parents=True, exist_ok=True)
             text = text.replace(run.name, run_id).replace(str(first), str(night))
             copy.write_text(re.sub(r'"sequence": \d+', '"sequence": 0', text))
+    shutil.copy(run / "fake/gate-rows.jsonl", run.with_name(run_id) / "fake")  # the newest run gives the speed at depth
     fake.run("card")
     after_a_year = card_of(fake).read_text()
-    assert len(after_a_year.splitlines()) <= len(after_one.splitlines())
+    assert len(after_a_year.splitlines()) == len(after_one.splitlines())
     assert len(after_a_year) < len(after_one) + 50
     assert "last of 365 |" in after_a_year
     assert changelog_of(fake)[0].endswith(f"Run {run.name}. Repeats: 364, latest {night}.")

@@ -20,7 +20,6 @@ _LEGEND = (
     "A gate tests the server, and any other task scores the model; the brackets name its documents. Cold prefill is "
     "the speed of reading a document for the first time. The source is the id of a run, which starts with its date."
 )
-_HASH = re.compile(r",? sha256 [0-9a-f]+| \([0-9a-f]{8}\)")  # the log has them
 _MOST_MISSES_NAMED = 8
 _NOTABLE_DRIFT = 0.05
 
@@ -187,7 +186,7 @@ def _findings(history: History) -> str:
     for standing in history.standings:
         for label, text in standing.verdict.findings.items():
             if label not in (status.PLACE, status.WAIVED, *status.UNDER_THE_VERDICT):
-                by_label.setdefault(label, {})[standing.verdict.entry] = _HASH.sub("", text)
+                by_label.setdefault(label, {})[standing.verdict.entry] = status.without_hashes(text)
     lines = []
     for label, by_name in by_label.items():
         if len(by_name) == len(history.standings) and len(set(by_name.values())) == 1:

@@ -41,6 +41,7 @@ _BLOCK = re.compile(
 )
 _WAIVER = re.compile(r"^Checks waived(?: for (?P<entry>\S+))?: (?P<checks>.*)\.$", re.MULTILINE)
 _CHECK = re.compile(r"(?:^|; )(\w+)(?: \((.*?)\))?(?=; \w+(?: \(|; |$)|$)")  # NAME (DETAIL); NAME (DETAIL)
+_HASH = re.compile(r",? sha256 [0-9a-f]+| \([0-9a-f]{8}\)")
 _ASIDE = re.compile(r" \([^()]*\)")
 _FINDING = re.compile(r"^  - ([^:\n]+): (.*)", re.MULTILINE)
 
@@ -68,6 +69,11 @@ def draw(name: str, history: History, old_text: str) -> str:
         return old_text  # it has lost its log, and says more than can be said again
     sentences = [what_it_is, _whether_it_works(history), *_waivers(history.standings)]
     return "\n".join(filter(None, sentences)) + f"\n\n{verdicts}"
+
+
+def without_hashes(finding: str) -> str:
+    """Return a finding without the hash of a template or a baseline. The log keeps those."""
+    return _HASH.sub("", finding)
 
 
 def _what_it_is(name: str, history: History) -> str:
@@ -181,7 +187,7 @@ def _lines_of(standing: Standing) -> list[str]:
     lines = [line]
     for label in UNDER_THE_VERDICT:
         if label in verdict.findings:
-            lines.append(f"  - {label}: {markdown.escape(verdict.findings[label])}")
+            lines.append(f"  - {label}: {markdown.escape(without_hashes(verdict.findings[label]))}")
     return lines
 
 
