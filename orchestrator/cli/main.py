@@ -27,7 +27,7 @@ from orchestrator.secrets import safe_to_show
 
 # Each verb, and the heading under which --help lists it.
 _VERBS = {
-    **dict.fromkeys(["doctor", "fit", "pull", "smoke"], "Try a new model"),
+    **dict.fromkeys(["doctor", "fit", "clients", "pull", "smoke"], "Try a new model"),
     **dict.fromkeys(["init", "add", "import", "remove", "list", "show"], "Manage the registry, models.toml"),
     **dict.fromkeys(["serve", "status", "stop", "log", "unit", "export"], "Serve, or hand over to a router"),
     **dict.fromkeys(["gate", "eval", "bench", "probe", "run", "filings"], "Check and measure a server"),

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 Styled = str | tuple[str, str]  # text, or text and its style in rich's words
 
 _STATUS_STYLES = {
-    **dict.fromkeys(["pass", "fits", "ready", "measured", "better", "good"], "green"),
+    **dict.fromkeys(["pass", "fits", "ready", "measured", "better", "good", "works"], "green"),
     **dict.fromkeys(["warn", "tight", "unknown", "loading", "running", "degraded"], "yellow"),
     **dict.fromkeys(["worse", "no_fit", "inconclusive"], "yellow"),
     **dict.fromkeys(["fail", "no", "error", "fatal", "ended", "broken", "bad"], "bold red"),

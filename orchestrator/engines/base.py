@@ -16,7 +16,7 @@ from orchestrator.engines.flags import CommandLine, Flags, not_importable, user_
 from orchestrator.engines.logs import LogFacts
 from orchestrator.engines.pins.store import Installation, Recipe
 from orchestrator.engines.sizing import Allowance, Sizing
-from orchestrator.errors import BadInput
+from orchestrator.errors import BadInput, Failure
 from orchestrator.host.box import Box
 from orchestrator.host.memory import Gpu
 from orchestrator.progress import Progress
@@ -98,6 +98,20 @@ class Tunable(Struct, frozen=True):
     values: list[Overrides]  # the most promising first
 
 
+class StandInPlan(Struct, frozen=True):
+    """This says where a stand-in for a server keeps its files, and where it listens."""
+
+    folder: Path
+    host: str
+    port: int
+    model_id: str
+    has_own_context: bool  # the entry's context and slots, in place of the smallest
+
+
+class NoStandIn(Failure):
+    """Nothing can stand in for this server, so only its real load can answer."""
+
+
 class Engine(ABC):
     """An Engine turns one registry entry into weights, a sizing and a command line for its kind of server.
 
@@ -128,6 +142,7 @@ class Engine(ABC):
     computing_routes: ClassVar[tuple[str, ...]] = ("/v1/chat/completions",)  # each must refuse a request with no key
 
     takes_allowance: ClassVar[bool] = False  # whether its command line depends on the fit
+    has_stand_in: ClassVar[bool] = False  # whether it can treat requests with no weights
 
     def __init__(self, entry: Entry, winning_keys: tuple[str, ...] = ()) -> None:
         """Take an entry, and refuse it if it sets a key that this engine lacks.
@@ -259,6 +274,10 @@ class Engine(ABC):
         self, bundle: Bundle | None, installation: Installation | None, allowance: Allowance | None
     ) -> Invocation:
         """Return what to run. Whatever is not known yet appears as a placeholder in angle brackets."""
+
+    def stand_in(self, bundle: Bundle, installation: Installation, plan: StandInPlan) -> Invocation:
+        """Return a server that treats requests as this entry's would, with no weights. See `has_stand_in`."""
+        raise NotImplementedError
 
     @abstractmethod
     def check_peers(self, bundle: Bundle, installation: Installation, sizing: Sizing) -> None:

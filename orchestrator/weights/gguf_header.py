@@ -100,6 +100,19 @@ def read_header(chunks: Iterator[bytes], file_bytes: int, name: str) -> Header:
     return Header(metadata, tensors, cursor.bytes_read())
 
 
+def raw_values(header: Header) -> dict[str, bytes]:
+    """Return each value of one file's metadata as the file has it, with its type before it."""
+    cursor = _Cursor(iter([header.raw]), len(header.raw), "The header")
+    *_, key_count = cursor.unpack("4sIQQ")
+    values = {}
+    for _ in range(key_count):
+        key = cursor.string()
+        start = cursor.position
+        cursor.value(*cursor.unpack("I"))
+        values[key] = header.raw[start : cursor.position]
+    return values
+
+
 def _sized_tensors(placed: list[_PlacedTensor], data_bytes: int) -> list[Tensor]:
     """Give each tensor its size: it ends where the next one begins, and the last one ends with the file."""
     ends = [tensor.offset for tensor in placed[1:]]

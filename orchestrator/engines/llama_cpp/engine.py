@@ -12,6 +12,7 @@ from orchestrator.engines.base import (
     NO_CARDS,
     Engine,
     Knobs,
+    StandInPlan,
     Tunable,
     with_chosen_cards,
 )
@@ -28,6 +29,7 @@ from orchestrator.engines.llama_cpp import argv, devices, flag_table, implied, i
 from orchestrator.engines.llama_cpp.adopt import adopt
 from orchestrator.engines.llama_cpp.flag_table import Trait, canonical, names_with
 from orchestrator.engines.llama_cpp.sizing import Sizer, header_of
+from orchestrator.engines.llama_cpp.stand_in_server import stand_in_invocation
 from orchestrator.engines.llama_cpp.tunables import tunables_of
 from orchestrator.engines.logs import ON_THE_CPU, LogFacts
 from orchestrator.engines.pins import git
@@ -64,6 +66,7 @@ class LlamaCpp(Engine):
     other_key_variables = ("LLAMA_ARG_API_KEY_FILE",)
     computing_routes = ("/v1/chat/completions", "/completion")
     no_sizes_hint = "Builds since May 2026 print sizes only with -lv 4."
+    has_stand_in = True
 
     canonical = staticmethod(flag_table.canonical)
     adopt = staticmethod(adopt)
@@ -185,6 +188,9 @@ class LlamaCpp(Engine):
             warnings=warnings,
         )
         return install.as_built(invocation, installation)
+
+    def stand_in(self, bundle: Bundle, installation: Installation, plan: StandInPlan) -> Invocation:
+        return stand_in_invocation(self.entry, bundle.main, installation, plan)
 
     def check_flags(self, installation: Installation) -> None:
         install.check_flags(self.entry, self._command_flags(None, installation), self.named_files(), installation)

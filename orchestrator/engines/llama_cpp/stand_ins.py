@@ -18,7 +18,7 @@ def write_stand_ins(weights: Weights, folder: Path) -> list[Path]:
     """Write a stand-in for each shard into a folder, and return their paths."""
     paths = []
     for file, header in zip(weights.files, shard_headers(weights), strict=True):
-        paths.append(_write_sparse(folder / Path(file.name).name, header.raw, file.size_bytes))
+        paths.append(write_sparse(folder / Path(file.name).name, header.raw, file.size_bytes))
     return paths
 
 
@@ -33,19 +33,19 @@ def write_with_fewer_tokens(weights: Weights, folder: Path, vocabulary: int, tok
             if tensor.shape[-1:] == (vocabulary,):
                 row_bytes = tensor.size_bytes // vocabulary
                 tensor = Tensor(tensor.name, (*tensor.shape[:-1], tokens), tensor.type_id, row_bytes * tokens)
-            raw += _description(tensor, offset)
+            raw += tensor_description(tensor, offset)
             offset += round_up(tensor.size_bytes, alignment)
-        paths.append(_write_sparse(folder / Path(file.name).name, raw, round_up(len(raw), alignment) + offset))
+        paths.append(write_sparse(folder / Path(file.name).name, raw, round_up(len(raw), alignment) + offset))
     return paths
 
 
 def _before_the_tensors(header: Header) -> bytearray:
     """Return a header's bytes up to its list of tensors, which is its last part."""
-    list_bytes = sum(len(_description(tensor, 0)) for tensor in header.tensors)
+    list_bytes = sum(len(tensor_description(tensor, 0)) for tensor in header.tensors)
     return bytearray(header.raw[: len(header.raw) - list_bytes])
 
 
-def _description(tensor: Tensor, offset: int) -> bytes:
+def tensor_description(tensor: Tensor, offset: int) -> bytes:
     """Return a tensor as a header lists it."""
     name = tensor.name.encode()
     dimensions = len(tensor.shape)
@@ -53,7 +53,8 @@ def _description(tensor: Tensor, offset: int) -> bytes:
     return struct.pack(layout, len(name), name, dimensions, *tensor.shape, tensor.type_id, offset)
 
 
-def _write_sparse(path: Path, start: bytes | bytearray, size_bytes: int) -> Path:
+def write_sparse(path: Path, start: bytes | bytearray, size_bytes: int) -> Path:
+    """Write a file of this size that has only zeros after its start."""
     with path.open("wb") as file:
         file.write(start)
         file.truncate(size_bytes)

@@ -4,6 +4,7 @@ None of this needs the model's weights. A part has reached the prompt if making 
 All but the opening's size is asked with short texts, so that a server which cannot just count has little to read.
 """
 
+import re
 from collections.abc import Callable
 from itertools import pairwise
 from os.path import commonprefix
@@ -16,6 +17,7 @@ from orchestrator.endpoint.request import Dialect, Request
 from orchestrator.endpoint.translation import as_chat, with_instructions_first
 from orchestrator.measure.clients.profile import Profile, Tool, tool_name
 from orchestrator.measure.clients.result import ClientVerdict, Examination, Problem, ProblemKind, unobserved
+from orchestrator.units import format_list
 
 ANSWER_TOKENS = 1024  # the least room that an opening must leave
 
@@ -25,8 +27,11 @@ _NOT_ABOUT_THE_REQUEST = (408, 429, 502, 503, 504)
 _REPLY_OPENER_CHARACTERS = 128  # a prompt ends by opening the reply, and the next prompt may write that differently
 _TRANSLATION_SLACK_TOKENS = 4
 _MOST_TOOLS_BLAMED = 5
+_MOST_TOOLS_NAMED = 8
+_RAISED_BY_TEMPLATE = re.compile(r"Jinja Exception: (.*)")
 
-_MEND_TEMPLATE = "Run `orchestrator clients NAME --apply`, or set chat_template to a template that takes it."
+_MEND_TEMPLATE = "Run `orchestrator clients NAME --apply`, or set chat_template_file to a template that takes it."
+_OTHER_BUILD = "Use a newer build of the engine, or another template."
 _TRY_THE_CLIENT = "Run the client itself, and read the server's log."
 
 
@@ -69,7 +74,8 @@ def _check_taken(prompts: Prompts, profile: Profile) -> Problem | None:
             return unobserved(f"There was no answer to {name}: {reply.error}", "Check the server, and ask again.")
         if name == _TURN_NAMES[0] and (problem := _blame_tools(prompts, profile, reply)):
             return problem
-        return Problem(ProblemKind.REFUSED, f"The server refuses {name}: {_reason(reply)}", _MEND_TEMPLATE)
+        fix = _MEND_TEMPLATE if _RAISED_BY_TEMPLATE.search(str(reply.error)) else _OTHER_BUILD
+        return Problem(ProblemKind.REFUSED, f"The server refuses {name}: {_reason(reply)}", fix)
     return None
 
 
@@ -79,9 +85,8 @@ def _is_refusal(reply: Reply | None) -> bool:
 
 def _reason(refusal: Reply) -> str:
     """Return a refusal's words, without the excerpt of the template that llama.cpp puts before them."""
-    _, found, raised = str(refusal.error).partition("Jinja Exception: ")
-    if found:
-        return f"HTTP {refusal.http_status}, from the template: {raised}"
+    if raised := _RAISED_BY_TEMPLATE.search(str(refusal.error)):
+        return f"HTTP {refusal.http_status}, from the template: {raised[1]}"
     return str(refusal.error)
 
 
@@ -129,7 +134,8 @@ def _check_room(opening_tokens: int | None, slot_tokens: int | None) -> list[Pro
     detail = (
         f"The opening takes {opening_tokens:,} tokens and an answer {ANSWER_TOKENS:,}, but a slot has {slot_tokens:,}."
     )
-    return [Problem(ProblemKind.CONTEXT_TOO_SMALL, detail, "Raise ctx_size, or lower parallel.")]
+    fix = "Raise ctx_size or lower n_parallel. No slot is longer than the model's own context."
+    return [Problem(ProblemKind.CONTEXT_TOO_SMALL, detail, fix)]
 
 
 def _check_parts(prompts: Prompts, profile: Profile, counts: list[int]) -> list[Problem]:
@@ -146,34 +152,36 @@ def _check_parts(prompts: Prompts, profile: Profile, counts: list[int]) -> list[
                 break
     if not dropped:
         return []
-    detail = f"The server answers, but the prompt lacks {', '.join(dict.fromkeys(dropped))}."
+    detail = f"The server answers, but the prompt lacks {format_list(list(dict.fromkeys(dropped)))}."
     return [Problem(ProblemKind.DROPPED_MESSAGE, detail, _MEND_TEMPLATE)]
 
 
 def _check_tools(prompts: Prompts, profile: Profile, reading_only_tokens: int) -> list[Problem]:
-    """Check that each tool, in the place of no tool, makes the prompt longer."""
+    """Check that each tool makes the prompt longer when it is added to the reading tool."""
     opening = profile.with_reading_tool_only().requests()[0]
     (reading_tool,) = opening.fields["tools"]
     dropped = []
     for tool in profile.requests()[0].fields["tools"]:
-        if tool == reading_tool:
-            tool = _renamed(tool)
-        count = prompts.count(opening.with_fields(tools=[reading_tool, tool]))
+        added = _renamed(tool) if tool == reading_tool else tool
+        count = prompts.count(opening.with_fields(tools=[reading_tool, added]))
         if count is None:
             return [unobserved(f"The server did not count a prompt with the tool {tool_name(tool)}.", _TRY_THE_CLIENT)]
         if count <= reading_only_tokens:
-            dropped.append(tool_name(tool).removesuffix("_again"))
+            dropped.append(tool_name(tool))
 
     if profile.reading_tool.name in dropped:
-        fix = "Set chat_template to a template that has tools."
+        fix = "Set chat_template_file to a template that has tools."
         return [Problem(ProblemKind.DROPPED_TOOL, "The prompt does not show the client's tools.", fix)]
     if not dropped:
         return []
-    detail = f"The prompt lacks the tools {', '.join(dropped)}."
+    names = dropped[:_MOST_TOOLS_NAMED]
+    if len(dropped) > len(names):
+        names.append(f"{len(dropped) - len(names)} more")
+    detail = f"The prompt lacks these tools: {format_list(names)}."
     if set(dropped) <= set(profile.optional_tools):
         fix = "The client works without them. To have them, use an engine that takes their type."
         return [Problem(ProblemKind.DROPPED_TOOL, detail, fix, ClientVerdict.DEGRADED)]
-    return [Problem(ProblemKind.DROPPED_TOOL, detail, "Use another template, or a newer build of the engine.")]
+    return [Problem(ProblemKind.DROPPED_TOOL, detail, _OTHER_BUILD)]
 
 
 def _renamed(tool: Tool) -> Tool:
@@ -197,7 +205,7 @@ def _check_prefix(prompts: Prompts, profile: Profile, short_counts: list[int]) -
         if kept_characters < len(opening) - _REPLY_OPENER_CHARACTERS:
             lost_share = 1 - kept_characters / len(opening)
             detail = f"In {name}, the prompt changes early, so {lost_share:.0%} of the opening is read again."
-            fix = "Set chat_template to a template that leaves earlier turns as they were."
+            fix = "Set chat_template_file to a template that leaves earlier turns as they were."
             return [Problem(ProblemKind.UNSTABLE_PREFIX, detail, fix, ClientVerdict.DEGRADED)]
     return []
 
