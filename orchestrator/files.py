@@ -223,7 +223,9 @@ def is_sealed(data: bytes, kind: str) -> bool:
     """Return True if these bytes are a sealed file of this kind, changed in nothing but its line ends."""
     unix_data = data.replace(b"\r\n", b"\n").removesuffix(b"\n")
     body, newline, last_line = unix_data.rpartition(b"\n")
-    seal = rf"\S+ orchestrator replaces this {kind} only while it is unedited: {_checksum(body + newline)}(?: -->| #}})?"
+    seal = (
+        rf"\S+ orchestrator replaces this {kind} only while it is unedited: {_checksum(body + newline)}(?: -->| #}})?"
+    )
     return re.fullmatch(seal.encode(), last_line) is not None
 
 

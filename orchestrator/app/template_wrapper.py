@@ -136,7 +136,9 @@ def rules_for(original: Survey) -> Rules:
 
 def first_changed(original: Survey, wrapped: Survey) -> Conversation | None:
     """Return a conversation that the original took whole and that now renders otherwise, if there is one."""
-    return next((conversation for conversation, prompt in original.items() if wrapped.get(conversation) != prompt), None)
+    return next(
+        (conversation for conversation, prompt in original.items() if wrapped.get(conversation) != prompt), None
+    )
 
 
 def wrap(template: str, rules: Rules) -> str:

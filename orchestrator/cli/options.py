@@ -252,6 +252,9 @@ class GateOptions(OptionGroup, frozen=True):
     suites: Annotated[
         list[Path] | None, option("--suite", "Your own test cases, as JSON Lines; repeatable.", "FILE")
     ] = None
+    clients: Annotated[
+        list[str] | None, option("--client", "Coding agents to speak as, such as claude-code,pi.", "A,B")
+    ] = None
     baseline: Annotated[
         str | None, option("--baseline", "The recorded baseline that the fidelity check compares with.", "NAME|FILE")
     ] = None
@@ -283,6 +286,8 @@ class GateOptions(OptionGroup, frozen=True):
             settings["json_schema"] = True
         if self.suites:  # absolute, since the run may be resumed from another folder
             settings["suites"] = [str(path.expanduser().absolute()) for path in self.suites]
+        if self.clients:  # an empty name is kept, so that it is refused
+            settings["clients"] = split_commas(",".join(self.clients)) or ("",)
         if self.baseline == "":
             hint = "Give an entry's name or a file, or leave the flag out."
             raise BadInput(Cause.USAGE, "--baseline is empty.", hint)

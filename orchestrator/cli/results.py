@@ -265,6 +265,7 @@ def _gate_json(gate: GateResult) -> JsonObject:
         "documents": gate.documents,
         "suite_cases": gate.suite_cases,
         "suite_failures": gate.suite_failures,
+        "clients": gate.clients,
         "fidelity": gate.fidelity,
         "settings": gate.settings,
         "stopped_early": gate.stopped_early,

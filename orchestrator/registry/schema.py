@@ -96,6 +96,7 @@ class GateSettings(Table, frozen=True):
     require: tuple[str, ...] = ()
     suites: tuple[Path, ...] = ()
     min_suite_score: Ratio = 1
+    clients: tuple[str, ...] = ()
     keep_going: bool = False
     baseline: str | None = None  # an entry's name, or a file
     max_kl: Annotated[float, Meta(gt=0, le=10)] | None = None

@@ -21,6 +21,7 @@ _SETTINGS = only(
     "max_tokens",
     "json_schema",
     "suites",
+    "clients",
     "baseline",
     "advisory",
     "require",

@@ -197,8 +197,7 @@ def _check_prefix(prompts: Prompts, profile: Profile, short_counts: list[int]) -
     """
     texts = _prompt_texts(prompts, profile, short_counts)
     if texts is None:
-        detail = "The server does not show this dialect's prompts, so whether their prefix is stable is not known."
-        return [unobserved(detail, f"Measure the cache: orchestrator gate --client {profile.name}")]
+        return [prefix_not_seen(profile)]
     opening, *later = texts
     for name, text in zip(_TURN_NAMES[1:], later, strict=True):
         kept_characters = len(commonprefix([opening, text]))  # noqa: RUF071 - these are no paths
@@ -208,6 +207,12 @@ def _check_prefix(prompts: Prompts, profile: Profile, short_counts: list[int]) -
             fix = "Set chat_template_file to a template that leaves earlier turns as they were."
             return [Problem(ProblemKind.UNSTABLE_PREFIX, detail, fix, ClientVerdict.DEGRADED)]
     return []
+
+
+def prefix_not_seen(profile: Profile) -> Problem:
+    """Return the problem that the gate settles by measuring the cache."""
+    detail = "The server does not show this dialect's prompts, so whether their prefix is stable is not known."
+    return unobserved(detail, f"Measure the cache: orchestrator gate --client {profile.name}")
 
 
 def _prompt_texts(prompts: Prompts, profile: Profile, short_counts: list[int]) -> list[str] | None:

@@ -69,6 +69,24 @@ class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             requests.append(self._request(self.fields | {self.dialect.turns_field: conversation, "tools": self.tools}))
         return requests
 
+    def fresh_opening(self, mark: str, question: str) -> Request:
+        """Return the first request, with a question as the user's last words.
+
+        The mark opens the first text and the first tool's description. A template may begin with either, so a new mark
+        keeps a server from finding the prompt in its cache.
+        """
+        messages = list(self.turns[0])
+        last = max(index for index, message in enumerate(messages) if message.get("role") == "user")
+        shape = json.dumps(messages[last])
+        *_, words = _TEXT.finditer(shape)
+        messages[last] = json.loads(shape[: words.start()] + json.dumps(question)[1:-1] + shape[words.end() :])
+
+        def marked(shapes: Any) -> Any:
+            return json.loads(_TEXT.sub(lambda text: f"{mark} {text[0]}", json.dumps(shapes), count=1))
+
+        fields, messages = marked([self.fields, messages])
+        return replace(self, fields=fields, turns=[messages], tools=marked(self.tools)).requests()[0]
+
     def requests_aside(self) -> list[Request]:
         """Return the requests that the client makes apart from its conversation."""
         return [self._request(fields) for fields in self.side_requests]

@@ -25,6 +25,11 @@ class ProblemKind(StrEnum):
     CONTEXT_TOO_SMALL = auto()
     UNSTABLE_PREFIX = auto()
     UNOBSERVED = auto()
+    # Only a server with the model's weights can show these.
+    UNPARSED_CALL = auto()
+    TOOL_NOT_USED = auto()
+    LOST_CACHE = auto()
+    SLOW_READ = auto()
 
 
 class Problem(Struct, frozen=True):

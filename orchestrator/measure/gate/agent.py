@@ -95,10 +95,10 @@ def tool_calls(asker: Asker) -> Finding:
 
     model_sees_tools = any(reply.tool_calls for reply in replies.values()) or evidence.template_shows_tools is not False
     trouble = Trouble.CALL_NOT_PARSED
-    if any(_has_right_call(reply) and not _server_fault(reply) for reply in replies.values()):
+    if any(_has_right_call(reply) and not server_fault(reply) for reply in replies.values()):
         trouble = Trouble.CALL_DIFFERS
     for mode, reply in replies.items():
-        fault = _server_fault(reply)
+        fault = server_fault(reply)
         if not fault and model_sees_tools:
             fault = _leaked_token_fault(reply, evidence)
         if fault:
@@ -263,7 +263,7 @@ def _refuses_tools(reply: Reply) -> bool:
     return reply.http_status in _REFUSAL_STATUSES or _SAYS_UNSUPPORTED.search(error) is not None
 
 
-def _server_fault(reply: Reply) -> str | None:
+def server_fault(reply: Reply) -> str | None:
     """Describe a fault in a reply that must be the server's, because no choice of words by a model explains it."""
     if reply.error:
         return reply.error
@@ -339,7 +339,7 @@ def _judge_result_turn(asker: Asker, call_reply: Reply) -> Finding:
         messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
 
     answer = _ask_with_tools(asker, messages)
-    if fault := _server_fault(answer) or _leaked_token_fault(answer, asker.evidence):
+    if fault := server_fault(answer) or _leaked_token_fault(answer, asker.evidence):
         return Finding("fail", f"the turn after the tool's result: {fault}", Trouble.CALL_NOT_PARSED)
     if not (answer.content.strip() or answer.tool_calls or answer.is_cut_off):
         return Finding("fail", "the turn after the tool's result is empty", Trouble.CALL_NOT_PARSED)

@@ -197,6 +197,11 @@ def _time_saved(reading: Reading) -> float | None:
     """Return the share of a cold prompt's wait that a warm one saves, or None if the wait is too short to tell."""
     cold_ms = median(row.reply.ttft_ms for row in reading.answered if not row.warm)
     warm_ms = median(row.reply.ttft_ms for row in reading.answered if row.warm)
+    return share_of_wait_saved(cold_ms, warm_ms)
+
+
+def share_of_wait_saved(cold_ms: float | None, warm_ms: float | None) -> float | None:
+    """Return how much shorter the second wait is, or None if a wait is unknown or the first is too short to tell."""
     if cold_ms is None or warm_ms is None or cold_ms < _SHORTEST_TIMED_MS:
         return None
     return max(1 - warm_ms / cold_ms, 0)

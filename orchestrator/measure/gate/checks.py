@@ -8,7 +8,19 @@ from itertools import chain
 
 from orchestrator.causes import Cause
 from orchestrator.errors import BadInput, did_you_mean
-from orchestrator.measure.gate import agent, answers, cache, delivery, isolation, long_answer, own_suite, serving, text
+from orchestrator.measure.clients.profile import load_profile
+from orchestrator.measure.gate import (
+    agent,
+    answers,
+    cache,
+    coding_clients,
+    delivery,
+    isolation,
+    long_answer,
+    own_suite,
+    serving,
+    text,
+)
 from orchestrator.measure.gate.advice import advise
 from orchestrator.measure.gate.evidence import NOT_REACHED, Asker, Evidence, Finding, Trouble
 from orchestrator.measure.gate.result import Check, Scope
@@ -36,6 +48,7 @@ SHORT_CHECKS: tuple[Callable[[Evidence], Finding], ...] = (
 EXERCISES: tuple[tuple[Callable[[Asker], Finding], ...], ...] = (
     (delivery.exact_text, agent.multi_turn, agent.tool_calls),
     (isolation.isolation,),
+    (coding_clients.clients,),
     (serving.fidelity,),
     (own_suite.suite,),
 )
@@ -60,11 +73,13 @@ CHECK_NAMES = [check.__name__ for check in chain(SHORT_CHECKS, *EXERCISES, DOCUM
 
 
 def validate(settings: GateSettings) -> None:
-    """Raise if the settings require a check that does not exist, or waive one that cannot be waived."""
+    """Raise if the settings name a check or a client that does not exist, or waive a check that cannot be waived."""
     known = [*CHECK_NAMES, "repeatable"]  # only embedding and rerank models get that check
     waivable = [name for name in known if name != "all_answered"]
     _require_among(settings.require, known, "required")
     _require_among(settings.advisory, waivable, "advisory")
+    for name in settings.clients:
+        load_profile(name)
 
 
 def judge(evidence: Evidence) -> list[Check]:

@@ -16,6 +16,7 @@ from msgspec import Struct
 from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.facts import ServerFacts, render_prompt
 from orchestrator.endpoint.reply import Exchange, Message, Reply
+from orchestrator.measure.clients.result import Examination
 from orchestrator.measure.fidelity import Fidelity
 from orchestrator.measure.gate.result import WHOLE_GATE, Scope, Status
 from orchestrator.measure.suites.recall import DEPTHS
@@ -181,6 +182,7 @@ class Evidence(Struct, kw_only=True):
     findings: dict[str, Finding] = {}  # of the exercises that have run
     suite_cases: dict[str, bool] = {}  # whether each of the user's own cases was met, by its id
     suite_failures: list[Miss] = []
+    clients: list[Examination] = []
     fidelity: Fidelity | None = None
     stopped_early: str | None = None  # the reason
     is_complete: bool = False  # every question has been asked

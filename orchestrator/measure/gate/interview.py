@@ -290,6 +290,8 @@ def _gate_vector_model(asker: Asker, started: float) -> GateResult:
         findings.setdefault(name, Finding("skipped", no_text))
     if settings.suites:
         findings["suite"] = Finding("unknown", no_text, "Gate it without a suite.")
+    if settings.clients:
+        findings["clients"] = Finding("unknown", no_text, "Gate it without a client.")
     if settings.baseline:
         findings["fidelity"] = Finding("unknown", no_text, "Gate it without a baseline.")
 
@@ -313,6 +315,7 @@ def _build_result(asker: Asker, judged: list[Check], answered: int, correct: int
         documents=[_document_result(reading) for reading in evidence.readings],
         suite_cases=evidence.suite_cases,
         suite_failures=evidence.suite_failures,
+        clients=evidence.clients,
         fidelity=evidence.fidelity,
         settings=evidence.settings,
         stopped_early=evidence.stopped_early,

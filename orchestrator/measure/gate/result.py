@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from orchestrator.measure.clients.result import ClientVerdict, Examination, ProblemKind
 from orchestrator.measure.fidelity import Fidelity
 from orchestrator.measure.suites.suite import Document, Miss, Speeds
 from orchestrator.registry.schema import GateSettings
@@ -61,6 +62,7 @@ class GateResult(Speeds, frozen=True, kw_only=True):
     documents: list[DocumentResult] = []
     suite_cases: dict[str, bool] = {}  # whether each of the user's own cases was met, by its id
     suite_failures: list[Miss] = []
+    clients: list[Examination] = []
     fidelity: Fidelity | None = None
     settings: GateSettings
     stopped_early: str | None  # the reason
@@ -116,7 +118,17 @@ class GateResult(Speeds, frozen=True, kw_only=True):
             proofs["suite"] = f"{sum(self.suite_cases.values())} of your {len(self.suite_cases)} cases"
         if self.fidelity:
             proofs["fidelity"] = f"fidelity to {self.fidelity.deepest:,} tokens"
-        return [proof for name, proof in proofs.items() if name in passed]
+        return [proof for name, proof in proofs.items() if name in passed] + self._proven_clients()
+
+    def _proven_clients(self) -> list[str]:
+        proofs = []
+        for client in self.clients:
+            kinds = {problem.kind for problem in client.problems}
+            if client.verdict is ClientVerdict.WORKS:
+                proofs.append(f"the client {client.name}")
+            elif client.verdict is ClientVerdict.DEGRADED and kinds == {ProblemKind.DROPPED_TOOL}:
+                proofs.append(f"the client {client.name} without its optional tools")
+        return proofs
 
     @property
     def waived(self) -> list[str]:

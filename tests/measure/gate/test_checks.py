@@ -120,6 +120,11 @@ FAULTS = [
     fault("multi_turn", {"answer": when(lambda body: len(body["messages"]) == 5, content="I forget.")}),
     fault("tool_calls", {"answer": when(lambda body: "tools" in body, finish_reason="stop")}),
     fault("isolation", {"answer": first_code_for_all()}),
+    fault(
+        "clients",
+        {"answer": when(lambda body: "tool_choice" in body, finish_reason="tool_calls")},
+        clients=("opencode",),
+    ),
     fault("fidelity", baseline=str(BASELINE)),
     fault("suite", suites=(Path(__file__).with_name("cases.jsonl"),)),
 ]
