@@ -132,10 +132,10 @@ class _Exporter:
                     self.result.skipped.append(Skipped.by(name, error))
                 continue
             standing = self._standings[name]
-            if _is_gated(standing) or (everything and not is_implied):
+            if is_gated(standing) or (everything and not is_implied):
                 targets.append(target)
             else:
-                self.result.skipped.append(Skipped(name, f"It {_standing_in_words(standing)}."))
+                self.result.skipped.append(Skipped(name, f"It {standing_in_words(standing)}."))
         return targets
 
     def write_preset(self, targets: list[Target]) -> None:
@@ -192,8 +192,8 @@ class _Exporter:
         """Size a target by itself. The list has a sentence on why it is in no set, if that is so."""
         try:
             box = planned or self._box_seen_by(target)
-            is_gated = _is_gated(self._standings[target.name])  # then its engine has taken these very flags
-            sized = size_target(target, box, check_flags=not is_gated)
+            has_passed = is_gated(self._standings[target.name])  # then its engine has taken these very flags
+            sized = size_target(target, box, check_flags=not has_passed)
         except OrchestratorError as error:
             return None, [f"It is in no set, since it could not be sized: {error.message}"]
         fit = judge([sized.sizing], box)
@@ -234,14 +234,11 @@ class _Exporter:
 
     def _include(self, target: Target) -> None:
         self.result.exported.append(target.name)
-        if not _is_gated(self._standings[target.name]):
+        if not is_gated(self._standings[target.name]):
             self.result.not_gated.append(target.name)
 
     def _mark(self, target: Target) -> str:
-        """Return the comment that stands above an entry in the file."""
-        standing = self._standings[target.name]
-        sentence = f"{target.name} {_standing_in_words(standing)}."
-        return sentence if _is_gated(standing) else f"NOT GATED: {sentence}"
+        return mark_of(target.name, self._standings[target.name])
 
 
 def _with_twins(project: Project, names: list[str]) -> list[str]:
@@ -265,11 +262,17 @@ def _behind_a_router(target: Target) -> Target:
     return target
 
 
-def _is_gated(standing: Standing | None) -> bool:
+def mark_of(name: str, standing: Standing | None) -> str:
+    """Return the comment that stands above an entry in an exported file."""
+    sentence = f"{name} {standing_in_words(standing)}."
+    return sentence if is_gated(standing) else f"NOT GATED: {sentence}"
+
+
+def is_gated(standing: Standing | None) -> bool:
     return standing is not None and standing.verdict.passed and standing.is_current
 
 
-def _standing_in_words(standing: Standing | None) -> str:
+def standing_in_words(standing: Standing | None) -> str:
     """Return a clause that follows an entry's name, such as "did not pass on 2026-12-01"."""
     if standing is None:
         return "has no verdict yet"

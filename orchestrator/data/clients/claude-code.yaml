@@ -107,3 +107,36 @@ tools:
   - name: Write
     description: <240>
     input_schema: {<<: *closed, required: [file_path, content], properties: {file_path: *text, content: *text}}
+
+settings:
+  format: shell
+  path: ~/.claude/${label}.sh
+  start: (. ~/.claude/${label}.sh && claude)
+  key: '"${${key_variable}:?}"'
+  no_key: none # with no token it would send the user's own login
+  values:
+    ANTHROPIC_AUTH_TOKEN: ${key}
+    ANTHROPIC_API_KEY: "" # or it would send this too
+    ANTHROPIC_BASE_URL: ${root_url}
+    ANTHROPIC_MODEL: ${model}
+    ANTHROPIC_DEFAULT_FABLE_MODEL: ${model}
+    ANTHROPIC_DEFAULT_OPUS_MODEL: ${model}
+    ANTHROPIC_DEFAULT_SONNET_MODEL: ${model}
+    ANTHROPIC_DEFAULT_HAIKU_MODEL: ${model}
+    CLAUDE_CODE_MAX_CONTEXT_TOKENS: ${context_tokens}
+    CLAUDE_CODE_MAX_OUTPUT_TOKENS: ${output_tokens}
+    API_TIMEOUT_MS: ${timeout_ms}
+    CLAUDE_STREAM_IDLE_TIMEOUT_MS: ${timeout_ms}
+    CLAUDE_ASYNC_AGENT_STALL_TIMEOUT_MS: ${timeout_ms}
+    # These two timers cannot be set beyond 5 and 30 minutes.
+    API_FORCE_IDLE_TIMEOUT: 0
+    CLAUDE_ENABLE_BYTE_WATCHDOG: 0
+    # These two would change the prompt between conversations and between turns.
+    CLAUDE_CODE_ATTRIBUTION_HEADER: 0
+    CLAUDE_CODE_TOTAL_TOKENS_REMINDER: "off"
+    CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC: 1
+  # It compacts 13,000 tokens before the room for a reply, so its opening alone can set that off at every turn.
+  small_context:
+    below: 65536
+    values: {DISABLE_AUTO_COMPACT: 1}
+    warning: Claude Code would compact this small a context at every turn, so that is off; use /compact

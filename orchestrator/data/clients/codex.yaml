@@ -104,3 +104,23 @@ tools:
       - {<<: *function, name: get_goal, description: <120>, parameters: {<<: *closed, required: [], properties: {}}}
       - {<<: *function, name: update_goal, description: <1800>, parameters: {<<: *closed, properties: {status: *choice}}}
   - {type: web_search, external_web_access: false}
+
+settings:
+  format: toml
+  path: ~/.codex/${label}.config.toml
+  start: codex --profile ${label}
+  key: ${key_variable}
+  values:
+    model: ${model}
+    model_provider: ${label}
+    model_context_window: ${context_tokens}
+    model_auto_compact_token_limit: ${input_tokens} # it has no limit on a reply, so this keeps room for one
+    web_search: disabled # only its maker's servers can run that tool
+    model_providers:
+      ${label}:
+        name: ${label}
+        base_url: ${base_url}
+        wire_api: responses
+        env_key: ${key}
+        stream_idle_timeout_ms: ${timeout_ms}
+    analytics: {enabled: false}

@@ -86,3 +86,30 @@ tools:
       name: write
       description: <620>
       parameters: {<<: *object, required: [content, filePath], properties: {content: *text, filePath: *text}}
+
+settings:
+  format: json
+  path: ~/.config/opencode/${label}.jsonc
+  start: OPENCODE_CONFIG=~/.config/opencode/${label}.jsonc opencode
+  key: "{env:${key_variable}}"
+  values:
+    $schema: https://opencode.ai/config.json # or it would write this into the file
+    model: ${label}/${model}
+    small_model: ${label}/${model} # or another provider may be asked for titles
+    provider:
+      ${label}:
+        npm: "@ai-sdk/openai-compatible"
+        options:
+          baseURL: ${base_url}
+          apiKey: ${key}
+          timeout: ${timeout_ms}
+          headerTimeout: ${timeout_ms}
+          chunkTimeout: ${timeout_ms}
+        models:
+          ${model}:
+            modalities:
+              input: ${inputs}
+              output: [text]
+            limit:
+              context: ${context_tokens}
+              output: ${output_tokens}

@@ -62,3 +62,31 @@ tools:
       description: <130>
       strict: false
       parameters: {type: object, required: [path, content], properties: {path: *text, content: *text}}
+
+settings:
+  format: json
+  path: ~/.pi/agent/models.json
+  start: pi --provider ${label} --model ${model}
+  key: "!printenv ${key_variable}" # its versions differ in how they name a variable, and all can run a command
+  no_key: none # it lists no model without one
+  values:
+    providers:
+      ${label}:
+        baseUrl: ${base_url}
+        api: openai-completions
+        apiKey: ${key}
+        models:
+          - id: ${model}
+            reasoning: ${thinks}
+            input: ${inputs}
+            contextWindow: ${context_tokens}
+            maxTokens: ${output_tokens}
+  additions:
+    ~/.pi/agent/settings.json:
+      httpIdleTimeoutMs: ${timeout_ms} # from versions after 0.73
+      retry:
+        provider:
+          timeoutMs: ${timeout_ms}
+      compaction:
+        reserveTokens: ${output_tokens}
+        keepRecentTokens: ${output_tokens}
