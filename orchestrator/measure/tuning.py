@@ -153,6 +153,7 @@ class TrialResult(Struct, frozen=True, kw_only=True):
     notes: list[str]
     applied: bool = False
     not_applied: str | None = None  # why --apply wrote nothing
+    held: str | None = None  # the engine on which an upgrade has kept the entry, and why
 
     @property
     def passed(self) -> bool:

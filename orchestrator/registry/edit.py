@@ -4,12 +4,13 @@ Every change is made in tomlkit's document, so that comments and layout stay. It
 differs in nothing but the intended keys, and still has every other comment.
 """
 
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import tomlkit
 from msgspec import Struct
@@ -31,6 +32,8 @@ from orchestrator.secrets import setting_holds_a_secret
 _FIRST_PORT = 8080
 _LINE_LENGTH = 100
 _ADDED_ENGINE_COMMENT = "# `remove` takes this away with its last entry"
+_ENGINE_COMMENT = "# trial --all:"
+_LONGEST_REASON = 200
 
 Tables = dict[str, dict[str, Any]]  # the values of each table of one section, by its name
 Check = Callable[[Registry], None]  # raises if an edited registry is not to be saved
@@ -42,6 +45,13 @@ class Change(Struct, frozen=True):
     text: str
     intended: list[Keys]  # all that may differ, such as ("models", "qwen3.5", "ctx_size")
     removed_text: str = ""  # the comments in this text may go
+
+
+class EngineLine(Struct, frozen=True):
+    """An EngineLine gives one entry another engine than it would inherit, with the reason as a comment."""
+
+    engine: str
+    reason: str
 
 
 def write_starter(path: Path, text: str) -> None:
@@ -71,6 +81,61 @@ def set_values(
         return Change(document.as_string(), list(_leaves(("models", name), values)))
 
     return edit(registry, change, check, save)
+
+
+def move_default_engine(
+    registry: Registry, engine: str, exceptions: dict[str, EngineLine], check: Check, *, save: bool = True
+) -> Registry:
+    """Set the default engine, and return the edited registry.
+
+    Each of the `exceptions` gets a line that names its own engine. Such lines go from all other entries.
+    """
+
+    def change(document: TOMLDocument, source: Source) -> Change:
+        tables = written_tables(source)
+        old_comments = _our_engine_comments(source)
+        names = [*exceptions, *(name for name in old_comments if name not in exceptions)]
+        defaults: Any = document["defaults"]
+        if defaults["engine"] != engine:
+            defaults["engine"] = engine
+        for name in names:
+            keys = tables["models", name].keys
+            table = _table_with_header(document, keys)
+            if table is None:
+                raise _cannot_edit(registry, f"{name} has no header of its own, under which a comment could stand")
+            if name not in exceptions:
+                del table["engine"]
+                continue
+            with _last_comments_kept_last(document, keys):
+                table["engine"] = exceptions[name].engine
+            trivia = cast(Item, table.item("engine")).trivia
+            trivia.comment_ws = "  "
+            trivia.comment = f"{_ENGINE_COMMENT} {_as_one_line(exceptions[name].reason)}"
+        intended: list[Keys] = [("defaults", "", "engine"), *(("models", name, "engine") for name in names)]
+        return Change(document.as_string(), intended, "\n".join(old_comments.values()))
+
+    return edit(registry, change, check, save)
+
+
+def followers_of_the_default(registry: Registry) -> dict[str, str | None]:
+    """Return the entries whose engine the user has left to `[defaults]`, each with the entry that it extends.
+
+    An entry is still one of them while it has a line from `move_default_engine`.
+    """
+    source = Source(registry.path)
+    tables = written_tables(source)
+    ours = _our_engine_comments(source)
+
+    def follows(name: str | None) -> bool:
+        while name is not None and name not in ours:
+            values = tables["models", name].values
+            if "engine" in values or "engine" in values.get("unset", ()):
+                return False
+            name = values.get("extends")
+        return True
+
+    names = [name for section, name in tables if section == "models"]
+    return {name: tables["models", name].values.get("extends") for name in names if follows(name)}
 
 
 def add_tables(
@@ -299,6 +364,26 @@ def _lay_over(table: Any, values: dict[str, Any]) -> None:
             del table[key]
             if comment:
                 table.add(tomlkit.comment(f"{key}: {comment.lstrip('# ')}"))
+
+
+def _our_engine_comments(source: Source) -> dict[str, str]:
+    """Return the comment of each line that `move_default_engine` has written, by the name of its entry."""
+    lines = source.text.split("\n")
+    comments = {}
+    for (section, name), table in written_tables(source).items():
+        if section == "models" and "engine" in table.values:
+            for comment in comments_in(lines[source.line((*table.keys, "engine")) - 1]):
+                if comment[0].startswith(_ENGINE_COMMENT):
+                    comments[name] = comment[0]
+    return comments
+
+
+def _as_one_line(text: str) -> str:
+    """Return a model's or a log's text as a short line of printable ASCII, which any registry can hold."""
+    words = re.sub(r"[^ -~]", "?", " ".join(text.split()))
+    if len(words) > _LONGEST_REASON:
+        return words[:_LONGEST_REASON] + "..."
+    return words
 
 
 def _with_comments_of(old_array: Array, values: list[str]) -> Array | list[str]:

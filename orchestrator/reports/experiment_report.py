@@ -55,6 +55,8 @@ def trial_document(trial: TrialResult) -> Document:
 def trial_headline(trial: TrialResult) -> str:
     """Return a trial's conclusion in one line."""
     best = trial.best
+    if trial.held:
+        return trial.held
     if trial.is_inconclusive:
         return "Inconclusive: this box was too noisy to tell. Quiet it, or raise --output-tokens, and try again."
     if best is None and any(variant.is_acceptable for variant in trial.variants):

@@ -3,7 +3,7 @@
 With --replace, our servers that are in its way are stopped first, and can be brought back as they were.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -112,11 +112,18 @@ def require_startable(target: Target, state: StateFolder, options: StartOptions)
 
 
 @contextmanager
-def stopped_meanwhile(target: Target, state: StateFolder, options: StartOptions, progress: Progress) -> Iterator[None]:
+def stopped_meanwhile(
+    target: Target,
+    state: StateFolder,
+    options: StartOptions,
+    progress: Progress,
+    serve_anew: Callable[[Server], bool] = lambda _: False,
+) -> Iterator[None]:
     """Stop our servers that are in the target's way, and bring them back as they were however the block ends.
 
     It does nothing without `options.replace`. A server that cannot be brought back gets a warning, and a sentence in
-    the block's error if there is one: the block's own result stands.
+    the block's error if there is one: the block's own result stands. `serve_anew` may start a stopped server's
+    successor, and returns True if it has.
     """
     if not options.replace:
         yield
@@ -135,8 +142,10 @@ def stopped_meanwhile(target: Target, state: StateFolder, options: StartOptions,
         for old in displaced:
             name = old.server.name
             progress.note(f"bringing {name} back")
-            with _one_load_at_a_time(progress):
-                problem = _bring_back(old, timeouts, progress)
+            problem = None
+            if not serve_anew(old.server):
+                with _one_load_at_a_time(progress):
+                    problem = _bring_back(old, timeouts, progress)
             if problem is None:
                 progress.note(f"{name} is serving again")
                 continue

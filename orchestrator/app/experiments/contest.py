@@ -19,7 +19,7 @@ from orchestrator.engines.sizing import Sizing
 from orchestrator.engines.target import Target
 from orchestrator.errors import BadInput, OrchestratorError, Refused
 from orchestrator.measure.fidelity import FAILS_AT, Fidelity
-from orchestrator.measure.gate.result import SCREENING_GATE
+from orchestrator.measure.gate.result import SCREENING_GATE, WHOLE_GATE
 from orchestrator.measure.grid import Grid
 from orchestrator.measure.scores import SuiteScore
 from orchestrator.measure.statistics import PairedDifference
@@ -141,6 +141,7 @@ class Contest:
     control: Variant
     variants: list[Variant] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    gates_the_leader: bool = False  # its second load also takes the full gate, which saves --apply a load
 
     @property
     def loads(self) -> list[LoadResult]:
@@ -164,11 +165,12 @@ class Contest:
         return score is not None and not is_waived and score.correct / score.items < settings.min_suite_score
 
     @property
-    def full_gate_settings(self) -> GateSettings:
-        """Return the settings of the winner's full gate. The entry's own suites keep their floor in it."""
+    def full_gate(self) -> Exam:
+        """Return the winner's full gate. The entry's own suites keep their floor in it."""
+        settings = self.loader.settings
         if self.control_misses_the_floor and not self._asks_the_entrys_suites:
-            return _without_a_floor(self.loader.settings)
-        return self.loader.settings
+            settings = _without_a_floor(settings)
+        return Exam(settings=settings, scope=WHOLE_GATE)
 
     @property
     def _asks_the_entrys_suites(self) -> bool:
@@ -287,7 +289,8 @@ class Contest:
         if self.repeats_loads and self._leader(self.variants):
             self._load(self.control, timing_only)
             while (leader := self._leader(candidates)) and not self._is_confirmed(leader):
-                self._load(leader, timing_only)
+                is_worth_gating = self.gates_the_leader and self._verdict_on(leader) != "worse"
+                self._load(leader, self.full_gate if is_worth_gating else timing_only)
                 if not may_load_again():
                     break
         leader = self._leader([variant for variant in candidates if self._is_confirmed(variant)])

@@ -6,11 +6,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from orchestrator.app.experiments.contest import LOADS_FOR_A_SETTING, Variant, values_to_try
+from orchestrator.app.experiments.several import require_no_mistake
 from orchestrator.app.experiments.trial import UNCHANGED, grid_of, same_as_the_control, variants_of
+from orchestrator.app.experiments.upgrade import is_timed, new_default
 from orchestrator.app.project import Project
 from orchestrator.app.run.plan import Budget, Plan, Trial
 from orchestrator.app.run.record import read_entry
-from orchestrator.app.run.runner import loads_of, planned
+from orchestrator.app.run.runner import loads_of
 from orchestrator.app.verdicts import Verdicts
 from orchestrator.engines.target import Target
 from orchestrator.errors import OrchestratorError
@@ -47,14 +49,40 @@ class Forecast(Struct, frozen=True, kw_only=True):
 class _Pace(Struct, frozen=True):
     """This is how long each part of a load should take, going by the entry's last gate."""
 
+    load_s: float = 0
     timing_s: float = 0  # the load itself, and the timed requests
     checks_s: float = 0
     fidelity_s: float = 0
     full_gate_s: float = 0
 
 
-def forecast(project: Project, plan: Plan, *, resume: bool) -> Forecast:
-    plan = replace(planned(project, plan, resume=resume), apply=plan.apply)
+def forecast_each(project: Project, plan: Plan) -> dict[str, Forecast]:
+    """Return the forecast for each entry of a trial of several, by its name."""
+    require_no_mistake(project, plan)
+    is_an_upgrade = new_default(project.registry, plan) is not None
+    forecasts = {}
+    for name in plan.names:
+        alone = replace(plan, names=[name])
+        if not is_an_upgrade:
+            forecasts[name] = forecast(project, alone)
+            continue
+        expected = forecast(project, replace(alone, apply=False))
+        target = project.target(name, plan.overrides)
+        loads = expected.loads
+        pace = _pace_of(project, target, target.entry.gate, expected.grid)
+        if loads and not is_timed(project.registry, plan, name):
+            loads = [PlannedLoad("the full gate", {}, round(pace.full_gate_s) if pace else None)]
+        elif loads and plan.apply and expected.goal is Goal.MEMORY:
+            loads = [*loads, PlannedLoad("the full gate", {}, round(pace.full_gate_s) if pace else None)]
+        elif loads and plan.apply:
+            both_s = round(pace.timing_s + pace.full_gate_s - pace.load_s) if pace else None
+            loads = [*loads[:-1], PlannedLoad("the leader again, with the full gate", {}, both_s)]
+        expected_s = sum(load.expected_s or 0 for load in loads) if pace else None
+        forecasts[name] = replace(expected, loads=loads, expected_s=expected_s)
+    return forecasts
+
+
+def forecast(project: Project, plan: Plan) -> Forecast:
     (load,) = loads_of(project, plan)
     wanted = cast(Trial, plan.trial)
     target = cast(Target, load.target)
@@ -144,6 +172,7 @@ def _pace_of(project: Project, target: Target, settings: GateSettings, grid: Gri
     fidelity_s = depth / gate.cold_prefill_tps + _FIDELITY_POSITIONS * 2 / gate.decode_tps
     other_checks_s = max(gate.wall_s - fidelity_s, 0) if gate.fidelity else gate.wall_s
     return _Pace(
+        load_s=load_s,
         timing_s=load_s + grid.repeats * grid.streams[0] * round_s,
         checks_s=_SCREENING_SHARE_OF_A_GATE * other_checks_s,
         fidelity_s=fidelity_s,

@@ -235,17 +235,17 @@ class Loader:
 
 
 def open_experiment(project: Project, plan: Plan, *, resume: bool) -> OpenRun:
-    """Open an experiment's run, unless a server is on the entry's port and may not be stopped."""
+    """Open an experiment's run, unless a server is on an entry's port and may not be stopped."""
     stored = planned(project, plan, resume=resume)
     if stored.bisect:
         require_own_engines()
-    target = project.target(stored.names[0], stored.overrides)
-    # Such a server would be borrowed for one load, and be in the way of the next.
-    servers = in_the_way(target, project.state)
-    if servers and not plan.start.replace:
-        server = servers[0]
-        message = f"{server.name} is {server.state} on port {server.port}, and every load of {target.name} needs that."
-        raise Failure(Cause.PORT_TAKEN, message, f"Run `orchestrator stop {server.name}`, or add --replace.")
+    for name in stored.names:
+        # Such a server would be borrowed for one load, and be in the way of the next.
+        servers = in_the_way(project.target(name, stored.overrides), project.state)
+        if servers and not plan.start.replace:
+            server = servers[0]
+            message = f"{server.name} is {server.state} on port {server.port}, and every load of {name} needs that."
+            raise Failure(Cause.PORT_TAKEN, message, f"Run `orchestrator stop {server.name}`, or add --replace.")
     return open_run(project, plan, resume=resume)
 
 

@@ -2,6 +2,7 @@
 
 import shutil
 from collections import defaultdict
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, cast
@@ -11,7 +12,6 @@ from msgspec.structs import asdict, replace
 from orchestrator.app.cards import update_after_a_run
 from orchestrator.app.experiments.contest import Contest, Variant
 from orchestrator.app.experiments.loads import (
-    Exam,
     Loader,
     LoadResult,
     grid_for,
@@ -30,7 +30,6 @@ from orchestrator.errors import BadInput
 from orchestrator.measure import tuning
 from orchestrator.measure.bench_rows import CellSpeeds, speeds_of
 from orchestrator.measure.fidelity import read_baseline
-from orchestrator.measure.gate.result import WHOLE_GATE
 from orchestrator.measure.grid import Grid
 from orchestrator.measure.scores import describe_difference
 from orchestrator.measure.tuning import Goal, TrialResult, typical_figure
@@ -43,6 +42,14 @@ from orchestrator.reports.page import publish
 from orchestrator.units import format_list
 
 UNCHANGED = "it is the same as the unchanged entry"
+
+
+@dataclass(frozen=True)
+class Decision:
+    """A Decision is a trial's result, before anything is written."""
+
+    result: TrialResult
+    proven: Variant | None  # the winner, if it is to be applied and its last load has passed the full gate
 
 
 def open_trial(project: Project, plan: Plan, *, resume: bool) -> OpenRun:
@@ -70,13 +77,18 @@ def variants_of(project: Project, plan: Plan, control: Target) -> list[Variant]:
     if not plan.apply:
         return variants
 
+    require_own_settings(plan)
+    for variant in [Variant({}, control), *variants]:
+        if variant.target:
+            write_variant(project, control, variant, save=False)
+    return variants
+
+
+def require_own_settings(plan: Plan) -> None:
+    """Raise if --set changes a server, whose winner could then not be applied."""
     if any(not key.startswith("gate.") for key in flatten_overrides(plan.overrides)):
         message = "--apply would write a winner that was judged with other settings than the entry has."
         raise BadInput(Cause.USAGE, message, "Give those keys to --vary instead of --set, or drop --apply.")
-    for variant in [Variant({}, control), *variants]:
-        if variant.target:
-            _write(project, control, variant, save=False)
-    return variants
 
 
 def same_as_the_control(control: Variant, variants: list[Variant]) -> list[Variant]:
@@ -93,70 +105,99 @@ def grid_of(trial: Trial, control: Target, variants: list[Variant], settings: Ga
     return grid_for(trial.workload, [control, *targets], settings)
 
 
-def _conduct(loader: Loader) -> TrialResult:
+def decide(loader: Loader, variants: list[Variant], *, gates_the_leader: bool = False) -> Decision:
+    """Make all of a trial's loads, with the winner's full gate if it is to be applied. Nothing is written yet."""
     plan = loader.run.plan
     wanted = cast(Trial, plan.trial)
-    variants = variants_of(loader.run.project, plan, loader.target)
     grid = grid_of(wanted, loader.target, variants, loader.settings)
-    contest = Contest(loader, wanted.workload.goal, grid, Variant({}, loader.target))
-    unchanged = same_as_the_control(contest.control, variants)
+    control = Variant({}, loader.target)
+    contest = Contest(loader, wanted.workload.goal, grid, control, gates_the_leader=gates_the_leader)
+    unchanged = same_as_the_control(control, variants)
     if wanted.budget:
         winner = contest.search(wanted.budget)
     else:
         winner = contest.try_each([variant for variant in variants if variant not in unchanged])
 
-    applied = False
+    proven = None
     not_applied = None
-    if plan.apply and winner and not winner.is_same_as(contest.control):
-        not_applied = _apply(contest, winner)
-        applied = not_applied is None
-    if winner and (winner.problem or winner.scores_worse_than(contest.control)):  # as the full gate showed
+    if plan.apply and winner and not winner.is_same_as(control):
+        not_applied = _gate_in_full(contest, winner)
+        if not_applied is None:
+            proven = winner
+    if winner and (winner.problem or winner.scores_worse_than(control)):  # as the full gate showed
         winner = None
     result = _result(contest, variants or contest.variants, unchanged, winner)
-    result = replace(result, applied=applied, not_applied=not_applied)
+    return Decision(replace(result, not_applied=not_applied), proven)
+
+
+def keep_as_its_verdict(loader: Loader, proven: Variant) -> None:
+    """Make a variant's full gate the verdict on its entry, which the registry has just made that variant."""
+    run = loader.run
+    name = loader.target.name
+    portable = read_run(run.folder).portable | {name: portable_fingerprint(run.project.target(name).entry)}
+    run.update(changed_the_entry=True, portable=portable)
+    if run.plan.overrides:
+        return
+    gated = proven.loads[-1]
+    # Cards read the entry's own folder.
+    for path in (gated.folder.launch, gated.folder.server_log, gated.folder.result(GATE.name)):
+        shutil.copy(path, loader.folder.path)
+    run.store_verdict(name, gated.result.gate, None, loader.progress)
+
+
+def publish_report(loader: Loader, result: TrialResult) -> None:
     publish(experiment_report.trial_document(result), loader.folder.report_markdown, loader.folder.report_page)
+
+
+def _conduct(loader: Loader) -> TrialResult:
+    decision = decide(loader, variants_of(loader.run.project, loader.run.plan, loader.target))
+    result = decision.result
+    if decision.proven:
+        result = _apply(loader, decision.proven, result)
+    publish_report(loader, result)
     return result
 
 
-def _apply(contest: Contest, winner: Variant) -> str | None:
-    """Give the winner the entry's full gate, and then write it to the registry. Return why not, if it was not."""
+def _gate_in_full(contest: Contest, winner: Variant) -> str | None:
+    """Give the winner the entry's full gate. Return why it may not be written, or None if it may."""
     loader = contest.loader
-    run = loader.run
-    project = run.project
-    name = loader.target.name
     if winner.changes_beside_weights and contest.may_cost_any_kl(winner):
         return "Nothing was written: with no gate.max_kl, the cost of other weights could hide a fault in the flags."
-    loader.progress.note(f"Load {len(contest.loads) + 1}: {winner.label}, for the full gate")
-    exam = Exam(settings=contest.full_gate_settings, scope=WHOLE_GATE)
-    gated = loader.load(f"{winner.name}-gate", cast(Target, winner.target), exam)
-    winner.loads.append(gated)
-    if gated.problem:
+    was_gated_again = len(winner.loads) > 1 and winner.loads[-1].result.gate is not None
+    if not was_gated_again:
+        loader.progress.note(f"Load {len(contest.loads) + 1}: {winner.label}, for the full gate")
+        winner.loads.append(loader.load(f"{winner.name}-gate", cast(Target, winner.target), contest.full_gate))
+    if winner.problem:
         return f"Nothing was written, since {winner.label} failed the full gate."
     if winner.scores_worse_than(contest.control):
         return f"Nothing was written, since {winner.label} scored worse than the control in the full gate."
-    if _was_edited_meanwhile(run, name):
-        return f"Nothing was written: {name} or its suites were edited while the trial ran, so it gated other settings."
-
-    before = project.registry
-    project.adopt(_write(project, loader.target, winner, save=True))
-    run.update(changed_the_entry=True, portable={name: portable_fingerprint(project.target(name).entry)})
-    if not run.plan.overrides:
-        # Cards read the entry's own folder.
-        for path in (gated.folder.launch, gated.folder.server_log, gated.folder.result(GATE.name)):
-            shutil.copy(path, loader.folder.path)
-        run.store_verdict(name, gated.result.gate, None, loader.progress)
-    if others := _other_changed_entries(before, project.registry, name):
-        contest.notes.append(f"This also changed {format_list(others)}, which the trial did not gate.")
     return None
 
 
-def _was_edited_meanwhile(run: OpenRun, name: str) -> bool:
+def _apply(loader: Loader, proven: Variant, result: TrialResult) -> TrialResult:
+    """Write a proven variant to the registry, and return the result with what came of that."""
+    project = loader.run.project
+    name = loader.target.name
+    if was_edited_meanwhile(loader.run, name):
+        why = f"Nothing was written: {name} or its suites were edited while the trial ran, so it gated other settings."
+        return replace(result, not_applied=why)
+
+    before = project.registry
+    project.adopt(write_variant(project, loader.target, proven, save=True))
+    keep_as_its_verdict(loader, proven)
+    notes = list(result.notes)
+    if others := other_changed_entries(before, project.registry, name):
+        notes.append(f"This also changed {format_list(others)}, which the trial did not gate.")
+    return replace(result, applied=True, notes=notes)
+
+
+def was_edited_meanwhile(run: OpenRun, name: str) -> bool:
     """Return True if the entry on disk, with its gate and suites, is no longer what the run began with."""
     entry_now = Project(run.project.path).target(name, run.plan.overrides).entry
     return portable_fingerprint(entry_now) != read_run(run.folder).portable.get(name)
 
 
-def _other_changed_entries(before: Registry, after: Registry, name: str) -> list[str]:
+def other_changed_entries(before: Registry, after: Registry, name: str) -> list[str]:
     """Return the names of the entries that have changed along with this one, since they extend it."""
     others = [other for other in before.entries if other in after.entries and other != name]
     return [
@@ -164,7 +205,7 @@ def _other_changed_entries(before: Registry, after: Registry, name: str) -> list
     ]
 
 
-def _write(project: Project, control: Target, variant: Variant, *, save: bool) -> Registry:
+def write_variant(project: Project, control: Target, variant: Variant, *, save: bool) -> Registry:
     """Return the registry with a variant's changes in the entry. Raise if the entry would not then be that variant."""
     tried = cast(Target, variant.target).entry
     values: dict[str, Any] = as_written(project.registry, tried, variant.changes)

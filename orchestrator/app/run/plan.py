@@ -84,6 +84,7 @@ class Trial(Struct, frozen=True, kw_only=True):
     variants: list[Overrides] = []
     budget: Budget | None = None
     workload: Workload = Workload()
+    every_entry: bool = False  # --all has chosen the plan's names
 
 
 class Bisection(Struct, frozen=True, kw_only=True):
@@ -140,6 +141,10 @@ class Plan(Request, frozen=True, kw_only=True):
     @property
     def is_an_experiment(self) -> bool:
         return self.verb in (Verb.TRIAL, Verb.BISECT)
+
+    @property
+    def tries_every_entry(self) -> bool:
+        return self.trial is not None and self.trial.every_entry
 
     @property
     def gate_sets_exit_code(self) -> bool:

@@ -298,7 +298,7 @@ def _load_of(project: Project, plan: Plan, name: str) -> Load:
     if may_gate:
         gate = with_its_baseline(project, plan, name if target else None, gate)
     read_cases(gate.suites)
-    if target and needs_text and target.entry.kind in VECTOR_KINDS:
+    if target and needs_text and target.entry.kind in VECTOR_KINDS and not plan.tries_every_entry:
         raise BadInput(Cause.WRONG_KIND, f"{name} generates no text.", f"Use `orchestrator gate {name}`.")
     return Load(name=name, target=target, plan=plan, settings=gate)
 

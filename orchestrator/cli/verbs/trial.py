@@ -4,6 +4,8 @@ import re
 import sys
 from typing import TYPE_CHECKING, Annotated, Literal
 
+from msgspec import structs
+
 from orchestrator.causes import Cause
 from orchestrator.cli.options import (
     Assignments,
@@ -11,9 +13,8 @@ from orchestrator.cli.options import (
     GateOptions,
     LaunchOptions,
     LongRunOptions,
-    OptionalName,
+    Names,
     OptionGroup,
-    StopFirst,
     WorkloadOptions,
     build_request,
     only,
@@ -21,7 +22,7 @@ from orchestrator.cli.options import (
     parse_value,
 )
 from orchestrator.cli.output import exit_code_for, print_json, say, show_progress, show_table
-from orchestrator.cli.views import JsonObject, report_detached
+from orchestrator.cli.views import report_detached
 from orchestrator.errors import BadInput
 from orchestrator.units import counted, format_seconds, parse_duration
 
@@ -36,7 +37,8 @@ _FEWEST_LOADS = 4  # the control and one variant, each twice
 class _VariantOptions(OptionGroup, frozen=True):
     """These say which variants to try, and what makes one better."""
 
-    name: OptionalName = None
+    names: Names = None
+    every_entry: Annotated[bool, option("--all", "In place of NAME: every entry, one after another.")] = False
     vary: Annotated[
         list[str] | None, option("--vary", "A registry key, and the values to try; repeatable.", "KEY=A,B")
     ] = None
@@ -58,22 +60,26 @@ def trial(
     long_run: LongRunOptions,
     timing: WorkloadOptions,
     gate: Annotated[GateOptions, only("prompt_tokens", "suites", "baseline")],
-    replace: StopFirst = False,
+    replace: Annotated[
+        bool, option("--replace", "Stop your server that holds the port, and start it again at the end.")
+    ] = False,
     assignments: Assignments = None,
     common: CommonOptions,
 ) -> int:
     """Try another engine, quant or flag: is it as correct, and faster?
 
     \b
-      orchestrator trial qwen3-8b --vary engine=next --apply
+      orchestrator trial --all --vary engine=next --apply
       orchestrator trial qwen3-8b --vary quant=Q4_K_M,Q6_K --set gate.max_kl=0.05
       orchestrator trial qwen3-8b --auto --goal decode --budget 2h --detach
     """
-    from orchestrator.app.experiments.forecast import forecast
+    from orchestrator.app.experiments import several
+    from orchestrator.app.experiments.forecast import forecast, forecast_each
     from orchestrator.app.experiments.trial import open_trial, run_trial
     from orchestrator.app.run import runner
     from orchestrator.app.run.plan import Verb
     from orchestrator.cli.results import show_trial, trial_json
+    from orchestrator.cli.trials import report_forecasts, report_trials
 
     project = common.open_project()
     if long_run.carry_on:
@@ -82,10 +88,24 @@ def trial(
     else:
         wanted = _wanted_trial(variants, timing, long_run.resume)
         launch = LaunchOptions(replace=replace, assignments=assignments)
-        plan = build_request(variants.name, launch=launch, gate=gate).plan(Verb.TRIAL, trial=wanted, apply=apply)
+        names = dict.fromkeys(variants.names or [])
+        plan = build_request(*names, launch=launch, gate=gate).plan(Verb.TRIAL, trial=wanted, apply=apply)
+        if variants.every_entry:
+            plan = several.for_every_entry(project, plan, resume=long_run.resume)
+        stored = structs.replace(runner.planned(project, plan, resume=long_run.resume), apply=apply)
+        if dry_run and several.is_of_several(stored):
+            return report_forecasts(forecast_each(project, stored), several.left_out(project, stored), common.as_json)
         if dry_run:
-            return _report_forecast(forecast(project, plan, resume=long_run.resume), common.as_json)
-        run = open_trial(project, plan, resume=long_run.resume)
+            return _report_forecast(forecast(project, stored), common.as_json)
+        if several.is_of_several(stored):
+            run = several.open_trials(project, plan, resume=long_run.resume)
+        else:
+            run = open_trial(project, plan, resume=long_run.resume)
+
+    if several.is_of_several(run.plan) and not long_run.detach:
+        with show_progress() as progress:
+            trials = several.run_trials(run, progress)
+        return report_trials(trials, run, common.as_json)
 
     with show_progress() as progress:
         if long_run.detach:
@@ -107,16 +127,19 @@ def _wanted_trial(variants: _VariantOptions, timing: WorkloadOptions, resume: bo
 
     workload = timing.workload(variants.goal)
     describes_a_trial = variants.vary or variants.auto or variants.budget or workload != Workload()
+    if variants.every_entry and variants.names:
+        raise BadInput(Cause.USAGE, "--all takes no NAME.", "Give only one of the two.")
     if resume and not describes_a_trial:
         return None
-    if not variants.name or bool(variants.vary) == variants.auto:
-        message = "trial takes a NAME, and either --vary or --auto."
+    if not (variants.names or variants.every_entry) or bool(variants.vary) == variants.auto:
+        message = "trial takes a NAME or --all, and either --vary or --auto."
         raise BadInput(Cause.USAGE, message, "See `orchestrator trial --help`.")
     if variants.budget and not variants.auto:
         raise BadInput(Cause.USAGE, "--budget is for --auto.", "--dry-run shows how long these variants would take.")
     if variants.vary:
-        return Trial(variants=parse_variants(variants.vary), workload=workload)
-    return Trial(budget=_parse_budget(variants.budget or _DEFAULT_BUDGET), workload=workload)
+        return Trial(variants=parse_variants(variants.vary), workload=workload, every_entry=variants.every_entry)
+    budget = _parse_budget(variants.budget or _DEFAULT_BUDGET)
+    return Trial(budget=budget, workload=workload, every_entry=variants.every_entry)
 
 
 def _parse_budget(text: str) -> "Budget":
@@ -134,8 +157,10 @@ def _parse_budget(text: str) -> "Budget":
 
 
 def _report_forecast(expected: "Forecast", as_json: bool) -> int:
+    from orchestrator.cli.trials import forecast_json
+
     if as_json:
-        print_json(_forecast_json(expected))
+        print_json(forecast_json(expected))
     else:
         _show_forecast(expected)
     return 0
@@ -161,14 +186,3 @@ def _show_forecast(expected: "Forecast") -> None:
     else:
         duration = format_seconds(expected.expected_s)
         say(f"{loads}, in about {duration} at the speeds of its last gate, apart from downloads.")
-
-
-def _forecast_json(expected: "Forecast") -> JsonObject:
-    return {
-        "goal": expected.goal,
-        "grid": expected.grid,
-        "loads": [{"purpose": load.purpose, "set": load.set, "expected_s": load.expected_s} for load in expected.loads],
-        "not_loaded": expected.not_loaded,
-        "expected_s": expected.expected_s,
-        "budget": expected.budget,
-    }
