@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from dataclasses import replace as with_fields
 from functools import partial
+from textwrap import shorten
 from typing import Literal, cast
 
 from msgspec.structs import replace
@@ -39,6 +40,7 @@ from orchestrator.serving.start import StartOptions, stopped_meanwhile
 from orchestrator.units import format_list
 
 _BEST_FIRST = ("better", "level", "inconclusive", "worse", "broken", "no_fit")
+_LONGEST_REASON_ON_A_CARD = 100
 _EDITED = "it was edited while the trial ran"
 
 
@@ -314,8 +316,8 @@ def _apply(run: OpenRun, loaders: dict[str, Loader], trials: Trials, engine: str
         if entry.proven:
             trial.keep_as_its_verdict(loader, entry.proven)
         if entry.result and entry.action == "held":
-            held = f"Held back from {engine}: {publishable(safe_to_show(str(entry.reason)))}"
-            entry.result = replace(entry.result, held=held)
+            why = shorten(publishable(safe_to_show(str(entry.reason))), _LONGEST_REASON_ON_A_CARD, placeholder=" …")
+            entry.result = replace(entry.result, held=f"Held back from {engine}: {why}")
         if entry.result and entry.reason and entry.result.passed:
             entry.result = replace(entry.result, not_applied=f"Nothing was written: {entry.reason}.")
         if entry.result:

@@ -6,6 +6,7 @@ import pytest
 
 from orchestrator.host.processes import wait_until
 from orchestrator.registry import edit
+from orchestrator.serving.server import running_servers
 from tests.support import fake_engine
 from tests.support.project import CURRENT_BIN_DIR, load_registry
 from tests.support.puppet import use_puppet
@@ -87,8 +88,8 @@ def test_a_winner_is_not_written_where_an_entry_that_failed_would_inherit_it(wee
 
 def test_the_stopped_server_comes_back_as_it_was_after_ctrl_c_and_on_the_new_pin_after_the_upgrade(week):
     def served_from():
-        (server,) = [one for one in week.processes() if one.has("--alias")]
-        return " ".join(server.cmdline)
+        (server,) = running_servers()
+        return server.launch.argv[0]
 
     week.run("serve", "a-nothink")
     assert week.error(*UPGRADE, "--apply", code=3)["cause"] == "port_taken"
@@ -148,7 +149,6 @@ def test_one_command_upgrades_three_entries_and_holds_back_the_one_that_the_new_
     real.run("smoke", "a")
 
     shown = real.run(*UPGRADE, "--goal", "memory", "--apply", code=1).stdout
-    print(shown, real.registry_path.read_text(), (real.path / "cards/a.md").read_text())
     assert "The default engine is next: 3 moved, 1 held back." in shown
     assert engines(real) == {"a": "next", "a-nothink": "next", "b": "next", "locked": "cpu"}
     (held,) = [line for line in real.registry_path.read_text().splitlines() if "held back" in line]
