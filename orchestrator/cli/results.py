@@ -29,7 +29,16 @@ from orchestrator.runs.folders import EntryFolder
 from orchestrator.runs.records import to_plain
 from orchestrator.units import format_figure, format_mib, format_seconds
 
-_GATE_HEADINGS = ("Name", "Gate", "Longest prompt proven", "Longest answer", "Cache reuse", "Right", "KV cache", "Headroom")
+_GATE_HEADINGS = (
+    "Name",
+    "Gate",
+    "Longest prompt proven",
+    "Longest answer",
+    "Cache reuse",
+    "Right",
+    "KV cache",
+    "Headroom",
+)
 _VERDICTS = {0: "PASS", Refused.exit_code: "FAIL"}  # by exit code; any other is an error
 _MISSES_SHOWN = 4
 _WIDEST_LABEL = 18  # what fits beside all of a trial's figures, in 80 columns

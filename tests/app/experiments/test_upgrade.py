@@ -121,6 +121,18 @@ def test_an_upgrade_that_proves_nothing_writes_nothing_and_a_misspelt_engine_is_
     assert week.registry_path.read_bytes() == before
 
 
+def test_a_detached_upgrade_moves_the_default(week):
+    week.run(*UPGRADE, "--goal", "memory", "--apply", "--detach")
+    assert wait_until(lambda: (week.path / "cards/a.md").exists(), 60)
+    assert engines(week) == {"a": "next"}
+
+
+def test_an_embedding_entry_gets_one_load_in_an_upgrade_and_none_in_another_trial(week):
+    week.model("vectors", kind="embedding")
+    assert "vectors" in week.json("trial", "--all", "--vary", "threads=1", "--dry-run")["not_tried"]
+    assert [len(planned) for planned in by_name(week.json(*UPGRADE, "--dry-run"), "loads").values()] == [4, 1]
+
+
 def test_a_reason_stays_one_comment_and_goes_without_a_trace(project):
     text = (
         '[defaults]\r\nengine = "old"  # ours\r\nfile = "m.gguf"\r\n[engines.old]\r\n[engines.new]\r\n\r\n'
