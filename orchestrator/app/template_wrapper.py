@@ -4,7 +4,7 @@ A survey has a server render short conversations of many shapes. The shapes that
 rules, and a second survey shows whether the wrapper has left all the others as they were.
 """
 
-from importlib.resources import files
+import re
 from itertools import product
 from typing import Any
 
@@ -15,12 +15,15 @@ from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.facts import render_prompt
 from orchestrator.endpoint.reply import Message, Reply, ToolCall
 from orchestrator.files import is_sealed, with_seal
+from orchestrator.settings import DATA_DIR
 
 KIND = "template"
 
 _LAST_LINE_OF_WRAPPER = "{#- The original template follows. #}\n"
 # The seal needs a line of its own. Its comment opens on the line before, so that it adds no line end to a prompt.
 _BEFORE_SEAL = "{#\n"
+# llama.cpp leaves this out of a prompt only at the very start of a file.
+_EMPTY_FIRST_LINE = re.compile(r"\A\n[ \t]*(?=\{[%#])")
 
 # Each shape is a conversation's roles. A `call` is an assistant's turn that calls a tool.
 _OPENINGS = ("system user", "system developer user", "system developer system user")
@@ -143,8 +146,9 @@ def first_changed(original: Survey, wrapped: Survey) -> Conversation | None:
 
 def wrap(template: str, rules: Rules) -> str:
     """Return the text of a sealed file that holds the wrapper and then the template, as a server has read it."""
-    wrapper = files("orchestrator").joinpath("data/mend.jinja").read_text(encoding="utf-8")
+    wrapper = (DATA_DIR / "mend.jinja").read_text(encoding="utf-8")
     values = asdict(rules) | {"joins_after": list(rules.joins_after)}  # Jinja reads Python's own literals
+    template = _EMPTY_FIRST_LINE.sub("", template)
     return with_seal(wrapper.replace("RULES", repr(values)) + template + _BEFORE_SEAL, KIND, "# {} #}}")
 
 

@@ -70,15 +70,25 @@ def set_values(
     """
     if name not in registry.entries:
         name = name.removesuffix(NOTHINK)
+    return set_values_of_entries(registry, {name: values}, check, save=save)
+
+
+def set_values_of_entries(
+    registry: Registry, models: Tables, check: Check | None = None, *, save: bool = True
+) -> Registry:
+    """Set keys of several entries in one edit, and return the edited registry."""
 
     def change(document: TOMLDocument, source: Source) -> Change:
-        keys = written_tables(source)["models", name].keys
-        table: Any = document
-        for key in keys:
-            table = table[key]
-        with _last_comments_kept_last(document, keys):
-            _lay_over(table, values)
-        return Change(document.as_string(), list(_leaves(("models", name), values)))
+        intended: list[Keys] = []
+        for name, values in models.items():
+            keys = written_tables(source)["models", name].keys
+            table: Any = document
+            for key in keys:
+                table = table[key]
+            with _last_comments_kept_last(document, keys):
+                _lay_over(table, values)
+            intended += _leaves(("models", name), values)
+        return Change(document.as_string(), intended)
 
     return edit(registry, change, check, save)
 

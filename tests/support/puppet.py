@@ -31,7 +31,9 @@ def tool_call(name, **arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
-def write_puppet(path, reply=(REPLY,), stops_thinking=True, layers=1, inner=_WIDTH, cue=None, answer=REPLY):
+def write_puppet(
+    path, reply=(REPLY,), stops_thinking=True, layers=1, inner=_WIDTH, cue=None, answer=REPLY, template=None
+):
     """After any prompt it says the phrases of `reply` and stops. If the template opens a thought, it thinks first.
 
     Once the text `cue` is in the prompt, it says `answer` in place of the reply.
@@ -79,6 +81,8 @@ def write_puppet(path, reply=(REPLY,), stops_thinking=True, layers=1, inner=_WID
     writer.add_eos_token_id(tokens.index(_END))
     writer.add_add_bos_token(False)
     writer.add_add_space_prefix(False)
+    if template:
+        writer.add_chat_template(template)
 
     writer.add_tensor("token_embd.weight", embedding)
     writer.add_tensor("output.weight", output)

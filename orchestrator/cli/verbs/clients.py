@@ -18,9 +18,11 @@ from orchestrator.cli.options import (
 )
 from orchestrator.cli.output import Styled, coloured, exit_code_for, print_json, say, show_progress, show_table
 from orchestrator.errors import BadInput
+from orchestrator.units import format_list
 
 if TYPE_CHECKING:
     from orchestrator.app.clients import ClientsAnswer
+    from orchestrator.app.mend import Mending
     from orchestrator.measure.clients.result import Examination
 
 _NOT_TESTED = "whether the model's tool calls are parsed, whether the cache is really used, and the time of a cold read"
@@ -37,6 +39,9 @@ def clients(
     tools: Annotated[
         Path | None, option("--tools", "Also send your own tool schemas, from a JSON file.", "FILE")
     ] = None,
+    apply: Annotated[
+        bool, option("--apply", "Mend the entry's chat template, if a proven wrapper makes it take a client.")
+    ] = False,
     server: Annotated[ServerOptions, only("url", "model", "api_key_env", "spend", "self_hosted")],
     assignments: Assignments = None,
     common: CommonOptions,
@@ -48,27 +53,39 @@ def clients(
 
     \b
       orchestrator clients gpt-oss-120b
+      orchestrator clients gpt-oss-120b --apply
       orchestrator clients unsloth/Qwen3-8B-GGUF --client claude-code,pi
       orchestrator clients --url http://127.0.0.1:8080/v1 --tools mcp.json
     """
     from orchestrator.app.clients import examine_target, examine_url, profiles_for
     from orchestrator.app.fit import target_for
+    from orchestrator.app.mend import mend
 
     remote = replace(server, name=name).remote()
     if remote and assignments:
         raise BadInput(Cause.USAGE, "--set changes an entry, and --url has none.", "Give a NAME, or drop --set.")
+    if remote and apply:
+        raise BadInput(Cause.USAGE, "--apply changes an entry, and --url has none.", "Give a NAME, or drop --apply.")
+    mending = None
     profiles = profiles_for(split_commas(",".join(client or [])), tools)
     with show_progress() as progress:
         if remote:
             answer = examine_url(remote.endpoint, profiles, progress)
         else:
-            target = target_for(common.open_project(), name or "", overrides_from(assignments))
-            answer = examine_target(target, profiles, progress)
+            project = common.open_project()
+            target = target_for(project, name or "", overrides_from(assignments))
+            if apply:
+                mending = mend(project, target, profiles, progress)
+                answer = mending.answer
+            else:
+                answer = examine_target(target, profiles, progress)
 
     if common.as_json:
-        print_json(_as_json(answer))
+        print_json(_as_json(answer) | _mending_json(mending))
     else:
         _show(answer)
+        if mending:
+            _show_mending(mending)
     return exit_code_for(answer.passed)
 
 
@@ -79,6 +96,23 @@ def _as_json(answer: "ClientsAnswer") -> dict[str, object]:
         "slot_tokens": answer.slot_tokens,
         "clients": answer.clients,
     }
+
+
+def _mending_json(mending: "Mending | None") -> dict[str, object]:
+    if mending is None:
+        return {}
+    return {"template": mending.template, "applied_to": mending.entries, "not_applied": mending.not_applied}
+
+
+def _show_mending(mending: "Mending") -> None:
+    say()
+    if mending.not_applied:
+        say(f"Nothing was written: {mending.not_applied}.")
+        return
+    say(("Wrote ", "green"), f"{mending.template}, which {format_list(mending.entries)} will load from now on. In it:")
+    for change in mending.changes:
+        say(f"  {change}")
+    say("The verdicts above are with that template. Restart a server that is running.")
 
 
 def _show(answer: "ClientsAnswer") -> None:
