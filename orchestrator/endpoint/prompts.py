@@ -37,6 +37,10 @@ class Prompts:
             return reply
         return None
 
+    def is_refused_as_too_long(self, request: Request) -> bool:
+        """Return True if the server says that the request itself exceeds its context."""
+        return not self._padding and bool(_OVERFLOW.search(self._send(request).error or ""))
+
     def count(self, request: Request) -> int | None:
         """Return how many tokens the request's prompt has, or None if the server does not say."""
         if tokens := self._ask_for_count(request):

@@ -120,8 +120,8 @@ def _show(answer: "ClientsAnswer") -> None:
     if answer.on_stand_in:
         heading += ", on a stand-in with its template and vocabulary"
     if answer.slot_tokens:
-        heading += f". One slot has {answer.slot_tokens:,} tokens"
-    say((f"{heading}.", "bold"))
+        heading += f": one slot has {answer.slot_tokens:,} tokens"
+    say((heading, "bold"))
     show_table(["client", "version", "verdict", "opening tokens"], map(_row, answer.clients))
 
     # Several clients often have the same problem, and several problems the same fix.

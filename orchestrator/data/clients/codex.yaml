@@ -31,12 +31,7 @@ turns:
       encrypted_content: ""
     - {type: function_call, id: fc_1, call_id: call00001, name: exec_command, arguments: '{"cmd": "<12>"}'}
     - {type: function_call_output, id: fco_1, call_id: call00001, output: <120>}
-  - - type: reasoning
-      id: rs_2
-      summary: []
-      content: [{type: reasoning_text, text: "The file has the answer, so I can give it now."}]
-      encrypted_content: ""
-    - {type: message, role: assistant, content: [{type: output_text, text: <40>}]}
+  - - {type: message, role: assistant, content: [{type: output_text, text: <40>}]}
     - {type: message, id: msg_5, role: user, content: [{type: input_text, text: <30>}]}
 
 tools:

@@ -32,6 +32,8 @@ _RAISED_BY_TEMPLATE = re.compile(r"Jinja Exception: (.*)")
 
 _MEND_TEMPLATE = "Run `orchestrator clients NAME --apply`, or set chat_template_file to a template that takes it."
 _OTHER_BUILD = "Use a newer build of the engine, or another template."
+_MORE_CONTEXT = "Raise ctx_size or lower n_parallel. No slot is longer than the model's own context."
+_ASK_AGAIN = "Check the server, and ask again."
 _TRY_THE_CLIENT = "Run the client itself, and read the server's log."
 
 
@@ -45,8 +47,13 @@ def examine(
     if problem := _check_taken(prompts, short):
         return Examination(profile.name, version=profile.version).with_problems(problem)
 
-    opening_tokens = prompts.count(profile.requests()[0])
-    problems = _check_room(opening_tokens, slot_tokens or facts.ctx_per_slot)
+    opening = profile.requests()[0]
+    opening_tokens = prompts.count(opening)
+    if opening_tokens is None and prompts.is_refused_as_too_long(opening):  # vLLM stops counting at its limit
+        problems = [Problem(ProblemKind.CONTEXT_TOO_SMALL, "The opening alone is longer than a slot.", _MORE_CONTEXT)]
+    else:
+        problems = _check_room(opening_tokens, slot_tokens or facts.ctx_per_slot)
+    problems += _check_side_requests(prompts, short)
     counts = [prompts.count(request) for request in short.with_reading_tool_only().requests()]
     known_counts = [count for count in counts if count]
     if known_counts == counts:
@@ -61,9 +68,7 @@ def examine(
 
 def _check_taken(prompts: Prompts, profile: Profile) -> Problem | None:
     """Return the problem with the first of the client's requests that the server does not take."""
-    named_requests = list(zip(_TURN_NAMES, profile.requests(), strict=True))
-    named_requests += [("a request beside the conversation", request) for request in profile.requests_aside()]
-    for name, request in named_requests:
+    for name, request in zip(_TURN_NAMES, profile.requests(), strict=True):
         reply = prompts.failure(request)
         if reply is None:
             continue
@@ -71,12 +76,27 @@ def _check_taken(prompts: Prompts, profile: Profile) -> Problem | None:
             detail = f"The server does not have the {profile.dialect.api_name} API ({reply.error})."
             return Problem(ProblemKind.MISSING_DIALECT, detail, "Use a newer build of the engine.")
         if not _is_refusal(reply):
-            return unobserved(f"There was no answer to {name}: {reply.error}", "Check the server, and ask again.")
+            return unobserved(f"There was no answer to {name}: {reply.error}", _ASK_AGAIN)
         if name == _TURN_NAMES[0] and (problem := _blame_tools(prompts, profile, reply)):
             return problem
-        fix = _MEND_TEMPLATE if _RAISED_BY_TEMPLATE.search(str(reply.error)) else _OTHER_BUILD
-        return Problem(ProblemKind.REFUSED, f"The server refuses {name}: {_reason(reply)}", fix)
+        return Problem(ProblemKind.REFUSED, f"The server refuses {name}: {_reason(reply)}", _fix_for(reply))
     return None
+
+
+def _check_side_requests(prompts: Prompts, profile: Profile) -> list[Problem]:
+    """Check the requests that are apart from the conversation, which goes on without them."""
+    for request in profile.requests_aside():
+        reply = prompts.failure(request)
+        if reply and _is_refusal(reply):
+            detail = f"The server refuses a side request, such as the one for a title: {_reason(reply)}"
+            return [Problem(ProblemKind.REFUSED_SIDE_REQUEST, detail, _fix_for(reply), ClientVerdict.DEGRADED)]
+        if reply:
+            return [unobserved(f"There was no answer to a side request: {reply.error}", _ASK_AGAIN)]
+    return []
+
+
+def _fix_for(refusal: Reply) -> str:
+    return _MEND_TEMPLATE if _RAISED_BY_TEMPLATE.search(str(refusal.error)) else _OTHER_BUILD
 
 
 def _is_refusal(reply: Reply | None) -> bool:
@@ -134,8 +154,7 @@ def _check_room(opening_tokens: int | None, slot_tokens: int | None) -> list[Pro
     detail = (
         f"The opening takes {opening_tokens:,} tokens and an answer {ANSWER_TOKENS:,}, but a slot has {slot_tokens:,}."
     )
-    fix = "Raise ctx_size or lower n_parallel. No slot is longer than the model's own context."
-    return [Problem(ProblemKind.CONTEXT_TOO_SMALL, detail, fix)]
+    return [Problem(ProblemKind.CONTEXT_TOO_SMALL, detail, _MORE_CONTEXT)]
 
 
 def _check_parts(prompts: Prompts, profile: Profile, counts: list[int]) -> list[Problem]:

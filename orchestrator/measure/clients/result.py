@@ -20,6 +20,7 @@ class ProblemKind(StrEnum):
 
     MISSING_DIALECT = auto()
     REFUSED = auto()
+    REFUSED_SIDE_REQUEST = auto()
     DROPPED_MESSAGE = auto()
     DROPPED_TOOL = auto()
     CONTEXT_TOO_SMALL = auto()
