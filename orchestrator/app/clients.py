@@ -103,7 +103,6 @@ def stand_in(target: Target, progress: Progress = SILENT) -> Iterator[StandIn]:
         raise NoStandIn(Cause.NO_EQUIVALENT, f"{target.engine.title} cannot start without the model's weights.")
     target.weights  # noqa: B018 - a wrong name is refused before an engine is installed
     installation = target.install(progress)
-    target.engine.check_flags(installation)
     progress.working(f"Starting a stand-in for {target.name}")
     with tethered_folder(settings.cache_dir(), "stand-in-") as folder:
         # The engine alone knows what its flags and the model's own limit leave for one slot.

@@ -79,7 +79,7 @@ def test_the_stand_in_has_the_entrys_template_and_nothing_that_loads_or_opens(re
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_no_ending_leaves_a_process_or_a_file(real, ending):
     command = real.start("clients", "tiny")
-    assert wait_until(lambda: any(process.has("256") for process in real.processes()), 60)
+    assert wait_until(lambda: any(process.has("--no-warmup") for process in real.processes()), 60)
     assert stand_in_folders(real)
     command.send_signal(ending)
     command.wait()
@@ -135,3 +135,12 @@ def test_a_running_server_computes_nothing_and_keeps_its_conversation(puppet, bu
 )
 def test_it_needs_one_server(project, arguments):
     assert project.error("clients", *arguments, code=2)["cause"] == "usage"
+
+
+@pytest.mark.containers
+def test_the_stand_in_runs_in_the_entrys_container(podman, real, tiny):
+    real.engine("box", **podman.llama_cpp("localhost/llama", tiny.bin_dir))
+    real.model("tiny", engine="box", chat_template_file=TEMPLATE, ctx_size=4096, n_parallel=1)
+    answer = real.json("clients", "tiny", *PI)
+    assert (answer["slot_tokens"], answer["clients"][0]["verdict"]) == (4096, "works")
+    assert len(podman.containers()) == 1  # the bystander

@@ -168,9 +168,10 @@ def test_a_server_that_is_gone_is_unknown(real):
 
 def test_a_server_with_only_chat_lacks_two_dialects(scripted):
     """No engine that we run lacks these paths, so the server is scripted."""
-    with Client(Endpoint(scripted().url, "m")) as client:
+    with Client(scripted().endpoint) as client:
         found = {profile.name: examine(client, profile) for profile in load_profiles()}
     assert kinds(found["claude-code"]) == kinds(found["codex"]) == ["missing_dialect"]
+    assert "missing_dialect" not in kinds(found["pi"])
     assert "Responses" in found["codex"].problems[0].detail
 
 
@@ -186,9 +187,8 @@ def test_an_opening_that_is_refused_for_its_length_and_never_counted_does_not_fi
 
 def test_a_server_that_counts_nothing_is_unknown(scripted):
     """Every engine that we run counts tokens, so the server is scripted."""
-    with Client(
-        Endpoint(scripted(answer=lambda _: {"content": "Yes", "usage": {"prompt_tokens": None}}).url, "m")
-    ) as client:
+    server = scripted(answer=lambda _: {"content": "Yes", "usage": {"prompt_tokens": None}})
+    with Client(server.endpoint) as client:
         examination = examine(client, load_profile("pi"))
     assert (examination.verdict, examination.opening_tokens) == ("unknown", None)
 

@@ -74,7 +74,7 @@ def _check_taken(prompts: Prompts, profile: Profile) -> Problem | None:
             continue
         if reply.http_status in _NO_SUCH_PATH and name == _TURN_NAMES[0]:
             detail = f"The server does not have the {profile.dialect.api_name} API ({reply.error})."
-            return Problem(ProblemKind.MISSING_DIALECT, detail, "Use a newer build of the engine.")
+            return Problem(ProblemKind.MISSING_DIALECT, detail, "Check the URL, or use a newer build of the engine.")
         if not _is_refusal(reply):
             return unobserved(f"There was no answer to {name}: {reply.error}", _ASK_AGAIN)
         if name == _TURN_NAMES[0] and (problem := _blame_tools(prompts, profile, reply)):
