@@ -25,6 +25,7 @@ from orchestrator.app.project import DEFAULT_MODEL, Project
 from orchestrator.app.run import runner
 from orchestrator.app.run.plan import Plan, Recording, Request, Verb
 from orchestrator.app.run.record import RunResult
+from orchestrator.app.run.resolving import Load, resolve_each
 from orchestrator.app.run.session import Session
 from orchestrator.app.run.steps import require_recordable, steps_of, suite_to_evaluate
 from orchestrator.causes import Cause
@@ -114,7 +115,7 @@ def dry_run(project: Project, plan: Plan, *, resume: bool) -> DryRun:
     stages = ["install", "fit", "download", "fit again", "serve", *steps, "stop"]
     if not plan.overrides:
         stages.append("card")
-    loads, mistakes = runner.resolve_each(project, plan)
+    loads, mistakes = resolve_each(project, plan)
     return DryRun(stages, [preview(load.target) for load in loads if load.target], mistakes)
 
 
@@ -163,7 +164,7 @@ def evaluate(project: Project, request: Request, progress: Progress, *, resume: 
     """Score each of the request's servers, one after another."""
     plan = request.plan(Verb.EVAL, eval=True)
     if len(plan.names) > 1 and not resume:
-        loads, _mistakes = runner.resolve_each(project, plan)
+        loads, _mistakes = resolve_each(project, plan)
         _require_the_same_suite(loads)
     return _run(project, plan, progress, resume=resume)
 
@@ -248,7 +249,7 @@ def _run(
     return result
 
 
-def _require_the_same_suite(loads: list[runner.Load]) -> None:
+def _require_the_same_suite(loads: list[Load]) -> None:
     """Raise if two entries would be asked different suites, whose scores could not be compared."""
     first, *others = loads
     first_corpus = suite_to_evaluate(first.plan, first.settings).corpus

@@ -12,7 +12,7 @@ from orchestrator.app.experiments.upgrade import is_timed, new_default
 from orchestrator.app.project import Project
 from orchestrator.app.run.plan import Budget, Plan, Trial
 from orchestrator.app.run.record import read_entry
-from orchestrator.app.run.runner import loads_of
+from orchestrator.app.run.resolving import loads_of
 from orchestrator.app.verdicts import Verdicts
 from orchestrator.engines.target import Target
 from orchestrator.errors import OrchestratorError

@@ -16,7 +16,8 @@ from orchestrator import settings
 from orchestrator.app.project import Project
 from orchestrator.app.run.plan import Plan, Recording, Workload
 from orchestrator.app.run.record import EntryResult, Outcome, read_entry, result_with
-from orchestrator.app.run.runner import Load, OpenRun, conduct, open_run, planned, require_same_as_before
+from orchestrator.app.run.resolving import Load
+from orchestrator.app.run.runner import OpenRun, conduct, open_run, planned, require_same_as_before
 from orchestrator.app.run.steps import Product, Result
 from orchestrator.causes import Blame, Cause
 from orchestrator.engines.target import Target

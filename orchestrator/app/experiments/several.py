@@ -19,7 +19,8 @@ from orchestrator.app.experiments.loads import Exam, Loader, open_experiment
 from orchestrator.app.project import Project
 from orchestrator.app.run.plan import Plan, Trial
 from orchestrator.app.run.record import Outcome, Run
-from orchestrator.app.run.runner import OpenRun, loads_of, planned
+from orchestrator.app.run.resolving import loads_of
+from orchestrator.app.run.runner import OpenRun, planned
 from orchestrator.app.run.steps import GATE, TRIAL
 from orchestrator.app.servers import serve
 from orchestrator.app.verdicts import Verdicts

@@ -16,11 +16,18 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from orchestrator import settings
-from orchestrator.app.baselines import recording_for, with_its_baseline
-from orchestrator.app.project import Project, vocabulary
+from orchestrator.app.project import Project
 from orchestrator.app.run.descriptions import verdict_on
 from orchestrator.app.run.plan import Plan, Recording, Verb
 from orchestrator.app.run.record import Outcome, Run, RunResult, read_entries, read_run, result_with
+from orchestrator.app.run.resolving import (
+    Load,
+    fingerprints_of,
+    gate_keys_changed_in,
+    load_of,
+    resolve_each,
+    with_fingerprints,
+)
 from orchestrator.app.run.session import Session, remote_of
 from orchestrator.app.run.steps import BASELINE, GATE, Product, Result, held_to_its_new_baseline, steps_of
 from orchestrator.app.verdicts import NO_FINGERPRINT, configuration_in, store_verdict
@@ -30,18 +37,11 @@ from orchestrator.engines.target import Target
 from orchestrator.errors import BadInput, Failure, OrchestratorError, from_os_error
 from orchestrator.host import processes
 from orchestrator.host.system import logout_risk
-from orchestrator.measure.gate import checks
 from orchestrator.measure.gate.result import GateResult
-from orchestrator.measure.suites.own_cases import read_cases
 from orchestrator.progress import Progress
-from orchestrator.registry.overrides import gate_settings_for_url
 from orchestrator.registry.schema import (
     VECTOR_KINDS,
-    GateSettings,
-    baseline_fingerprint,
-    entry_fingerprint,
     portable_fingerprint,
-    suites_fingerprint,
 )
 from orchestrator.runs.folders import EntryFolder, RunFolder, StateFolder, now
 from orchestrator.runs.records import fingerprint, locked, read_if_sound, read_record, to_plain, write_record
@@ -62,17 +62,6 @@ _KEPT_ON_RESUMING = {
     "trial": "its variants and workload",
     "bisect": "its builds and workload",
 }
-
-
-class Load(Struct, frozen=True, kw_only=True):
-    """A Load is one server to start or reach, and the steps to perform on it."""
-
-    name: str
-    target: Target | None  # None for a server at a URL
-    plan: Plan
-    settings: GateSettings
-    server: Server | None = None  # one that the caller holds, to be used in place of a launch
-    afterwards: Callable[[Session], None] | None = None  # called after the steps, while the server still runs
 
 
 class Detached(Struct, frozen=True):
@@ -177,7 +166,7 @@ def open_run(project: Project, plan: Plan, *, resume: bool = False) -> OpenRun:
         stores_verdicts=True,
         owner=astuple(processes.this_process()),
     )
-    run = _with_fingerprints(project, run, loads)
+    run = with_fingerprints(project, run, loads)
     folder = project.state.new_run(plan.verb)
     write_record(folder.record, run)
     return OpenRun(project, folder, plan, loads, mistakes)
@@ -257,79 +246,6 @@ def planned(project: Project, wanted: Plan, *, resume: bool) -> Plan:
     return wanted
 
 
-def loads_of(project: Project, plan: Plan) -> list[Load]:
-    """Resolve each of a plan's entries, and refuse the mistakes that would otherwise show only after a load."""
-    return [_load_of(project, plan, name) for name in plan.entry_names]
-
-
-def resolve_each(project: Project, plan: Plan) -> tuple[list[Load], dict[str, OrchestratorError]]:
-    """Return the loads of the sound entries, and the error of each other one by its name.
-
-    Raise for a name that is no entry's, and if no entry is sound: the mistake is then likely to be in the command.
-    """
-    for name in plan.names:
-        project.registry.entry(name)
-    loads = []
-    mistakes = {}
-    for name in plan.entry_names:
-        try:
-            loads.append(_load_of(project, plan, name))
-        except OrchestratorError as error:
-            mistakes[name] = error
-    if mistakes and not loads:
-        raise next(iter(mistakes.values()))
-    return loads, mistakes
-
-
-def _load_of(project: Project, plan: Plan, name: str) -> Load:
-    plan = replace(plan, recording=recording_for(project, plan, name))
-    steps = steps_of(plan)
-    may_gate = plan.is_an_experiment or bool(plan.probe) or any(step.is_gate for step in steps)
-    needs_text = plan.is_an_experiment or any(step.needs_text and step.name == plan.verb for step in steps)
-    if plan.remote:
-        settings.api_key(plan.remote.endpoint.api_key_env)
-        target = None
-        gate = gate_settings_for_url(plan.overrides, vocabulary())
-    else:
-        target = project.target(name, plan.overrides)
-        gate = target.entry.gate
-    gate = _with_flags(gate, plan.gate_overrides)
-    checks.validate(gate)
-    if may_gate:
-        gate = with_its_baseline(project, plan, name if target else None, gate)
-    read_cases(gate.suites)
-    if target and needs_text and target.entry.kind in VECTOR_KINDS and not plan.tries_every_entry:
-        raise BadInput(Cause.WRONG_KIND, f"{name} generates no text.", f"Use `orchestrator gate {name}`.")
-    return Load(name=name, target=target, plan=plan, settings=gate)
-
-
-def _with_fingerprints(project: Project, run: Run, loads: list[Load]) -> Run:
-    """Return a run's record with what these loads' results and verdicts will be known by."""
-    portable = {load.name: portable_fingerprint(load.target.entry) for load in loads if load.target}
-    changed_gate_keys = {name: run.changed_gate_keys_of(name) for name in run.portable}
-    for load in loads:
-        changed_gate_keys[load.name] = _changed_gate_keys(project, load)
-    return replace(
-        run,
-        configuration=run.configuration | fingerprints_of(loads),
-        portable=portable | run.portable,  # an earlier one stays, so that an edit during the run shows
-        changed_gate_keys=changed_gate_keys,
-    )
-
-
-def fingerprints_of(loads: list[Load]) -> dict[str, str]:
-    """Return a fingerprint of each thing that the results of these loads depend on, by its name for the user."""
-    fingerprints = {}
-    for load in loads:
-        if load.target:
-            fingerprints[load.name] = entry_fingerprint(load.target.entry, with_gate=True)
-        if load.settings.suites:
-            fingerprints[f"{load.name}'s suites"] = suites_fingerprint(load.settings)
-        if load.settings.baseline:
-            fingerprints[f"{load.name}'s baseline"] = baseline_fingerprint(load.settings)
-    return fingerprints
-
-
 def require_same_as_before(target: Target, earlier: Launch) -> None:
     """Raise if the engine or a file has changed since an earlier load of a run that is being resumed."""
     if changes := changes_on_disk(earlier, target):
@@ -383,8 +299,8 @@ def _with_a_fix_that_applies(run: OpenRun, load: Load, outcome: Outcome) -> Outc
 
 def _with_todays_baseline(run: OpenRun, load: Load) -> Load:
     """Return a load that is held to its baseline as it is now, since a twin may just have recorded one."""
-    resolved = _load_of(run.project, run.plan, load.name)
-    write_record(run.folder.record, _with_fingerprints(run.project, read_run(run.folder), [resolved]))
+    resolved = load_of(run.project, run.plan, load.name)
+    write_record(run.folder.record, with_fingerprints(run.project, read_run(run.folder), [resolved]))
     return replace(resolved, server=load.server, afterwards=load.afterwards)
 
 
@@ -401,16 +317,16 @@ def _keep_the_gate_standing(run: OpenRun, name: str, session: Session) -> int:
     if recorded is None or gate is None or not (stays_up or lacks_a_verdict):
         return 0
     try:
-        load = _load_of(run.project, replace(run.plan, recording=None), name)
+        load = load_of(run.project, replace(run.plan, recording=None), name)
     except BadInput:  # it still lacks the baseline that it asks for, which its next gate reports
         return 0
     if load.settings.baseline != str(recorded.file):
         return 0
     session.settings = load.settings
     gate = held_to_its_new_baseline(session, gate)
-    if lacks_a_verdict and not _changed_gate_keys(run.project, load):
+    if lacks_a_verdict and not gate_keys_changed_in(run.project, load):
         write_record(session.folder.result(GATE.name), gate)
-        write_record(run.folder.record, _with_fingerprints(run.project, read_run(run.folder), [load]))
+        write_record(run.folder.record, with_fingerprints(run.project, read_run(run.folder), [load]))
         run.store_verdict(name, gate, None, session.progress)
         return GATE.exit_code(gate)
     return 0
@@ -469,37 +385,6 @@ def _perform_steps(session: Session, afterwards: Callable[[Session], None] | Non
     return max(codes, default=0)
 
 
-def _with_flags(gate: GateSettings, flags: dict[str, Any]) -> GateSettings:
-    """Return an entry's gate settings as the gate's own flags change them.
-
-    A flag replaces its key. But --require only adds, since it must never let go of what the entry requires.
-    """
-    still_required = [name for name in gate.require if name not in flags.get("advisory", ())]
-    require = tuple(dict.fromkeys([*still_required, *flags.get("require", ())]))
-    suites = tuple(Path(path) for path in flags.get("suites", gate.suites))
-    return replace(gate, **flags | {"require": require, "suites": suites})
-
-
-def _changed_gate_keys(project: Project, load: Load) -> list[str]:
-    """Return the keys in which a load's gate differs from the one that a bare `gate NAME` would run."""
-    plan = load.plan
-    if load.target is None or not (plan.gate_overrides or plan.recording):
-        return []
-    # A gate that comes before a recording may be excused from the entry's baseline, so that is resolved afresh.
-    try:
-        own = with_its_baseline(project, replace(plan, recording=None), load.name, load.target.entry.gate)
-    except BadInput:
-        return ["baseline"]
-    keys = [key for key in own.__struct_fields__ if key != "keep_going"]  # which changes no answer
-    return [key for key in keys if not _same_setting(getattr(own, key), getattr(load.settings, key))]
-
-
-def _same_setting(first: object, second: object) -> bool:
-    if isinstance(first, tuple | list) and isinstance(second, tuple | list):
-        return set(first) == set(second)
-    return first == second
-
-
 def _require_storable(plan: Plan) -> None:
     """Refuse a plan that holds a secret, or that could not be read back and would so block `status` and `card`."""
     if plan.bisect and setting_holds_a_secret([plan.bisect.good, plan.bisect.bad, *plan.bisect.among]):
@@ -542,7 +427,7 @@ def _resume(project: Project, folder: RunFolder, wanted: Plan) -> OpenRun:
                 raise error
         mended = [load for load in loads if load.name in run.unresolved]
         if mended:
-            run = _with_fingerprints(project, replace(run, unresolved=list(mistakes)), mended)
+            run = with_fingerprints(project, replace(run, unresolved=list(mistakes)), mended)
         changed = _changed_since(run, folder, loads)
         if wanted.recording not in (None, Recording(), plan.recording):
             changed.append("its recording")
