@@ -77,10 +77,15 @@ class Contrast(Struct, frozen=True):
     noise: float
 
     @property
+    def looks_slower(self) -> bool:
+        """Return True if the variant measured clearly worse, whether or not the noise could explain that."""
+        return self.gain < _LEAST_GAIN_FOR_LEVEL
+
+    @property
     def verdict(self) -> Literal["better", "level", "inconclusive", "worse"]:
         """Return the verdict on the variant. Within the noise it is level only if the noise cannot hide a loss."""
         judgement = judge_gain(self.gain, Band.either_way(self.noise))
-        could_hide_a_loss = self.noise > _MOST_NOISE_FOR_LEVEL or self.gain < _LEAST_GAIN_FOR_LEVEL
+        could_hide_a_loss = self.noise > _MOST_NOISE_FOR_LEVEL or self.looks_slower
         if judgement == "level" and could_hide_a_loss:
             return "inconclusive"
         return judgement

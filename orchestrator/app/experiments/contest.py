@@ -141,7 +141,7 @@ class Contest:
     control: Variant
     variants: list[Variant] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    gates_the_leader: bool = False  # its second load also takes the full gate, which saves --apply a load
+    is_an_upgrade: bool = False  # the variant is wanted anyway, so it need only be sound and no slower
 
     @property
     def loads(self) -> list[LoadResult]:
@@ -289,12 +289,22 @@ class Contest:
         if self.repeats_loads and self._leader(self.variants):
             self._load(self.control, timing_only)
             while (leader := self._leader(candidates)) and not self._is_confirmed(leader):
-                is_worth_gating = self.gates_the_leader and self._verdict_on(leader) != "worse"
+                # A second load that also takes the full gate saves an upgrade a load.
+                is_worth_gating = (
+                    self.is_an_upgrade and self.loader.run.plan.apply and self._verdict_on(leader) != "worse"
+                )
                 self._load(leader, self.full_gate if is_worth_gating else timing_only)
                 if not may_load_again():
                     break
         leader = self._leader([variant for variant in candidates if self._is_confirmed(variant)])
-        return leader if leader and self._verdict_on(leader) in ("better", "level") else None
+        return leader if leader and self._is_good_enough(leader) else None
+
+    def _is_good_enough(self, variant: Variant) -> bool:
+        """Return True if a variant is at least level. Noise alone does not hold an upgrade back."""
+        against_control = cast(Contrast, variant.against(self.control, self.goal))
+        if self.is_an_upgrade and against_control.verdict == "inconclusive":
+            return not against_control.looks_slower
+        return against_control.verdict in ("better", "level")
 
     def _is_confirmed(self, variant: Variant) -> bool:
         return len(variant.loads) > 1 or not self.repeats_loads

@@ -78,6 +78,8 @@ class EntryTrial:
         if self.failure and self.failure.error and self.failure.error.hint:
             remarks = [f"{self.reason} {self.failure.error.hint}"]
         if self.result and self.variant and not self.reason:
+            if self.verdict == "inconclusive":
+                remarks.append("It measured no slower, but the noise could hide a loss.")
             remarks += self.variant.warnings + self.result.notes
         return remarks
 
@@ -247,7 +249,7 @@ def _try(loader: Loader, so_far: Trials) -> EntryTrial:
         GATE.before_load(run.plan, loader.settings, loader.progress)
         variants = _variants_of(run.project, run.plan, name)
         if not is_an_upgrade or upgrade.is_timed(registry, run.plan, name):
-            return _entry_of(trial.decide(loader, variants, gates_the_leader=is_an_upgrade and run.plan.apply))
+            return _entry_of(trial.decide(loader, variants, is_an_upgrade=is_an_upgrade))
         twin = so_far.of(upgrade.timed_twin_of(registry, run.plan, name) or "")
         if twin and twin.reason:
             return EntryTrial(name, "not_tried", f"it stays with its twin, {twin.name}")
@@ -266,7 +268,8 @@ def _entry_of(decision: trial.Decision) -> EntryTrial:
     entry = EntryTrial(result.name, "level", loads=result.loads, result=result, variant=variant, proven=decision.proven)
     if variant:
         entry.verdict = variant.verdict
-    if result.passed:
+    has_a_winner = result.best and not result.best.is_the_control and not result.not_applied
+    if result.passed or has_a_winner:
         return entry
     if variant is None:
         entry.reason = "there was no value to try"

@@ -105,13 +105,13 @@ def grid_of(trial: Trial, control: Target, variants: list[Variant], settings: Ga
     return grid_for(trial.workload, [control, *targets], settings)
 
 
-def decide(loader: Loader, variants: list[Variant], *, gates_the_leader: bool = False) -> Decision:
+def decide(loader: Loader, variants: list[Variant], *, is_an_upgrade: bool = False) -> Decision:
     """Make all of a trial's loads, with the winner's full gate if it is to be applied. Nothing is written yet."""
     plan = loader.run.plan
     wanted = cast(Trial, plan.trial)
     grid = grid_of(wanted, loader.target, variants, loader.settings)
     control = Variant({}, loader.target)
-    contest = Contest(loader, wanted.workload.goal, grid, control, gates_the_leader=gates_the_leader)
+    contest = Contest(loader, wanted.workload.goal, grid, control, is_an_upgrade=is_an_upgrade)
     unchanged = same_as_the_control(control, variants)
     if wanted.budget:
         winner = contest.search(wanted.budget)

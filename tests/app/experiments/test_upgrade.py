@@ -69,6 +69,14 @@ def test_an_upgrade_holds_what_slowed_or_was_not_tried_and_a_later_one_lets_it_g
     assert "".join(lines) == before.replace('[defaults]\nengine = "fake"', '[defaults]\nengine = "next"')
 
 
+@pytest.mark.parametrize(("speeds", "action"), [([5, 8, 8, 5], "moved"), ([5, 3, 8, 5], None)])
+def test_noise_alone_holds_no_entry_back(week, speeds, action):
+    fake_engine.behave(week, {"-ub 64": {"decode": speeds}})  # every second load is on the new engine
+    found = week.json(*UPGRADE, "--goal", "decode", "--apply", code=int(action is None))
+    assert (by_name(found, "verdict"), by_name(found, "action")) == ({"a": "inconclusive"}, {"a": action})
+    assert engines(week) == {"a": "next" if action else "fake"}
+
+
 def test_a_failed_control_stops_no_other_entry_and_a_resume_repeats_no_load(week):
     week.tables["models"] = {"bad": {"ubatch_size": 13}} | week.tables["models"]
     week.model("a")
