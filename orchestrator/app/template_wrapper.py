@@ -28,10 +28,12 @@ _EMPTY_FIRST_LINE = re.compile(r"\A\n[ \t]*(?=\{[%#])")
 # Each shape is a conversation's roles. A `call` is an assistant's turn that calls a tool.
 _OPENINGS = ("system user", "system developer user", "system developer system user")
 _LATER_INSTRUCTION = "system user system"
+_ANSWER = "user assistant user"
 _USER_AFTER = {"user": "user user", "tool": "user call tool user", "assistant": "user call user tool"}
 _SHAPES = (
     *_OPENINGS,
     _LATER_INSTRUCTION,
+    _ANSWER,
     *_USER_AFTER.values(),
     "user",
     "developer user",
@@ -83,6 +85,8 @@ class Conversation(Struct, frozen=True):
         message: Message = {"role": role, "content": " ".join(texts)}
         if self.has_parts:
             message["content"] = [{"type": "text", "text": text} for text in texts]
+        if role == "assistant" and self.thinks:
+            message["reasoning_content"] = "I know this."
         if role == "tool":
             message["tool_call_id"] = _CALL.id
         return message
@@ -97,6 +101,7 @@ class Rules(Struct, frozen=True):
     opening_limit: int | None = None  # how many system or developer messages may open a conversation
     moves_later: bool = False  # whether those after the opening become user turns
     joins_parts: bool = False  # whether the parts of one become one text
+    joins_answers: bool = False  # the same for an answer, whose reasoning llama.cpp may have made its first part
     joins_after: tuple[str, ...] = ()  # the roles that a user turn may not follow
 
     def describe(self) -> list[str]:
@@ -106,6 +111,8 @@ class Rules(Struct, frozen=True):
             changes.append("a system or developer message that the template would lose becomes a user turn")
         if self.joins_parts:
             changes.append("the parts of a system or developer message are joined")
+        if self.joins_answers:
+            changes.append("the parts of an earlier answer are joined, without its reasoning")
         if "user" in self.joins_after:
             changes.append("neighbouring user turns are joined")
         if set(self.joins_after) - {"user"}:
@@ -133,6 +140,7 @@ def rules_for(original: Survey) -> Rules:
         opening_limit=next((count for count, shape in enumerate(_OPENINGS) if loses(shape)), None),
         moves_later=loses(_LATER_INSTRUCTION),
         joins_parts=not loses("system user") and Conversation("system user", has_parts=True) not in original,
+        joins_answers=loses(_ANSWER),
         joins_after=tuple(role for role, shape in _USER_AFTER.items() if loses(shape)),
     )
 

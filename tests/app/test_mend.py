@@ -10,7 +10,7 @@ from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.facts import render_prompt
 from orchestrator.endpoint.reply import Endpoint
 from orchestrator.measure.clients.profile import load_profile
-from tests.support.project import CURRENT_BIN_DIR, reference
+from tests.support.project import CURRENT_BIN_DIR, detail, reference
 from tests.support.puppet import THOUGHT, tool_call, use_puppet
 
 ON_BOTH_BUILDS = pytest.mark.parametrize("build", ["b9222", "current"])
@@ -124,6 +124,19 @@ def test_nothing_is_written_unless_it_is_proven(real, rule, reason):
     assert not (real.path / MENDED).exists()
 
 
+def test_parts_are_joined_for_a_template_that_reads_only_the_first(real):
+    """By these tags, llama.cpp knows to pass an answer's reasoning as its first part."""
+    tags = "{# [SYSTEM_PROMPT] [TOOL_CALLS] [ARGS] #}"
+    first_part = "message.content if message.content is string else (message.content or [{}])[0].text"
+    every_part = "{% for part in message.content %}{{ part.text }}{% endfor %}"
+    content = f"{{% if message.role == 'user' and message.content is not string %}}{every_part}"
+    content += f"{{% else %}}{{{{ {first_part} }}}}{{% endif %}}"
+    set_up(real, tags + template().replace("{{ message.content or '' }}", content), "current")
+    before = real.json("clients", "tiny", "--client", "codex", code=1)
+    assert "developer message 2 and assistant message 1" in before["clients"][0]["problems"][0]["detail"]
+    assert problems(real.json("clients", "tiny", "--apply")) == ALL_TAKEN
+
+
 def test_a_file_that_the_user_edited_is_not_replaced(real):
     set_up(real, template(REFUSES_LATER))
     edited = wrapper.wrap(template(), wrapper.Rules()).replace("<think>", "<thought>")
@@ -142,11 +155,13 @@ def test_the_models_own_template_is_wrapped_and_other_weights_do_not_inherit_it(
     assert answer["applied_to"] == ["tiny", "tiny-nothink"]
     assert wrapper.unwrap((real.path / MENDED).read_text()) == template(REFUSES_LATER)
     assert 'unset = ["threads", "chat_template_file"]' in real.registry_path.read_text()
+    assert MENDED in detail(real.json("gate", "tiny-nothink"), "chat_template")
 
 
-@pytest.mark.parametrize("arguments", [["tiny", "--set", "ctx_size=4096"], ["--url", "http://127.0.0.1:1"], ["FILE"]])
+@pytest.mark.parametrize("arguments", [["tiny", "--set", "ctx_size=4096"], ["--url", "URL"], ["FILE"]])
 def test_apply_needs_an_entry_as_it_is_written(real, tiny, arguments):
-    arguments = [tiny.weights if word == "FILE" else word for word in arguments]
+    values = {"FILE": tiny.weights, "URL": f"http://127.0.0.1:{real.port}"}
+    arguments = [values.get(word, word) for word in arguments]
     assert "--apply" in real.error("clients", *arguments, "--apply", code=2)["message"]
 
 
