@@ -24,7 +24,7 @@ from orchestrator.registry.schema import NOTHINK, Entry, Registry, entry_fingerp
 from orchestrator.registry.source import Source
 
 _KEY = "chat_template_file"
-_MENDABLE = {ProblemKind.REFUSED, ProblemKind.DROPPED_MESSAGE}
+_MENDABLE = {ProblemKind.REFUSED, ProblemKind.REFUSED_SIDE_REQUEST, ProblemKind.DROPPED_MESSAGE}
 
 
 class Mending(Struct, frozen=True):
