@@ -35,9 +35,10 @@ class StandIn(Struct, frozen=True):
     client: Client
     facts: ServerFacts
     slot_tokens: int | None
+    entry: str | None  # its name, if the target is in the registry
 
     def examine(self, profile: Profile) -> Examination:
-        return examine(self.client, profile, self.facts, self.slot_tokens)
+        return examine(self.client, profile, self.facts, self.slot_tokens).for_entry(self.entry)
 
 
 class ClientsAnswer(Struct, frozen=True):
@@ -109,7 +110,8 @@ def stand_in(target: Target, progress: Progress = SILENT) -> Iterator[StandIn]:
         with serve_stand_in(target, installation, folder, has_own_context=True) as client:
             slot_tokens = read_facts(client).ctx_per_slot
         with serve_stand_in(target, installation, folder, has_own_context=False) as client:
-            yield StandIn(client, read_facts(client), slot_tokens)
+            entry = None if target.entry.where == NO_ENTRY else target.name
+            yield StandIn(client, read_facts(client), slot_tokens, entry)
 
 
 def _require_served(endpoint: Endpoint, facts: ServerFacts) -> None:

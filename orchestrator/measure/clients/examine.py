@@ -231,7 +231,7 @@ def _check_prefix(prompts: Prompts, profile: Profile, short_counts: list[int]) -
 def prefix_not_seen(profile: Profile) -> Problem:
     """Return the problem that the gate settles by measuring the cache."""
     detail = "The server does not show this dialect's prompts, so whether their prefix is stable is not known."
-    return unobserved(detail, f"Measure the cache: orchestrator gate --client {profile.name}")
+    return unobserved(detail, f"Measure the cache: orchestrator gate NAME --client {profile.name}")
 
 
 def _prompt_texts(prompts: Prompts, profile: Profile, short_counts: list[int]) -> list[str] | None:

@@ -57,6 +57,13 @@ class Examination(Struct, frozen=True):
         worst = max(verdicts, key=list(ClientVerdict).index)
         return replace(self, verdict=worst, problems=[*self.problems, *problems])
 
+    def for_entry(self, name: str | None) -> "Examination":
+        """Return this examination with an entry's name, if there is one, in the commands of its fixes."""
+        if name is None:
+            return self
+        problems = [replace(problem, fix=problem.fix.replace(" NAME ", f" {name} ")) for problem in self.problems]
+        return replace(self, problems=problems)
+
 
 def unobserved(detail: str, fix: str) -> Problem:
     """Return the problem that something could not be seen."""

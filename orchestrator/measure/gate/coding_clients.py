@@ -69,7 +69,8 @@ def _try_client(asker: Asker, profile: Profile) -> Examination:
     problems = [problem for problem in examination.problems if problem != prefix_not_seen(profile)]
     if examination.verdict is not ClientVerdict.BROKEN:
         problems += _hold_two_turns(asker, profile, examination.opening_tokens)
-    return replace(examination, verdict=ClientVerdict.WORKS, problems=[]).with_problems(*problems)
+    judged = replace(examination, verdict=ClientVerdict.WORKS, problems=[]).with_problems(*problems)
+    return judged.for_entry(asker.evidence.claims.entry)
 
 
 def _hold_two_turns(asker: Asker, profile: Profile, opening_tokens: int | None) -> list[Problem]:
