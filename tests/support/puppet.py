@@ -32,12 +32,22 @@ def tool_call(name, **arguments):
 
 
 def write_puppet(
-    path, reply=(REPLY,), stops_thinking=True, layers=1, inner=_WIDTH, cue=None, answer=REPLY, template=None
+    path,
+    reply=(REPLY,),
+    stops_thinking=True,
+    layers=1,
+    inner=_WIDTH,
+    cue=None,
+    answer=REPLY,
+    template=None,
+    pieces=(),
+    context=32768,
 ):
     """After any prompt it says the phrases of `reply` and stops. If the template opens a thought, it thinks first.
 
     Once the text `cue` is in the prompt, it says `answer` in place of the reply.
     More `layers`, and a wider `inner` part of each, make it take more memory and change nothing else.
+    With `pieces` of words in its vocabulary, a long prompt has fewer tokens.
     """
     phrases = [_OPEN_THOUGHT, THOUGHT, "</think>", *reply]
     said = [*reply, _END]
@@ -45,7 +55,7 @@ def write_puppet(
     if cue:
         phrases += [cue, answer]
         follows[answer] = _END
-    tokens = _CONTROL + _BYTES + phrases
+    tokens = _CONTROL + _BYTES + [*pieces] + phrases
 
     embedding = np.zeros((len(tokens), _WIDTH), np.float32)
     output = np.zeros_like(embedding)
@@ -65,7 +75,7 @@ def write_puppet(
 
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_block_count(layers)
-    writer.add_context_length(32768)
+    writer.add_context_length(context)
     writer.add_embedding_length(_WIDTH)
     writer.add_feed_forward_length(inner)
     writer.add_head_count(1)
@@ -75,6 +85,7 @@ def write_puppet(
     writer.add_token_list(tokens)
     writer.add_token_scores([0.0] * len(tokens))
     kinds = [gguf.TokenType.CONTROL] * len(_CONTROL) + [gguf.TokenType.BYTE] * len(_BYTES)
+    kinds += [gguf.TokenType.NORMAL] * len(pieces)
     writer.add_token_types(kinds + [gguf.TokenType.USER_DEFINED] * len(phrases))
     writer.add_unk_token_id(0)
     writer.add_bos_token_id(tokens.index("<|im_start|>"))
