@@ -183,13 +183,19 @@ def shard_names(name: str) -> list[str]:
     return names or [name]
 
 
+def named_quant(name: str) -> str | None:
+    """Return the quant that a GGUF's name gives, in capitals, or None if it gives none."""
+    quants: list[str] = _QUANT.findall(_stem_of(name))
+    return quants[-1] if quants else None
+
+
 def quant_of(name: str) -> str:
-    """Return the quant that a GGUF's name gives, in capitals. If it gives none, return the name without its suffix."""
-    stem = _SHARD.sub("", name).upper().removesuffix(".GGUF")
-    quants: list[str] = _QUANT.findall(stem)
-    if quants:
-        return quants[-1]
-    return PurePosixPath(stem).name
+    """Return what tells a GGUF from the others in its repository: its quant, or else its name without the suffix."""
+    return named_quant(name) or PurePosixPath(_stem_of(name)).name
+
+
+def _stem_of(name: str) -> str:
+    return _SHARD.sub("", name).upper().removesuffix(".GGUF")
 
 
 def bits_of(name: str) -> int:

@@ -20,7 +20,7 @@ from orchestrator.files import write_atomically
 from orchestrator.runs.records import fingerprint
 from orchestrator.units import MIB
 from orchestrator.weights import store
-from orchestrator.weights.files import SAFETENSORS_INDEX, WeightFile, Weights, quant_of
+from orchestrator.weights.files import SAFETENSORS_INDEX, WeightFile, Weights, named_quant
 from orchestrator.weights.gguf_header import MAX_HEADER_BYTES, Header, read_header
 
 _SAFETENSORS_LENGTH_BYTES = 8  # a safetensors file begins with the length of its header
@@ -160,7 +160,7 @@ def _gguf_identity(weights: Weights) -> Identity:
         checkpoint=weights.label,
         size_bytes=weights.size_bytes,
         architecture=header.architecture,
-        quant=quant_of(weights.files[0].name),
+        quant=named_quant(weights.files[0].name),
         parameters=sum(math.prod(tensor.shape) for tensor in header.tensors),
         layers=header.get("block_count"),
         experts=header.get("expert_count"),

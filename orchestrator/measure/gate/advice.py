@@ -169,8 +169,8 @@ def _speculation(load: _Load) -> Iterator[str]:
 
 
 def _quant(load: _Load) -> Iterator[str]:
-    quant = load.evidence.claims.quant  # it comes from a file's name, which may say nothing of a quant
-    if quant and re.search(r"\d", quant) and not _FULL_PRECISION.fullmatch(quant) and not load.computes_rightly:
+    quant = load.evidence.claims.quant
+    if quant and not _FULL_PRECISION.fullmatch(quant) and not load.computes_rightly:
         yield f"Try a larger quant than {quant}."
 
 

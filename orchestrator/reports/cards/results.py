@@ -65,7 +65,7 @@ def _speed(history: History) -> list[str]:
     if speed.report in history.reports:
         text += f" [The full report]({history.reports[speed.report]}) has every figure."
     paragraphs = [f"**Speed: {speed.decode_tps:,.1f} tokens a second (t/s).** {text}"]
-    if speed.depths:
+    if len(speed.depths) > 1:  # one row would only be a second figure for the same thing
         paragraphs.append(markdown.table(_DEPTH_HEADINGS, map(_depth_row, speed.depths)))
     return paragraphs
 

@@ -168,7 +168,7 @@ def _waivers(standings: list[Standing]) -> list[str]:
         for check in group[-1].waived:
             detail = details[-1].get(check)
             if detail and detail != details[0].get(check):
-                detail = f"with thinking off, {detail}"
+                detail = f"for example with thinking off, {detail}"
             checks.append(f"{check} ({_ASIDE.sub('', detail)})" if detail else check)
         if checks:
             sentences.append(markdown.escape(f"Checks waived{whose}: {'; '.join(checks)}."))
