@@ -122,6 +122,29 @@ def test_a_template_that_shows_no_tools_or_only_some_breaks_a_client(real):
 
 
 @pytest.mark.parametrize(
+    ("sound", "sly", "words"),
+    [
+        ("tools or []", "(tools or [])[:3]", "lacks these tools: write."),
+        ("tools or []", "tools or [] if tool.function.name != 'read'", "lacks these tools: read."),
+        ("tool | tojson", "tool.function.name ~ tool.function.description", "not show a tool's parameters."),
+        ("tool | tojson", "tool.function.parameters | tojson", "or not what they do."),
+        (
+            "message.content or ''",
+            "(message.content or '')[:2000]",
+            "piece of developer message 1 and the tool's result.",
+        ),
+        ("message.content or ''", "(message.content or '').split('\\n')[0]", "only a piece of the tool's result."),
+        ("{% for tool", "{{ strftime_now('%H:%M') }}{% for tool", "read again as that changes."),
+    ],
+    ids=["three tools", "no read", "no parameters", "no descriptions", "cut", "first line", "clock"],
+)
+def test_a_template_that_keeps_only_a_part_does_not_work(real, sound, sly, words):
+    (examination,) = examined(real, template().replace(sound, sly), "pi")
+    assert examination.verdict != "works"
+    assert examination.problems[-1].detail.endswith(words)
+
+
+@pytest.mark.parametrize(
     "fault",
     [
         {"start": "{{ messages | length }}" + TOOLS},

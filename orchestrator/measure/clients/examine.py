@@ -6,6 +6,7 @@ All but the opening's size is asked with short texts, so that a server which can
 
 import re
 from collections.abc import Callable
+from copy import deepcopy
 from itertools import pairwise
 from os.path import commonprefix
 
@@ -15,7 +16,7 @@ from orchestrator.endpoint.prompts import Prompts
 from orchestrator.endpoint.reply import ErrorKind, Reply
 from orchestrator.endpoint.request import Dialect, Request
 from orchestrator.endpoint.translation import as_chat, with_instructions_first
-from orchestrator.measure.clients.profile import Profile, Tool, tool_name
+from orchestrator.measure.clients.profile import MORE_TEXT, Profile, Tool, tool_name
 from orchestrator.measure.clients.result import ClientVerdict, Examination, Problem, ProblemKind, unobserved
 from orchestrator.units import format_list
 
@@ -28,12 +29,17 @@ _REPLY_OPENER_CHARACTERS = 128  # a prompt ends by opening the reply, and the ne
 _TRANSLATION_SLACK_TOKENS = 4
 _MOST_TOOLS_BLAMED = 5
 _MOST_TOOLS_NAMED = 8
+_TIME_OF_DAY = re.compile(r"strftime_now\([^)]{0,80}%-?[HIMRSTXcrs]")
 _RAISED_BY_TEMPLATE = re.compile(r"Jinja Exception: (.*)")
 
 _MEND_TEMPLATE = "Run `orchestrator clients NAME --apply`, or set chat_template_file to a template that takes it."
 _OTHER_BUILD = "Use a newer build of the engine, or another template."
 _MORE_CONTEXT = "Raise ctx_size or lower n_parallel. No slot is longer than the model's own context."
 _ASK_AGAIN = "Check the server, and ask again."
+_TEMPLATE_WITH_TOOLS = "Set chat_template_file to a template that shows tools whole."
+_NO_TOOLS = Problem(
+    ProblemKind.DROPPED_TOOL, "The prompt does not show the client's tools, or not what they do.", _TEMPLATE_WITH_TOOLS
+)
 _TRY_THE_CLIENT = "Run the client itself, and read the server's log."
 
 
@@ -57,9 +63,13 @@ def examine(
     counts = [prompts.count(request) for request in short.with_reading_tool_only().requests()]
     known_counts = [count for count in counts if count]
     if known_counts == counts:
-        problems += _check_parts(prompts, short.with_reading_tool_only(), known_counts)
-        problems += _check_tools(prompts, short, known_counts[0])
-        problems += _check_prefix(prompts, profile, known_counts)
+        profile = profile.with_a_long_result()
+        texts = _prompt_texts(prompts, profile, short, known_counts)
+        problems += _check_parts(prompts, short.with_reading_tool_only(), known_counts) or _check_uncut(profile, texts)
+        problems += _check_tools(prompts, short)
+        if _NO_TOOLS not in problems:
+            problems += _check_parameters(prompts, short, known_counts[0])
+        problems += _check_clock(facts) or _check_prefix(profile, texts)
     else:
         detail = "The server does not count a prompt's tokens, so what reaches the prompt is not known."
         problems.append(unobserved(detail, _TRY_THE_CLIENT))
@@ -175,22 +185,32 @@ def _check_parts(prompts: Prompts, profile: Profile, counts: list[int]) -> list[
     return [Problem(ProblemKind.DROPPED_MESSAGE, detail, _MEND_TEMPLATE)]
 
 
-def _check_tools(prompts: Prompts, profile: Profile, reading_only_tokens: int) -> list[Problem]:
-    """Check that each tool makes the prompt longer when it is added to the reading tool."""
-    opening = profile.with_reading_tool_only().requests()[0]
-    (reading_tool,) = opening.fields["tools"]
+def _check_uncut(profile: Profile, texts: list[str] | None) -> list[Problem]:
+    """Check that each text stands whole in the last prompt, at its real length."""
+    if texts is None:  # `_check_prefix` says so
+        return []
+    cut = [part.label for part in profile.parts() if part.text not in texts[-1]]
+    if not cut:
+        return []
+    detail = f"The server answers, but the prompt has only a piece of {format_list(list(dict.fromkeys(cut)))}."
+    return [Problem(ProblemKind.DROPPED_MESSAGE, detail, "Set chat_template_file to a template that cuts nothing.")]
+
+
+def _check_tools(prompts: Prompts, profile: Profile) -> list[Problem]:
+    """Check that each tool, in its place among the others, has a bearing on the length of the prompt."""
+    opening = profile.requests()[0]
+    tools = opening.fields["tools"]
+    opening_tokens = prompts.count(opening)
     dropped = []
-    for tool in profile.requests()[0].fields["tools"]:
-        added = _renamed(tool) if tool == reading_tool else tool
-        count = prompts.count(opening.with_fields(tools=[reading_tool, added]))
-        if count is None:
+    for place, tool in enumerate(tools):
+        count = prompts.count(opening.with_fields(tools=[*tools[:place], *_in_place_of(tool), *tools[place + 1 :]]))
+        if count is None or opening_tokens is None:
             return [unobserved(f"The server did not count a prompt with the tool {tool_name(tool)}.", _TRY_THE_CLIENT)]
-        if count <= reading_only_tokens:
+        if count == opening_tokens:
             dropped.append(tool_name(tool))
 
-    if profile.reading_tool.name in dropped:
-        fix = "Set chat_template_file to a template that has tools."
-        return [Problem(ProblemKind.DROPPED_TOOL, "The prompt does not show the client's tools.", fix)]
+    if len(dropped) == len(tools):
+        return [_NO_TOOLS]
     if not dropped:
         return []
     names = dropped[:_MOST_TOOLS_NAMED]
@@ -203,18 +223,42 @@ def _check_tools(prompts: Prompts, profile: Profile, reading_only_tokens: int) -
     return [Problem(ProblemKind.DROPPED_TOOL, detail, _OTHER_BUILD)]
 
 
-def _renamed(tool: Tool) -> Tool:
+def _in_place_of(tool: Tool) -> list[Tool]:
+    """Return a tool with a longer description. One that is built in has none, and so is left out instead."""
     if "function" in tool:
-        return tool | {"function": _renamed(tool["function"])}
-    return tool | {"name": f"{tool['name']}_again"}
+        return [tool | {"function": _in_place_of(tool["function"])[0]}]
+    if "tools" in tool:  # a namespace
+        return [tool | {"tools": [*_in_place_of(tool["tools"][0]), *tool["tools"][1:]]}]
+    if "name" not in tool:
+        return []
+    return [tool | {"description": tool.get("description", "") + MORE_TEXT}]
 
 
-def _check_prefix(prompts: Prompts, profile: Profile, short_counts: list[int]) -> list[Problem]:
+def _check_parameters(prompts: Prompts, profile: Profile, reading_only_tokens: int) -> list[Problem]:
+    """Check that one more parameter of the reading tool makes the prompt longer."""
+    opening = profile.with_reading_tool_only().requests()[0]
+    (tool,) = deepcopy(opening.fields["tools"])
+    schema = tool.get("input_schema") or tool.get("function", tool)["parameters"]
+    schema["properties"]["one_more_parameter"] = {"type": "string"}
+    if prompts.count(opening.with_fields(tools=[tool])) != reading_only_tokens:
+        return []
+    return [Problem(ProblemKind.DROPPED_TOOL, "The prompt does not show a tool's parameters.", _TEMPLATE_WITH_TOOLS)]
+
+
+def _check_clock(facts: ServerFacts) -> list[Problem]:
+    """Check that the template does not write the time of day, which two prompts in one second could not show."""
+    if not _TIME_OF_DAY.search(facts.chat_template or ""):
+        return []
+    detail = "The template writes the time of day into the prompt, so the opening is read again as that changes."
+    fix = "Set chat_template_file to a template that writes at most the date."
+    return [Problem(ProblemKind.UNSTABLE_PREFIX, detail, fix, ClientVerdict.DEGRADED)]
+
+
+def _check_prefix(profile: Profile, texts: list[str] | None) -> list[Problem]:
     """Check that each later prompt starts with the opening.
 
     Many templates leave out earlier reasoning once the user speaks again. That costs only the last exchange.
     """
-    texts = _prompt_texts(prompts, profile, short_counts)
     if texts is None:
         return [prefix_not_seen(profile)]
     opening, *later = texts
@@ -234,12 +278,12 @@ def prefix_not_seen(profile: Profile) -> Problem:
     return unobserved(detail, f"Measure the cache: orchestrator gate NAME --client {profile.name}")
 
 
-def _prompt_texts(prompts: Prompts, profile: Profile, short_counts: list[int]) -> list[str] | None:
+def _prompt_texts(prompts: Prompts, profile: Profile, short: Profile, short_counts: list[int]) -> list[str] | None:
     """Return the prompt of each turn, from a translation that grows from turn to turn as the server's own does."""
     translations: list[Callable[[Request], Request]] = [as_chat]
     if profile.dialect is not Dialect.CHAT:
         translations.append(lambda request: with_instructions_first(as_chat(request)))
-    short_requests = profile.shortened().with_reading_tool_only().requests()
+    short_requests = short.with_reading_tool_only().requests()
     for translate in translations:
         counts = [prompts.count_text(prompts.text(translate(request))) for request in short_requests]
         gaps = [own - count for own, count in zip(short_counts, counts, strict=True) if count]

@@ -24,7 +24,9 @@ _FOLDER = DATA_DIR / "clients"
 _TEXT = re.compile(r"<(\d{1,6})>")  # stands for a text of so many characters
 _FILLER_PER_CHARACTER = 1.22  # our plain prose takes fewer tokens than as much of a client's text
 _SHORT_CHARACTERS = 24
-_MORE_TEXT = " and then some more words"
+MORE_TEXT = " and then some more words"
+_TOOL_RESULT = "the tool's result"
+_LINES_OF_A_FILE = "".join(f"\n<{length}>" for length in range(1000, 1008))
 
 
 class ReadingTool(Struct, frozen=True):
@@ -40,6 +42,7 @@ class Part(Struct, frozen=True):
     label: str
     turn: int
     index: int  # among all the texts
+    text: str
 
 
 class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -111,16 +114,21 @@ class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         """Return the texts that the model must be shown, in order. Its own earlier reasoning is not among them."""
         parts: list[Part] = []
         for turn, label, shape in self._labelled_shapes():
-            for _ in _TEXT.findall(json.dumps(shape)):
-                parts.append(Part(label, turn, len(parts)))
+            for length in _TEXT.findall(json.dumps(shape)):
+                parts.append(Part(label, turn, len(parts), _words(int(length))))
         return parts
 
-    def with_longer(self, part: Part) -> "Profile":
+    def with_longer(self, part: Part, more: str = MORE_TEXT) -> "Profile":
         """Return this profile with more words in one part."""
         shapes = json.dumps([self.fields, self.turns])
         end = list(_TEXT.finditer(shapes))[part.index].end()
-        fields, turns = json.loads(shapes[:end] + _MORE_TEXT + shapes[end:])
+        fields, turns = json.loads(shapes[:end] + json.dumps(more)[1:-1] + shapes[end:])
         return replace(self, fields=fields, turns=turns)
+
+    def with_a_long_result(self) -> "Profile":
+        """Return this profile with a tool's result of several long lines, as a file that is read has."""
+        result = next(part for part in self.parts() if part.label == _TOOL_RESULT)
+        return self.with_longer(result, _LINES_OF_A_FILE)
 
     def _labelled_shapes(self) -> Iterator[tuple[int, str, Any]]:
         """Yield all that can hold a text, with its turn and the words by which a user would know it."""
@@ -168,7 +176,7 @@ def _kind_of(message: Message) -> str:
     if isinstance(message.get("content"), list):
         kinds |= {block["type"] for block in message["content"]}
     if kinds & {"tool", "tool_result", "function_call_output"}:
-        return "the tool's result"
+        return _TOOL_RESULT
     if kinds & {"tool_use", "function_call"} or "tool_calls" in message:
         return "the tool call"
     return f"{message.get('role')} message"
