@@ -11,8 +11,9 @@ from orchestrator.app.clients import stand_in
 from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.reply import Endpoint
 from orchestrator.host.processes import wait_until
+from tests.support.builds import ON_BOTH_BUILDS, use_build
 from tests.support.models import dense_model
-from tests.support.project import CURRENT_BIN_DIR, ROOT
+from tests.support.project import ROOT
 from tests.support.puppet import write_puppet
 
 TEMPLATE = ROOT / "tests/support/chatml-tools.jinja"
@@ -101,12 +102,9 @@ def test_a_template_that_the_engine_cannot_parse_is_an_error(real):
     assert real.error("clients", "tiny", "--set", "chat_template_file=bad.jinja", code=3)["cause"] == "bad_template"
 
 
-@pytest.mark.parametrize("build", ["b9222", "current"])
+@ON_BOTH_BUILDS
 def test_a_running_server_computes_nothing_and_keeps_its_conversation(puppet, build):
-    if build == "current":
-        if not CURRENT_BIN_DIR.exists():
-            pytest.skip("the current build is not here")
-        puppet.engine("cpu", bin_dir=CURRENT_BIN_DIR)
+    use_build(puppet, build)
     puppet.model("tiny", chat_template_file=TEMPLATE, ctx_size=16384, n_parallel=1, cache_ram_mib=0)
     puppet.model("tiny", extra_args=["--metrics", "--context-shift"])
     url = puppet.json("serve", "tiny-nothink")["base_url"]

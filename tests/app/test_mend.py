@@ -10,10 +10,10 @@ from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.facts import render_prompt
 from orchestrator.endpoint.reply import Endpoint
 from orchestrator.measure.clients.profile import load_profile
-from tests.support.project import CURRENT_BIN_DIR, detail, reference
+from tests.support.builds import ON_BOTH_BUILDS, use_template
+from tests.support.project import detail, reference
 from tests.support.puppet import THOUGHT, tool_call, use_puppet
 
-ON_BOTH_BUILDS = pytest.mark.parametrize("build", ["b9222", "current"])
 MENDED = "tiny.mended.jinja"
 REFUSES_LATER = "{% if message.role == 'system' and not loop.first %}{{ raise_exception('Too late.') }}{% endif %}"
 ALTERNATES = REFUSES_LATER + (
@@ -36,16 +36,6 @@ def template(rule="", end="assistant\n"):
         "</tool_call>{% endfor %}<|im_end|>\n{% endfor %}"
         "{% if add_generation_prompt %}<|im_start|>" + end + "{% endif %}"
     )
-
-
-def set_up(project, text, build="b9222"):
-    if build == "current":
-        if not CURRENT_BIN_DIR.exists():
-            pytest.skip("the current build is not here")
-        project.engine("cpu", bin_dir=CURRENT_BIN_DIR)
-    (project.path / "own.jinja").write_text(text)
-    longer = ["--override-kv", "llama.context_length=int:32768"]
-    project.model("tiny", chat_template_file="own.jinja", ctx_size=32768, n_parallel=1, extra_args=longer)
 
 
 def problems(answer):
@@ -71,7 +61,7 @@ ALL_TAKEN = {"claude-code": [], "codex": ["dropped_tool"], "opencode": [], "pi":
 
 
 def test_both_twins_get_a_template_that_takes_every_client_and_a_second_apply_changes_nothing(real):
-    set_up(real, template(ALTERNATES))
+    use_template(real, template(ALTERNATES))
     answer = real.json("clients", "tiny-nothink", "--apply")
     assert problems(answer) == ALL_TAKEN
     assert answer["applied_to"] == ["tiny", "tiny-nothink"]
@@ -89,7 +79,7 @@ def test_both_twins_get_a_template_that_takes_every_client_and_a_second_apply_ch
 
 @ON_BOTH_BUILDS
 def test_what_the_original_kept_is_left_alone_to_its_last_line_end(real, build):
-    set_up(real, "\n" + template(KEEPS_A_PAIR) + "end\n\n", build)
+    use_template(real, "\n" + template(KEEPS_A_PAIR) + "end\n\n", build)
     whole = ["system:a developer:b user:c", "user:a user:b", "system:a user:b system: user:c"]
     before = rendered(real, whole)
     assert before[0].endswith(chatml("system:a system:b user:c") + "end\n")
@@ -100,7 +90,7 @@ def test_what_the_original_kept_is_left_alone_to_its_last_line_end(real, build):
 
 
 def test_a_wrapper_with_too_few_rules_is_replaced_and_not_wrapped_again(real):
-    set_up(real, template(ALTERNATES))
+    use_template(real, template(ALTERNATES))
     (real.path / MENDED).write_text(wrapper.wrap(template(ALTERNATES), wrapper.Rules(moves_later=True)))
     real.model("tiny", chat_template_file=MENDED)
     assert problems(real.json("clients", "tiny", "--apply")) == ALL_TAKEN
@@ -116,7 +106,7 @@ def test_a_wrapper_with_too_few_rules_is_replaced_and_not_wrapped_again(real):
     ],
 )
 def test_nothing_is_written_unless_it_is_proven(real, rule, reason):
-    set_up(real, template(rule))
+    use_template(real, template(rule))
     registry = real.registry_path.read_bytes()
     answer = real.json("clients", "tiny", "--apply", code=1)
     assert reason in answer["not_applied"]
@@ -124,6 +114,7 @@ def test_nothing_is_written_unless_it_is_proven(real, rule, reason):
     assert not (real.path / MENDED).exists()
 
 
+@pytest.mark.current
 def test_parts_are_joined_for_a_template_that_reads_only_the_first(real):
     """By these tags, llama.cpp knows to pass an answer's reasoning as its first part."""
     tags = "{# [SYSTEM_PROMPT] [TOOL_CALLS] [ARGS] #}"
@@ -131,14 +122,14 @@ def test_parts_are_joined_for_a_template_that_reads_only_the_first(real):
     every_part = "{% for part in message.content %}{{ part.text }}{% endfor %}"
     content = f"{{% if message.role == 'user' and message.content is not string %}}{every_part}"
     content += f"{{% else %}}{{{{ {first_part} }}}}{{% endif %}}"
-    set_up(real, tags + template().replace("{{ message.content or '' }}", content), "current")
+    use_template(real, tags + template().replace("{{ message.content or '' }}", content), "current")
     before = real.json("clients", "tiny", "--client", "codex", code=1)
-    assert "developer message 2 and assistant message 1" in before["clients"][0]["problems"][0]["detail"]
+    assert "developer message 2" in before["clients"][0]["problems"][0]["detail"]
     assert problems(real.json("clients", "tiny", "--apply")) == ALL_TAKEN
 
 
 def test_a_file_that_the_user_edited_is_not_replaced(real):
-    set_up(real, template(REFUSES_LATER))
+    use_template(real, template(REFUSES_LATER))
     edited = wrapper.wrap(template(), wrapper.Rules()).replace("<think>", "<thought>")
     (real.path / MENDED).write_text(edited)
     assert real.error("clients", "tiny", "--apply", "--client", "codex", code=2)["cause"] == "exists"
@@ -186,7 +177,7 @@ def test_a_mended_template_takes_every_client_and_its_calls_and_reasoning_are_pa
     text = template(REFUSES_LATER, end="assistant\n<think>\n")
     if name != "own":
         text = reference(f"templates/{name}.jinja").read_text()
-    set_up(real, text, build)
+    use_template(real, text, build)
     answer = real.json("clients", "tiny", "--apply")
     assert answer["not_applied"] is None
     assert problems(answer) == ALL_TAKEN

@@ -123,6 +123,8 @@ def assert_keeps_the_flags(project, original, entry):
     given = meaning(command.arguments, command.kind)
     launched = meaning(Target(entry).engine.invocation(None, None, None).ranks[0].arguments, command.kind)
     for flag in given.keys() - RESPELLED:
+        if not re.match(r"--?\w", flag):  # it is no flag, and so is kept as a word after another
+            continue
         value = SAME_VALUES.get((flag, str(given[flag])), given[flag])
         as_a_path = os.path.normpath(project.path / str(value))
         assert launched.get(flag) in (value, as_a_path), flag

@@ -8,20 +8,18 @@ from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.reply import Endpoint, ErrorKind
 from orchestrator.endpoint.request import Dialect
 from orchestrator.endpoint.stream import ReplyReader
+from tests.support.builds import ON_BOTH_BUILDS, use_build
 from tests.support.dialects import assert_calls_and_goes_on, weather_request
-from tests.support.project import CURRENT_BIN_DIR, ROOT
+from tests.support.project import ROOT
 from tests.support.puppet import REPLY, THOUGHT, use_puppet
-
-BUILDS = ["b9222", pytest.param("current", marks=pytest.mark.current)]
 
 
 def client_of(project, name, build):
-    if build == "current":
-        project.engine("cpu", bin_dir=CURRENT_BIN_DIR)
+    use_build(project, build)
     return Client(Endpoint(project.json("serve", name)["base_url"], name))
 
 
-@pytest.mark.parametrize("build", BUILDS)
+@ON_BOTH_BUILDS
 def test_a_call_and_its_result_on_the_real_server(real, build):
     use_puppet(
         real, reply=("<tool_call>", '\n{"name": "get_weather", "arguments": {"city": "Oslo"}}\n', "</tool_call>")
@@ -32,7 +30,7 @@ def test_a_call_and_its_result_on_the_real_server(real, build):
     assert len({(reply.tool_calls[0].arguments, reply.completion_tokens) for reply in replies}) == 1
 
 
-@pytest.mark.parametrize("build", BUILDS)
+@ON_BOTH_BUILDS
 def test_reasoning_and_text_on_the_real_server(puppet, build):
     with client_of(puppet, "tiny", build) as client:
         for dialect in Dialect:

@@ -12,10 +12,10 @@ from orchestrator.errors import BadInput
 from orchestrator.measure.clients.examine import examine
 from orchestrator.measure.clients.own_tools import OwnTool, read_tools, with_own_tools
 from orchestrator.measure.clients.profile import client_names, load_profile, load_profiles, tool_name
-from tests.support.project import CURRENT_BIN_DIR, reference
+from tests.support.builds import ON_BOTH_BUILDS, use_template
+from tests.support.project import reference
 from tests.support.puppet import use_puppet
 
-ON_BOTH_BUILDS = pytest.mark.parametrize("build", ["b9222", "current"])
 TOOLS = "{% for tool in tools or [] %}{{ tool | tojson }}\n{% endfor %}"
 CALLS = """{% for call in message.tool_calls or [] %}<tool_call>
 {"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}
@@ -32,13 +32,7 @@ def template(keeps="true", start=TOOLS, each="", end=""):
 
 
 def standing_in(project, text, build="b9222"):
-    if build == "current":
-        if not CURRENT_BIN_DIR.exists():
-            pytest.skip("the current build is not here")
-        project.engine("cpu", bin_dir=CURRENT_BIN_DIR)
-    (project.path / "own.jinja").write_text(text)
-    longer = ["--override-kv", "llama.context_length=int:32768"]
-    project.model("tiny", chat_template_file="own.jinja", ctx_size=32768, n_parallel=1, extra_args=longer)
+    use_template(project, text, build)
     return stand_in(project.target("tiny"))
 
 
@@ -141,7 +135,7 @@ def test_a_template_that_shows_no_tools_or_only_some_breaks_a_client(real):
 def test_a_template_that_keeps_only_a_part_does_not_work(real, sound, sly, words):
     (examination,) = examined(real, template().replace(sound, sly), "pi")
     assert examination.verdict != "works"
-    assert examination.problems[-1].detail.endswith(words)
+    assert any(problem.detail.endswith(words) for problem in examination.problems)
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,7 @@ COMMANDS = [
     "pull fake",
     "doctor",
     "fit fake",
+    "clients fake --client pi",
     "show fake",
     "smoke fake --dry-run",
     f"smoke fake --full --bench {SHORT} --streams 1 --junit smoke.xml",
@@ -127,7 +128,9 @@ def test_no_verb_prints_or_writes_a_secret(project):
 
     assert {command.split()[0] for command in COMMANDS} == set(main._VERBS)
     failed = [command for command, one in done.items() if one.returncode]
-    assert [command for command in failed if not re.search("planted|crash|bisect|pull un|^fit fake", command)] == []
+    assert [
+        command for command in failed if not re.search("planted|crash|bisect|pull un|^fit fake|^clients", command)
+    ] == []
     assert "is serving again" in done["serve fake --replace --set env.FAULT=crash"].stderr
     assert "planted23" in (project.path / "loads").read_text().splitlines()[2]  # the server itself gets them
     assert set(SECRET.findall(project.registry_path.read_bytes())) == the_users_own

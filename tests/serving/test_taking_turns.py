@@ -125,5 +125,5 @@ def test_a_port_is_chosen_from_the_registry_as_it_is_when_the_entry_is_saved(pro
     weights = str(project.tables["models"]["fake"]["file"])
     opened_earlier = Opened(project.registry_path).remember()
     taken = project.json("add", "a", "--engine", "fake", "--file", weights)["port"]
-    added = entries.add(opened_earlier, "b", twin=False, kind="chat", engine="fake", file=weights)
+    added = entries.add(opened_earlier, "b", {}, twin=False, kind="chat", engine="fake", file=weights)
     assert added.port > taken

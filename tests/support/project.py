@@ -209,3 +209,7 @@ def statuses(gate):
 
 def detail(gate, name):
     return next(check["detail"] for check in gate["checks"] if check["name"] == name)
+
+
+def failing(gate):
+    return [name for name, status in statuses(gate).items() if status in ("fail", "unknown")]

@@ -46,7 +46,7 @@ def clients(
     assignments: Assignments = None,
     common: CommonOptions,
 ) -> int:
-    """Check whether coding agents will work with a model, before downloading it.
+    """Check whether coding agents will work with a model.
 
     The entry's own engine is started on a stand-in that has only the model's template and vocabulary. The exit code
     is 1 if a client is broken.

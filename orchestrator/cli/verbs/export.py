@@ -40,7 +40,7 @@ def export(
     box: BoxOptions,
     common: CommonOptions,
 ) -> int:
-    """Write the settings of a router or a coding agent, for models that passed the gate.
+    """Write a router's or an agent's settings, for models that passed.
 
     \b
       orchestrator export --to llama-swap --output swap.yaml

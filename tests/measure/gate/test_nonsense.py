@@ -38,7 +38,7 @@ def test_half_a_character_among_several_model_ids(project, scripted):
 @pytest.mark.parametrize("field", ["content", "reasoning", "model", "finish_reason"])
 def test_half_a_character_in_a_reply(project, scripted, field, half):
     result = project.json("gate", *scripted(answer=changing(**{field: half})).flags, code=1)
-    assert "the reply is not a chat completion" in detail(result, "all_answered")
+    assert "the reply is not of the Chat Completions API" in detail(result, "all_answered")
 
 
 def test_half_a_character_in_an_error(project, scripted):

@@ -12,7 +12,7 @@ import pytest
 
 from orchestrator.app.run import steps
 from tests.support.filings import annual_report
-from tests.support.project import ROOT, Project, detail, statuses
+from tests.support.project import ROOT, Project, detail, failing, statuses
 from tests.support.proxy import Proxy, said_in
 from tests.support.scripted import prompt_of
 
@@ -55,10 +55,6 @@ def behind(served, heard, short_isolation, monkeypatch):
     yield gate
     for proxy in proxies:
         proxy.close()
-
-
-def failing(gate):
-    return [name for name, status in statuses(gate).items() if status in ("fail", "unknown")]
 
 
 def test_the_sound_control_passes(behind):

@@ -10,7 +10,8 @@ from functools import partial
 import pytest
 
 from orchestrator.app.run import steps
-from tests.support.project import CURRENT_BIN_DIR, Project, detail, statuses
+from tests.support.builds import BUILDS, use_build
+from tests.support.project import Project, detail, failing, statuses
 from tests.support.proxy import Proxy, said_in
 from tests.support.puppet import use_puppet
 from tests.support.scripted import is_copy, is_count, is_division, prompt_of, right_answer
@@ -20,13 +21,12 @@ pytestmark = pytest.mark.xdist_group("a puppet")
 SETTINGS = ["--prompt-tokens", "1500", "--max-tokens", "2000", "--advisory", "accuracy,recall,multi_turn"]
 
 
-@pytest.fixture(scope="module", params=["b9222", pytest.param("current", marks=pytest.mark.current)])
+@pytest.fixture(scope="module", params=BUILDS)
 def served(request, tiny, tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("text"))
     project.env |= {"LOCAL_LLM_CACHE_DIR": str(project.path / "cache"), "LOCAL_LLM_STATE_DIR": str(project.state)}
     project.use(tiny)
-    if request.param == "current":
-        project.engine("cpu", bin_dir=CURRENT_BIN_DIR)
+    use_build(project, request.param)
     use_puppet(project, reply=("The answer", " is", " 9", ", of course."))
     project.model("tiny", ctx_size=8192)
     project.run("serve", "tiny-nothink")
@@ -53,10 +53,6 @@ def behind(served, monkeypatch):
     yield gate
     for proxy in proxies:
         proxy.close()
-
-
-def failing(gate):
-    return [name for name, status in statuses(gate).items() if status in ("fail", "unknown")]
 
 
 def rewriting(change, applies=lambda body: True):
