@@ -29,16 +29,7 @@ from orchestrator.runs.folders import EntryFolder
 from orchestrator.runs.records import to_plain
 from orchestrator.units import format_figure, format_mib, format_seconds
 
-_GATE_HEADINGS = (
-    "Name",
-    "Gate",
-    "Longest prompt proven",
-    "Longest answer",
-    "Cache reuse",
-    "Right",
-    "KV cache",
-    "Headroom",
-)
+_GATE_HEADINGS = ("Name", "Gate", "Longest prompt proven", "Cache reuse", "Answered", "Right", "KV cache", "Headroom")
 _VERDICTS = {0: "PASS", Refused.exit_code: "FAIL"}  # by exit code; any other is an error
 _MISSES_SHOWN = 4
 _WIDEST_LABEL = 18  # what fits beside all of a trial's figures, in 80 columns
@@ -217,9 +208,9 @@ def _gate_row(entry: EntryResult) -> list[Styled]:
             proven = f"{gate.longest_prompt_tokens:,}"
         row += [
             proven,
-            f"{gate.proven_answer_tokens:,}" if gate.proven_answer_tokens else NOTHING,
             format_figure(gate.warm_cache_ratio, ".0%"),
-            f"{gate.correct}/{gate.items}",
+            f"{gate.items}/{gate.expected_items}",
+            str(gate.correct),
         ]
     else:
         row += [NOTHING] * 4

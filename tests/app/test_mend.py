@@ -171,6 +171,7 @@ REPLIES = {
 }
 
 
+@pytest.mark.thorough
 @ON_BOTH_BUILDS
 @pytest.mark.parametrize("name", ["own", *(pytest.param(name, marks=pytest.mark.slow) for name in list(REPLIES)[1:])])
 def test_a_mended_template_takes_every_client_and_its_calls_and_reasoning_are_parsed(real, name, build):

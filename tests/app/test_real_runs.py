@@ -59,6 +59,7 @@ def test_run_drives_the_openai_package(puppet):
     assert puppet.processes() == []
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_speculation_is_measured_against_a_control(real, short_probe):
     real.model("tiny", speculative={"method": "ngram", "tokens": 4})

@@ -114,9 +114,8 @@ def test_smoke_says_its_figures_in_plain_words(project):
     fake_engine.install(project)
     printed = project.run("smoke", "fake").stdout
     assert "Not tested: " in printed
-    assert re.search(
-        r"Longest prompt proven +Longest answer +Cache reuse.*\nfake +PASS +[\d,]+ +[\d,]+ +9\d% +22/22", printed
-    )
+    assert re.search(r"Proven: recall at [\d,]+ tokens, an answer of [\d,]+ tokens", printed)
+    assert re.search(r"Longest prompt proven +Cache reuse +Answered.*\nfake +PASS +[\d,]+ +9\d% +22/22", printed)
 
 
 def test_the_help_gives_each_verb_one_line(project):

@@ -274,6 +274,7 @@ ON_ONE_BUILD = {
 }
 
 
+@pytest.mark.thorough
 @ON_BOTH_BUILDS
 @pytest.mark.parametrize("name", REAL_TEMPLATES)
 def test_real_templates(real, name, build):

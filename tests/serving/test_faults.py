@@ -100,6 +100,7 @@ def test_a_twin_that_is_being_replaced_gives_its_memory_back(project):
     assert given_back == pytest.approx(running[0].launch.sizing.need_mib, abs=0.01)
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_a_few_rounds_of_fault_injection(tiny):
     argv = [sys.executable, "-m", "scripts.inject_faults", "--rounds", "7", "--seed", "1", "--puppet"]

@@ -150,14 +150,15 @@ class ScriptedServer(Loopback):
             return
         tokens, timings, counts = answer.pop("tokens", None), answer.pop("timings", {}), answer.pop("usage", {})
         token_s, model = answer.pop("token_s", self.token_s), answer.pop("model", self.name)
-        size = 4 * self.per_chunk
+        per_chunk = 100 if is_count(body) else self.per_chunk  # or that one reply would take a third of a gate's time
+        size = 4 * per_chunk
         deltas = [
             {field: answer[field][start : start + size]}
             for field in ("reasoning_content", "reasoning", "content")
             for start in range(0, len(answer.get(field, "")), size)
         ] + [{"tool_calls": [made | {"index": index}]} for index, made in enumerate(answer.get("tool_calls", []))]
         shared, self._last_prompt = len(os.path.commonprefix([prompt, self._last_prompt])) // 4, prompt  # noqa: RUF071
-        usage = {"prompt_tokens": len(prompt) // 4, "completion_tokens": tokens or len(deltas) * self.per_chunk}
+        usage = {"prompt_tokens": len(prompt) // 4, "completion_tokens": tokens or len(deltas) * per_chunk}
         if (cached := self.cached(shared, len(prompt) // 4)) is not None:
             usage["prompt_tokens_details"] = {"cached_tokens": max(cached, 0)}
         time.sleep((len(prompt) // 4 - shared) * self.prefill_token_s)
@@ -173,7 +174,7 @@ class ScriptedServer(Loopback):
         send({"choices": [{"delta": {"role": "assistant", "content": ""}}]})
         started = time.perf_counter()
         for index, delta in enumerate(deltas):
-            time.sleep(max(started + self.first_token_s + index * token_s * self.per_chunk - time.perf_counter(), 0))
+            time.sleep(max(started + self.first_token_s + index * token_s * per_chunk - time.perf_counter(), 0))
             send({"choices": [{"delta": delta}]})
         if fault == "error_line":
             request.wfile.write(b'error: {"code":400,"message":"the request exceeds the context"}\n\ndata: [DONE]\n\n')

@@ -77,6 +77,7 @@ def test_wrong_rope_fails_recall(tiny):
     assert "1 of 1 verdicts are right" in done.stdout
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_a_larger_model_recalls_without_a_schema(real):
     real.env |= {"LOCAL_LLM_MODELS_DIR": str(TEST_CACHE / "models"), "HF_HUB_OFFLINE": "0"}
