@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from orchestrator.app.project import Project
-from orchestrator.app.servers import carried_variables, environment_for, left_behind_warnings
+from orchestrator.app.variables import carried_variables, environment_for, left_behind_warnings
 from orchestrator.app.verdicts import Verdicts
 from orchestrator.configs import llama_swap, preset
 from orchestrator.configs.original import Skipped

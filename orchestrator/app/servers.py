@@ -1,11 +1,5 @@
-"""Carry out `serve`, `stop` and `unit`.
+"""Carry out `serve` and `stop`."""
 
-A unit, like a llama-swap file, starts our command from outside any shell, so it carries some of this shell's
-variables. Anyone may read such a file, so they are chosen by their exact names and never hold a secret.
-"""
-
-import getpass
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import combinations
@@ -14,21 +8,16 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from orchestrator import settings
 from orchestrator.app.project import Project
 from orchestrator.causes import Cause
-from orchestrator.engines.pins.image import runtime_of
 from orchestrator.engines.target import Target
 from orchestrator.errors import BadInput, Failure, OrchestratorError, Refused, from_os_error
 from orchestrator.host import processes, system
-from orchestrator.host.processes import ProcessId, python_module
+from orchestrator.host.processes import ProcessId
 from orchestrator.progress import Progress
-from orchestrator.registry.overrides import parse_overrides
 from orchestrator.registry.schema import NOTHINK
 from orchestrator.runs.folders import RunFolder
 from orchestrator.runs.records import read_if_sound
-from orchestrator.secrets import is_secret
-from orchestrator.serving import supervisor
 from orchestrator.serving.prepare import admit
 from orchestrator.serving.server import Server, all_servers, running_servers
 from orchestrator.serving.start import StartOptions, require_startable, served
@@ -37,31 +26,6 @@ from orchestrator.units import format_list
 ServerOrError = Server | OrchestratorError
 
 _RUN_GRACE_S = 60
-
-# The variables that are carried, by who reads them.
-_OURS = "LOCAL_LLM_LLAMA_BIN_DIR LOCAL_LLM_HEALTH_TIMEOUT_S"
-_SYSTEM = "PATH LD_LIBRARY_PATH XDG_CACHE_HOME XDG_CONFIG_HOME XDG_DATA_HOME SSL_CERT_FILE SSL_CERT_DIR"
-_PROXIES = "HTTP_PROXY HTTPS_PROXY NO_PROXY http_proxy https_proxy no_proxy"
-_HUB = "HF_HOME HF_HUB_CACHE HUGGINGFACE_HUB_CACHE HF_HUB_OFFLINE HF_ENDPOINT HF_TOKEN_PATH LLAMA_CACHE"
-_DEVICES = """
-    CUDA_VISIBLE_DEVICES CUDA_DEVICE_ORDER CUDA_HOME CUDA_PATH NVIDIA_VISIBLE_DEVICES HIP_VISIBLE_DEVICES
-    ROCR_VISIBLE_DEVICES ROCM_PATH HSA_OVERRIDE_GFX_VERSION HSA_ENABLE_SDMA AMD_VULKAN_ICD RADV_PERFTEST
-    VK_ICD_FILENAMES VK_DRIVER_FILES
-"""
-_ENGINES = """
-    GGML_VK_VISIBLE_DEVICES GGML_CUDA_ENABLE_UNIFIED_MEMORY GGML_CUDA_NO_PINNED VLLM_CACHE_ROOT VLLM_HOST_IP
-    NCCL_SOCKET_IFNAME NCCL_IB_HCA NCCL_IB_DISABLE GLOO_SOCKET_IFNAME OMP_NUM_THREADS MKL_NUM_THREADS MAX_JOBS
-    PYTORCH_CUDA_ALLOC_CONF TORCH_CUDA_ARCH_LIST TRITON_CACHE_DIR TRITON_PTXAS_PATH
-"""
-_CONTAINERS = """
-    DOCKER_HOST DOCKER_CONTEXT DOCKER_CONFIG DOCKER_CERT_PATH DOCKER_TLS_VERIFY CONTAINER_HOST CONTAINER_CONNECTION
-    CONTAINERS_CONF CONTAINERS_STORAGE_CONF CONTAINERS_REGISTRIES_CONF
-"""
-_CARRIED = set(f"{_OURS} {_SYSTEM} {_PROXIES} {_HUB} {_DEVICES} {_ENGINES} {_CONTAINERS}".split())
-# Other variables that begin like this bear on a server too, so leaving one behind gets a warning.
-_SERVER_PREFIXES = ("GGML_", "VLLM_", "NCCL_", "HIP_", "HSA_", "RADV_", "OMP_", "PYTORCH_", "TRITON_", "FLASHINFER_")
-
-_SYSTEMD_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r", "%": "%%"})
 
 
 class Elsewhere(Struct, frozen=True):
@@ -228,87 +192,6 @@ def stop(project: Project, names: list[str], everywhere: bool = False) -> Stoppe
     return Stopped(stopped, [run.folder.id for run in runs], others, twins_running(project, names))
 
 
-def unit_text(project: Project, name: str, assignments: list[str]) -> str:
-    """Return a systemd system unit for a guarded server, which unlike a login session survives logging out.
-
-    `assignments` are KEY=VALUE, for the unit to pass to --set.
-    """
-    target = project.target(name, parse_overrides(assignments))
-    target.require_closed()
-    entry = target.entry
-    api_key_env = target.engine.api_key_env
-    if api_key_env and not entry.api_key_env:  # the key is this shell's, and the unit must not start without it
-        assignments = [*assignments, f"api_key_env={api_key_env}"]
-    set_flags = [f"--set={assignment}" for assignment in assignments]
-    serve_argv = python_module("orchestrator", "serve", name, "--foreground", *set_flags)
-    runtime = runtime_of(entry.engine_spec) if entry.engine_spec.container_image else None
-
-    lines = [
-        f"# Save as /etc/systemd/system/{entry.name}.service, then: systemctl enable --now {entry.name}.service",
-        "[Unit]",
-        f"Description=orchestrator: {entry.name}",
-        "Wants=network-online.target",
-        # A server that starts before the driver falls back to the CPU in silence.
-        "After=network-online.target nvidia-persistenced.service",
-    ]
-    if runtime == "docker":
-        lines += ["Wants=docker.service", "After=docker.service"]
-    lines += ["StartLimitIntervalSec=1h", "StartLimitBurst=3", "", "[Service]", f"User={getpass.getuser()}"]
-    for variable, value in environment_for(project).items():
-        lines.append("Environment=" + _quoted(f"{variable}={value}"))
-    if api_key_env:
-        lines.append(f"# Set {api_key_env} in this file, with mode 600.")
-        lines.append(f"EnvironmentFile=/etc/orchestrator/{entry.name}.env")
-    lines.append(f"ExecStart={_command_line(serve_argv)}")
-    if runtime:
-        lines += _container_lines(runtime)
-    lines += [
-        "KillMode=mixed",
-        "TimeoutStopSec=200",
-        "Restart=on-failure",
-        "RestartSec=30",
-        "# A model that does not fit, or a wrong registry, will be no better in 30 seconds.",
-        "RestartPreventExitStatus=1 2",
-        "",
-        "[Install]",
-        "WantedBy=multi-user.target",
-    ]
-    return "\n".join(lines) + "\n"
-
-
-def environment_for(project: Project) -> dict[str, str]:
-    """Return the variables with which a command that something else starts finds this project and its folders."""
-    return carried_variables() | {
-        "LOCAL_LLM_MODELS_TOML": str(project.path),
-        "LOCAL_LLM_STATE_DIR": str(project.state.path),
-        "LOCAL_LLM_CACHE_DIR": str(settings.cache_dir()),
-        "LOCAL_LLM_MODELS_DIR": str(settings.models_dir()),
-    }
-
-
-def carried_variables() -> dict[str, str]:
-    """Return those of this shell's variables that may be written to a file."""
-    carried = {}
-    for name, value in sorted(os.environ.items()):
-        if name in _CARRIED and not is_secret(name, value):
-            carried[name] = value
-    return carried
-
-
-def left_behind_warnings() -> list[str]:
-    """Return a warning that names the variables that a server would get from this shell, and that are not carried."""
-    carried = carried_variables()
-    left_behind = []
-    for name in sorted(os.environ):
-        matters = name in _CARRIED or name.startswith(_SERVER_PREFIXES)
-        if matters and name not in carried and not is_secret(name):
-            left_behind.append(name)
-    if not left_behind:
-        return []
-    names = format_list(left_behind)
-    return [f"this shell's {names} will not be carried over: set what the server needs in the entry's env"]
-
-
 def _dismiss_all(servers: list[Server]) -> list[str]:
     """Dismiss every server, and return the names of those that were running. A stuck one raises only at the end."""
     stopped = []
@@ -374,25 +257,3 @@ def _entry_in_hand(folder: RunFolder, process: ProcessId) -> str | None:
         if is_being_retried:
             return name
     return run.names[-1]
-
-
-def _quoted(word: str) -> str:
-    """Return one word as systemd reads it. Unlike in a shell, % starts a specifier even inside quotes."""
-    return f'"{word.translate(_SYSTEMD_ESCAPES)}"'
-
-
-def _command_line(argv: list[str]) -> str:
-    """Return a command as the value of an Exec line, where systemd expands $ in the arguments only."""
-    program, *arguments = argv
-    quoted_arguments = [_quoted(word).replace("$", "$$") for word in arguments]
-    return " ".join([_quoted(program), *quoted_arguments])
-
-
-def _container_lines(runtime: str) -> list[str]:
-    lines = [
-        "# A container is outside this unit's cgroup, and would outlive a kill.",
-        f"ExecStopPost={_command_line(python_module(supervisor.KEEPER, runtime))}",
-    ]
-    if runtime == "podman" and getpass.getuser() != "root":
-        lines.append(f"# Rootless podman needs: loginctl enable-linger {getpass.getuser()}")
-    return lines

@@ -12,7 +12,8 @@ def unit(*, name: Name, assignments: Assignments = None, common: CommonOptions) 
     \b
       orchestrator unit qwen3-8b | sudo tee /etc/systemd/system/qwen3-8b.service
     """
-    from orchestrator.app.servers import left_behind_warnings, unit_text
+    from orchestrator.app.unit import unit_text
+    from orchestrator.app.variables import left_behind_warnings
 
     text = unit_text(common.open_project(), name, assignments or [])
     for warning in left_behind_warnings():
