@@ -180,6 +180,10 @@ class Engine(ABC):
     def check_flags(self, installation: Installation) -> None:
         """Refuse, before any download, a command line that this build would not take."""
 
+    def check_files(self, bundle: Bundle, installation: Installation | None) -> None:
+        """Refuse, before any download, a file beside the weights whose header shows that it would not load."""
+        return
+
     @abstractmethod
     def speculation_methods(self, installation: Installation) -> list[str] | None:
         """Return the methods of speculation that this build has, or None if it does not say."""

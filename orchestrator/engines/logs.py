@@ -19,6 +19,9 @@ _MAX_LINE_BYTES = 8192  # the rest of a longer line is not read
 _BLOCK_BYTES = 1 * MIB
 _UTF16_BY_BOM = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}  # as PowerShell's `>` writes
 
+_CLOSING_LINES = 10  # an engine may write this many as it cleans up after an error
+_ERROR_WORD = re.compile(r"^(?:[\d.]+ )?E |(?i:error|exception|failed|fatal)")
+
 _COLOUR = re.compile(r"(?:\x1b|←|#033)\[[0-9;]{0,24}[mK]|\[[0-9;]{1,12}m")
 # What log collectors put before each line.
 _PREFIXES = (
@@ -66,6 +69,11 @@ UNKNOWN_ERROR = Diagnosis(
     Cause.ENGINE_DIED,
     "it ended on an error",
     f"This error is not one that we know, so read the log for more. {TRY_ANOTHER_BUILD}",
+)
+# llama-server's log is written by a thread that the process does not wait for when it exits or crashes.
+LOG_STOPS_SHORT = (
+    "Its log stops short of a reason: an engine can end before its last lines are written, most often on a busy box. "
+    "Start it again to see them. If it gives none again, try another build; `orchestrator bisect` finds the change."
 )
 GPU_FAILED = Diagnosis(
     Cause.DEVICE_LOST,
@@ -280,6 +288,11 @@ def last_lines(path: Path, count: int) -> list[str]:
 def last_line(path: Path) -> str | None:
     """Return the last line of a log, or None if the log is blank."""
     return last_lines(path, 1)[0] or None
+
+
+def stops_short(path: Path) -> bool:
+    """Return True if no error stands among the last lines of a log."""
+    return not any(map(_ERROR_WORD.search, last_lines(path, _CLOSING_LINES)))
 
 
 def quotable(line: str) -> str:

@@ -52,6 +52,8 @@ def admit(target: Target, state: StateFolder, progress: Progress, *, force: bool
         _refresh_weights(target, progress)
     box = box_for(target, state)
     sized = size_for_launch(target, box, force)
+    if not force:
+        target.engine.check_files(target.weights, target.installation)
     lacks_memory = not judge([sized.sizing], box).may_launch and not sized.sizing.shortfall
     if lacks_memory and target.entry.drop_page_cache and not force:
         drop_caches(target, progress)  # which also makes a GPU's driver give back what it has kept

@@ -13,11 +13,15 @@ from msgspec.structs import replace
 from orchestrator.causes import Cause
 from orchestrator.engines.logs import (
     ENDINGS_BY_EXIT_CODE,
+    LOG_STOPS_SHORT,
     READ_THE_KERNEL_LOG,
     SEE_IF_MEMORY_RAN_OUT,
+    TRY_ANOTHER_BUILD,
     UNKNOWN_ERROR,
     LogFacts,
+    Phase,
     last_line,
+    stops_short,
 )
 from orchestrator.engines.target import read_log
 from orchestrator.errors import BadInput, Failure
@@ -161,12 +165,18 @@ class Server(Struct, frozen=True, kw_only=True):
             log = self.folder.supervisor_log
 
         said = None
+        fix = _fix_for(ending)
         if log.exists() and ending.reason in ("exited", "rank_died"):
             facts = self.read_log(log)
             said = facts.said or last_line(log)
+            has_no_reason = facts.outcome != "fatal" and facts.phase is not Phase.READY and stops_short(log)
             crash = ENDINGS_BY_EXIT_CODE.get(ending.exit_code or 0)
             if crash and facts.outcome != "fatal":
                 facts.set_ending(crash, said)
+            # A load that crashed or gave up may have lost its reason. The fix for any other signal needs no log.
+            if has_no_reason and (facts.fix == TRY_ANOTHER_BUILD or fix == UNKNOWN_ERROR.fix):
+                facts.fix = LOG_STOPS_SHORT
+                fix = LOG_STOPS_SHORT
             if facts.has_known_cause or (facts.outcome == "fatal" and ending.reason == "exited"):
                 return self._failure_from(facts, log, ending.rank)
 
@@ -175,7 +185,7 @@ class Server(Struct, frozen=True, kw_only=True):
             return containers.runtime_failure(container.runtime, said, log)
 
         cause = Cause.ENGINE_DIED if ending.reason == "exited" else Cause(ending.reason)
-        return Failure(cause, f"{self.name} is down: {ending.detail}.", _fix_for(ending), said=said, log=log)
+        return Failure(cause, f"{self.name} is down: {ending.detail}.", fix, said=said, log=log)
 
     def logged_failure(self) -> Failure | None:
         """Return the failure that its log shows, if any. An engine can hang after its error, and so never end."""

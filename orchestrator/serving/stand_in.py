@@ -15,6 +15,7 @@ from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.reply import Endpoint
 from orchestrator.engines.base import StandInPlan
 from orchestrator.engines.launchers import command_for
+from orchestrator.engines.logs import stops_short
 from orchestrator.engines.pins.store import Installation
 from orchestrator.engines.target import Target
 from orchestrator.errors import Failure
@@ -85,4 +86,6 @@ def _why_it_ended(target: Target, log: Path) -> Failure:
     last_lines = log.read_text(errors="replace").splitlines()[-1:]
     message = f"The stand-in for {target.name} did not start: {facts.summary or 'the engine ended'}."
     hint = facts.fix or f"Ask the real server: orchestrator gate {target.name} --client NAME"
+    if facts.cause is None and stops_short(log):
+        message += " Its log stops short of a reason, which a second try may show."
     return Failure(facts.cause or Cause.ENGINE_DIED, message, hint, said=facts.said or "".join(last_lines))

@@ -5,7 +5,7 @@ import pytest
 from orchestrator.engines.llama_cpp import log
 from orchestrator.engines.target import read_log
 from tests.support import fake_engine, nvml
-from tests.support.models import dense_model
+from tests.support.builds import ON_BOTH_BUILDS, use_build
 from tests.support.project import reference
 
 READY = "main: server is listening on http://127.0.0.1:1"
@@ -78,20 +78,13 @@ def test_the_last_unrecovered_error(tmp_path, lines, cause, said):
     assert facts.said == (None if said is None else lines[said])
 
 
-@pytest.mark.alone  # on a busy machine the server exits before its logger has written the reason
-@pytest.mark.parametrize(
-    ("keys", "cause"),
-    [
-        ({"mmproj": "dense-Q8_0.gguf"}, "bad_projector"),
-        ({"extra_args": "--lora dense-Q8_0.gguf"}, "bad_adapter"),
-        ({"chat_template_file": "broken.jinja"}, "bad_template"),
-    ],
-)
-def test_a_wrong_file_on_the_real_server(puppet, keys, cause):
-    dense_model(puppet.path)
+@ON_BOTH_BUILDS
+def test_a_broken_template_on_the_real_server(puppet, build):
+    """The engine prints this refusal itself, and not through its logger, so the line is never lost."""
+    use_build(puppet, build)
     (puppet.path / "broken.jinja").write_text("{% if %}{{")
-    puppet.model("tiny", **keys)
-    assert puppet.error("serve", "tiny", code=(2, 3))["cause"] == cause
+    puppet.model("tiny", chat_template_file="broken.jinja")
+    assert puppet.error("serve", "tiny", code=3)["cause"] == "bad_template"
 
 
 def test_a_bare_switch_needs_a_value(real):

@@ -240,6 +240,21 @@ def test_a_load_whose_log_just_stops_is_explained_by_how_it_ended(project, then,
         assert (found["outcome"], found["cause"], found["fix"]) == ("fatal", cause, error["hint"])
 
 
+@pytest.mark.parametrize(
+    ("closing", "then", "stops_short"),
+    [
+        ("", "exit 1", True),
+        ("", "kill -SEGV $$", True),
+        ("", "kill -KILL $$", False),
+        ("0.1.2 E new: no such thing\n0.1.3 I srv: cleaning up\n", "exit 1", False),
+        ("main: server is listening on http://127.0.0.1:1\n", "kill -SEGV $$", False),
+    ],
+)
+def test_a_load_that_may_have_lost_its_reason_says_so(project, closing, then, stops_short):
+    engine_that_prints(project, f"{LOADING}\n{closing}", then)
+    assert ("stops short" in project.error("serve", "fake", code=3)["hint"]) == stops_short
+
+
 @pytest.mark.parametrize("then", ["exit 1", "exec sleep 60"], ids=["it exits", "it hangs"])
 def test_a_failed_load_names_the_cause_in_its_log(project, then):
     engine_that_prints(project, f"{LOADING}\n{LOAD_ERROR}read error: Bad address\n", then, stall_timeout_s=1)

@@ -12,7 +12,7 @@ import pytest
 from orchestrator import settings
 from orchestrator.host.processes import wait_until
 from tests.support import fake_engine
-from tests.support.models import dense_model, filled
+from tests.support.models import adapter, dense_model, filled
 
 
 def junk_with_the_same_size_and_time(project):
@@ -38,7 +38,7 @@ def rebuild(project):
     ids=["weights", "adapter", "engine", "flag", "other key"],
 )
 def test_a_server_that_is_not_what_its_entry_now_is_is_not_borrowed(project, change, named):
-    (project.path / "adapter.gguf").write_text("one")
+    adapter(project.path / "adapter.gguf")
     fake_engine.install(project, extra_args=["--lora", "adapter.gguf"])
     project.run("serve", "fake")
     assert project.json("status")["servers"][0]["changed"] == []

@@ -16,7 +16,7 @@ def write_sparse(path, architecture, metadata, tensors, vocabulary=0, quant=Q8_0
     """`tensors` maps a name to its shape, rows first."""
     writer = gguf.GGUFWriter(path, architecture)
     for key, value in metadata.items():
-        key = key if key.startswith("split.") else f"{architecture}.{key}"
+        key = key if key.startswith(("split.", "general.", "adapter.")) else f"{architecture}.{key}"
         kind = {
             "split.no": writer.add_uint16,
             "split.count": writer.add_uint16,
@@ -86,6 +86,13 @@ def dense_model(
         )
         for index in range(shards)
     ]
+
+
+def adapter(path, width=256, architecture="llama"):
+    """A LoRA of zeros for two tensors of a `dense_model` of this width."""
+    tensors = {"blk.0.attn_q.weight.lora_a": (4, width), "blk.0.attn_q.weight.lora_b": (width, 4)}
+    tensors |= {"blk.0.ffn_up.weight.lora_a": (4, width), "blk.0.ffn_up.weight.lora_b": (width * 7 // 2, 4)}
+    return write_sparse(path, architecture, {"general.type": "adapter", "adapter.type": "lora"}, tensors, quant=F32)
 
 
 def hybrid_model(folder, name="hybrid", layers=8, vocabulary=1024, only_mtp=False, quant=Q8_0):

@@ -27,6 +27,7 @@ from orchestrator.engines.flags import (
 )
 from orchestrator.engines.llama_cpp import argv, devices, flag_table, implied, install, log
 from orchestrator.engines.llama_cpp.adopt import adopt
+from orchestrator.engines.llama_cpp.companions import check_companions
 from orchestrator.engines.llama_cpp.flag_table import Trait, canonical, names_with
 from orchestrator.engines.llama_cpp.sizing import Sizer, header_of
 from orchestrator.engines.llama_cpp.stand_in_server import stand_in_invocation
@@ -194,6 +195,9 @@ class LlamaCpp(Engine):
 
     def check_flags(self, installation: Installation) -> None:
         install.check_flags(self.entry, self._command_flags(None, installation), self.named_files(), installation)
+
+    def check_files(self, bundle: Bundle, installation: Installation | None) -> None:
+        check_companions(self.entry, self._flags_in_force(bundle, installation), bundle)
 
     def check_peers(self, bundle: Bundle, installation: Installation, sizing: Sizing) -> None:
         install.check_rpc_workers(self.entry, self._command_flags())

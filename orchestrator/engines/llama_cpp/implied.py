@@ -99,6 +99,15 @@ def adapters_mib(entry: Entry, flags: Flags) -> float:
     return total_bytes / MIB
 
 
+def lora_files(entry: Entry, flags: Flags) -> list[Path]:
+    """Return the adapters that the flags name, without the control vectors."""
+    paths = []
+    for flag in flags.items:
+        if flag.name in ("--lora", "--lora-scaled"):
+            paths += _files_named(entry, flag.value.split(","))
+    return paths
+
+
 def unsized_files(entry: Entry, flags: Flags, sized: list[Path], build: Build) -> dict[str, float]:
     """Return the MiB of each large file that the server may load and that we have not sized, by its description."""
     mib_by_description = {}
