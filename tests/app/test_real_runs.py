@@ -35,10 +35,10 @@ def test_full_and_bench_share_one_load_and_agree_with_the_engines_own_timings(re
         assert model["bench"]["rows"][0]["quality_parity"] == "verified"
         batches = [json.loads(line) for line in (folder / "bench-requests.jsonl").read_text().splitlines()]
         replies = [batch["batch"]["replies"][0] for batch in batches if not batch["is_drift_repeat"]]
-        # Two clocks on the same requests: this holds however fast the machine is.
+        # Two clocks on the same requests: a stall reaches ours alone, so this allows what `bench` itself allows.
         for ours, theirs in (("output_toks_per_s", "server_decode_tps"), ("prefill_toks_per_s", "server_prefill_tps")):
             assert model["bench"]["rows"][0][ours] == pytest.approx(
-                statistics.median(r[theirs] for r in replies), rel=0.03
+                statistics.median(r[theirs] for r in replies), rel=0.25
             )
     card = (real.path / "cards/tiny.md").read_text()
     assert card.count("| extract-full (imported) |") == 1

@@ -160,7 +160,8 @@ def test_the_weights_that_another_registrys_server_maps_are_not_available(projec
     other.env = {"LOCAL_LLM_STATE_DIR": str(other.state), "LOCAL_LLM_CACHE_DIR": str(other.path)}
     other.model("m", file=dense_model(other.path)[0])
     there = other.json("fit", "m")
-    assert there["available_mib"] == pytest.approx(host_pool().available_mib - mapped_mib, abs=256)
+    # Other programs move the free memory between two readings, but by far less than the mapping.
+    assert host_pool().available_mib - there["available_mib"] == pytest.approx(mapped_mib, rel=0.4)
 
 
 def with_dry_run(real, tiny, script):

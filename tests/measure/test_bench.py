@@ -27,9 +27,9 @@ def test_fixture_rows_need_nothing_and_say_what_they_are(project):
     assert not project.state.exists()
 
 
-@pytest.mark.alone
 def test_a_grid_has_unique_prompts_own_seeds_and_skips_with_arithmetic(project, scripted):
-    server = scripted(ctx=2048, slots=2, token_s=0.001)
+    # A busy machine reads so short a reply in one piece, and can then time it only by the server's own figure.
+    server = scripted(answer=changing(timings={"predicted_per_second": 1000}), ctx=2048, slots=2, token_s=0.001)
     axes = ["--lengths", "1K,4K", "--contents", "prose,code,reasoning,json", "--streams", "2,4", "--repeats", "2"]
     found = project.json("bench", *server.flags, *axes, "--output-tokens", "16", "--out", "rows.jsonl")
     assert found["skipped"]["1K-code-x4-out16"] == "4 × 1,040 > 4,096 (the KV pool)"

@@ -85,16 +85,24 @@ def test_an_engine_killed_in_the_gate_is_an_error_not_a_verdict(real, number):
 
 @pytest.mark.alone
 def test_the_guard_stops_a_server_when_a_real_process_eats_the_memory(real):
-    real.model("tiny", memory_floor_mib=int(host_pool().available_mib) - 1200)
+    floor_mib = int(host_pool().available_mib) - 1500
+    real.model("tiny", memory_floor_mib=floor_mib)
     served = real.json("serve", "tiny")
     assert psutil.pid_exists(served["pid"])
+    # It eats until the floor is well passed, since other programs may give memory back meanwhile.
+    eat = "eaten = []\nfor _ in zip(range(24), open(0)): eaten.append(b'x' * 250 * 2**20); print(flush=True)"
     with subprocess.Popen(
-        [sys.executable, "-c", "eaten = b'x' * 2000 * 2**20; input()"], stdin=subprocess.PIPE
+        [sys.executable, "-c", eat], bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as eater:
-        stopped = wait_until(lambda: not real.processes(), 30)
-        assert stopped
+
+        def is_stopped():
+            if host_pool().available_mib > floor_mib - 600:
+                eater.stdin.write(b"\n")
+                eater.stdout.readline()
+            return not real.processes()
+
+        assert wait_until(is_stopped, 120)
         assert eater.poll() is None
-        eater.kill()
     assert real.json("status")["ended"][0]["cause"] == real.json("log", "tiny")["cause"] == "memory_guard"
 
 

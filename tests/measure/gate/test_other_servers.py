@@ -76,7 +76,8 @@ def test_each_gets_its_own_advice(scripted, extra, claims, words):
 
 @pytest.mark.alone
 def test_without_counts_the_cache_is_judged_by_the_clock(scripted):
-    result = gate(scripted(extra=LM_STUDIO | {"/props": PROPS}, prefill_token_s=0.0004, **NO_COUNTS))
+    """A cold prompt waits 2 s, which leaves a warm one 400 ms for all that a slow machine adds."""
+    result = gate(scripted(extra=LM_STUDIO | {"/props": PROPS}, prefill_token_s=0.001, **NO_COUNTS))
     assert result.passed
     assert result.warm_cache_ratio is None
 

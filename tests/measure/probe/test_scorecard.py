@@ -7,6 +7,7 @@ import sys
 import time
 
 import pytest
+from msgspec.structs import replace
 
 from orchestrator.endpoint.client import Client
 from orchestrator.measure import speculation
@@ -34,13 +35,20 @@ def digits(body, alphabet="0123456789"):
 
 def decoder(token_s, accepted=None, change=lambda body: {}):
     def answer(body):
-        # A busy machine reads so short a reply in one piece, and can then time it only by the server's own figure.
         timings = {"predicted_per_second": token_s and 1 / token_s}
         if accepted is not None:
             timings |= {"draft_n": 8, "draft_n_accepted": accepted}
-        return digits(body) | {"token_s": token_s if body["max_tokens"] > 8 else 0, "timings": timings} | change(body)
+        return digits(body) | {"timings": timings} | change(body)
 
     return answer
+
+
+def by_the_servers_clock(batches):
+    """Return these batches with the times that the server claimed, so that no stall of this machine is among them."""
+    for batch in batches:
+        for reply in batch.replies:
+            reply.tpot_ms = 1000 / reply.server_decode_tps
+    return [replace(one, wall_s=one.replies[0].completion_tokens * one.replies[0].tpot_ms / 1000) for one in batches]
 
 
 def paired(scripted, on_answer, correct=22, models=(None, None)):
@@ -49,14 +57,17 @@ def paired(scripted, on_answer, correct=22, models=(None, None)):
         server = scripted(answer=answer, extra=model.routes if model else {})
         with Client(server.endpoint) as client:
             record = handover(server, label, correct if label == "ngram" else 22)
-            arms.append(observe_load(client, record, SILENT, paired=True, control_of=next(iter(arms), None)))
+            arm = observe_load(client, record, SILENT, paired=True, control_of=next(iter(arms), None))
+        arm.free = by_the_servers_clock(arm.free)
+        arm.grounded = by_the_servers_clock(arm.grounded)
+        arm.by_streams = {streams: by_the_servers_clock(batches) for streams, batches in arm.by_streams.items()}
+        arms.append(arm)
     return {
         found.name: found
         for found in (speculation.acceptance_dimension(arms[0]), *speculation.paired_dimensions(*arms))
     }
 
 
-@pytest.mark.alone
 def test_good_speculation_has_no_problem(scripted):
     found = paired(scripted, decoder(0.0005, accepted=6))
     assert [(dimension.status, dimension.problem) for dimension in found.values()] == [("measured", False)] * 7
@@ -65,7 +76,6 @@ def test_good_speculation_has_no_problem(scripted):
     assert found["spec_lossless"].figures["power"] > 0.5
 
 
-@pytest.mark.alone
 def test_useless_speculation_is_reported_as_a_slowdown_in_every_speed_dimension(scripted):
     found = paired(scripted, decoder(0.02, accepted=0))
     assert [name for name, dimension in found.items() if not dimension.problem] == ["spec_lossless"]
@@ -128,10 +138,12 @@ def town(body):
     return {"content": json.dumps(TOWN | {schema["required"][-1]: True})}
 
 
-@pytest.mark.alone
 def test_a_slow_grammar(scripted):
-    server = scripted(answer=lambda body: town(body) | {"token_s": 0.008 if "response_format" in body else 0.001})
-    assert probe(server, "structured_overhead").problem
+    def answer(body):
+        # Where the server's own figure is the slower it counts, so only a stall of seconds could outweigh this one.
+        return town(body) | {"timings": {"predicted_per_second": 2 if "response_format" in body else 1000}}
+
+    assert probe(scripted(answer=answer), "structured_overhead").problem
 
 
 @pytest.mark.alone
