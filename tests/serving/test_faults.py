@@ -42,9 +42,9 @@ def test_a_load_that_goes_wrong_names_its_cause_and_leaves_nothing(project, faul
     assert project.processes() == []
 
 
-def test_a_server_that_is_ready_somewhere_else_is_not_told_to_wait_longer(real):
-    real.model("tiny", extra_args="--api-prefix /x", health_timeout_s=15)
-    assert "--api-prefix" in real.error("serve", "tiny", code=3)["hint"]
+def test_a_server_that_is_ready_somewhere_else_is_not_told_to_wait_longer(puppet):
+    puppet.model("tiny", extra_args="--api-prefix /x", health_timeout_s=15)
+    assert "--api-prefix" in puppet.error("serve", "tiny", code=3)["hint"]
 
 
 def test_the_environments_timeout_beats_the_registrys(project):
