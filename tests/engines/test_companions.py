@@ -60,7 +60,7 @@ def test_what_an_engine_may_take_is_left_to_it(project, keys, options):
 @ON_BOTH_BUILDS
 def test_the_real_server_loads_an_adapter_that_passes(real, build):
     use_real_engine(real, build, extra_args="--lora right.gguf")
-    assert "answers /health" in real.error("serve", "m", code=3)["message"]  # weights of zeros load, and say nothing
+    assert "answers /health" in real.error("serve", "m", code=3)["message"]  # it loads, but can spell no prompt
 
 
 @pytest.mark.current
