@@ -19,17 +19,19 @@ from orchestrator.causes import Cause
 from orchestrator.engines.flags import wanted_weights
 from orchestrator.engines.sizing import Sizing, SizingMethod
 from orchestrator.engines.target import Target
+from orchestrator.engines.warmth import Warmth
 from orchestrator.errors import BadInput, OrchestratorError, from_os_error
 from orchestrator.fit.advice import Advice, Option, WhatIf, advise, other_quants
 from orchestrator.fit.prompt_cache import with_cache_that_fits
 from orchestrator.fit.shares import Share, shares_of, what_to_drop
 from orchestrator.fit.sized import named_box, on_one_box, size_target, with_main_pool, with_sizes
 from orchestrator.fit.verdict import BEST_FIRST, Fit, judge
+from orchestrator.fit.warm import OneMore, one_more, warmth_among
 from orchestrator.host.box import Box, this_box
 from orchestrator.progress import Progress
 from orchestrator.registry.edit import set_values
 from orchestrator.registry.overrides import Overrides, checked_overrides, flatten_overrides
-from orchestrator.registry.schema import NEW_CONTEXT, NOTHINK, VECTOR_KINDS, EngineSettings, Registry
+from orchestrator.registry.schema import NEW_CONTEXT, NOTHINK, VECTOR_KINDS, Registry
 from orchestrator.serving.prepare import beside_servers, box_for, in_the_way, prepare
 from orchestrator.weights.files import LATEST_QUANT, bits_of, gguf_models, keys_for_weights
 from orchestrator.weights.locate import Wanted, find_local, newest_listing
@@ -49,6 +51,7 @@ class Question(Struct, frozen=True, kw_only=True):
     box: Box | None = None  # None is this machine as it is now
     method: SizingMethod | None = None
     ctx_size: int | None = None
+    depth: int | None = None  # the tokens of each conversation, to count how many stay warm
     quants: bool = False
     wants_advice: bool = True
 
@@ -63,6 +66,8 @@ class Answer(Struct, frozen=True):
     recommended: str | None = None  # a quant, for a repository that was named without one
     shares: list[Share] = []  # one for each target
     drop: list[str] = []  # the targets without which the rest would fit
+    warmth: list[Warmth] = []  # one for each target, if a depth was given
+    one_more: OneMore | None = None
 
 
 class Row(Struct, frozen=True):
@@ -71,6 +76,7 @@ class Row(Struct, frozen=True):
     name: str
     share: Share | None = None
     error: OrchestratorError | None = None
+    warmth: Warmth | None = None
 
     @property
     def passed(self) -> bool:
@@ -112,10 +118,14 @@ def fit(project: Project, question: Question) -> Answer:
         capped = with_cache_that_fits(first, box).sizing
         verdict = replace(verdict, notes=[*verdict.notes, *capped.notes[len(first.sizing.notes) :]])
     answer = Answer(verdict, shares=shares_of(all_sized, box))
+    if question.depth:
+        answer = replace(answer, warmth=warmth_among(all_sized, question.what_ifs, box, question.depth))
     if rest:
         answer = replace(answer, drop=what_to_drop(answer.shares, question.what_ifs, box))
     elif question.wants_advice:
         answer = replace(answer, advice=advise(WhatIf(*views[0], box, others)))
+        if question.depth:
+            answer = replace(answer, one_more=one_more(first, box, question.depth, answer.warmth[0], others))
     if question.quants:
         answer = replace(answer, quants=other_quants(WhatIf(*views[0], box, others)))
     return answer
@@ -141,7 +151,8 @@ def fit_each(project: Project, names: list[str], overrides: Overrides, question:
         except OSError as error:
             rows.append(Row(name, error=from_os_error(error)))
         else:
-            rows.append(Row(answer.shares[0].name, answer.shares[0]))
+            warmth = answer.warmth[0] if answer.warmth else None
+            rows.append(Row(answer.shares[0].name, answer.shares[0], warmth=warmth))
     return rows
 
 
@@ -152,7 +163,7 @@ def fit_or_recommend(project: Project, question: Question) -> tuple[Question, An
     """
     if not _leaves_the_quant_open(question):
         return question, fit(project, question)
-    options = fit(project, replace(question, quants=True)).quants
+    options = fit(project, replace(question, quants=True, depth=None)).quants
     candidates = [option for option in options if option.verdict in ("fits", "tight")]
     for option in sorted(candidates, key=_preference):
         narrowed = _about_one_quant(question, option)
@@ -233,7 +244,7 @@ def target_for(project: Project, text: str, overrides: Overrides) -> Target:
     if not _is_gguf(keys):
         keys["engine"] = "vllm"
     else:
-        if _default_kind(registry) != "llama.cpp":
+        if registry.default_kind != "llama.cpp":
             keys["engine"] = "llama.cpp"
         if "file" not in keys:
             keys.setdefault("quant", LATEST_QUANT)
@@ -261,7 +272,7 @@ def options_of_add(registry: Registry, target: Target, assignments: list[str]) -
         options["--ctx"] = str(entry.ctx_size)
     if "engine" in target.overrides:
         options["--engine"] = target.overrides["engine"]
-    elif entry.engine_spec.kind != _default_kind(registry):
+    elif entry.engine_spec.kind != registry.default_kind:
         options["--engine"] = entry.engine_spec.kind
 
     words = []
@@ -279,10 +290,6 @@ def options_of_add(registry: Registry, target: Target, assignments: list[str]) -
         if assignment.partition("=")[0].strip() not in said_already:
             words += ["--set", assignment]
     return words
-
-
-def _default_kind(registry: Registry) -> str:
-    return registry.engines.get(registry.defaults.get("engine", ""), EngineSettings()).kind
 
 
 def _names_weights(registry: Registry, text: str) -> bool:

@@ -20,7 +20,7 @@ from orchestrator.registry.edit import Tables, free_ports
 from orchestrator.registry.load import inherit, make_entry
 from orchestrator.registry.overrides import Overrides, checked_overrides
 from orchestrator.registry.paths import written_path
-from orchestrator.registry.schema import NEW_CONTEXT, NOTHINK, VECTOR_KINDS, EngineSettings, EngineSpec, Entry, Registry
+from orchestrator.registry.schema import NEW_CONTEXT, NOTHINK, VECTOR_KINDS, EngineSpec, Entry, Registry
 from orchestrator.registry.shipped import shipped_text, tables_in
 from orchestrator.settings import DATA_DIR
 from orchestrator.weights.convert import planned_header
@@ -187,7 +187,7 @@ def _defaults_of_another_kind(registry: Registry, engine: str | None, new_engine
     if engine is None:
         return []
     kind = new_engines[engine]["kind"] if engine in new_engines else registry.engines[engine].kind
-    if kind == registry.engines.get(registry.defaults.get("engine", ""), EngineSettings()).kind:
+    if kind == registry.default_kind:
         return []
     known = {key.partition(".")[0] for key in (*KINDS[kind].keys, *COMMON_KEYS)} - {"extra_args"}
     return [key for key in registry.defaults if key not in known]

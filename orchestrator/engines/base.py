@@ -16,6 +16,7 @@ from orchestrator.engines.flags import CommandLine, Flags, not_importable, user_
 from orchestrator.engines.logs import LogFacts
 from orchestrator.engines.pins.store import Installation, Recipe
 from orchestrator.engines.sizing import Allowance, Sizing
+from orchestrator.engines.warmth import Warmth
 from orchestrator.errors import BadInput, Failure
 from orchestrator.host.box import Box
 from orchestrator.host.memory import Gpu
@@ -266,6 +267,10 @@ class Engine(ABC):
     def has_default_cache(self, installation: Installation | None) -> bool:
         """Return True if the server would keep a prompt cache that nothing caps, so that the fit may cap it."""
         return False
+
+    def warmth(self, bundle: Bundle, installation: Installation | None, box: Box, sizing: Sizing, depth: int) -> Warmth:
+        """Return how many conversations of `depth` tokens stay warm. That depth fits one request's context."""
+        return Warmth(None, f"we do not know how {self.title} caches prompts")
 
     def devices(self, installation: Installation | None) -> list[Gpu] | None:
         """Return the GPUs that the server would see, or None to go by the drivers."""

@@ -279,6 +279,11 @@ class Registry(Struct, frozen=True):
     boxes: dict[str, BoxSettings] = {}
     defaults: dict[str, Any] = {}
 
+    @property
+    def default_kind(self) -> str:
+        """Return the kind of the engine that an entry gets if it names none."""
+        return self.engines.get(self.defaults.get("engine", ""), EngineSettings()).kind
+
     def entry(self, name: str) -> Entry:
         """Return the entry of this name. Every entry has a -nothink twin, whether or not it is written out."""
         if name in self.entries:

@@ -1,6 +1,7 @@
 """The verb `fit`: say whether models fit a box, with a bar for each pool of memory, and advice."""
 
 import shlex
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from msgspec.structs import replace
@@ -21,18 +22,26 @@ from orchestrator.cli.output import Styled, coloured, exit_code_for, print_json,
 from orchestrator.cli.pools import show_pools
 from orchestrator.cli.views import JsonObject, fit_json, show_overrides
 from orchestrator.errors import BadInput
-from orchestrator.units import format_count, format_list, format_mib, format_range, parse_size
+from orchestrator.units import counted, format_count, format_figure, format_list, format_mib, format_range, parse_size
 
 if TYPE_CHECKING:
     from orchestrator.app.fit import Answer, Question, Row
     from orchestrator.app.project import Project
     from orchestrator.engines.sizing import Sizing
+    from orchestrator.engines.warmth import Warmth
     from orchestrator.fit.advice import Advice, Option
     from orchestrator.fit.shares import Share
     from orchestrator.fit.verdict import Fit
+    from orchestrator.fit.warm import OneMore
 
 
 _METHODS = {"engine": "sized by the engine", "formula": "estimated by formula"}
+_THEN = {
+    "fits": "it then fits",
+    "tight": "it is then tight",
+    "unknown": "it may then not fit",
+    "no": "it then does not fit",
+}
 _WHAT_KEYS_DO = {
     "n_parallel": "It has more room with fewer requests at once",
     "n_cpu_moe": "It launches with some layers' experts on the CPU",
@@ -73,6 +82,9 @@ def fit(
     each: Annotated[bool, option("--each", "Judge each name alone, in a row of its own.")] = False,
     box: BoxOptions,
     ctx: Annotated[str | None, option("--ctx", "Try another context, such as 256K.", "N")] = None,
+    depth: Annotated[
+        str | None, option("--depth", "Also count the conversations of this many tokens that stay cached.", "TOKENS")
+    ] = None,
     apply: Annotated[
         bool, option("--apply", "Write --ctx, or the largest context that fits, to the registry.")
     ] = False,
@@ -94,6 +106,7 @@ def fit(
       orchestrator fit --box gb10
       orchestrator fit unsloth/Qwen3-8B-GGUF
       orchestrator fit deepseek-v4-flash --quants
+      orchestrator fit qwen3-8b --depth 24K
       orchestrator fit qwen3-8b gpt-oss-120b --box gb10
       orchestrator fit gpt-oss-120b --gpu 24GiB --host-memory 96GiB
       orchestrator fit --box gb10 --weights-size 96.8GB \\
@@ -113,6 +126,8 @@ def fit(
         raise BadInput(Cause.USAGE, "--ctx, --apply and --quants are about one model.", "Give exactly one NAME.")
     if assignments and not (names or each):
         raise BadInput(Cause.USAGE, "--set changes an entry, and a what-if has none.", "Give a NAME, or drop --set.")
+    if depth and not (names or each):
+        raise BadInput(Cause.USAGE, "--depth needs a model, and a what-if has none.", "Give a NAME, or drop --depth.")
 
     project = common.open_project()
     overrides = overrides_from(assignments)
@@ -121,14 +136,15 @@ def fit(
         box=box.planned_box(project),
         method=method,
         ctx_size=optional_count("--ctx", ctx),
+        depth=optional_count("--depth", depth),
         quants=quants,
     )
     if each:
         rows = fit_each(project, names, overrides, question)
         if common.as_json:
-            print_json({"models": [_row_json(row) for row in rows], "set": overrides})
+            print_json({"models": [_row_json(row) for row in rows], "depth": question.depth, "set": overrides})
         else:
-            _show_rows(rows, overrides)
+            _show_rows(rows, overrides, question.depth)
         return exit_code_for(all(row.passed for row in rows))
 
     question = replace(question, targets=[target_for(project, name, overrides) for name in names])
@@ -178,6 +194,7 @@ def _show_answer(question: "Question", answer: "Answer", was_to_apply: bool) -> 
         _show_shares(answer)
     elif answer.shares:
         _show_request_context(answer.shares[0])
+    _show_warmth(question, answer)
     _show_caveats(judged)
     _show_advice(answer.advice, judged, can_apply=not (is_unregistered or overrides))
     _show_alternatives("KV cache type", answer.advice.kv_types)
@@ -188,7 +205,7 @@ def _show_answer(question: "Question", answer: "Answer", was_to_apply: bool) -> 
         say("\nNothing was written: it does not fit.")
 
 
-def _show_rows(rows: list["Row"], overrides: dict[str, object]) -> None:
+def _show_rows(rows: list["Row"], overrides: dict[str, object], depth: int | None) -> None:
     """Print how each model would fit alone, and then why any could not be sized."""
     fits = [row.share.alone for row in rows if row.share]
     if fits:
@@ -204,13 +221,20 @@ def _show_rows(rows: list["Row"], overrides: dict[str, object]) -> None:
         cells.append(
             [row.name, coloured(alone.verdict), _need(alone), format_mib(alone.headroom_mib), _context(row.share)]
         )
-    show_table(("Name", "Verdict", "Needs", "Headroom", "One request gets"), cells)
+    headings = ["Name", "Verdict", "Needs", "Headroom", "One request gets"]
+    if depth:
+        headings.append(f"Warm at {format_count(depth)}")
+        for row, row_cells in zip(rows, cells, strict=True):
+            row_cells.append(format_figure(row.warmth.conversations, ",") if row.warmth else "")
+    show_table(headings, cells)
     say()
     for row in rows:
         if row.error:
             say(f"{row.name} could not be sized. {row.error}")
         elif row.share and row.share.alone.shortfall:
             say(f"{row.name} {row.share.alone.shortfall}.")
+        if depth and row.warmth and not row.warmth.conversations:
+            say(f"{row.name}: {_warmth_sentence(row.warmth, depth)}")
     say(("`orchestrator fit NAME` has the details and the advice for one.", "dim"))
 
 
@@ -258,6 +282,25 @@ def _show_request_context(share: "Share") -> None:
     elif sizing.ctx_size and sizing.request_ctx < sizing.ctx_size <= sizing.request_ctx * slots:
         sentence += f": {slots} slots divide {format_count(sizing.ctx_size)}"
     say(f"{sentence}.")
+
+
+def _show_warmth(question: "Question", answer: "Answer") -> None:
+    """Print how many conversations stay warm on each model, and what would keep one more."""
+    if not question.depth:
+        return
+    for share, warmth in zip(answer.shares, answer.warmth, strict=True):
+        label = f"{share.name}: " if len(answer.shares) > 1 else ""
+        say(label + _warmth_sentence(warmth, question.depth))
+    if more := answer.one_more:
+        say(f"To keep {more.conversations:,}, set {more.change}; {_THEN[more.verdict]}.")
+
+
+def _warmth_sentence(warmth: "Warmth", depth: int) -> str:
+    tokens = f"{format_count(depth)} tokens"
+    if warmth.conversations is None:
+        return f"How many conversations of {tokens} stay warm is not known: {warmth.reason}."
+    conversations = counted(warmth.conversations, "unrelated conversation")
+    return f"It keeps {conversations} of {tokens} warm: {warmth.reason}."
 
 
 def _show_caveats(judged: "Fit") -> None:
@@ -342,12 +385,34 @@ def _show_how_to_add(answer: "Answer", project: "Project", assignments: list[str
 def _row_json(row: "Row") -> JsonObject:
     if row.share is None:
         error = row.error.as_dict() if row.error else None
-        return {"name": row.name, "verdict": "unknown", "request_ctx": None, "error": error}
-    return _share_json(row.share) | {"error": None}
+        return {"name": row.name, "verdict": "unknown", "request_ctx": None, **_warmth_json(None), "error": error}
+    return _share_json(row.share, row.warmth) | {"error": None}
 
 
-def _share_json(share: "Share") -> JsonObject:
-    return {"name": share.name, **fit_json(share.alone), "request_ctx": share.sizing.request_ctx}
+def _share_json(share: "Share", warmth: "Warmth | None") -> JsonObject:
+    return {
+        "name": share.name,
+        **fit_json(share.alone),
+        "request_ctx": share.sizing.request_ctx,
+        **_warmth_json(warmth),
+    }
+
+
+def _warmth_json(warmth: "Warmth | None") -> JsonObject:
+    return {
+        "warm_conversations": warmth and warmth.conversations,
+        "warm_reason": warmth and warmth.reason,
+        "conversation_mib": warmth and warmth.conversation_mib,
+    }
+
+
+def _one_more_json(more: "OneMore") -> JsonObject:
+    return {
+        "set": more.change.keys,
+        "extra_args": list(more.change.words),
+        "warm_conversations": more.conversations,
+        "verdict": more.verdict,
+    }
 
 
 def _answer_json(question: "Question", answer: "Answer") -> JsonObject:
@@ -355,7 +420,10 @@ def _answer_json(question: "Question", answer: "Answer") -> JsonObject:
     return {
         **fit_json(answer.fit),
         "request_ctx": answer.shares[0].sizing.request_ctx if len(answer.shares) == 1 else None,
-        "models": [_share_json(share) for share in answer.shares],
+        "depth": question.depth,
+        **_warmth_json(answer.warmth[0] if len(answer.warmth) == 1 else None),
+        "one_more": answer.one_more and _one_more_json(answer.one_more),
+        "models": [_share_json(share, warmth) for share, warmth in zip_longest(answer.shares, answer.warmth)],
         "drop": answer.drop,
         "max_ctx": advice.max_ctx,
         "max_ctx_verdict": advice.max_ctx_verdict,

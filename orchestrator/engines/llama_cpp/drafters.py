@@ -3,6 +3,7 @@
 from orchestrator.engines.flags import Flags
 from orchestrator.engines.llama_cpp.argv import speculation_types_of
 from orchestrator.engines.llama_cpp.devices import Placement
+from orchestrator.engines.llama_cpp.flag_table import DRAFTERS_FLAGS
 from orchestrator.engines.llama_cpp.formula import dense_kv_mib, layout_of, mtp_cache_mib
 from orchestrator.engines.sizing import Places, Sizing, shares, spread, summed
 from orchestrator.units import MIB
@@ -27,6 +28,16 @@ def is_mtp_file(header: Header) -> bool:
     first_mtp_layer = header.get("block_count", 0) - header.get("nextn_predict_layers", 0)
     has_other_layers = first_mtp_layer > 0 and any(tensor.name.startswith("blk.0.") for tensor in header.tensors)
     return bool(header.get("nextn_predict_layers")) and not has_other_layers and not is_head(header)
+
+
+def own_flags(flags: Flags, ctx_size: int | None) -> Flags:
+    """Return the flags that would load the drafter as a model of its own, so that its -ctkd becomes -ctk."""
+    own_words = []
+    for flag in flags.items:
+        if flag.name in DRAFTERS_FLAGS:
+            own_words += [DRAFTERS_FLAGS[flag.name], *flag.words[1:]]
+    not_inherited = {*DRAFTERS_FLAGS.values(), "--n-cpu-ffn", "--moe-cache-mib", "--spec-type", "-md"} - {"-ub"}
+    return flags.without(*not_inherited).then("-c", ctx_size or 0).then(*own_words)
 
 
 def head_allowance_mib(header: Header, ctx_size: int, main: Sizing) -> float:

@@ -32,10 +32,12 @@ from orchestrator.engines.llama_cpp.flag_table import Trait, canonical, names_wi
 from orchestrator.engines.llama_cpp.sizing import Sizer, header_of
 from orchestrator.engines.llama_cpp.stand_in_server import stand_in_invocation
 from orchestrator.engines.llama_cpp.tunables import tunables_of
+from orchestrator.engines.llama_cpp.warmth import warmth_of
 from orchestrator.engines.logs import ON_THE_CPU, LogFacts
 from orchestrator.engines.pins import git
 from orchestrator.engines.pins.store import Installation
 from orchestrator.engines.sizing import DEFAULT_PROMPT_CACHE_MIB, Allowance, Sizing
+from orchestrator.engines.warmth import Warmth
 from orchestrator.errors import BadInput
 from orchestrator.host.box import Box
 from orchestrator.host.memory import HOST, Gpu
@@ -284,6 +286,10 @@ class LlamaCpp(Engine):
         if self.entry.kind in VECTOR_KINDS or not install.build_of(installation).takes(argv.CACHE_RAM):
             return False
         return argv.CACHE_RAM not in self._flags_in_force(None, installation)
+
+    def warmth(self, bundle: Bundle, installation: Installation | None, box: Box, sizing: Sizing, depth: int) -> Warmth:
+        flags = self._flags_in_force(bundle, installation)
+        return warmth_of(bundle, flags, install.build_of(installation), sizing, depth)
 
     def devices(self, installation: Installation | None) -> list[Gpu] | None:
         return devices.listed_gpus(self.entry, installation)

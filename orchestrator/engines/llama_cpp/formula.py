@@ -56,6 +56,9 @@ _DEEPSEEK4 = "deepseek4"
 _GEMMA4_ASSISTANT = "gemma4-assistant"
 _KNOWN_ARCHITECTURES = {*_DENSE, *_SLIDING_PERIOD, *_DELTA_NET, *_NEMOTRON, *_MAMBA, *_ENCODERS, _DEEPSEEK4}
 
+# These errors mean that the header lacks a key that it should have, or has nonsense in it.
+_BAD_HEADER = (TypeError, ValueError, IndexError, ArithmeticError)
+
 # A compressed layer of DeepSeek V4 keeps one key for so many tokens.
 _CSA_RATIO = 4
 _HCA_RATIO = 128
@@ -95,6 +98,22 @@ class _LayerCache(Struct, frozen=True):
     kv_bytes: float = 0
     state_bytes: float = 0
     checkpoint_bytes: float = 0  # one slot's copy of all that cannot be rolled back
+    token_bytes: float = 0  # for each token, in a layer that sees the whole context
+    window_token_bytes: float = 0  # for each token, in a sliding window
+    compressed_bytes: float = 0  # one slot's compressed cache
+
+
+class Footprint(Struct, frozen=True, kw_only=True):
+    """A Footprint is what all the layers of a model keep of one conversation. The sizes are those of `_LayerCache`."""
+
+    layers: int
+    token_bytes: float
+    window_token_bytes: float
+    compressed_bytes: float
+    state_bytes: float
+    window: int  # in tokens, or 0 if no layer slides
+    window_cells: int  # how many tokens a sliding layer has room for
+    has_checkpoints: bool
 
 
 def layout_of(flags: Flags, header: Header) -> Layout:
@@ -116,8 +135,7 @@ def size_by_formula(header: Header, flags: Flags, cards: Sequence[Pool] = ()) ->
     compute: Places = {}
     caches = None
     if header.architecture in _KNOWN_ARCHITECTURES:
-        # These errors mean that the header lacks a key that it should have, or has nonsense in it.
-        with suppress(TypeError, ValueError, IndexError, ArithmeticError):
+        with suppress(*_BAD_HEADER):
             compute = _compute_places(header, flags, layout, placement)
             caches = _layer_caches(header, flags, layout)
 
@@ -145,6 +163,41 @@ def size_by_formula(header: Header, flags: Flags, cards: Sequence[Pool] = ()) ->
         return replace(sizing, unknowns=unknowns).placed(weights, compute, expert_cache)
     sizing = replace(sizing, kv_mib=0, state_mib=0, checkpoints_mib=_checkpoints_mib(caches, flags, layout))
     return sizing.placed(weights, compute, _cache_places(caches, placement), expert_cache)
+
+
+def footprint_of(header: Header, flags: Flags) -> Footprint | None:
+    """Return what a model keeps of one conversation, or None if its architecture or its KV type is not known."""
+    if header.architecture not in _KNOWN_ARCHITECTURES or _unknown_kv_types(header, flags):
+        return None
+    layout = layout_of(flags, header)
+    try:
+        caches = _layer_caches(header, flags, layout)
+    except _BAD_HEADER:
+        return None
+    window_token_bytes = sum(cache.window_token_bytes for cache in caches)
+    window = 0
+    window_cells = 0
+    if window_token_bytes:
+        window = _number(header, "attention.sliding_window")
+        window_cells = _window_cells(header, _cache_options(flags, layout))
+    return Footprint(
+        layers=len(caches),
+        token_bytes=sum(cache.token_bytes for cache in caches),
+        window_token_bytes=window_token_bytes,
+        compressed_bytes=sum(cache.compressed_bytes for cache in caches),
+        state_bytes=sum(cache.state_bytes for cache in caches) / layout.slots,
+        window=window,
+        window_cells=window_cells,
+        has_checkpoints=any(cache.checkpoint_bytes for cache in caches),
+    )
+
+
+def checkpoints_of(flags: Flags) -> int:
+    """Return the most checkpoints that a slot keeps."""
+    per_slot = flags.number("--ctx-checkpoints")
+    if per_slot is None:
+        return _DEFAULT_CHECKPOINTS
+    return max(per_slot, 0)
 
 
 def _refusal(header: Header, flags: Flags) -> str | None:
@@ -282,24 +335,25 @@ def _cache_places(caches: list[_LayerCache], placement: Placement) -> Places:
 
 
 def _checkpoints_mib(caches: list[_LayerCache], flags: Flags, layout: Layout) -> float:
-    per_slot = flags.number("--ctx-checkpoints")
-    if per_slot is None:
-        per_slot = _DEFAULT_CHECKPOINTS
     checkpoint_bytes = sum(cache.checkpoint_bytes for cache in caches)
-    return checkpoint_bytes * layout.slots * per_slot / MIB
+    return checkpoint_bytes * layout.slots * checkpoints_of(flags) / MIB
+
+
+def _cache_options(flags: Flags, layout: Layout) -> _CacheOptions:
+    key_type, value_type = kv_types_of(flags)
+    return _CacheOptions(
+        layout=layout,
+        key_bytes=_BYTES_PER_VALUE.get(key_type, 0),
+        value_bytes=_BYTES_PER_VALUE.get(value_type, 0),
+        swa_full="--swa-full" in flags,
+    )
 
 
 def _layer_caches(header: Header, flags: Flags, layout: Layout) -> list[_LayerCache]:
     """Return the cache of each layer that keeps one of its own."""
     if header.architecture in _ENCODERS:
         return []
-    key_type, value_type = kv_types_of(flags)
-    options = _CacheOptions(
-        layout=layout,
-        key_bytes=_BYTES_PER_VALUE.get(key_type, 0),
-        value_bytes=_BYTES_PER_VALUE.get(value_type, 0),
-        swa_full="--swa-full" in flags,
-    )
+    options = _cache_options(flags, layout)
     layers = _number(header, "block_count") - _number(header, "nextn_predict_layers", 0)
     if header.architecture == _DEEPSEEK4:
         ratios = header.get("attention.compress_ratios")[:layers]
@@ -319,11 +373,13 @@ def _layer_cache(header: Header, layer: int, options: _CacheOptions) -> _LayerCa
     if not _caches_only_keys(header):
         cell_bytes += kv_heads * _head_size(header, "value", is_sliding) * options.value_bytes
     layout = options.layout
-    if not is_sliding or options.swa_full:
-        return _LayerCache(kv_bytes=cell_bytes * layout.cells * layout.streams)
+    if not is_sliding:
+        return _LayerCache(kv_bytes=cell_bytes * layout.cells * layout.streams, token_bytes=cell_bytes)
+    window = _number(header, "attention.sliding_window")
     return _LayerCache(
         kv_bytes=cell_bytes * _window_cells(header, options) * layout.streams,
-        checkpoint_bytes=cell_bytes * _number(header, "attention.sliding_window"),
+        checkpoint_bytes=0 if options.swa_full else cell_bytes * window,
+        window_token_bytes=cell_bytes,
     )
 
 
@@ -344,8 +400,8 @@ def _deepseek4_cache(header: Header, ratio: int, options: _CacheOptions) -> _Lay
     """
     layout = options.layout
     head_size = _number(header, "attention.key_length")
-    window_bytes = _number(header, "attention.sliding_window") * head_size * options.key_bytes
-    kv_bytes = _window_cells(header, options) * head_size * options.key_bytes
+    cell_bytes = head_size * options.key_bytes
+    compressed_bytes = 0.0
     state_bytes = 0
     if ratio in (_CSA_RATIO, _HCA_RATIO):
         width = head_size
@@ -354,9 +410,15 @@ def _deepseek4_cache(header: Header, ratio: int, options: _CacheOptions) -> _Lay
             width += _number(header, "attention.indexer.key_length")
             overlap = 2
         compressed_cells = round_up(layout.cells, ratio * _CELL_PADDING) // ratio
-        kv_bytes += compressed_cells * width * options.key_bytes
+        compressed_bytes = compressed_cells * width * options.key_bytes
         state_bytes = (overlap * ratio) * (overlap * width) * 2 * F32_BYTES  # values and their scores
-    return _LayerCache(kv_bytes * layout.slots, state_bytes * layout.slots, state_bytes + window_bytes)
+    return _LayerCache(
+        kv_bytes=(_window_cells(header, options) * cell_bytes + compressed_bytes) * layout.slots,
+        state_bytes=state_bytes * layout.slots,
+        checkpoint_bytes=state_bytes + _number(header, "attention.sliding_window") * cell_bytes,
+        window_token_bytes=cell_bytes,
+        compressed_bytes=compressed_bytes,
+    )
 
 
 def _window_cells(header: Header, options: _CacheOptions) -> int:

@@ -15,7 +15,7 @@ from orchestrator.engines.llama_cpp import devices, drafters
 from orchestrator.engines.llama_cpp.argv import gpu_layers_of, switch_of
 from orchestrator.engines.llama_cpp.devices import ALL_CARDS, Placement
 from orchestrator.engines.llama_cpp.dry_run import Report, arranged_like, dry_run, has_dry_run
-from orchestrator.engines.llama_cpp.flag_table import DRAFTERS_FLAGS, Trait, is_on, is_unsized, names_with
+from orchestrator.engines.llama_cpp.flag_table import Trait, is_on, is_unsized, names_with
 from orchestrator.engines.llama_cpp.formula import F32_BYTES, layout_of, size_by_formula, vocabulary_size
 from orchestrator.engines.llama_cpp.implied import adapters_mib, unsized_files
 from orchestrator.engines.llama_cpp.install import FIT_TOOL, build_of
@@ -196,7 +196,7 @@ class Sizer(Struct, frozen=True):
         return replace(added, places=summed(*places))
 
     def _size_drafter(self, weights: Weights, header: Header, main: Sizing) -> Sizing:
-        flags = self._drafters_flags(main)
+        flags = drafters.own_flags(self.flags, main.ctx_size)
         if drafters.is_mtp_file(header):
             return self._size_mtp_file(weights, header, flags, main)
         draft = self._size_model(weights, flags, _DRAFT)
@@ -223,16 +223,7 @@ class Sizer(Struct, frozen=True):
             message = f"{self.entry.name} cannot start: its weights have no multi-token-prediction head."
             raise BadInput(Cause.UNSUPPORTED_SPECULATION, message, 'Use a GGUF that keeps it, or method = "ngram".')
         placement = Placement(self.flags, header.get("block_count"), self.box.cards)
-        return drafters.mtp_context_places(header, self._drafters_flags(main), placement, main)
-
-    def _drafters_flags(self, main: Sizing) -> Flags:
-        """Return the flags that would load the drafter as a model of its own, so that its -ctkd becomes -ctk."""
-        own_words = []
-        for flag in self.flags.items:
-            if flag.name in DRAFTERS_FLAGS:
-                own_words += [DRAFTERS_FLAGS[flag.name], *flag.words[1:]]
-        not_inherited = {*DRAFTERS_FLAGS.values(), "--n-cpu-ffn", "--moe-cache-mib", "--spec-type", "-md"} - {"-ub"}
-        return self.flags.without(*not_inherited).then("-c", main.ctx_size or 0).then(*own_words)
+        return drafters.mtp_context_places(header, drafters.own_flags(self.flags, main.ctx_size), placement, main)
 
     def _draft_tokens(self) -> int:
         flag = "--spec-draft-n-max"

@@ -31,6 +31,8 @@ from orchestrator.engines.flags import (
 from orchestrator.engines.pins.store import Installation
 from orchestrator.engines.sizing import Allowance, Sizing
 from orchestrator.engines.vllm import argv, install, log, sizing
+from orchestrator.engines.vllm.warmth import warmth_of
+from orchestrator.engines.warmth import Warmth
 from orchestrator.errors import BadInput
 from orchestrator.host.box import Box, this_box
 from orchestrator.progress import Progress
@@ -158,6 +160,10 @@ class Vllm(Engine):
         if box is NO_CARDS:  # vLLM's defaults, and a share of a device, mean nothing without a real box
             box = this_box()
         return sizing.size(self.entry, bundle, argv.serve_flags(self.entry, bundle), with_chosen_cards(self.entry, box))
+
+    def warmth(self, bundle: Bundle, installation: Installation | None, box: Box, sizing: Sizing, depth: int) -> Warmth:
+        flags = argv.serve_flags(self.entry, bundle)
+        return warmth_of(bundle, flags, with_chosen_cards(self.entry, box), sizing, depth)
 
     def invocation(
         self, bundle: Bundle | None, installation: Installation | None, allowance: Allowance | None
