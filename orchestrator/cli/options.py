@@ -439,7 +439,7 @@ def parse_value(flag: str, text: str, parse: Callable[[str], T]) -> T:
 
 def optional_count(flag: str, text: str | None) -> int | None:
     """Return a positive count such as 16K, or None if the flag was not given."""
-    if not text:
+    if text is None:
         return None
     return _positive_count(flag, text)
 

@@ -3,6 +3,7 @@
 The engine counts them and proposes changes. Each change is then sized, judged and counted as the entry itself was.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -26,6 +27,7 @@ class OneMore(Struct, frozen=True):
     change: Change
     conversations: int
     verdict: Verdict
+    take_out: list[str]  # the words in `extra_args` that would win over its keys
 
 
 def warmth_among(all_sized: Sequence[Sized], what_ifs: Sequence[Sizing], box: Box, depth: int) -> list[Warmth]:
@@ -52,7 +54,8 @@ def one_more(sized: Sized, box: Box, depth: int, warmth: Warmth, others: Sequenc
         count = _warmth_on(changed, box, depth, others).conversations
         if count is None or count <= (warmth.conversations or 0):
             continue
-        found.append(OneMore(change, count, verdict))
+        overruling = Counter(sized.target.entry.extra_args) - Counter(changed.target.entry.extra_args)
+        found.append(OneMore(change, count, verdict, list(overruling.elements())))
         if verdict == "fits":
             break
     return min(found, key=lambda one: BEST_FIRST.index(one.verdict), default=None)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.conversations import small_dense, small_hybrid
-from tests.support.models import dense_model, safetensors_model
+from tests.support.models import dense_model, hybrid_model, safetensors_model
 
 ROOMY = ("--memory", "64GiB")
 LLAMA = {"num_hidden_layers": 8, "num_attention_heads": 8, "hidden_size": 1024, "max_position_embeddings": 32768}
@@ -11,7 +11,7 @@ LLAMA = {"num_hidden_layers": 8, "num_attention_heads": 8, "hidden_size": 1024, 
 
 @pytest.fixture
 def big(project):
-    """Its conversations take 128 KiB for each token, so 1 GiB and a little at a depth of 8K."""
+    """Its conversations take 128 KiB for each token, so just over 1 GiB at a depth of 8K."""
     project.engine("cpu", version="9222")
     (file,) = dense_model(project.path, layers=64, width=4096)
     project.model("big", engine="cpu", file=file, ctx_size=16384, n_parallel=1, port=project.port)
@@ -33,6 +33,13 @@ def test_the_advised_cache_is_the_smallest_that_keeps_one_more(big):
     said = " ".join(big.run("fit", "big", *ROOMY, "--depth", "8,192").stdout.split())
     assert "It keeps 7 unrelated conversations of 8K tokens warm" in said
     assert f"To keep 8, set cache_ram_mib = {cache_mib}; it then fits." in said
+
+
+def test_the_advice_names_a_flag_that_would_win_over_it(big):
+    big.model("big", extra_args=["-cram", "4096"])
+    answer = warm(big, "big", *ROOMY)
+    assert answer["warm_conversations"] == 3
+    assert answer["one_more"]["take_out"] == ["-cram", "4096"]
 
 
 def test_the_cache_is_the_one_that_a_launch_would_shrink_to_the_box(big):
@@ -87,11 +94,19 @@ def test_settings_that_defeat_the_cache(big, keys, count):
 
 
 def test_fewer_checkpoints_are_advised_where_a_larger_cache_would_not_fit(big):
-    big.model("big", file=small_hybrid(big.path), cache_ram_mib=5)
+    big.model("big", file=small_hybrid(big.path), cache_ram_mib=11)
     need_mib = warm(big, "big", *ROOMY)["need_mib"]
-    big.model("big", cache_ram_mib=11)
     answer = warm(big, "big", "--memory", f"{need_mib + 1024 + 13}MiB")
     assert answer["one_more"]["extra_args"] == ["--ctx-checkpoints", "4"]
+
+
+def test_mtp_takes_as_much_from_a_file_as_from_the_models_own_layer(big):
+    big.model("big", file=hybrid_model(big.path))
+    plain_mib = warm(big, "big", *ROOMY)["conversation_mib"]
+    big.model("big", speculative="mtp")
+    own_mib = warm(big, "big", *ROOMY)["conversation_mib"]
+    big.model("big", speculative={"method": "mtp", "draft": hybrid_model(big.path, "mtp", only_mtp=True)})
+    assert warm(big, "big", *ROOMY)["conversation_mib"] == own_mib > plain_mib
 
 
 def test_an_unknown_architecture_has_no_count(big):
@@ -109,7 +124,7 @@ def test_each_model_has_its_own_count(big):
     assert rows[2]["warm_conversations"] == warm(big, file, *ROOMY)["warm_conversations"] > 1000
     said = big.run("fit", "--depth", "8K", *ROOMY).stdout
     assert "Warm at 8K" in said
-    assert "short: It keeps 0" in said
+    assert "short: It keeps no conversation" in said
 
 
 def test_a_neighbour_takes_room_from_the_cache(big):

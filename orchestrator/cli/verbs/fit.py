@@ -292,13 +292,16 @@ def _show_warmth(question: "Question", answer: "Answer") -> None:
         label = f"{share.name}: " if len(answer.shares) > 1 else ""
         say(label + _warmth_sentence(warmth, question.depth))
     if more := answer.one_more:
-        say(f"To keep {more.conversations:,}, set {more.change}; {_THEN[more.verdict]}.")
+        proviso = f", without {shlex.join(more.take_out)} in extra_args" if more.take_out else ""
+        say(f"To keep {more.conversations:,}, set {more.change}{proviso}; {_THEN[more.verdict]}.")
 
 
 def _warmth_sentence(warmth: "Warmth", depth: int) -> str:
     tokens = f"{format_count(depth)} tokens"
     if warmth.conversations is None:
         return f"How many conversations of {tokens} stay warm is not known: {warmth.reason}."
+    if not warmth.conversations:
+        return f"It keeps no conversation of {tokens} warm: {warmth.reason}."
     conversations = counted(warmth.conversations, "unrelated conversation")
     return f"It keeps {conversations} of {tokens} warm: {warmth.reason}."
 
@@ -410,6 +413,7 @@ def _one_more_json(more: "OneMore") -> JsonObject:
     return {
         "set": more.change.keys,
         "extra_args": list(more.change.words),
+        "take_out": more.take_out,
         "warm_conversations": more.conversations,
         "verdict": more.verdict,
     }

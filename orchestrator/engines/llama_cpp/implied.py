@@ -12,7 +12,7 @@ from pathlib import Path
 from orchestrator.causes import Cause
 from orchestrator.engines.flags import Flags
 from orchestrator.engines.llama_cpp.build import NO_BUILD, Build, words_for_setting
-from orchestrator.engines.llama_cpp.flag_table import Trait, canonical, is_unsized, may_name_a_file, names_with
+from orchestrator.engines.llama_cpp.flag_table import Trait, canonical, is_unsized, may_name_a_file, names_with, row_of
 from orchestrator.engines.llama_cpp.install import holds_text
 from orchestrator.engines.pins.image import variables_in, variables_in_files
 from orchestrator.engines.pins.store import Installation
@@ -172,7 +172,8 @@ def _counted_words(key: str, value: str, build: Build) -> list[str]:
     if not words or words[-1] == "":  # a switch that is off, or an empty value
         return []
     name = canonical(build.known_spelling(words[0]))
-    if name in names_with(Trait.COUNTED) or (is_unsized(name) and build.takes(words[0])):
+    row = row_of(name)
+    if (row and Trait.COUNTED in row.traits) or (is_unsized(name) and build.takes(words[0])):
         return words
     return []
 
