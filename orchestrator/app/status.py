@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import Struct
 from msgspec.structs import replace
 
+from orchestrator.app.activity import Activity, observe
 from orchestrator.app.project import Project
 from orchestrator.app.run.plan import Verb
 from orchestrator.app.run.record import Outcome, Run, RunState, read_entries, read_run
@@ -17,8 +18,9 @@ from orchestrator.fit.verdict import Audit
 from orchestrator.registry.overrides import Overrides
 from orchestrator.runs.folders import RunFolder
 from orchestrator.runs.records import read_if_sound, read_record
-from orchestrator.serving.health import problem_of
+from orchestrator.serving.health import Life, check_life
 from orchestrator.serving.launch import Launch, headroom_mib
+from orchestrator.serving.problems import Problem
 from orchestrator.serving.server import Server, ServerState, all_servers
 from orchestrator.serving.setup import differences
 
@@ -44,7 +46,9 @@ class ServerStatus(Struct, frozen=True, kw_only=True):
     audits: list[Audit] = []
     set: Overrides = {}
     changed: list[str] | None = None  # how its entry now differs; None if that could not be told
-    problem: str | UnsetType | None = UNSET  # set only if it was checked
+    activity: Activity = Activity()
+    problems: list[Problem] = []
+    life: Life | None = None  # set only if it was checked
 
 
 class RunStatus(Struct, frozen=True, kw_only=True):
@@ -74,16 +78,16 @@ class Status(Struct, frozen=True):
     @property
     def is_well(self) -> bool:
         """Return True if a server was checked, and no problem was found with any."""
-        checked = [server for server in self.servers if server.problem is not UNSET]
+        checked = [server.life for server in self.servers if server.life]
         if not checked or self.ended or self.missing:
             return False
-        return not any(server.problem for server in checked)
+        return not any(life.problem for life in checked)
 
 
 def read_status(project: Project, names: list[str], *, check: bool, everywhere: bool = False) -> Status:
     """Return the status of the named servers, or with no name of all that run, and of this project's runs.
 
-    A name means its twins too. Only this project's servers are checked, unless `everywhere` is set or there is
+    A name means its twins too. Only this project's servers are looked at, unless `everywhere` is set or there is
     no project.
     """
     servers = all_servers(project.state)
@@ -97,7 +101,7 @@ def read_status(project: Project, names: list[str], *, check: bool, everywhere: 
         shown += [server for server in servers if server not in selected]
 
     running = [server for server in shown if not server.ending]
-    statuses = [_status_now(project, server, check and server in selected) for server in running]
+    statuses = [_status_now(project, server, server in selected, check) for server in running]
     failed = [server for server in selected if server not in running and server.has_failed]
 
     known_names = {server.name for server in running + failed}
@@ -138,7 +142,8 @@ def status_at_launch(server: Server) -> ServerStatus:
     )
 
 
-def _status_now(project: Project, server: Server, check: bool) -> ServerStatus:
+def _status_now(project: Project, server: Server, is_selected: bool, check: bool) -> ServerStatus:
+    """Return a server's status. One that the command is not about is only listed."""
     launch = server.known_launch
     server_status = replace(
         status_at_launch(server),
@@ -146,15 +151,20 @@ def _status_now(project: Project, server: Server, check: bool) -> ServerStatus:
         headroom_mib=headroom_mib(launch) if launch else None,
         changed=_changes(project, server),
     )
+    if not is_selected:
+        return server_status
     if check:
-        return replace(server_status, problem=problem_of(server) or _degradation(launch))
+        server_status = replace(server_status, life=_degradation(launch) or check_life(server))
+    if launch and server_status.state is ServerState.READY:
+        activity, problems = observe(server, launch)
+        server_status = replace(server_status, activity=activity, problems=problems)
     return server_status
 
 
-def _degradation(launch: Launch | None) -> str | None:
+def _degradation(launch: Launch | None) -> Life | None:
     """Return what is wrong with a load that was forced to go on, such as having landed on the CPU."""
     if launch and launch.observed and launch.observed.outcome == "degraded":
-        return launch.observed.summary
+        return Life(launch.observed.summary)
     return None
 
 

@@ -89,6 +89,15 @@ def show_table(headings: Sequence[str] | None, rows: Iterable[Sequence[Styled]])
         console.print(line, soft_wrap=True)
 
 
+@contextmanager
+def redrawn() -> Iterator[None]:
+    """Have what the block prints replace what is on the screen, in one write. In a pipe it follows what came before."""
+    console = _console(False)
+    with console:
+        console.clear()
+        yield
+
+
 def print_json(data: dict[str, object]) -> None:
     sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(to_plain(data))) + b"\n")
     sys.stdout.flush()

@@ -262,12 +262,32 @@ def template_shows_tools(client: Client) -> bool | None:
 
 def draft_counters(client: Client) -> DraftCounters | None:
     """Return the running totals of a server that counts speculation as a whole, and not for each reply."""
-    samples = _read_metrics(client, _DRAFTED_METRIC, _ACCEPTED_METRIC)
+    samples = samples_in(client.ask_text("/metrics"), _DRAFTED_METRIC, _ACCEPTED_METRIC)
     drafted = [sample.value for sample in samples if sample.name == _DRAFTED_METRIC]
     accepted = [sample.value for sample in samples if sample.name == _ACCEPTED_METRIC]
     if not drafted or not all(0 <= value <= _MAX_METRIC_VALUE for value in drafted + accepted):
         return None
     return DraftCounters(round(sum(drafted)), round(sum(accepted)))
+
+
+def samples_in(page: str, *names: str) -> list["Sample"]:
+    """Return the samples of the named metrics on a /metrics page, or none if any of them is malformed.
+
+    Only their own lines are parsed. The page can run to megabytes, and the parser is slow.
+    """
+    lines = [line for line in page.split("\n") if line.startswith(names)]
+    if not lines or max(map(len, lines)) > _MAX_METRIC_CHARACTERS:
+        return []
+
+    from prometheus_client.parser import text_string_to_metric_families
+
+    samples = []
+    try:
+        for family in text_string_to_metric_families("\n".join(lines)):
+            samples += family.samples
+    except (ValueError, IndexError, OverflowError):
+        return []
+    return [sample for sample in samples if sample.name in names]
 
 
 def _list_models(client: Client, path: str = "/v1/models", key: str = "data") -> list[dict[str, Any]]:
@@ -355,30 +375,10 @@ def _template_in(answer: dict[str, Any]) -> str | None:
 
 def _read_cache_config(client: Client) -> dict[str, str]:
     """Return the settings of vLLM's KV cache, which it publishes as the labels of a metric."""
-    samples = _read_metrics(client, _CACHE_METRIC)
+    samples = samples_in(client.ask_text("/metrics"), _CACHE_METRIC)
     if not samples:
         return {}
     return samples[0].labels
-
-
-def _read_metrics(client: Client, *names: str) -> list["Sample"]:
-    """Return the samples of the named metrics on the server's /metrics page, or none if any of them is malformed.
-
-    Only their own lines are parsed. The page can run to megabytes, and the parser is slow.
-    """
-    lines = [line for line in client.ask_text("/metrics").split("\n") if line.startswith(names)]
-    if not lines or max(map(len, lines)) > _MAX_METRIC_CHARACTERS:
-        return []
-
-    from prometheus_client.parser import text_string_to_metric_families
-
-    samples = []
-    try:
-        for family in text_string_to_metric_families("\n".join(lines)):
-            samples += family.samples
-    except (ValueError, IndexError, OverflowError):
-        return []
-    return [sample for sample in samples if sample.name in names]
 
 
 def _ask_engine(client: Client, path: str, fields: dict[str, Any]) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from orchestrator.engines.flags import CommandLine, Flags, not_importable, user_
 from orchestrator.engines.logs import LogFacts
 from orchestrator.engines.pins.store import Installation, Recipe
 from orchestrator.engines.sizing import Allowance, Sizing
+from orchestrator.engines.traffic import Running, Traffic
 from orchestrator.engines.warmth import Warmth
 from orchestrator.errors import BadInput, Failure
 from orchestrator.host.box import Box
@@ -135,7 +136,6 @@ class Engine(ABC):
     flag_groups: ClassVar[dict[str, str]] = {}  # patterns for flags that a comparison counts as one setting
     flag_words: ClassVar[dict[str, str]] = {}  # what a flag means, with {} for its value, or "" to leave it out
     no_sizes_hint: ClassVar[str] = ""  # what to tell a user whose healthy log gives no sizes
-    work_line: ClassVar[str] = _MATCHES_NOTHING  # a pattern for a line that is logged only when tokens are computed
 
     # How its server is locked.
     key_variable: ClassVar[str] = ""  # the variable that gives it its API key
@@ -322,6 +322,11 @@ class Engine(ABC):
     @abstractmethod
     def read_log(path: Path) -> LogFacts:
         """Return the figures in one of this engine's logs, and the cause if the load failed."""
+
+    @staticmethod
+    def read_traffic(running: Running) -> Traffic:
+        """Return what a running server's log and counters show of its requests, without asking it for a token."""
+        return Traffic()
 
     @staticmethod
     def recognises_log(start: bytes) -> bool:

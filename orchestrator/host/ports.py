@@ -12,6 +12,7 @@ from pathlib import Path
 _LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _PRIVATE_SUFFIXES = (".local", ".lan", ".internal", ".home.arpa", ".ts.net", ".localhost")
 _LISTENING_STATE = "0A"  # in /proc/net/tcp
+_ESTABLISHED_STATE = "01"
 _DISCARD_PORT = 9
 
 
@@ -123,16 +124,12 @@ def listening_sockets(host: str, port: int) -> set[int]:
 
     Only Linux shows these.
     """
-    address = address_of(host)
-    inodes = set()
-    for table in Path("/proc/net").glob("tcp*"):
-        for line in table.read_text().splitlines()[1:]:
-            columns = line.split()
-            hex_address, _, hex_port = columns[1].partition(":")
-            is_listening = columns[3] == _LISTENING_STATE and int(hex_port, 16) == port
-            if is_listening and _addresses_overlap(_address_from_hex(hex_address), address):
-                inodes.add(int(columns[9]))
-    return inodes
+    return _sockets_in_state(_LISTENING_STATE, host, port)
+
+
+def connected_sockets(host: str, port: int) -> set[int]:
+    """Return the inodes of the sockets on which a server holds its clients' connections. Only Linux shows these."""
+    return _sockets_in_state(_ESTABLISHED_STATE, host, port)
 
 
 def describe_holder(host: str, port: int) -> str:
@@ -144,6 +141,19 @@ def describe_holder(host: str, port: int) -> str:
             with suppress(psutil.Error):
                 return f"{psutil.Process(pid).name()} (pid {pid})"
     return "another user's process"
+
+
+def _sockets_in_state(state: str, host: str, port: int) -> set[int]:
+    address = address_of(host)
+    inodes = set()
+    for table in Path("/proc/net").glob("tcp*"):
+        for line in table.read_text().splitlines()[1:]:
+            columns = line.split()
+            hex_address, _, hex_port = columns[1].partition(":")
+            is_wanted = columns[3] == state and int(hex_port, 16) == port
+            if is_wanted and _addresses_overlap(_address_from_hex(hex_address), address):
+                inodes.add(int(columns[9]))
+    return inodes
 
 
 def _address_to_connect_to(host: str) -> str:

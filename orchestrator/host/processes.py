@@ -21,6 +21,7 @@ from msgspec import Struct
 
 from orchestrator.causes import Cause
 from orchestrator.errors import Failure
+from orchestrator.units import MIB
 
 SSH_FAILED = 255  # ssh's exit code when the link failed, and not the remote command
 
@@ -61,6 +62,11 @@ class Activity(Struct, frozen=True):
     read_bytes: int = 0
     cpu_s: float = 0
     mapped_bytes: int = 0  # the part of the resident memory that files back
+
+    @property
+    def private_mib(self) -> float:
+        """Return the resident memory that no file backs."""
+        return (self.resident_bytes - self.mapped_bytes) / MIB
 
 
 class ProgramOutput(Struct, frozen=True):

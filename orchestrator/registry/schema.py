@@ -17,6 +17,7 @@ from orchestrator.causes import Cause
 from orchestrator.errors import BadInput, did_you_mean
 from orchestrator.runs.records import fingerprint, to_plain
 
+STALL_TIMEOUT_S = 300
 NOTHINK = "-nothink"
 AUTO = "auto"
 NEW_CONTEXT = 32768  # the ctx_size of an entry that is added without one
@@ -186,7 +187,7 @@ class EntrySettings(Table, frozen=True):
     extra_args: tuple[str, ...] = ()
 
     health_timeout_s: Seconds = 900
-    stall_timeout_s: Seconds = 300
+    stall_timeout_s: Seconds = STALL_TIMEOUT_S
     memory_floor_mib: Count = 1024
     drop_page_cache: bool = False
     gate: GateSettings = GateSettings()

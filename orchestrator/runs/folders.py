@@ -10,7 +10,11 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from orchestrator.units import MIB
+
 RUN_ID = r"\d{8}T\d{6}Z-[a-z]+(?:-\d+)?"
+
+KEPT_LOG_BYTES = 4 * MIB  # a log that grows too long keeps only these, which tell of the load
 
 _STATE_NAMES = ("runs", "servers", "cards", "baselines", ".gitignore")
 _RUN_RECORD = "run.json"
@@ -51,6 +55,7 @@ class EntryFolder:
         self.gate_rows = path / "gate-rows.jsonl"
         self.gate_replies = path / "gate-replies.jsonl"
         self.last_gate = path / "last-gate.json"
+        self.last_look = path / "last-look.json"
         self.measuring_lock = path / "measuring.lock"
         self.verdict = path / "verdict.json"
         self.probe_replies = path / "probe-replies.jsonl"
@@ -111,7 +116,8 @@ class EntryFolder:
         """Move a load's records, its log and its gate to load-N, so that none of them speaks for the next load."""
         gate = [self.result("gate"), self.gate_rows, self.gate_replies, self.last_gate, self.endpoint]
         # The gate goes first and the launch last, so that a kill in between leaves no gate without its launch.
-        present = [path for path in (*gate, *self.logs, self.template, self.process, self.launch) if path.exists()]
+        in_order = [*gate, *self.logs, self.last_look, self.template, self.process, self.launch]
+        present = [path for path in in_order if path.exists()]
         if not present:
             return
         number = 1

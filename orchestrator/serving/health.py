@@ -1,49 +1,160 @@
 """Tell whether a server still works, and let one command at a time measure it.
 
-No single sign is enough: a frozen engine still answers /health, and a busy one gives no token for minutes.
+No single sign is enough: a frozen engine still answers /health, and a busy one gives no token for minutes. A request
+for a token can also evict a conversation. So we look first, and ask only where that can do no harm.
 """
 
-import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import psutil
+from msgspec import Struct
 
+from orchestrator import settings
 from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.predictions import embed, rerank
 from orchestrator.endpoint.reply import Endpoint
-from orchestrator.engines.target import KINDS
 from orchestrator.errors import BadInput
 from orchestrator.host import processes
 from orchestrator.host.processes import ProcessId
 from orchestrator.progress import SILENT, Progress
+from orchestrator.registry.schema import VECTOR_KINDS
 from orchestrator.runs.records import locked, read_if_sound, write_record
+from orchestrator.serving.launch import Launch
+from orchestrator.serving.look import Look, last_look, look_at
+from orchestrator.serving.problems import ProblemKind, breakdown, has_stalled, standstill
 from orchestrator.serving.server import Server, ServerState
+from orchestrator.units import format_seconds
 
-PATIENCE_S = 30  # for a token
+PATIENCE_S = 30  # for a token, or for a sign of progress
 _HEALTH_TIMEOUT_S = 10
+_RECENT_S = 60  # progress is proof of life for this long
+_SECOND_LOOK_S = 3
+_KEEP_ALIVE_S = 10  # a server has closed an idle connection by then
 
 
-def problem_of(server: Server) -> str | None:
-    """Return the reason why a server is of no use, or None if it works.
+class Life(Struct, frozen=True):
+    """This holds the answer to whether a server works: the reason why not, or else what the answer rests on."""
 
-    A server that a run is measuring is not asked for a token, which would evict the prompt cache that the gate reads.
-    """
+    problem: str | None = None
+    relied_on: str | None = None
+
+
+class Pulse:
+    """A Pulse looks at one server again and again, for a watchdog."""
+
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._launch = server.launch
+        self._look = look_at(server, self._launch, last_look(server))
+
+    def trouble(self) -> str | None:
+        """Return None if the server has moved since the last call, or is idle and answers. Else say what was seen."""
+        server = self._server
+        launch = self._launch
+        if problem := _outward_problem(server):
+            return problem
+        before = self._look
+        self._look = look = look_at(server, launch, before)
+        broken = breakdown(look, launch)
+        if broken and broken.kind is ProblemKind.DEVICE_LOST:
+            return broken.detail
+        if look.stuck_since is not None and look.stuck_since <= before.time:
+            return standstill(look)
+        if look.unanswered_s > max(launch.stall_timeout_s / 2, _KEEP_ALIVE_S):
+            return _token_problem(launch, _HEALTH_TIMEOUT_S)
+        return None
+
+
+def look_carefully(server: Server, launch: Launch) -> Look:
+    """Take a look at a server. If its work seems to have stalled, take a second one before that is believed."""
+    look = look_at(server, launch, last_look(server))
+    if has_stalled(look, launch):
+        time.sleep(_SECOND_LOOK_S)
+        return look_at(server, launch, look)
+    return look
+
+
+def check_life(server: Server) -> Life:
+    """Find out whether a server works."""
+    if server.state is ServerState.LOADING:
+        return Life("it is still loading")
+    if problem := _outward_problem(server):
+        return Life(problem)
+    launch = server.known_launch
+    if launch is None:
+        return Life(relied_on="/health alone, since its records are gone")
+    try:
+        settings.api_key(launch.endpoint.api_key_env)
+    except BadInput as error:
+        return Life(f"it could not be checked, since {error.message}")
+
+    look = _wait_for_a_sign(server, launch)
+    if broken := breakdown(look, launch):
+        return Life(broken.detail)
+    if _is_at_work(look, launch):
+        return Life(relied_on=f"its progress within the last {format_seconds(look.quiet_s or 0)}")
+    if look.stuck_since is not None:
+        return Life(standstill(look))
+    if not server.shared or _live_borrowers(server):
+        return Life(relied_on="/health and its counters, since a run is measuring it")
+    return _life_at_rest(server, launch, look)
+
+
+def _outward_problem(server: Server) -> str | None:
     if any(processes.is_suspended(member) for member in [server.supervisor, *server.members()]):
         return "it is suspended, as by SIGSTOP"
-    if server.state is ServerState.LOADING:
-        return "it is still loading"
     with Client(Endpoint(server.base_url, server.name), retries=0) as client:
         if not is_healthy(client, _HEALTH_TIMEOUT_S):
             return "it does not answer /health"
-    if not server.shared or _live_borrowers(server):
-        return None
-    try:
-        return _token_problem(server)
-    except BadInput as error:  # its key is not in this environment
-        return f"it could not be asked for a token, since {error.message}"
+    return None
+
+
+def _wait_for_a_sign(server: Server, launch: Launch) -> Look:
+    """Look at a server until it is known to move or to be idle, or until our patience ends."""
+    look = look_carefully(server, launch)
+    deadline = time.monotonic() + PATIENCE_S
+    while time.monotonic() < deadline and not breakdown(look, launch):
+        work_is_in_doubt = look.stuck_since is not None and not _is_at_work(look, launch)
+        answer_has_paused = look.traffic.is_writing and look.stuck_s > 2 * _SECOND_LOOK_S
+        client_may_be_waiting = bool(look.connections) and look.unanswered_s <= _KEEP_ALIVE_S
+        if not (work_is_in_doubt or answer_has_paused or client_may_be_waiting):
+            break
+        time.sleep(1)
+        look = look_at(server, launch, look)
+    return look
+
+
+def _is_at_work(look: Look, launch: Launch) -> bool:
+    """Return True if a server has work, and is known to have moved within the time that one batch may take."""
+    return bool(look.traffic.in_flight) and look.quiet_s is not None and look.quiet_s <= launch.stall_timeout_s
+
+
+def _life_at_rest(server: Server, launch: Launch, look: Look) -> Life:
+    """Judge a server that has no work, by its last work or by a token if that is safe, or else by its answers."""
+    traffic = look.traffic
+    may_have_hung = look.unanswered_s > _KEEP_ALIVE_S
+    has_served_lately = look.quiet_s is not None and look.quiet_s <= _RECENT_S
+    if has_served_lately and not may_have_hung and any(served.timed_tokens for served in traffic.recent[-1:]):
+        return Life(relied_on=f"its progress within the last {format_seconds(look.quiet_s or 0)}")
+
+    holds_nothing = launch.kind in VECTOR_KINDS and traffic.is_answering
+    shows_nothing = traffic.in_flight is None and traffic.is_answering is not None
+    if not (traffic.has_room_for_a_probe or holds_nothing or shows_nothing or may_have_hung):
+        return Life(relied_on="its being idle and answering; it was not asked for a token, which might evict a prompt")
+    problem = _token_problem(launch, PATIENCE_S)
+    if problem is None:
+        return Life(relied_on="a token that it was asked for")
+    moved_at = look_at(server, launch, look).moved_at
+    if moved_at and moved_at > look.time + PATIENCE_S / 2:
+        return Life(relied_on="its progress on a request that came just before ours")
+    return Life(problem)
+
+
+def _token_problem(launch: Launch, timeout_s: float) -> str | None:
+    with Client(launch.endpoint, timeout_s, retries=0) as client:
+        return first_result_problem(client, launch.kind)
 
 
 def is_healthy(client: Client, timeout_s: float = 1) -> bool:
@@ -100,35 +211,3 @@ def _is_lent_by_an_ancestor(server: Server) -> bool:
     """Return True inside the tool of `orchestrator run`, which would wait for ever for the lock that `run` holds."""
     ancestors = {parent.pid for parent in psutil.Process().parents()}
     return any(borrower.pid in ancestors for borrower in _live_borrowers(server))
-
-
-def _token_problem(server: Server) -> str | None:
-    """Return why the server gives no token, or None if it gives one or is busy with other requests."""
-    launch = server.known_launch
-    if launch is None:  # its records are gone, so it is taken for a chat model with no key
-        with Client(Endpoint(server.base_url, server.name), PATIENCE_S, retries=0) as client:
-            return first_result_problem(client, "chat")
-
-    log = server.folder.server_log
-    logged_bytes = log.stat().st_size if log.exists() else 0
-    asked_at = time.monotonic()
-    with Client(launch.endpoint, PATIENCE_S, retries=0) as client:
-        problem = first_result_problem(client, launch.kind)
-    timed_out = time.monotonic() - asked_at >= PATIENCE_S
-    if timed_out and _has_logged_work(log, logged_bytes, launch.engine):
-        return None
-    return problem
-
-
-def _has_logged_work(log: Path, after_bytes: int, engine: str) -> bool:
-    """Return True if the log shows computed tokens after this offset.
-
-    A frozen engine still logs the requests that arrive, so other lines do not count.
-    """
-    try:
-        with log.open("rb") as file:
-            file.seek(after_bytes)
-            text = file.read().decode(errors="replace")
-    except OSError:
-        return False
-    return re.search(KINDS[engine].work_line, text) is not None

@@ -1,7 +1,7 @@
 """The record of one load: exactly what was started, what was predicted, and what was seen."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -18,12 +18,14 @@ from orchestrator.fit.verdict import Audit, Fit, PoolFit
 from orchestrator.host.box import Box, available_now_mib
 from orchestrator.host.memory import HOST, Pool, host_pool
 from orchestrator.host.nvidia import nvml
+from orchestrator.host.sensors import read_gpus
 from orchestrator.registry.overrides import Overrides
+from orchestrator.registry.schema import STALL_TIMEOUT_S
 from orchestrator.secrets import variables_without_secrets, with_bare_urls, without_secrets, words_without_secrets
 from orchestrator.weights.files import Bundle
 from orchestrator.weights.read import Identity
 
-_HEADROOM_SAMPLE_S = 0.2
+_SAMPLE_S = 0.2
 
 
 class Launch(Struct, frozen=True, kw_only=True):
@@ -50,11 +52,13 @@ class Launch(Struct, frozen=True, kw_only=True):
     expects_gpu: bool = False
     remote_ranks: list[RemoteRank] = []
     files: dict[str, str] = {}  # each file that it read, with its stamp from `stamps_of`
+    stall_timeout_s: float = STALL_TIMEOUT_S
     # These are known once the server is ready.
     load_s: float | None = None
     observed: LogFacts | None = None
     audits: list[Audit] = []
     headroom_mib: float | None = None
+    private_mib: float | None = None  # what its processes held of the host's memory, apart from mapped files
 
     def __post_init__(self) -> None:
         """Take out secrets, also from a stored record, since baselines, rows, reports and cards are made from this."""
@@ -143,22 +147,38 @@ def headroom_mib(launch: Launch) -> float:
     return round(min([on_host, *reported]))
 
 
+class Extremes:
+    """This holds a server's lowest headroom so far, and the highest clock of its GPUs."""
+
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        self._lowest_mib = headroom_mib(launch)
+        self.highest_clock_mhz: float | None = None
+
+    def lowest_headroom_mib(self) -> float:
+        """Take a sample, and return the lowest headroom of all."""
+        self._lowest_mib = min(self._lowest_mib, headroom_mib(self._launch))
+        for gpu in read_gpus(self._launch.box):
+            if gpu.clock_mhz:
+                self.highest_clock_mhz = max(gpu.clock_mhz, self.highest_clock_mhz or 0)
+        return self._lowest_mib
+
+
 @contextmanager
-def lowest_headroom(launch: Launch) -> Iterator[Callable[[], float]]:
-    """Yield a function that gives the lowest headroom so far. A thread samples it, since it dips inside a prefill."""
+def sampled_extremes(launch: Launch) -> Iterator[Extremes]:
+    """Yield a server's extremes, which a thread keeps sampling, since its headroom dips inside a prefill."""
     finished = threading.Event()
     with nvml():  # held open, so that a sample does not start it again
-        lowest = headroom_mib(launch)
+        extremes = Extremes(launch)
 
         def sample() -> None:
-            nonlocal lowest
-            while not finished.wait(_HEADROOM_SAMPLE_S):
-                lowest = min(lowest, headroom_mib(launch))
+            while not finished.wait(_SAMPLE_S):
+                extremes.lowest_headroom_mib()
 
         sampler = threading.Thread(target=sample, daemon=True)
         sampler.start()
         try:
-            yield lambda: min(lowest, headroom_mib(launch))
+            yield extremes
         finally:
             finished.set()
             sampler.join()

@@ -28,7 +28,7 @@ from orchestrator.registry.schema import entry_fingerprint
 from orchestrator.runs.folders import EntryFolder, StateFolder
 from orchestrator.runs.records import locked
 from orchestrator.secrets import REMOVED, words_without_secrets
-from orchestrator.serving.health import problem_of
+from orchestrator.serving.health import check_life
 from orchestrator.serving.launch import Launch
 from orchestrator.serving.load import Owner, Timeouts, load, wait_for_port
 from orchestrator.serving.prepare import beside_servers, drop_caches, in_the_way, prepare, require_fit, size_for_launch
@@ -187,7 +187,7 @@ def _server_to_borrow(target: Target, state: StateFolder, options: StartOptions,
     if changes := differences(server.launch, target):
         message = f"{server.name} is served on port {server.port}, but not as its entry now is: {'; '.join(changes)}."
         raise Failure(Cause.PORT_TAKEN, message, hint)
-    if problem := problem_of(server):
+    if problem := check_life(server).problem:
         message = f"{server.name} holds port {server.port} but produces nothing."
         raise Failure(Cause.CANNOT_GENERATE, message, hint, said=problem, log=server.folder.server_log)
     progress.note(f"{target.name} is already served at {server.launch.endpoint.base_url}")
@@ -312,6 +312,7 @@ def _planned_launch(sized: Sized, command: Command, box: Box, force: bool) -> La
         expects_gpu=target.engine.expects_gpu(installation),
         remote_ranks=command.remote_ranks,
         files=stamps_of(target, target.weights),
+        stall_timeout_s=entry.stall_timeout_s,
     )
 
 

@@ -26,7 +26,7 @@ from orchestrator.host import memory, ports, processes
 from orchestrator.host.containers import Container
 from orchestrator.host.memory import host_pool
 from orchestrator.host.processes import ProcessId, adopt_descendants, die_with_parent_hook
-from orchestrator.runs.folders import EntryFolder, older_part
+from orchestrator.runs.folders import KEPT_LOG_BYTES, EntryFolder, older_part
 from orchestrator.runs.records import write_record
 from orchestrator.units import MIB, format_mib
 
@@ -36,9 +36,7 @@ KEEPER = "orchestrator.serving.keeper"
 READY = b"ready\n"
 DETACH = b"detach\n"
 
-# A log that passes the limit keeps only its first bytes, which tell of the load.
-LIMIT_BYTES = 16 * MIB
-KEPT_BYTES = 4 * MIB
+LIMIT_BYTES = 16 * MIB  # of a log
 
 _POLL_S = 0.2
 _LOG_POLL_S = 0.1
@@ -333,10 +331,10 @@ def _keep_bounded(log: Path) -> None:
             return
         draft = log.with_name(f".{log.name}.tmp")
         with log.open("r+b", buffering=0) as file:
-            file.seek(KEPT_BYTES)
+            file.seek(KEPT_LOG_BYTES)
             with suppress(OSError), draft.open("wb", buffering=0) as older:  # on a full disk the lines are lost
                 shutil.copyfileobj(file, older)
-            file.truncate(KEPT_BYTES)
+            file.truncate(KEPT_LOG_BYTES)
         with log.open("ab") as file:
             file.write(f"\n[the lines that followed are in {older_part(log).name}]\n".encode())
         draft.replace(older_part(log))
@@ -349,10 +347,10 @@ def _follow_bytes(log: Path, has_ended: Callable[[], bool]) -> Iterator[bytes]:
             is_last_look = has_ended()
             if moved_at != _lines_moved_at(log):  # what we had not yet read has gone to the second file
                 moved_at = _lines_moved_at(log)
-                yield file.read(max(KEPT_BYTES - file.tell(), 0))
+                yield file.read(max(KEPT_LOG_BYTES - file.tell(), 0))
                 with suppress(OSError):
-                    yield older_part(log).read_bytes()[file.tell() - KEPT_BYTES :]
-                file.seek(KEPT_BYTES)
+                    yield older_part(log).read_bytes()[file.tell() - KEPT_LOG_BYTES :]
+                file.seek(KEPT_LOG_BYTES)
             if data := file.read(MIB):
                 yield data
             elif is_last_look:

@@ -12,6 +12,7 @@ import pytest
 
 from orchestrator.host.processes import wait_until
 from orchestrator.runs import records
+from orchestrator.runs.folders import KEPT_LOG_BYTES
 from orchestrator.serving import health, supervisor
 from tests.support import fake_engine
 from tests.support.project import COMMAND, Project
@@ -115,7 +116,10 @@ def test_a_check_fails_for_a_server_that_is_suspended_killed_or_not_there(projec
     ("logged", "code"),
     [
         ("srv  log_server_r: request: GET /health 127.0.0.1 200\n", 3),
-        ("slot print_timing: id  0 | task 7 | prompt processing, n_tokens =   2048, progress = 0.02\n", 0),
+        (
+            "0.09.591.803 I slot print_timing: id  0 | task 7 | prompt processing, n_tokens = 2048\n",
+            0,
+        ),
     ],
     ids=["frozen", "busy"],
 )
@@ -141,7 +145,7 @@ def test_a_log_stays_bounded_keeps_the_loads_lines_and_can_be_followed(project):
     (project.path / "log-lines").write_text(str(lines))
     for _ in range(2):
         httpx.post(f"{served['base_url']}/chat/completions", json={"messages": [{"role": "user", "content": "Hi"}]})
-        assert wait_until(lambda: log.stat().st_size < supervisor.KEPT_BYTES + 100, 30)
+        assert wait_until(lambda: log.stat().st_size < KEPT_LOG_BYTES + 100, 30)
     assert sum(path.stat().st_size for path in log.parent.glob("server.log*")) < 2 * supervisor.LIMIT_BYTES
     assert project.json("log", "fake")["weights_mib"] == 77
     project.run("stop")

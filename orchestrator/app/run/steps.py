@@ -46,7 +46,7 @@ from orchestrator.reports.cards.material import Contribution
 from orchestrator.reports.page import publish
 from orchestrator.runs.folders import EntryFolder
 from orchestrator.runs.records import fingerprint, read_if_sound, read_record, write_record, write_rows
-from orchestrator.serving.launch import lowest_headroom
+from orchestrator.serving.launch import sampled_extremes
 from orchestrator.serving.server import Server
 from orchestrator.serving.setup import changed_files
 
@@ -126,17 +126,18 @@ def _run_gate(session: Session) -> GateResult:
     if server:  # a gate that breaks off must not leave an older one standing
         server.folder.last_gate.unlink(missing_ok=True)
 
-    watching_memory = lowest_headroom(server.launch) if server else nullcontext(lambda: None)
-    with watching_memory as lowest_mib:
+    with sampled_extremes(server.launch) if server else nullcontext() as extremes:
         gate = run_gate(
             session.remote.endpoint,
             replace(session.remote.claims, hosted=session.remote.hosted),
             session.settings,
             folder=session.folder,
-            lowest_headroom_mib=lowest_mib,
+            lowest_headroom_mib=extremes.lowest_headroom_mib if extremes else lambda: None,
             progress=session.progress,
             scope=session.plan.scope,
         )
+    if extremes:
+        gate = replace(gate, gpu_clock_mhz=extremes.highest_clock_mhz)
     # Failed requests may be the first sign of a server that is dying, which is an error and not a failed gate.
     session.require_alive(patience_s=0 if gate.passed else 1)
     if session.plan.scope == WHOLE_GATE:  # anything less screens a server, and vouches for nothing

@@ -1,27 +1,33 @@
 """The verb `status`: show the servers and runs as they stand now."""
 
+import time
+from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
-from msgspec import UNSET
-
+from orchestrator.causes import Cause
 from orchestrator.cli.options import CommonOptions, Names, option
-from orchestrator.cli.output import Styled, coloured, print_json, say, show_table
+from orchestrator.cli.output import Styled, coloured, print_json, redrawn, say, show_table
 from orchestrator.cli.views import JsonObject, server_json, show_overrides
-from orchestrator.errors import Failure
-from orchestrator.units import format_mib
+from orchestrator.errors import BadInput, Failure
+from orchestrator.units import counted, format_figure, format_mib
+
+_WATCH_S = 3
 
 if TYPE_CHECKING:
+    from orchestrator.app.activity import Activity
     from orchestrator.app.status import RunStatus, ServerStatus, Status
 
 
 def status(
     *,
     names: Names = None,
-    check: Annotated[bool, option("--check", "Ask each server for a token; exit 3 unless all answer.")] = False,
-    everywhere: Annotated[bool, option("--all", "Check other projects' servers too.")] = False,
+    check: Annotated[bool, option("--check", "Exit 3 unless each server is seen to work.")] = False,
+    watch: Annotated[bool, option("--watch", "Keep it on the screen, until Ctrl-C.")] = False,
+    everywhere: Annotated[bool, option("--all", "Look at other projects' servers too.")] = False,
     common: CommonOptions,
 ) -> int:
-    """Show all of your servers, and this project's runs in progress.
+    """Show what your servers are doing, and runs in progress.
 
     \b
       orchestrator status
@@ -29,7 +35,17 @@ def status(
     """
     from orchestrator.app.status import read_status
 
-    current = read_status(common.find_project(), names or [], check=check, everywhere=everywhere)
+    def read() -> "Status":
+        return read_status(common.find_project(), names or [], check=check, everywhere=everywhere)
+
+    if watch and (check or common.as_json):
+        hint = "For a monitor, run `orchestrator status --check --json` at intervals."
+        raise BadInput(Cause.USAGE, "--watch is for the screen, and goes with neither --check nor --json.", hint)
+    if watch:
+        _watch(read)
+        return 0
+
+    current = read()
     if common.as_json:
         print_json(_status_json(current))
     else:
@@ -39,10 +55,20 @@ def status(
     return 0
 
 
+def _watch(read: Callable[[], "Status"]) -> None:
+    with suppress(KeyboardInterrupt):
+        while True:
+            current = read()
+            with redrawn():
+                say((f"{time.strftime('%H:%M:%S')}, every {_WATCH_S} s. Ctrl-C ends this.", "dim"))
+                _show_status(current, was_to_check=False)
+            time.sleep(_WATCH_S)
+
+
 def _show_status(current: "Status", was_to_check: bool) -> None:
     if current.servers:
         show_table(("Name", "State", "URL", "KV cache", "Headroom"), map(_server_row, current.servers))
-        if was_to_check and all(server.problem is UNSET for server in current.servers):
+        if was_to_check and all(server.life is None for server in current.servers):
             say(("None of these is this project's, so none was checked. --all checks them.", "red"))
     elif not current.missing:
         say("Nothing is being served.")
@@ -61,7 +87,9 @@ def _show_status(current: "Status", was_to_check: bool) -> None:
 
 
 def _server_row(server: "ServerStatus") -> list[Styled]:
-    state = coloured("fail" if server.problem else server.state)
+    state = coloured(server.state)
+    if (server.life and server.life.problem) or any(problem.kind.is_breakdown for problem in server.problems):
+        state = coloured("fail")
     return [server.name, state, server.base_url, format_mib(server.kv_mib), format_mib(server.headroom_mib)]
 
 
@@ -72,8 +100,45 @@ def _show_remarks(server: "ServerStatus") -> None:
         say((f"{server.name} on port {server.port} is from {server.project}", "dim"))
     if server.changed:
         say((f"{server.name} no longer matches its entry: {'; '.join(server.changed)}.", "yellow"))
-    if server.problem:
-        say((f"{server.name} failed the check: {server.problem}", "red"))
+    _show_activity(server.name, server.activity)
+    for problem in server.problems:
+        colour = "red" if problem.kind.is_breakdown else "yellow"
+        say((f"  {problem.kind}: {problem.detail}", colour), f"\n    Next: {problem.fix}")
+    if server.life and server.life.problem:
+        say((f"{server.name} failed the check: {server.life.problem}", "red"))
+    elif server.life:
+        say((f"{server.name} passed the check", "green"), f", by {server.life.relied_on}.")
+
+
+def _show_activity(name: str, activity: "Activity") -> None:
+    """Print a line on a server's requests and one on its memory and GPUs. What is unknown is left out."""
+    if activity.fit_mib is None:  # it is not ready
+        return
+    say((f"{name}: ", "bold"), ", ".join(_words_on_requests(activity)))
+    held = f"memory {format_mib(activity.memory_mib)}, of up to {format_mib(activity.fit_mib)} by its fit"
+    parts = [held]
+    for gpu in activity.gpus:
+        figures = [(gpu.clock_mhz, " MHz"), (gpu.power_w, " W"), (gpu.busy_percent, "% busy")]
+        if known := [format_figure(figure, ",.0f") + unit for figure, unit in figures if figure is not None]:
+            parts.append(f"{gpu.name} {', '.join(known)}")
+    say("  " + "; ".join(parts))
+
+
+def _words_on_requests(activity: "Activity") -> list[str]:
+    if activity.requests is None:
+        words = ["its log and counters show no requests"]
+    else:
+        at_least = "at least " if activity.counts_are_partial else ""
+        words = [f"{at_least}{counted(activity.requests, 'request')}", f"{activity.refused} refused"]
+    if activity.in_flight is not None:
+        words.append(f"{activity.in_flight} in flight" if activity.in_flight else "idle")
+    if activity.decode_tps is not None:
+        words.append(f"{activity.decode_tps:,.1f} tokens/s")
+    if activity.cache_ratio is not None:
+        words.append(f"cache reuse {activity.cache_ratio:.0%}")
+    if activity.draft_acceptance is not None:
+        words.append(f"drafts accepted {activity.draft_acceptance:.0%}")
+    return words
 
 
 def _show_run(run: "RunStatus") -> None:
@@ -103,10 +168,17 @@ def _status_json(current: "Status") -> JsonObject:
 
 
 def _running_json(server: "ServerStatus") -> JsonObject:
-    """Return a server's keys. It has `problem` only if it was checked."""
-    data = {**server_json(server), "own": server.own, "changed": server.changed}
-    if server.problem is not UNSET:
-        data["problem"] = server.problem
+    """Return a server's keys. It has `problem` and `relied_on` only if it was checked."""
+    data = {
+        **server_json(server),
+        "own": server.own,
+        "changed": server.changed,
+        "activity": server.activity,
+        "problems": server.problems,
+    }
+    if server.life:
+        data["problem"] = server.life.problem
+        data["relied_on"] = server.life.relied_on
     return data
 
 

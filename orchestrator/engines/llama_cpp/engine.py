@@ -25,7 +25,7 @@ from orchestrator.engines.flags import (
     wanted_draft,
     wanted_weights,
 )
-from orchestrator.engines.llama_cpp import argv, devices, flag_table, implied, install, log
+from orchestrator.engines.llama_cpp import argv, devices, flag_table, implied, install, log, traffic
 from orchestrator.engines.llama_cpp.adopt import adopt
 from orchestrator.engines.llama_cpp.companions import check_companions
 from orchestrator.engines.llama_cpp.flag_table import Trait, canonical, names_with
@@ -64,7 +64,6 @@ class LlamaCpp(Engine):
     instead_of = argv.INSTEAD_OF
     flag_groups = flag_table.FLAG_GROUPS
     flag_words = flag_table.FLAG_MEANINGS
-    work_line = r"\| prompt processing|\| n_(?:decoded|gen) =| eval time ="
     key_variable = "LLAMA_API_KEY"
     other_key_variables = ("LLAMA_ARG_API_KEY_FILE",)
     computing_routes = ("/v1/chat/completions", "/completion")
@@ -74,6 +73,7 @@ class LlamaCpp(Engine):
     canonical = staticmethod(flag_table.canonical)
     adopt = staticmethod(adopt)
     read_log = staticmethod(log.read)
+    read_traffic = staticmethod(traffic.read)
     recipe = staticmethod(install.recipe_of)
 
     # The build

@@ -30,7 +30,7 @@ from orchestrator.engines.flags import (
 )
 from orchestrator.engines.pins.store import Installation
 from orchestrator.engines.sizing import Allowance, Sizing
-from orchestrator.engines.vllm import argv, install, log, sizing
+from orchestrator.engines.vllm import argv, install, log, sizing, traffic
 from orchestrator.engines.vllm.warmth import warmth_of
 from orchestrator.engines.warmth import Warmth
 from orchestrator.errors import BadInput
@@ -65,13 +65,13 @@ class Vllm(Engine):
     flag_groups = argv.FLAG_GROUPS
     flag_words = argv.FLAG_WORDS
     smaller_kv_types = ("fp8",)
-    work_line = r"Avg \w+ throughput: (?!0\.0 )"
     key_variable = "VLLM_API_KEY"
     computing_routes = ("/v1/chat/completions", "/invocations")
     takes_allowance = True
 
     canonical = staticmethod(argv.canonical)
     read_log = staticmethod(log.read)
+    read_traffic = staticmethod(traffic.read)
     recipe = staticmethod(install.recipe_of)
     recognises_log = staticmethod(log.recognises)
 

@@ -64,6 +64,7 @@ class GateResult(Speeds, frozen=True, kw_only=True):
     suite_failures: list[Miss] = []
     clients: list[Examination] = []
     fidelity: Fidelity | None = None
+    gpu_clock_mhz: float | None = None  # the highest that was seen
     settings: GateSettings
     stopped_early: str | None  # the reason
     refused_fields: list[str] = []  # request fields that the server does not take, and that were left out or renamed

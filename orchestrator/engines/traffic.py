@@ -1,0 +1,150 @@
+"""The requests that a running server has had, as its log and its counters show them, in terms that suit any engine."""
+
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from enum import StrEnum, auto
+from pathlib import Path
+
+from msgspec import Struct
+
+from orchestrator.endpoint.client import Client
+from orchestrator.engines.logs import LogFacts, blocks_of_lines, raw_lines_in
+from orchestrator.engines.sizing import Sizing
+from orchestrator.runs.folders import KEPT_LOG_BYTES, older_part
+
+RECENT_REQUESTS = 50
+COUNTERS_TIMEOUT_S = 2  # older llama.cpp builds answer only between batches, which can take minutes
+
+_LONGEST_PROBE_TOKENS = 256
+_RECENT_BLOCKS = 2
+
+
+class Reread(StrEnum):
+    """A Reread is a reason why a server read again what it had read before."""
+
+    EVICTED = auto()
+    NO_CHECKPOINT = auto()
+    CHANGED_START = auto()
+    CACHE_OFF = auto()
+    PREEMPTED = auto()
+
+
+class Served(Struct, kw_only=True, omit_defaults=True):
+    """This holds the figures of one request that has ended. From an engine that keeps only totals, it sums several."""
+
+    requests: int = 1
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    depth_tokens: int | None = None  # no prompt among them was longer
+    written_tokens: int = 0
+    writing_s: float = 0  # from the first token to the last
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    was_alone: bool = True  # False if other requests shared the server with it
+    reread: Reread | None = None
+    refusal: str | None = None  # in the engine's words
+    was_too_long: bool = False
+
+    @property
+    def timed_tokens(self) -> int:
+        """Return how many tokens were written in `writing_s`. The first of each reply comes with its prompt."""
+        return max(self.written_tokens - self.requests, 0)
+
+    @property
+    def is_probe(self) -> bool:
+        """Return True if this only asked for a token, and so says nothing of how the server is used."""
+        if self.refusal or self.prompt_tokens is None:
+            return False
+        return self.written_tokens <= self.requests and self.prompt_tokens < _LONGEST_PROBE_TOKENS * self.requests
+
+
+class Traffic(Struct, frozen=True, kw_only=True):
+    """This holds what one reading of a server's log and counters showed. What they do not show is None."""
+
+    requests: int | None = None  # that have ended, the refused ones among them
+    refused: int | None = None
+    has_lost_requests: bool = False  # the log has been cut, so the counts leave out its oldest requests
+    in_flight: int | None = None
+    may_miss_requests: bool = False  # a request that hangs at its first step is not counted as in flight
+    is_answering: bool | None = None  # whether the counters came; None if they were not asked for
+    marks: dict[str, str] = {}  # by their source; each changes whenever tokens are computed
+    quiet_s: float | None = None  # how long ago the log last showed work
+    is_writing: bool = False  # that work was on an answer, whose steps are short
+    recent: list[Served] = []  # the newest last
+    totals: dict[str, float] = {}  # counters from which the next reading works out what was served meanwhile
+    error: str | None = None  # a line that shows a failure to compute, if nothing has been computed since
+    has_lost_device: bool = False  # by that line
+    has_room_for_a_probe: bool = False  # a request for one token would evict nothing
+
+    @property
+    def recent_use(self) -> list[Served]:
+        """Return the recent requests that were more than probes."""
+        return [served for served in self.recent if not served.is_probe]
+
+
+class Running(Struct, frozen=True, kw_only=True):
+    """This holds all that an engine needs in order to read the traffic of one of its servers."""
+
+    log: Path
+    client: Client
+    words: list[str]  # its command line, and the names of its variables
+    sizing: Sizing
+    observed: LogFacts
+    before: Traffic  # the last reading
+
+
+class LogScan(Struct, frozen=True):
+    """This holds a log's newest lines with certain keywords, and how often some phrases occur in all of it."""
+
+    lines: list[str]
+    counts: Counter[str]
+    last_line: str
+
+
+def decode_tps(requests: list[Served]) -> float | None:
+    """Return the speed at which each of these requests was answered, on average."""
+    timed = [served for served in requests if served.timed_tokens and served.writing_s]
+    if not timed:
+        return None
+    return round(sum(served.timed_tokens for served in timed) / sum(served.writing_s for served in timed), 1)
+
+
+def cache_ratio(requests: list[Served]) -> float | None:
+    """Return the share of these requests' prompt tokens that came from the cache."""
+    known = [served for served in requests if served.prompt_tokens and served.cached_tokens is not None]
+    if not known:
+        return None
+    cached_tokens = sum(served.cached_tokens or 0 for served in known)
+    return round(cached_tokens / sum(served.prompt_tokens or 0 for served in known), 3)
+
+
+def acceptance(requests: list[Served]) -> float | None:
+    """Return the share of these requests' drafted tokens that were accepted."""
+    drafted_tokens = sum(served.drafted_tokens for served in requests)
+    if not drafted_tokens:
+        return None
+    return round(sum(served.accepted_tokens for served in requests) / drafted_tokens, 3)
+
+
+def scan_log(log: Path, keywords: Iterable[str], counted: Iterable[str] = ()) -> LogScan:
+    """Count the phrases in a whole log, but take its lines apart only where the keywords were last seen."""
+    needles = [keyword.encode() for keyword in keywords]
+    counts: Counter[str] = Counter()
+    recent_blocks: deque[bytes] = deque(maxlen=_RECENT_BLOCKS)
+    last_line = b""
+    for block in _unbroken_blocks(log):
+        for phrase in counted:
+            counts[phrase] += block.count(phrase.encode())
+        if any(needle in block for needle in needles):  # days of a monitor's polls must not push out the requests
+            recent_blocks.append(block)
+        last_line = block.rstrip().rpartition(b"\n")[2] or last_line
+    return LogScan(list(raw_lines_in(recent_blocks, keywords)), counts, last_line.decode(errors="replace"))
+
+
+def _unbroken_blocks(log: Path) -> Iterator[bytes]:
+    """Yield as much of a log as leads up to the present with no gap. The start of a log that was cut does not."""
+    if older_part(log).exists():
+        yield from blocks_of_lines(older_part(log))
+        yield from blocks_of_lines(log, start=KEPT_LOG_BYTES)
+    elif log.exists():
+        yield from blocks_of_lines(log)
