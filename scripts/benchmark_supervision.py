@@ -1,4 +1,4 @@
-"""How soon a ready or a dead llama-server is noticed, and what the guard costs while it watches."""
+"""How soon a ready or a dead llama-server is noticed, and what the guard and the watchdog cost meanwhile."""
 
 import os
 import socket
@@ -12,9 +12,10 @@ import psutil
 from orchestrator import api
 from orchestrator.errors import Failure
 from scripts.measuring import peak_mb, report, scratch_project
+from tests.support.systemd import Listener
 
 ROUNDS = 10
-WATCH_S = 60
+WATCH_S = 120
 
 
 class _Noticed(api.Progress):
@@ -68,6 +69,24 @@ def _death_lag_s(project: Any) -> float:
         return time.perf_counter() - killed_at[0]
 
 
+def _report_watching(project: Any) -> None:
+    """Report what the guard and a unit's own process cost beside an idle server, with the default watchdog."""
+    systemd: Any = Listener()
+    project.env |= systemd.env(project.entry("tiny").stall_timeout_s)
+    service = psutil.Process(project.start("serve", "tiny", "--foreground").pid)
+    systemd.wait_for("READY=1")
+    (guard,) = service.children()
+    watchers = {"guard": guard, "watchdog": service}
+    for process in watchers.values():
+        process.cpu_percent()
+    time.sleep(WATCH_S)
+    for name, process in watchers.items():
+        report(f"{name}: share of one core over {WATCH_S} s", process.cpu_percent(), "%", 0.5)
+    report("guard: peak memory", peak_mb(guard.pid), "MB", 30)
+    report("watchdog: peak memory", peak_mb(service.pid), "MB")
+    report("watchdog: times fed", systemd.fields.count("WATCHDOG=1"), "")
+
+
 def main() -> None:
     with scratch_project() as project:
         os.environ.update(project.env)
@@ -83,11 +102,7 @@ def main() -> None:
             "ms",
             300,
         )
-        guard = psutil.Process(project.json("serve", "tiny")["supervisor_pid"])
-        guard.cpu_percent()
-        time.sleep(WATCH_S)
-        report(f"guard: share of one core over {WATCH_S} s", guard.cpu_percent(), "%", 0.5)
-        report("guard: peak memory", peak_mb(guard.pid), "MB", 30)
+        _report_watching(project)
 
 
 if __name__ == "__main__":

@@ -20,6 +20,8 @@ from orchestrator.progress import SILENT, Progress
 
 T = TypeVar("T")
 
+_REPORT_WAIT_S = 5
+
 # Oldest first: the first migration turns format 1 into format 2. Each is given a record's type and its fields, and
 # changes the fields in memory; the file stays as it is. A new field with a default needs no migration.
 MIGRATIONS: list[Callable[[type, dict[str, Any]], None]] = []
@@ -157,11 +159,13 @@ def locked(name: str | Path, activity: str, progress: Progress = SILENT) -> Iter
     path = _lock_path(name)
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(path)
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        progress.working(f"waiting for another command that is {activity}")
-        lock.acquire()
+    patience_s = 0
+    while not lock.is_locked:
+        try:
+            lock.acquire(timeout=patience_s)
+        except Timeout:  # said again and again, since systemd gives up on a start that falls silent
+            progress.working(f"waiting for another command that is {activity}")
+            patience_s = _REPORT_WAIT_S
     try:
         yield
     finally:

@@ -45,6 +45,7 @@ _FIXES = {
     "memory_guard": "Lower ctx_size or cache_ram_mib. If it is meant to run this close, lower memory_floor_mib.",
     "oom_killed": "Lower ctx_size or cache_ram_mib, or stop what else holds memory.",
     "rank_died": "Read that rank's log. Every rank has been stopped.",
+    "stalled": f"Look for a driver's fault with {READ_THE_KERNEL_LOG}. If it was only slow, raise stall_timeout_s.",
     "supervisor_died": f"Ask the kernel why, with {READ_THE_KERNEL_LOG}. After a reboot, add -b -1 to journalctl.",
 }
 
@@ -220,6 +221,13 @@ class Server(Struct, frozen=True, kw_only=True):
             self._clean_up_after_supervisor(record)
         if was_running:
             _wait_for_memory_to_settle()
+
+    def stop_as_stalled(self, detail: str) -> Failure:
+        """Stop it for a standstill, which its supervisor cannot see. Record that as its ending and return the error."""
+        self.stop()
+        with suppress(OSError):  # on a full disk, only the error says why
+            write_record(self.folder.process, replace(self.process, ending=Ending("stalled", detail)))
+        return Failure(Cause.STALLED, f"{self.name} is down: {detail}.", _FIXES["stalled"], log=self.folder.server_log)
 
     def dismiss(self) -> None:
         """Stop it and take it off `status`. Its record stays, for `log`, unless the disk is full."""

@@ -74,7 +74,7 @@ def served(
     # These three refuse a missing key or a bad setting before any work is done.
     settings.api_key(target.engine.api_key_env)
     target.require_closed()
-    timeouts = _timeouts_for(target, options)
+    timeouts = timeouts_for(target, options)
 
     if borrowed := _server_to_borrow(target, state, options, progress):
         yield borrowed
@@ -99,7 +99,12 @@ def served(
                         raise
         if options.detach:
             owner.detach()
-        yield server
+        try:
+            yield server
+        finally:
+            if options.shared and server.has_failed:  # it is not dismissed, so that `status` can say why it ended
+                server.stop()
+                owner.detach()
 
 
 def require_startable(target: Target, state: StateFolder, options: StartOptions) -> None:
@@ -129,7 +134,7 @@ def stopped_meanwhile(
         yield
         return
 
-    timeouts = _timeouts_for(target, options)
+    timeouts = timeouts_for(target, options)
     displaced: list[_Displaced] = []
     block_error = None
     try:
@@ -155,7 +160,8 @@ def stopped_meanwhile(
                 block_error.message += f" {warning}"
 
 
-def _timeouts_for(target: Target, options: StartOptions) -> Timeouts:
+def timeouts_for(target: Target, options: StartOptions) -> Timeouts:
+    """Return a load's time limits. A flag beats the environment, which beats the entry."""
     health_s = options.health_timeout_s or settings.health_timeout_s() or target.entry.health_timeout_s
     return Timeouts(health_s, target.entry.stall_timeout_s)
 

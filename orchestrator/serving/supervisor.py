@@ -50,7 +50,9 @@ _REMOTE_EXIT_S = 15
 _KILLED = -9
 _KILLED_INSIDE = 128 + 9
 
-Reason = Literal["stopped", "owner_gone", "memory_guard", "oom_killed", "rank_died", "exited", "supervisor_died"]
+Reason = Literal[
+    "stopped", "owner_gone", "memory_guard", "oom_killed", "rank_died", "exited", "supervisor_died", "stalled"
+]
 
 
 class Job(Struct, frozen=True, kw_only=True):

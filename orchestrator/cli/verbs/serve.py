@@ -1,6 +1,7 @@
 """The verb `serve`: start an entry's server and leave it running."""
 
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 from orchestrator.causes import Cause
@@ -36,7 +37,9 @@ def serve(
     from orchestrator.app import servers
     from orchestrator.app.status import status_at_launch
     from orchestrator.host import processes
+    from orchestrator.host.systemd import take_link
 
+    systemd = take_link()
     project = common.open_project()
     targets = [project.target(name, overrides_from(launch.assignments)) for name in dict.fromkeys(names)]
     if foreground and len(targets) > 1:
@@ -51,10 +54,17 @@ def serve(
         return _report_several(results, common.as_json)
 
     (target,) = targets
+    if foreground and systemd:
+        from orchestrator.app.service import run_service
+
+        with show_progress(bar=False) as progress:
+            run_service(project, target, options, progress, systemd, partial(_report_server, as_json=common.as_json))
+        return 0
+
     with show_progress(bar=not foreground) as progress, servers.serve(project, target, options, progress) as server:
         status = status_at_launch(server)
         if foreground:
-            with suppress(KeyboardInterrupt):  # this is how systemd stops it
+            with suppress(KeyboardInterrupt):  # this is how a router stops it
                 _report_server(status, common.as_json)
                 server.wait_for_end()
             return 0

@@ -9,17 +9,19 @@ from orchestrator.cli.output import print_json, show_warning
 def unit(*, name: Name, assignments: Assignments = None, common: CommonOptions) -> int:
     """Print a systemd unit that serves a model from boot.
 
+    Its first line gives the file's name.
+
     \b
       orchestrator unit qwen3-8b | sudo tee /etc/systemd/system/qwen3-8b.service
     """
-    from orchestrator.app.unit import unit_text
+    from orchestrator.app.unit import unit_for
     from orchestrator.app.variables import left_behind_warnings
 
-    text = unit_text(common.open_project(), name, assignments or [])
+    made = unit_for(common.open_project(), name, assignments or [])
     for warning in left_behind_warnings():
         show_warning(warning, stderr=True)
     if common.as_json:
-        print_json({"unit": text})
+        print_json({"name": made.name, "unit": made.text})
     else:
-        typer.echo(text, nl=False)
+        typer.echo(made.text, nl=False)
     return 0
