@@ -10,7 +10,7 @@ from orchestrator.host.processes import wait_until
 from orchestrator.serving import health
 from orchestrator.serving.server import running_servers
 from tests.support.builds import ON_BOTH_BUILDS, use_build
-from tests.support.models import filled, hybrid_model
+from tests.support.models import hybrid_model
 from tests.support.puppet import write_puppet
 from tests.support.watching import Watched, hung
 
@@ -32,7 +32,7 @@ def test_it_counts_what_the_clients_saw_and_asks_for_nothing(puppet):
     assert (fresh["requests"], fresh["decode_tps"], fresh["cache_ratio"]) == (1, None, None)
 
     timings = [server.ask(turn("a", number), max_tokens=40).json()["timings"] for number in range(5)]
-    assert server.ask("x", max_tokens="many").is_error
+    assert server.ask({"no": "prompt"}).is_error
     status = server.status()
     activity = status["activity"]
     assert (activity["requests"], activity["refused"], activity["in_flight"]) == (7, 1, 0)
@@ -106,8 +106,8 @@ def test_the_other_reasons_for_reading_again(puppet):
 
 
 def test_a_recurrent_model_with_no_checkpoint_to_go_back_to(puppet):
-    (weights,) = hybrid_model(puppet.path, layers=4)
-    puppet.model("tiny", file=filled(weights, 1), extra_args="--ctx-checkpoints 0")
+    weights = hybrid_model(puppet.path, layers=4)
+    puppet.model("tiny", file=weights, extra_args="--ctx-checkpoints 0")
     server = Watched(puppet)
     for last in range(4):
         server.ask([7] * 1100 + [last + 10] * 20)
@@ -121,7 +121,7 @@ def test_refusals(puppet):
     server.ask("a" * 5000)
     assert "(5000 tokens)" in server.problems()["context"]
     for _ in range(3):
-        server.ask("x", max_tokens="CUDA error: DeviceLost")
+        server.ask("x", json_schema={"type": "CUDA error: DeviceLost"})
     assert list(server.problems()) == ["context", "refused"]
     assert server.check()["activity"]["refused"] == 4
     for _ in range(20):

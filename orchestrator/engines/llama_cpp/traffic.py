@@ -66,23 +66,21 @@ class _Slots(Struct, frozen=True):
 
 def read(running: Running) -> Traffic:
     """Return a server's traffic."""
+    may_sleep = any(word.startswith(_SLEEPS) for word in running.words)  # then a question would load its weights
+    is_answering, slots = (None, None) if may_sleep else _ask_slots(running.client)
+
     reader = _RequestReader(has_host_cache=running.sizing.prompt_cache_mib > 0)
     scan = scan_log(running.log, reader.keywords, [_ENDED, _REFUSED_UNREAD, _REFUSED_LAUNCH, _FAILED])
     for line in scan.lines:
         reader.take(clean_log_line(line))
-
     is_logged = scan.counts[_ENDED] > 0 or bool(reader.tasks)  # at a low log level, not even our first request is
     requests = scan.counts[_ENDED] + scan.counts[_REFUSED_UNREAD] + scan.counts[_REFUSED_LAUNCH]
+
     marks = {"log": reader.last_work}
     in_flight = len(reader.tasks) if is_logged else None
-    may_sleep = any(word.startswith(_SLEEPS) for word in running.words)  # then a question would load its weights
-    is_answering = None
-    if not may_sleep:
-        is_answering, slots = _ask_slots(running.client)
-        if slots:
-            marks["slots"] = slots.mark
-            in_flight = slots.busy
-
+    if slots:
+        marks["slots"] = slots.mark
+        in_flight = slots.busy
     return Traffic(
         requests=requests if is_logged else None,
         refused=scan.counts[_REFUSED_UNREAD] + scan.counts[_FAILED] if is_logged else None,
@@ -101,6 +99,8 @@ def read(running: Running) -> Traffic:
 
 def _has_room(running: Running, reader: "_RequestReader", requests: int) -> bool:
     """Return True if no conversation is held, or if the host cache could take in all that the slots can hold."""
+    if reader.tasks:
+        return False
     if len(reader.ended) == requests and all(served.is_probe for served in reader.ended):
         return True
     sizing = running.sizing
@@ -160,7 +160,7 @@ class _RequestReader:
             "found better prompt": (r"sim = ([\d.]{1,8})", self._take_similarity),
             "cache state: ": (r"([\d.]{1,16}) MiB \(limits: ([\d.]{1,16}) MiB", self._take_cache),
             "| new prompt": (r"(?:task\.n_tokens|n_prompt_tokens) = (\d{1,12})", self._take_prompt),
-            " eval time =": (r"(prompt)? eval time = *([\d.]{1,16}) ms / *(\d{1,12})", self._take_timing),
+            "eval time =": (r"(prompt )?eval time = *([\d.]{1,16}) ms / *(\d{1,12})", self._take_timing),
             " accepted / ": (r"(\d{1,12}) accepted / *(\d{1,12}) generated", self._take_drafts),
             "forcing full prompt": ("", self._take_going_back),
             "restored context checkpoint": ("", self._take_going_back),
