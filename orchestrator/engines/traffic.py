@@ -1,5 +1,6 @@
 """The requests that a running server has had, as its log and its counters show them, in terms that suit any engine."""
 
+import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from enum import StrEnum, auto
@@ -94,7 +95,7 @@ class Running(Struct, frozen=True, kw_only=True):
 
 
 class LogScan(Struct, frozen=True):
-    """This holds a log's newest lines with certain keywords, and how often some phrases occur in all of it."""
+    """This holds a log's newest lines with certain keywords, and how often some patterns occur in all of it."""
 
     lines: list[str]
     counts: Counter[str]
@@ -127,14 +128,14 @@ def acceptance(requests: list[Served]) -> float | None:
 
 
 def scan_log(log: Path, keywords: Iterable[str], counted: Iterable[str] = ()) -> LogScan:
-    """Count the phrases in a whole log, but take its lines apart only where the keywords were last seen."""
+    """Count some patterns in a whole log, but take its lines apart only where the keywords were last seen."""
     needles = [keyword.encode() for keyword in keywords]
     counts: Counter[str] = Counter()
     recent_blocks: deque[bytes] = deque(maxlen=_RECENT_BLOCKS)
     last_line = b""
     for block in _unbroken_blocks(log):
-        for phrase in counted:
-            counts[phrase] += block.count(phrase.encode())
+        for pattern in counted:
+            counts[pattern] += len(re.findall(pattern.encode(), block))
         if any(needle in block for needle in needles):  # days of a monitor's polls must not push out the requests
             recent_blocks.append(block)
         last_line = block.rstrip().rpartition(b"\n")[2] or last_line

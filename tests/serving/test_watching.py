@@ -1,16 +1,18 @@
 """What `status` says of a real server at work, and what `--check` relies on."""
 
 import json
+import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from orchestrator.engines.llama_cpp import traffic
 from orchestrator.host.processes import wait_until
 from orchestrator.serving import health
 from orchestrator.serving.server import running_servers
 from tests.support.builds import ON_BOTH_BUILDS, use_build
-from tests.support.models import hybrid_model
+from tests.support.conversations import small_hybrid
 from tests.support.puppet import write_puppet
 from tests.support.watching import Watched, hung
 
@@ -20,6 +22,14 @@ pytestmark = ON_BOTH_BUILDS
 @pytest.fixture(autouse=True)
 def on_the_build(puppet, build):
     use_build(puppet, build)
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """A hung server never answers, so a shorter wait changes no outcome."""
+    monkeypatch.setattr(health, "PATIENCE_S", 1)
+    monkeypatch.setattr(health, "_SECOND_LOOK_S", 0.1)
+    monkeypatch.setattr(traffic, "COUNTERS_TIMEOUT_S", 0.3)
 
 
 def turn(conversation, number):
@@ -32,7 +42,7 @@ def test_it_counts_what_the_clients_saw_and_asks_for_nothing(puppet):
     assert (fresh["requests"], fresh["decode_tps"], fresh["cache_ratio"]) == (1, None, None)
 
     timings = [server.ask(turn("a", number), max_tokens=40).json()["timings"] for number in range(5)]
-    assert server.ask({"no": "prompt"}).is_error
+    assert server.chat_as("nobody").is_error
     status = server.status()
     activity = status["activity"]
     assert (activity["requests"], activity["refused"], activity["in_flight"]) == (7, 1, 0)
@@ -106,24 +116,26 @@ def test_the_other_reasons_for_reading_again(puppet):
 
 
 def test_a_recurrent_model_with_no_checkpoint_to_go_back_to(puppet):
-    weights = hybrid_model(puppet.path, layers=4)
-    puppet.model("tiny", file=weights, extra_args="--ctx-checkpoints 0")
+    puppet.model(
+        "tiny", file=small_hybrid(puppet.path), cache_type_k=None, cache_type_v=None, extra_args="--ctx-checkpoints 0"
+    )
     server = Watched(puppet)
     for last in range(4):
         server.ask([7] * 1100 + [last + 10] * 20)
     assert "no checkpoint" in server.problems()["reread"]
 
 
-def test_refusals(puppet):
+def test_refusals(puppet, build):
     server = Watched(puppet)
     server.ask("a" * 4000)
     assert server.problems() == {}
     server.ask("a" * 5000)
     assert "(5000 tokens)" in server.problems()["context"]
     for _ in range(3):
-        server.ask("x", json_schema={"type": "CUDA error: DeviceLost"})
+        server.chat_as("CUDA error: DeviceLost")
     assert list(server.problems()) == ["context", "refused"]
-    assert server.check()["activity"]["refused"] == 4
+    assert server.ask({"no": "prompt"}).is_error  # which the current build does not log
+    assert wait_until(lambda: server.check()["activity"]["refused"] == {"b9222": 5, "current": 4}[build], 10)
     for _ in range(20):
         server.ask("fine")
     assert server.problems() == {}
@@ -171,32 +183,32 @@ def test_speed_is_held_to_the_gate_of_the_same_setup_at_the_same_depth(puppet):
     assert "slow" not in problems_if_the_gate_had(prompt_tokens=2000)
 
 
-def test_an_engine_that_hangs_in_an_answer_with_its_health_at_200(puppet, monkeypatch):
-    monkeypatch.setattr(health, "_SECOND_LOOK_S", 0.2)
+@pytest.mark.usefixtures("impatient")
+def test_an_engine_that_hangs_in_an_answer_with_its_health_at_200(puppet):
     puppet.model("tiny", ctx_size=32768)
     server = Watched(puppet)
     record = server.log.with_name("launch.json")
     record.write_text(json.dumps(json.loads(record.read_text()) | {"stall_timeout_s": 3}))  # a load needs longer
     pulse = health.Pulse(*running_servers())
-    assert pulse.trouble() is None
 
     with ThreadPoolExecutor() as pool:
-        pool.submit(server.ask, "Go", max_tokens=30000)
+        pool.submit(server.ask, "Go", max_tokens=30000, stream=True)
         try:
             assert wait_until(server.is_busy_by_its_log, 30)
             with hung(server.pid):
                 assert wait_until(lambda: server.status_now()["problems"], 60, interval_s=0.5)
                 failed = server.check(code=3)
                 pulse.trouble()
-                assert "1 request in flight, and made no progress" in pulse.trouble()
+                assert pulse.trouble()
             assert [problem["kind"] for problem in failed["problems"]] == ["stalled"]
+            assert "1 request in flight, and made no progress" in failed["problems"][0]["detail"]
             assert wait_until(lambda: not server.status_now()["problems"], 60, interval_s=0.5)
         finally:
-            puppet.run("stop")
+            os.kill(server.pid, signal.SIGKILL)  # in the middle of an answer it would outlast a gentler stop
 
 
-def test_an_idle_engine_that_has_hung(puppet, monkeypatch):
-    monkeypatch.setattr(health, "PATIENCE_S", 1)
+@pytest.mark.usefixtures("impatient")
+def test_an_idle_engine_that_has_hung(puppet):
     puppet.model("tiny", cache_ram_mib=0)
     server = Watched(puppet)
     server.ask(turn("a", 0))

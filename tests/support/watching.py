@@ -24,6 +24,10 @@ class Watched:
         body = {"model": self.name, "prompt": prompt, "max_tokens": 4, "ignore_eos": True, "temperature": 0} | fields
         return httpx.post(f"{self.root}/v1/completions", json=body, timeout=600)
 
+    def chat_as(self, role):
+        """A message with no content is refused, and the log gives the reason."""
+        return httpx.post(f"{self.root}/v1/chat/completions", json={"messages": [{"role": role}]})
+
     def cached(self, prompt, **fields):
         return self.ask(prompt, **fields).json()["timings"]["cache_n"]
 

@@ -22,10 +22,13 @@ from orchestrator.engines.traffic import (
 from orchestrator.runs.folders import older_part
 
 _STARTED = "| processing task"
-_ENDED = "| stop processing"
+_ENDED = "stop processing: "
 _REFUSED_UNREAD = "got exception: "  # before it had a slot
 _REFUSED_LAUNCH = "failed to launch slot"
 _FAILED = "send_error: "
+# Some malformed requests get no line but this one, which newer builds do not log.
+_ANSWERED_WITH_AN_ERROR = r"request: POST /(?:v1/)?(?:chat/|completion|messages |responses|embed|rerank)\S* ?\S+ [45]"
+_COUNTED = (_ENDED, _REFUSED_UNREAD, _REFUSED_LAUNCH, _FAILED, _ANSWERED_WITH_AN_ERROR)
 _EVICTIONS = ("removing oldest entry", "exceeds cache size limit", "purging slot")
 _READING = ("| prompt processing", "| prompt done", "memory_seq_rm [")
 _WRITING = ("| n_decoded =", "| n_gen =")
@@ -70,11 +73,13 @@ def read(running: Running) -> Traffic:
     is_answering, slots = (None, None) if may_sleep else _ask_slots(running.client)
 
     reader = _RequestReader(has_host_cache=running.sizing.prompt_cache_mib > 0)
-    scan = scan_log(running.log, reader.keywords, [_ENDED, _REFUSED_UNREAD, _REFUSED_LAUNCH, _FAILED])
+    scan = scan_log(running.log, reader.keywords, _COUNTED)
     for line in scan.lines:
         reader.take(clean_log_line(line))
     is_logged = scan.counts[_ENDED] > 0 or bool(reader.tasks)  # at a low log level, not even our first request is
-    requests = scan.counts[_ENDED] + scan.counts[_REFUSED_UNREAD] + scan.counts[_REFUSED_LAUNCH]
+    refused = scan.counts[_REFUSED_UNREAD] + scan.counts[_FAILED]
+    unexplained = max(scan.counts[_ANSWERED_WITH_AN_ERROR] - refused, 0)
+    explained = scan.counts[_ENDED] + scan.counts[_REFUSED_UNREAD] + scan.counts[_REFUSED_LAUNCH]
 
     marks = {"log": reader.last_work}
     in_flight = len(reader.tasks) if is_logged else None
@@ -82,8 +87,8 @@ def read(running: Running) -> Traffic:
         marks["slots"] = slots.mark
         in_flight = slots.busy
     return Traffic(
-        requests=requests if is_logged else None,
-        refused=scan.counts[_REFUSED_UNREAD] + scan.counts[_FAILED] if is_logged else None,
+        requests=explained + unexplained if is_logged else None,
+        refused=refused + unexplained if is_logged else None,
         has_lost_requests=older_part(running.log).exists(),
         in_flight=in_flight,
         is_answering=is_answering,
@@ -93,7 +98,7 @@ def read(running: Running) -> Traffic:
         recent=reader.ended[-RECENT_REQUESTS:],
         error=reader.error,
         has_lost_device=reader.has_lost_device,
-        has_room_for_a_probe=is_logged and not may_sleep and _has_room(running, reader, requests),
+        has_room_for_a_probe=is_logged and not may_sleep and _has_room(running, reader, explained),
     )
 
 
