@@ -1,4 +1,4 @@
-"""The printed unit under a real systemd, with the real llama-server. Each ending in docs/systemd.md has a test."""
+"""The printed unit under a real systemd, with the real llama-server."""
 
 import json
 import shutil
