@@ -109,6 +109,7 @@ def fit(project: Project, question: Question) -> Answer:
     for target in targets:
         own_box = question.box or beside_servers(target.read_box(), leaving)
         views.append((size_target(target, own_box, question.method), own_box))
+        target.engine.check_files(target.weights, None if own_box.planned else target.installation)
 
     all_sized, box = on_one_box(views)
     first, *rest = all_sized

@@ -12,7 +12,7 @@ from orchestrator.registry.shipped import shipped_text, tables_in
 from tests.engines.test_choice import GB10
 from tests.engines.test_vllm_argv import QWEN3_8B
 from tests.support import fake_engine
-from tests.support.models import dense_model, safetensors_model
+from tests.support.models import dense_model, safetensors_model, write_sparse
 from tests.support.project import ROOT, load_registry
 
 
@@ -73,7 +73,7 @@ def test_paths_inside_the_project_stay_relative_so_that_it_can_move(project):
     inner = project.path / "inner"
     inside = dense_model(inner / "w")[0]
     outside = dense_model(project.path / "m")[0]
-    (inner / "w/proj.gguf").write_bytes(inside.read_bytes())
+    write_sparse(inner / "w/proj.gguf", "clip", {}, {"mm.0.weight": (32, 32)})
     (inner / "t.jinja").write_text("think")
     (inner / "swap.yaml").write_text(f"models:\n  d:\n    cmd: llama-server -m w/{inside.name} -c 512\n")
     registry = ["--registry", "inner/../inner/models.toml"]

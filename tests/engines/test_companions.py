@@ -39,6 +39,8 @@ def test_a_wrong_file_is_refused_before_any_load(project, keys, cause, words):
     assert error["cause"] == cause
     assert words in error["message"]
     assert not list(project.state.rglob("server.log"))
+    assert project.error("fit", "fake", code=2) == error
+    assert project.error("fit", "fake", "--box", "gb10", code=2) == error
 
 
 @pytest.mark.parametrize(

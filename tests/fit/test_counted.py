@@ -8,7 +8,7 @@ from orchestrator import api
 from orchestrator.engines.llama_cpp import implied
 from orchestrator.host.memory import host_pool
 from tests.support import fake_engine
-from tests.support.models import dense_model, write_sparse
+from tests.support.models import adapter, dense_model, write_sparse
 from tests.support.project import Project
 
 SMALL_BOX = ("--host-memory", "16GiB")
@@ -25,14 +25,18 @@ def entry(project):
 @pytest.mark.parametrize(
     ("keys", "part"),
     [
-        ({"extra_args": "--lora large.gguf"}, "adapters_mib"),
-        ({"extra_args": "--lora-scaled dense-Q8_0.gguf:1,large.gguf:0.5 --lora dense-Q8_0.gguf"}, "adapters_mib"),
-        ({"env": {"LLAMA_ARG_MMPROJ": "large.gguf"}}, "projector_mib"),
+        ({"extra_args": "--lora lora.gguf"}, "adapters_mib"),
+        ({"extra_args": "--lora-scaled small.gguf:1,lora.gguf:0.5 --lora small.gguf"}, "adapters_mib"),
+        ({"env": {"LLAMA_ARG_MMPROJ": "projector.gguf"}}, "projector_mib"),
         ({"env": {"LLAMA_ARG_SPEC_DRAFT_MODEL": "large.gguf"}}, "draft_mib"),
         ({"env": {"LLAMA_ARG_CTX_SIZE": str(2**24)}, "ctx_size": None}, "kv_mib"),
     ],
 )
 def test_what_a_flag_or_a_variable_adds_is_counted(entry, keys, part):
+    large = (2**17, 2**17)  # 17 GiB
+    adapter(entry.path / "small.gguf")
+    write_sparse(entry.path / "lora.gguf", "llama", {"general.type": "adapter"}, {"large.lora_a": large})
+    write_sparse(entry.path / "projector.gguf", "clip", {}, {"mm.0.weight": large})
     entry.model("m", **keys)
     fit = entry.json("fit", "m", *SMALL_BOX, code=1)
     assert fit["verdict"] == "no"

@@ -24,7 +24,7 @@ _PROJECTOR_TENSORS = ("v.", "a.", "mm.")
 # Each half of an adapted tensor shares one side with that tensor. The table of embeddings has them the other way.
 _SHARED_SIDE = {"lora_a": 0, "lora_b": 1}
 _EMBEDDINGS = "token_embd.weight"
-_OR_FORCE = "If this engine does take it, add --force."
+_OR_FORCE = "If this engine does take it, load it with --force."
 
 
 def check_companions(entry: Entry, flags: Flags, bundle: Bundle) -> None:
