@@ -127,6 +127,16 @@ def test_each_model_has_its_own_count(big):
     assert "short: It keeps no conversation" in said
 
 
+@pytest.mark.parametrize("weights", ["o/r", "o/r:Q8_0"])
+def test_a_repository_with_no_entry_is_counted_as_its_file_is(big, hub, weights):
+    (file,) = dense_model(big.path / "published")
+    hub.publish("o/r", {"m-Q8_0.gguf": file})
+    count = warm(big, file, *ROOMY)["warm_conversations"]
+    assert warm(big, weights, *ROOMY)["warm_conversations"] == count > 1
+    assert warm(big, "--each", weights, *ROOMY)["models"][0]["warm_conversations"] == count
+    assert f"It keeps {count} unrelated" in " ".join(big.run("fit", weights, "--depth", "8K", *ROOMY).stdout.split())
+
+
 def test_a_neighbour_takes_room_from_the_cache(big):
     big.model("other", extends="big", port=big.port + 1, cache_ram_mib=0)
     box = ("--memory", f"{2 * warm(big, 'big', *ROOMY)['need_mib'] + 5000}MiB")
