@@ -264,6 +264,10 @@ class Engine(ABC):
         """Return the cache types that advice may offer."""
         return ()
 
+    def checkpoints_mib(self, bundle: Bundle, installation: Installation | None) -> float:
+        """Return what this build's checkpoints may grow to. It makes no dry run, so advice can search with it."""
+        return 0
+
     def has_default_cache(self, installation: Installation | None) -> bool:
         """Return True if the server would keep a prompt cache that nothing caps, so that the fit may cap it."""
         return False

@@ -91,6 +91,9 @@ class WhatIf:
         self.whole = whole or box
         self.others = others
         self.by_formula = self._size_by_formula()
+        self._installation = self.target.installation if self.base.method == "engine" else None
+        # Only a dry run tells the state of an architecture that the formula does not know.
+        self._unexplained_checkpoints_mib = max(self.base.checkpoints_mib - self._checkpoints_mib(), 0)
 
     def judged(self, sizing: Sizing) -> Fit:
         """Return the fit if the target had this sizing."""
@@ -113,7 +116,7 @@ class WhatIf:
         if not shortfall and not before.shortfall:
             # The formula cannot lift a shortfall that only the engine could see, such as a missing GPU.
             shortfall = self.base.shortfall
-        checkpoints_mib = self.base.checkpoints_mib + after.checkpoints_mib - before.checkpoints_mib
+        checkpoints_mib = self._checkpoints_mib(**keys) + self._unexplained_checkpoints_mib
         moved = replace(self.base, checkpoints_mib=checkpoints_mib, shortfall=shortfall, doubt=after.doubt)
         return self.judged(moved.placed(self.base.places, *changes))
 
@@ -122,9 +125,8 @@ class WhatIf:
         variant = self.target.varied(**keys)
         if variant.entry == self.target.entry:
             return self.judged(self.base)
-        installation = self.target.installation if self.base.method == "engine" else None
         try:
-            return self.judged(variant.size(self.target.weights, installation, self.box))
+            return self.judged(variant.size(self.target.weights, self._installation, self.box))
         except Failure:
             return None
 
@@ -141,6 +143,9 @@ class WhatIf:
 
     def _size_by_formula(self, **keys: object) -> Sizing:
         return self.target.varied(**keys).size(self.target.weights, None, self.box)
+
+    def _checkpoints_mib(self, **keys: object) -> float:
+        return self.target.varied(**keys).engine.checkpoints_mib(self.target.weights, self._installation)
 
     def _compute_correction(self, after: Sizing) -> Places:
         """Return what to add back where the formula's compute buffers shrink.

@@ -29,7 +29,8 @@ from orchestrator.engines.llama_cpp import argv, devices, flag_table, implied, i
 from orchestrator.engines.llama_cpp.adopt import adopt
 from orchestrator.engines.llama_cpp.companions import check_companions
 from orchestrator.engines.llama_cpp.flag_table import Trait, canonical, names_with
-from orchestrator.engines.llama_cpp.sizing import Sizer, header_of
+from orchestrator.engines.llama_cpp.saved import checkpoints_mib
+from orchestrator.engines.llama_cpp.sizing import Sizer, draft_header_of, header_of
 from orchestrator.engines.llama_cpp.stand_in_server import stand_in_invocation
 from orchestrator.engines.llama_cpp.tunables import tunables_of
 from orchestrator.engines.llama_cpp.warmth import warmth_of
@@ -265,6 +266,10 @@ class LlamaCpp(Engine):
             box = with_chosen_cards(self.entry, box)
             devices.require_named_devices(flags, box.cards)
         return Sizer(self.entry, flags, box, installation).size(bundle)
+
+    def checkpoints_mib(self, bundle: Bundle, installation: Installation | None) -> float:
+        flags = self._flags_in_force(bundle, installation)
+        return checkpoints_mib(header_of(bundle.main), draft_header_of(bundle), flags, install.build_of(installation))
 
     @property
     def smaller_kv_types(self) -> tuple[str, ...]:

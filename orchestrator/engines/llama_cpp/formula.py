@@ -23,7 +23,6 @@ from orchestrator.units import MIB, round_up
 from orchestrator.weights.gguf_header import Header, Tensor
 
 _DEFAULT_SLOTS = 4
-_DEFAULT_CHECKPOINTS = 32
 _CELL_PADDING = 256
 _PIPELINE_COPIES = 4  # of the inputs, when the layers are divided between cards
 F32_BYTES = 4
@@ -97,7 +96,7 @@ class _LayerCache(Struct, frozen=True):
 
     kv_bytes: float = 0
     state_bytes: float = 0
-    checkpoint_bytes: float = 0  # one slot's copy of all that cannot be rolled back
+    is_irreversible: bool = False  # whether going back in a conversation needs a checkpoint
     token_bytes: float = 0  # for each token, in a layer that sees the whole context
     window_token_bytes: float = 0  # for each token, in a sliding window
     compressed_bytes: float = 0  # one slot's compressed cache
@@ -142,7 +141,7 @@ def size_by_formula(header: Header, flags: Flags, cards: Sequence[Pool] = ()) ->
     active_bytes = _active_bytes(header, placement)
     native_ctx = header.get("context_length")
     request_ctx = _request_context(flags, layout, native_ctx)
-    may_reread = caches is None or any(cache.checkpoint_bytes for cache in caches)
+    may_reread = caches is None or any(cache.is_irreversible for cache in caches)
     sizing = Sizing(
         method="formula",
         unknowns=_unknown_kv_types(header, flags),
@@ -161,7 +160,7 @@ def size_by_formula(header: Header, flags: Flags, cards: Sequence[Pool] = ()) ->
     if caches is None:
         unknowns = (*sizing.unknowns, f"the caches of the architecture {header.architecture}")
         return replace(sizing, unknowns=unknowns).placed(weights, compute, expert_cache)
-    sizing = replace(sizing, kv_mib=0, state_mib=0, checkpoints_mib=_checkpoints_mib(caches, flags, layout))
+    sizing = replace(sizing, kv_mib=0, state_mib=0)
     return sizing.placed(weights, compute, _cache_places(caches, placement), expert_cache)
 
 
@@ -188,16 +187,33 @@ def footprint_of(header: Header, flags: Flags) -> Footprint | None:
         state_bytes=sum(cache.state_bytes for cache in caches) / layout.slots,
         window=window,
         window_cells=window_cells,
-        has_checkpoints=any(cache.checkpoint_bytes for cache in caches),
+        has_checkpoints=any(cache.is_irreversible for cache in caches),
     )
 
 
-def checkpoints_of(flags: Flags) -> int:
-    """Return the most checkpoints that a slot keeps."""
-    per_slot = flags.number("--ctx-checkpoints")
-    if per_slot is None:
-        return _DEFAULT_CHECKPOINTS
-    return max(per_slot, 0)
+def rough_footprint(header: Header, flags: Flags, state_mib: float = 0) -> Footprint:
+    """Return a footprint that errs high, for a model that has no `footprint_of`, and this state for all its slots.
+
+    If the header names a window that is shorter than the model's own context, then every layer is taken to slide.
+    """
+    layout = layout_of(flags, header)
+    options = _cache_options(flags, layout)
+    token_bytes = 0.0
+    window = 0
+    with suppress(*_BAD_HEADER):
+        token_bytes = dense_kv_mib(header, 1) * MIB
+        if 0 < _number(header, "attention.sliding_window", 0) < _number(header, "context_length"):
+            window = _number(header, "attention.sliding_window")
+    return Footprint(
+        layers=header.get("block_count", 0),
+        token_bytes=0 if window else token_bytes,
+        window_token_bytes=token_bytes if window else 0,
+        compressed_bytes=0,
+        state_bytes=state_mib * MIB / layout.slots,
+        window=window,
+        window_cells=_window_cells(header, options) if window else 0,
+        has_checkpoints=bool(state_mib or (window and not options.swa_full)),
+    )
 
 
 def _refusal(header: Header, flags: Flags) -> str | None:
@@ -334,11 +350,6 @@ def _cache_places(caches: list[_LayerCache], placement: Placement) -> Places:
     return summed(*places)
 
 
-def _checkpoints_mib(caches: list[_LayerCache], flags: Flags, layout: Layout) -> float:
-    checkpoint_bytes = sum(cache.checkpoint_bytes for cache in caches)
-    return checkpoint_bytes * layout.slots * checkpoints_of(flags) / MIB
-
-
 def _cache_options(flags: Flags, layout: Layout) -> _CacheOptions:
     key_type, value_type = kv_types_of(flags)
     return _CacheOptions(
@@ -375,10 +386,9 @@ def _layer_cache(header: Header, layer: int, options: _CacheOptions) -> _LayerCa
     layout = options.layout
     if not is_sliding:
         return _LayerCache(kv_bytes=cell_bytes * layout.cells * layout.streams, token_bytes=cell_bytes)
-    window = _number(header, "attention.sliding_window")
     return _LayerCache(
         kv_bytes=cell_bytes * _window_cells(header, options) * layout.streams,
-        checkpoint_bytes=0 if options.swa_full else cell_bytes * window,
+        is_irreversible=not options.swa_full,
         window_token_bytes=cell_bytes,
     )
 
@@ -389,7 +399,7 @@ def _recurrent_cache(header: Header, layout: Layout) -> _LayerCache:
     channels = inner_size + 2 * _number(header, "ssm.group_count", 0) * state_size
     convolution_values = (_number(header, "ssm.conv_kernel") - 1) * channels
     slot_bytes = (convolution_values + state_size * inner_size) * F32_BYTES
-    return _LayerCache(state_bytes=slot_bytes * layout.slots, checkpoint_bytes=slot_bytes)
+    return _LayerCache(state_bytes=slot_bytes * layout.slots, is_irreversible=True)
 
 
 def _deepseek4_cache(header: Header, ratio: int, options: _CacheOptions) -> _LayerCache:
@@ -415,7 +425,7 @@ def _deepseek4_cache(header: Header, ratio: int, options: _CacheOptions) -> _Lay
     return _LayerCache(
         kv_bytes=(_window_cells(header, options) * cell_bytes + compressed_bytes) * layout.slots,
         state_bytes=state_bytes * layout.slots,
-        checkpoint_bytes=state_bytes + _number(header, "attention.sliding_window") * cell_bytes,
+        is_irreversible=True,
         window_token_bytes=cell_bytes,
         compressed_bytes=compressed_bytes,
     )

@@ -19,6 +19,7 @@ from orchestrator.engines.llama_cpp.flag_table import Trait, is_on, is_unsized, 
 from orchestrator.engines.llama_cpp.formula import F32_BYTES, layout_of, size_by_formula, vocabulary_size
 from orchestrator.engines.llama_cpp.implied import adapters_mib, unsized_files
 from orchestrator.engines.llama_cpp.install import FIT_TOOL, build_of
+from orchestrator.engines.llama_cpp.saved import as_obeyed, checkpoints_mib
 from orchestrator.engines.pins.store import Installation
 from orchestrator.engines.sizing import (
     DEFAULT_PROMPT_CACHE_MIB,
@@ -79,12 +80,14 @@ class Sizer(Struct, frozen=True):
         main = self._size_model(bundle.main, self.flags, _MAIN)
         speculation = self._size_speculation(bundle.draft, header, main)
         adapters = spread(adapters_mib(self.entry, self.flags), "adapters", shares(main.places, "weights"))
-        unsized = unsized_files(self.entry, self.flags, bundle.paths, build_of(self.installation))
+        build = build_of(self.installation)
+        unsized = unsized_files(self.entry, self.flags, bundle.paths, build)
         sizing = replace(
             main,
             unknowns=(*main.unknowns, *unsized, *speculation.unknowns, *self._unsized_flags(main)),
             unsized_mib=main.unsized_mib + sum(unsized.values()),
             notes=(*self._notes(header), *main.notes, *speculation.notes),
+            checkpoints_mib=checkpoints_mib(header, draft_header_of(bundle), self.flags, build, main.state_mib or 0),
             floor_mib=self.entry.memory_floor_mib,
             shortfall=main.shortfall or speculation.shortfall or self._missing_gpu(main),
         )
@@ -99,8 +102,7 @@ class Sizer(Struct, frozen=True):
     def _size_model(self, weights: Weights, flags: Flags, role: str) -> Sizing:
         """Return the sizing of the main model or of the drafter, by a dry run where one is possible."""
         header = header_of(weights)
-        if not build_of(self.installation).takes("--swa-full"):  # such a build keeps every layer's whole context
-            flags = flags.then("--swa-full")
+        flags = as_obeyed(flags, build_of(self.installation))
         estimate = size_by_formula(header, flags, self.box.cards)
         report = self._dry_run(weights, flags, estimate, role)
         if report is None and "--rpc" in flags:
@@ -361,6 +363,10 @@ def header_of(weights: Weights) -> Header:
         if not isinstance(header.get(key, 0), int):
             raise BadInput(cause, f"{weights.label} has {header.get(key)!r:.40} for its {key}, not a number.", hint)
     return header
+
+
+def draft_header_of(bundle: Bundle) -> Header | None:
+    return header_of(bundle.draft) if bundle.draft else None
 
 
 def _is_harmless(error: Failure, role: str) -> bool:

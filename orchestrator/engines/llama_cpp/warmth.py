@@ -10,51 +10,19 @@ import math
 from msgspec import Struct
 
 from orchestrator.engines.flags import Flags
-from orchestrator.engines.llama_cpp import drafters
 from orchestrator.engines.llama_cpp.argv import slots_of
 from orchestrator.engines.llama_cpp.build import Build
-from orchestrator.engines.llama_cpp.formula import (
-    Footprint,
-    Layout,
-    checkpoints_of,
-    dense_kv_mib,
-    footprint_of,
-    layout_of,
-    mtp_cache_mib,
-)
-from orchestrator.engines.llama_cpp.sizing import header_of
+from orchestrator.engines.llama_cpp.formula import Footprint, Layout, footprint_of, layout_of
+from orchestrator.engines.llama_cpp.saved import Habits, Saved, as_obeyed, saved_of
+from orchestrator.engines.llama_cpp.sizing import draft_header_of, header_of
 from orchestrator.engines.sizing import Sizing
 from orchestrator.engines.warmth import Change, Warmth
 from orchestrator.units import MIB, counted, format_count, format_mib, round_up
 from orchestrator.weights.files import Bundle
-from orchestrator.weights.gguf_header import Header
 
 _IDLE_SLOTS = "--cache-idle-slots"
 _FEW_CHECKPOINTS = 4  # enough for the last turn, to which a client that drops its thoughts goes back
 _CTX_STEP = 1024
-
-# Beside the keys and values, a saved conversation has a label for each token and a heading for each layer.
-_LABEL_BYTES = 12
-_IMAGE_LABEL_BYTES = 24  # for a model whose positions have several dimensions
-_HEADING_BYTES = 64
-
-
-class _Habits(Struct, frozen=True, kw_only=True):
-    """This holds the ways in which builds differ. Each default is the way that keeps fewer conversations."""
-
-    evicts_before_loading: bool = True  # it makes room for what it saves while the wanted one is still in the cache
-    copies_idle_slots: bool = True  # it saves idle slots even where each has a KV cache of its own
-    saves_behind_the_window: bool = True  # it saves all that a sliding layer still holds
-    checkpoints_the_drafter: bool = True  # each checkpoint has a copy of the drafter's whole cache
-
-    @classmethod
-    def of(cls, build: Build) -> "_Habits":
-        """Return a build's habits. No help names them, so flags that came at about the same time stand for them."""
-        if build.help_text is None:
-            return cls()
-        if not build.takes("--checkpoint-min-step"):
-            return cls(evicts_before_loading=False, copies_idle_slots=False)
-        return cls(saves_behind_the_window=False, checkpoints_the_drafter=not build.takes("--moe-cache-mib"))
 
 
 class _Server(Struct, frozen=True, kw_only=True):
@@ -65,8 +33,7 @@ class _Server(Struct, frozen=True, kw_only=True):
     build: Build
     layout: Layout
     footprint: Footprint
-    label_bytes: int
-    draft_bytes: float  # what the drafter keeps of one conversation
+    saved: Saved
 
     def warmth(self, cache_mib: float) -> Warmth:
         """Return the count with a prompt cache of this size, which is infinite if it has no cap."""
@@ -74,44 +41,13 @@ class _Server(Struct, frozen=True, kw_only=True):
         return Warmth(self._count(cache_mib), self._reason(cache_mib), conversation_mib, self._changes(cache_mib))
 
     @property
-    def _habits(self) -> _Habits:
-        return _Habits.of(self.build)
-
-    # The size of one conversation
+    def _habits(self) -> Habits:
+        return Habits.of(self.build)
 
     @property
     def _conversation_bytes(self) -> float:
         """Return the most that one conversation takes in the prompt cache."""
-        footprint = self.footprint
-        whole_bytes = self.depth * (footprint.token_bytes + self.label_bytes) + footprint.compressed_bytes
-        return whole_bytes + self._irreversible_bytes + self.draft_bytes + self._checkpoints_bytes
-
-    @property
-    def _irreversible_bytes(self) -> float:
-        """Return the size of what cannot be rolled back, which is the recurrent state and the sliding window."""
-        footprint = self.footprint
-        window_bytes = self._saved_window_tokens * (footprint.window_token_bytes + self.label_bytes)
-        return footprint.state_bytes + window_bytes + footprint.layers * _HEADING_BYTES
-
-    @property
-    def _saved_window_tokens(self) -> int:
-        if self._habits.saves_behind_the_window:
-            return min(self.depth, self.footprint.window_cells)
-        return min(self.depth, self.footprint.window)
-
-    @property
-    def _checkpoints(self) -> int:
-        """Return the most that a conversation has. It gains two or three at each turn, so a long one has them all."""
-        if not self.footprint.has_checkpoints:
-            return 0
-        return checkpoints_of(self.flags)
-
-    @property
-    def _checkpoints_bytes(self) -> float:
-        each_bytes = self._irreversible_bytes
-        if self._habits.checkpoints_the_drafter:
-            each_bytes += self.draft_bytes
-        return self._checkpoints * each_bytes
+        return self.saved.cache_bytes + self.saved.checkpoints_bytes
 
     # The count
 
@@ -153,7 +89,7 @@ class _Server(Struct, frozen=True, kw_only=True):
         if not self.layout.is_shared:
             return True
         footprint = self.footprint
-        window_tokens = self._saved_window_tokens + min(self.depth, footprint.window)
+        window_tokens = self.saved.window_tokens + min(self.depth, footprint.window)
         return 2 * self.depth <= self.layout.cells and window_tokens <= footprint.window_cells
 
     # What to tell the user
@@ -172,9 +108,10 @@ class _Server(Struct, frozen=True, kw_only=True):
             return f"it has {slots}, and a prompt cache with no cap holds {format_count(self.layout.ctx_size)} tokens"
         size = format_mib(self._conversation_bytes / MIB)
         reason = f"it has {slots}, and each takes up to {size} of a prompt cache of {format_mib(cache_mib)}"
-        if self._checkpoints:
-            checkpoints = counted(self._checkpoints, "checkpoint")
-            reason += f", with {format_mib(self._checkpoints_bytes / MIB)} for the {checkpoints} that many turns leave"
+        if self.saved.checkpoints:
+            checkpoints = counted(self.saved.checkpoints, "checkpoint")
+            checkpoints_size = format_mib(self.saved.checkpoints_bytes / MIB)
+            reason += f", with {checkpoints_size} for the {checkpoints} that many turns leave"
         return reason
 
     def _changes(self, cache_mib: float) -> tuple[Change, ...]:
@@ -184,7 +121,7 @@ class _Server(Struct, frozen=True, kw_only=True):
         changes = []
         if self.build.takes("--cache-ram"):
             changes += self._larger_cache(count + 1)
-        if self._checkpoints > _FEW_CHECKPOINTS:
+        if self.saved.checkpoints > _FEW_CHECKPOINTS:
             changes.append(Change(words=("--ctx-checkpoints", str(_FEW_CHECKPOINTS))))
         if self._saves_idle_slots(cache_mib):
             changes.append(Change(words=("--no-cache-idle-slots",)))
@@ -206,8 +143,7 @@ class _Server(Struct, frozen=True, kw_only=True):
 
 def warmth_of(bundle: Bundle, flags: Flags, build: Build, sizing: Sizing, depth: int) -> Warmth:
     """Return how many conversations of this depth stay warm on a server with these flags and this sizing."""
-    if not build.takes("--swa-full"):  # such a build keeps every layer's whole context
-        flags = flags.then("--swa-full")
+    flags = as_obeyed(flags, build)
     header = header_of(bundle.main)
     layout = layout_of(flags, header)
     if _is_turned_off(flags, "--cache-prompt"):
@@ -217,46 +153,11 @@ def warmth_of(bundle: Bundle, flags: Flags, build: Build, sizing: Sizing, depth:
     footprint = footprint_of(header, flags)
     if footprint is None:
         return Warmth(None, f"we do not know what {header.architecture} keeps of a conversation with these KV types")
-    draft_bytes = _draft_bytes(bundle, header, flags, depth)
-    if draft_bytes is None:
+    saved = saved_of(header, draft_header_of(bundle), flags, build, depth)
+    if saved.is_rough:
         return Warmth(None, "we do not know what its drafter keeps of a conversation")
-    server = _Server(
-        depth=depth,
-        flags=flags,
-        build=build,
-        layout=layout,
-        footprint=footprint,
-        label_bytes=_label_bytes(header),
-        draft_bytes=draft_bytes,
-    )
+    server = _Server(depth=depth, flags=flags, build=build, layout=layout, footprint=footprint, saved=saved)
     return server.warmth(math.inf if sizing.has_unlimited_growth else sizing.prompt_cache_mib)
-
-
-def _draft_bytes(bundle: Bundle, main_header: Header, flags: Flags, depth: int) -> float | None:
-    """Return the most that speculation keeps of one conversation, or None if that is not known."""
-    if not bundle.draft and not drafters.asks_for_mtp(flags):
-        return 0
-    header = header_of(bundle.draft) if bundle.draft else main_header
-    own_flags = drafters.own_flags(flags, layout_of(flags, main_header).ctx_size)
-    overhead_bytes: int = depth * _label_bytes(header) + header.get("block_count", 1) * _HEADING_BYTES
-    if drafters.is_head(header):
-        return dense_kv_mib(header, depth) * MIB + overhead_bytes
-    if not bundle.draft or drafters.is_mtp_file(header):
-        layout = layout_of(own_flags, header)
-        cache_mib = mtp_cache_mib(header, own_flags, layout)
-        if cache_mib is None:
-            return None
-        return cache_mib * MIB * depth / (layout.cells * layout.streams) + overhead_bytes
-    footprint = footprint_of(header, own_flags)
-    if footprint is None or footprint.has_checkpoints:
-        return None
-    return depth * (footprint.token_bytes + footprint.window_token_bytes) + overhead_bytes
-
-
-def _label_bytes(header: Header) -> int:
-    if header.get("rope.dimension_sections"):
-        return _IMAGE_LABEL_BYTES
-    return _LABEL_BYTES
 
 
 def _is_turned_off(flags: Flags, switch: str) -> bool:
