@@ -25,7 +25,7 @@ _BEFORE_THE_LOAD_S = 120  # for the fit, and for a port to be released
 _STATUS_EVERY_S = 1
 _LOOKS_PER_WATCHDOG = 4
 _LONGEST_PAUSE_S = 30  # between two looks
-_POLL_S = 0.5
+_POLL_S = 1
 
 
 def start_time_s(target: Target, options: StartOptions) -> float:

@@ -1,23 +1,27 @@
 """The requests that a running server has had, as its log and its counters show them, in terms that suit any engine."""
 
 import re
-from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from enum import StrEnum, auto
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from orchestrator.endpoint.client import Client
 from orchestrator.engines.logs import LogFacts, blocks_of_lines, raw_lines_in
 from orchestrator.engines.sizing import Sizing
 from orchestrator.runs.folders import KEPT_LOG_BYTES, older_part
+from orchestrator.units import MIB
+
+if TYPE_CHECKING:
+    from orchestrator.endpoint.client import Client
 
 RECENT_REQUESTS = 50
 COUNTERS_TIMEOUT_S = 2  # older llama.cpp builds answer only between batches, which can take minutes
 
 _LONGEST_PROBE_TOKENS = 256
-_RECENT_BLOCKS = 2
+_RECENT_BYTES = MIB // 2
 
 
 class Reread(StrEnum):
@@ -70,6 +74,7 @@ class Traffic(Struct, frozen=True, kw_only=True):
     is_answering: bool | None = None  # whether the counters came; None if they were not asked for
     marks: dict[str, str] = {}  # by their source; each changes whenever tokens are computed
     quiet_s: float | None = None  # how long ago the log last showed work
+    may_work_unseen: bool = False  # this build shows nothing while it works, so standing still proves nothing
     is_writing: bool = False  # that work was on an answer, whose steps are short
     recent: list[Served] = []  # the newest last
     totals: dict[str, float] = {}  # counters from which the next reading works out what was served meanwhile
@@ -87,11 +92,12 @@ class Running(Struct, frozen=True, kw_only=True):
     """This holds all that an engine needs in order to read the traffic of one of its servers."""
 
     log: Path
-    client: Client
+    client: "Client"
     words: list[str]  # its command line, and the names of its variables
     sizing: Sizing
     observed: LogFacts
     before: Traffic  # the last reading
+    wants_counts: bool  # counting the requests of a long log is most of a reading's cost
 
 
 class LogScan(Struct, frozen=True):
@@ -127,19 +133,22 @@ def acceptance(requests: list[Served]) -> float | None:
     return round(sum(served.accepted_tokens for served in requests) / drafted_tokens, 3)
 
 
-def scan_log(log: Path, keywords: Iterable[str], counted: Iterable[str] = ()) -> LogScan:
-    """Count some patterns in a whole log, but take its lines apart only where the keywords were last seen."""
-    needles = [keyword.encode() for keyword in keywords]
+def scan_log(log: Path, keywords: Sequence[str], signs: Sequence[str], counted: Sequence[str] = ()) -> LogScan:
+    """Count some patterns in a whole log, but take apart only its newest lines with the keywords.
+
+    A stretch with none of the few `signs` is passed over, so days of a monitor's polls do not push out the requests.
+    """
     counts: Counter[str] = Counter()
-    recent_blocks: deque[bytes] = deque(maxlen=_RECENT_BLOCKS)
+    recent = b""
     last_line = b""
     for block in _unbroken_blocks(log):
-        for pattern in counted:
-            counts[pattern] += len(re.findall(pattern.encode(), block))
-        if any(needle in block for needle in needles):  # days of a monitor's polls must not push out the requests
-            recent_blocks.append(block)
-        last_line = block.rstrip().rpartition(b"\n")[2] or last_line
-    return LogScan(list(raw_lines_in(recent_blocks, keywords)), counts, last_line.decode(errors="replace"))
+        if any(sign.encode() in block for sign in signs):
+            for pattern in counted:
+                counts[pattern] += len(re.findall(pattern.encode(), block))
+            end = max(block.rfind(sign.encode()) for sign in signs)
+            recent = (recent + block[: block.index(b"\n", end) + 1])[-_RECENT_BYTES:]
+        last_line = block[-_RECENT_BYTES:].rstrip().rpartition(b"\n")[2] or last_line
+    return LogScan(list(raw_lines_in([recent], keywords)), counts, last_line.decode(errors="replace"))
 
 
 def _unbroken_blocks(log: Path) -> Iterator[bytes]:

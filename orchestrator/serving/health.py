@@ -31,7 +31,6 @@ PATIENCE_S = 30  # for a token, or for a sign of progress
 _HEALTH_TIMEOUT_S = 10
 _RECENT_S = 60  # progress is proof of life for this long
 _SECOND_LOOK_S = 3
-_KEEP_ALIVE_S = 10  # a server has closed an idle connection by then
 
 
 class Life(Struct, frozen=True):
@@ -48,6 +47,8 @@ class Pulse:
         self._server = server
         self._launch = server.launch
         self._look = look_at(server, self._launch, last_look(server))
+        self._idle_connections: set[int] = set()
+        self._failed_probe: str | None = None
 
     def trouble(self) -> str | None:
         """Return None if the server has moved since the last call, or is idle and answers. Else say what was seen."""
@@ -56,15 +57,24 @@ class Pulse:
         if problem := _outward_problem(server):
             return problem
         before = self._look
-        self._look = look = look_at(server, launch, before)
+        look = look_at(server, launch, before, wants_counts=False)
+        self._look = look
         broken = breakdown(look, launch)
         if broken and broken.kind is ProblemKind.DEVICE_LOST:
             return broken.detail
-        if look.stuck_since is not None and look.stuck_since <= before.time:
+        stands_still = look.stuck_since is not None and look.stuck_since <= before.time
+        if stands_still and not look.traffic.may_work_unseen:
             return standstill(look)
-        if look.unanswered_s > max(launch.stall_timeout_s / 2, _KEEP_ALIVE_S):
-            return _token_problem(launch, _HEALTH_TIMEOUT_S)
-        return None
+        return self._settle_doubt(look)
+
+    def _settle_doubt(self, look: Look) -> str | None:
+        """Ask for a token if a client may be waiting on a request that the engine has not counted."""
+        if look.traffic.in_flight:
+            self._failed_probe = None
+        elif self._failed_probe or look.unanswered - self._idle_connections:
+            self._idle_connections = look.unanswered
+            self._failed_probe = _token_problem(self._launch, _HEALTH_TIMEOUT_S)
+        return self._failed_probe
 
 
 def look_carefully(server: Server, launch: Launch) -> Look:
@@ -118,7 +128,7 @@ def _wait_for_a_sign(server: Server, launch: Launch) -> Look:
     while time.monotonic() < deadline and not breakdown(look, launch):
         work_is_in_doubt = look.stuck_since is not None and not _is_at_work(look, launch)
         answer_has_paused = look.traffic.is_writing and look.stuck_s > 2 * _SECOND_LOOK_S
-        client_may_be_waiting = bool(look.connections) and look.unanswered_s <= _KEEP_ALIVE_S
+        client_may_be_waiting = bool(look.connections) and not look.unanswered
         if not (work_is_in_doubt or answer_has_paused or client_may_be_waiting):
             break
         time.sleep(1)
@@ -134,7 +144,7 @@ def _is_at_work(look: Look, launch: Launch) -> bool:
 def _life_at_rest(server: Server, launch: Launch, look: Look) -> Life:
     """Judge a server that has no work, by its last work or by a token if that is safe, or else by its answers."""
     traffic = look.traffic
-    may_have_hung = look.unanswered_s > _KEEP_ALIVE_S
+    may_have_hung = bool(look.unanswered)
     has_served_lately = look.quiet_s is not None and look.quiet_s <= _RECENT_S
     if has_served_lately and not may_have_hung and any(served.timed_tokens for served in traffic.recent[-1:]):
         return Life(relied_on=f"its progress within the last {format_seconds(look.quiet_s or 0)}")
@@ -154,7 +164,8 @@ def _life_at_rest(server: Server, launch: Launch, look: Look) -> Life:
 
 def _token_problem(launch: Launch, timeout_s: float) -> str | None:
     with Client(launch.endpoint, timeout_s, retries=0) as client:
-        return first_result_problem(client, launch.kind)
+        problem = first_result_problem(client, launch.kind)
+    return problem and f"it gave no token: {problem}"
 
 
 def is_healthy(client: Client, timeout_s: float = 1) -> bool:

@@ -22,6 +22,7 @@ from orchestrator.runs.records import read_if_sound, write_record
 from orchestrator.serving.launch import Launch
 from orchestrator.serving.server import Server
 
+_KEEP_ALIVE_S = 10  # a server has closed an idle connection by then
 _MEMORY_SPAN_S = 6 * 3600
 _MEMORY_STEP = 0.1  # a reading is kept if the one before it is older by this part of its age
 
@@ -60,19 +61,19 @@ class Look(Struct, frozen=True, kw_only=True):
         return max(self.time - self.stuck_since, 0)
 
     @property
-    def unanswered_s(self) -> float:
-        """Return how long a client has been connected to a server that counts no request and computes nothing."""
-        return self.time - min(self.connections.values(), default=self.time)
+    def unanswered(self) -> set[int]:
+        """Return the connections that have stayed open while the server counted no request and computed nothing."""
+        return {socket for socket, seen_at in self.connections.items() if self.time - seen_at > _KEEP_ALIVE_S}
 
 
 def last_look(server: Server) -> Look:
     return read_if_sound(server.folder.last_look, Look) or Look()
 
 
-def look_at(server: Server, launch: Launch, before: Look) -> Look:
+def look_at(server: Server, launch: Launch, before: Look, *, wants_counts: bool = True) -> Look:
     """Take a look at a ready server, and store it."""
     sockets = ports.connected_sockets(server.host, server.port)  # before our own connection is among them
-    traffic = _read_traffic(server, launch, before.traffic)
+    traffic = _read_traffic(server, launch, before.traffic, wants_counts)
     now = time.time()
     marks = before.traffic.marks | traffic.marks  # a source that did not answer this time may answer the next
     has_moved = any(marks[source] != mark for source, mark in before.traffic.marks.items())
@@ -110,7 +111,7 @@ def look_at(server: Server, launch: Launch, before: Look) -> Look:
     return look
 
 
-def _read_traffic(server: Server, launch: Launch, before: Traffic) -> Traffic:
+def _read_traffic(server: Server, launch: Launch, before: Traffic, wants_counts: bool) -> Traffic:
     try:
         client = Client(launch.endpoint, retries=0)
     except BadInput:  # its key is not in this environment, and some counters need none
@@ -124,6 +125,7 @@ def _read_traffic(server: Server, launch: Launch, before: Traffic) -> Traffic:
             sizing=launch.sizing,
             observed=launch.observed or launch.read_log(server.folder.server_log),
             before=before,
+            wants_counts=wants_counts,
         )
         return engine.read_traffic(running)
 

@@ -135,6 +135,8 @@ def breakdown(look: Look, launch: Launch) -> Problem | None:
 
 def has_stalled(look: Look, launch: Launch) -> bool:
     """Return True if a server's work has stood still for longer than a step can take."""
+    if look.traffic.may_work_unseen:
+        return False
     if look.traffic.is_writing and look.traffic.in_flight:
         return look.stuck_s > min(launch.stall_timeout_s, _LONGEST_TOKEN_S)
     return look.stuck_s > launch.stall_timeout_s
@@ -147,6 +149,8 @@ def standstill(look: Look) -> str:
         detail = f"it has {counted(look.traffic.in_flight, 'request')} in flight, and made no progress for {how_long}"
     else:
         detail = f"it has not answered for its counters for {how_long}"
+    if look.traffic.may_work_unseen:
+        detail += ", though this build can be at work without showing it"
     for gpu in look.gpus:
         if gpu.busy_percent is not None and gpu.power_w is not None:
             detail += f"; {gpu.name} is {gpu.busy_percent:.0f}% busy at {gpu.power_w:.0f} W"

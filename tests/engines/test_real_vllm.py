@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,10 +19,13 @@ from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.reply import Endpoint
 from orchestrator.endpoint.request import Dialect
 from orchestrator.host.processes import wait_until
+from orchestrator.serving import health, look
+from orchestrator.serving.server import running_servers
 from tests.support.dialects import assert_calls_and_goes_on
 from tests.support.first_passages import against_llama_cpp_on_a_cpu
 from tests.support.project import ROOT, TEST_CACHE, free_port, statuses
 from tests.support.puppet import use_puppet
+from tests.support.watching import Watched, hung
 
 # One at a time, so that what appears in /dev/shm is the test's own.
 pytestmark = pytest.mark.xdist_group("vllm")
@@ -105,6 +109,12 @@ def test_one_load_in_a_container_is_gated_probed_and_set_beside_llama_cpp(podman
     assert 0 < figures["spec_acceptance"]["acceptance_rate"] <= 1
     assert "ngram" in figures["spec_methods"]["methods"]
 
+    activity = vllm.json("status")["servers"][0]["activity"]
+    assert activity["requests"] > 20
+    assert activity["decode_tps"] > 0
+    assert 0 < activity["cache_ratio"] < 1
+    assert 0 < activity["draft_acceptance"] <= 1
+
     grid = ["--lengths", "256", "--streams", "1", "--repeats", "1", "--output-tokens", "16"]
     on_vllm = vllm.json("bench", "v-nothink", *grid)["run_dir"]
     vllm.run("stop")
@@ -161,6 +171,37 @@ def test_a_thinker_passes_a_key_guards_every_route_and_a_frozen_or_killed_core_i
     core.send(signal.SIGKILL)
     assert wait_until(lambda: not vllm.processes(), 60)
     assert vllm.json("status")["ended"][0]["cause"] == "engine_died"
+
+
+@pytest.mark.vllm
+@pytest.mark.thorough
+def test_a_long_read_is_progress_and_a_core_that_hangs_unseen_is_found(vllm, monkeypatch):
+    monkeypatch.setattr(look, "_KEEP_ALIVE_S", 1)
+    monkeypatch.setattr(health, "PATIENCE_S", 10)
+    vllm.model("v-nothink", ctx_size=4096, extra_args=[*ON_THE_CPU, "--max-num-batched-tokens", "128"])
+    server = Watched(vllm, "v-nothink")
+    assert "a token" in server.check()["relied_on"]
+    pulse = health.Pulse(*running_servers())
+
+    with ThreadPoolExecutor() as pool:
+        reading = pool.submit(server.ask, "word " * 3500, max_tokens=1)
+        assert wait_until(lambda: server.status_now()["activity"]["in_flight"], 60)
+        assert "its progress" in server.check()["relied_on"]
+        while not wait_until(reading.done, 10):
+            assert pulse.trouble() is None
+
+        for _ in range(3):
+            assert server.ask("word " * 5000).is_error
+        assert list(server.problems()) == ["refused"]
+
+        core = next(process for process in vllm.processes() if "EngineCore" in process.name)
+        with hung(core.pid):
+            pool.submit(server.ask, "Hello")
+            assert wait_until(pulse.trouble, 60, interval_s=1)
+            failed = server.check(code=3)
+            assert (failed["activity"]["in_flight"], failed["problem"][:16]) == (0, "it gave no token")
+    assert wait_until(lambda: pulse.trouble() is None, 60, interval_s=1)
+    vllm.run("stop")
 
 
 @pytest.fixture

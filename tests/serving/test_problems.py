@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from orchestrator.host.box import Box
 from orchestrator.host.memory import Pool
+from orchestrator.host.processes import wait_until
 from orchestrator.host.sensors import GpuReading, read_gpus
 from orchestrator.serving import health, look, supervisor
 from orchestrator.serving.look import Look, MemoryReading
@@ -54,7 +55,7 @@ def test_requests_outlast_days_of_polls_and_a_log_that_was_cut_is_not_called_who
 
     with server.log.open("ab") as log:
         log.write(poll * (supervisor.LIMIT_BYTES // 2 // len(poll) + 1000))
-    assert health.processes.wait_until(server.log.with_name("server.log.1").exists, 30)
+    assert wait_until(server.log.with_name("server.log.1").exists, 30)
     server.ask("Go")
     activity = server.status()["activity"]
     assert (activity["requests"], activity["counts_are_partial"]) == (1, True)
@@ -76,7 +77,7 @@ def test_memory(launch):
         return "".join(problem.detail for problem in find_problems(Look(memory=readings), launch, None))
 
     assert "at this rate lasts 3.5 h" in detail((6000, 1000), (5000, 1000), (4000, 1000))
-    assert "fell by" in detail((9000, 6000), (8000, 7000), (7500 - 500, 7400))  # past all that its fit allows
+    assert "fell by" in detail((9000, 5100), (7900, 6200), (6800, 7200))  # past all that its fit allows
     assert "has grown by 6.8 GiB" in detail((2000, 8000))
     assert "has grown by 2.0 GiB" in detail((1500, 3000))  # its cache is half full, and the rest does not fit
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -214,7 +215,7 @@ def test_an_idle_engine_that_has_hung(puppet):
     server.ask(turn("a", 0))
     server.status()
     with hung(server.pid):
-        assert "has not answered" in server.check(code=3)["problem"]
+        assert re.search("has not answered|does not answer", server.check(code=3)["problem"])
 
 
 def test_watch_draws_again_until_it_is_interrupted(puppet):
@@ -226,3 +227,16 @@ def test_watch_draws_again_until_it_is_interrupted(puppet):
     watching.send_signal(signal.SIGINT)
     assert watching.wait() == 0
     assert "--watch" in puppet.error("status", "--watch", code=2)["message"]
+
+
+@pytest.mark.usefixtures("impatient")
+def test_a_server_that_logs_nothing_is_not_given_up_on_a_guess(puppet):
+    puppet.model("tiny", extra_args="--log-disable")
+    server = Watched(puppet)
+    server.ask(turn("a", 0))
+    assert server.status()["activity"]["requests"] is None
+    assert "not asked" in server.check()["relied_on"]
+    pulse = health.Pulse(*running_servers())
+    with hung(server.pid):
+        assert "without showing it" in server.check(code=3)["problem"]
+        assert [pulse.trouble(), pulse.trouble()] == [None, None]

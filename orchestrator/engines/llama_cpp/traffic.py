@@ -4,11 +4,10 @@ import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from orchestrator.endpoint.client import Client
 from orchestrator.engines.logs import clean_log_line, has_any, quotable
 from orchestrator.engines.traffic import (
     COUNTERS_TIMEOUT_S,
@@ -20,6 +19,9 @@ from orchestrator.engines.traffic import (
     scan_log,
 )
 from orchestrator.runs.folders import older_part
+
+if TYPE_CHECKING:
+    from orchestrator.endpoint.client import Client
 
 _STARTED = "| processing task"
 _ENDED = "stop processing: "
@@ -33,6 +35,7 @@ _EVICTIONS = ("removing oldest entry", "exceeds cache size limit", "purging slot
 _READING = ("| prompt processing", "| prompt done", "memory_seq_rm [")
 _WRITING = ("| n_decoded =", "| n_gen =")
 _DEVICE_ERRORS = ("CUDA error: ", "ROCm error: ", "DeviceLost")
+_SIGNS_OF_USE = ("| task ", "rror", "exception", "POST ")
 _SLEEPS = ("--sleep-idle-seconds", "LLAMA_ARG_SLEEP_IDLE_SECONDS")
 
 _STAMP = re.compile(r"(\d{1,9})\.(\d\d)\.(\d{3})\.\d{3} ")  # minutes, seconds and milliseconds since the launch
@@ -73,10 +76,11 @@ def read(running: Running) -> Traffic:
     is_answering, slots = (None, None) if may_sleep else _ask_slots(running.client)
 
     reader = _RequestReader(has_host_cache=running.sizing.prompt_cache_mib > 0)
-    scan = scan_log(running.log, reader.keywords, _COUNTED)
+    scan = scan_log(running.log, reader.keywords, _SIGNS_OF_USE, _COUNTED if running.wants_counts else ())
     for line in scan.lines:
         reader.take(clean_log_line(line))
-    is_logged = scan.counts[_ENDED] > 0 or bool(reader.tasks)  # at a low log level, not even our first request is
+    is_logged = bool(reader.last_work or scan.counts[_ENDED])  # at a low level, not even our first request is
+    is_counted = is_logged and running.wants_counts
     refused = scan.counts[_REFUSED_UNREAD] + scan.counts[_FAILED]
     unexplained = max(scan.counts[_ANSWERED_WITH_AN_ERROR] - refused, 0)
     explained = scan.counts[_ENDED] + scan.counts[_REFUSED_UNREAD] + scan.counts[_REFUSED_LAUNCH]
@@ -86,19 +90,21 @@ def read(running: Running) -> Traffic:
     if slots:
         marks["slots"] = slots.mark
         in_flight = slots.busy
+    shows_no_slots = slots is None and is_answering is not False  # the builds with no clock log nothing in an answer
     return Traffic(
-        requests=explained + unexplained if is_logged else None,
-        refused=refused + unexplained if is_logged else None,
+        requests=explained + unexplained if is_counted else None,
+        refused=refused + unexplained if is_counted else None,
         has_lost_requests=older_part(running.log).exists(),
         in_flight=in_flight,
         is_answering=is_answering,
         marks=marks,
         quiet_s=_quiet_s(running, reader.last_work, clean_log_line(scan.last_line)),
+        may_work_unseen=not is_logged or (shows_no_slots and not _STAMP.match(reader.last_work)),
         is_writing=has_any(reader.last_work, _WRITING),
         recent=reader.ended[-RECENT_REQUESTS:],
         error=reader.error,
         has_lost_device=reader.has_lost_device,
-        has_room_for_a_probe=is_logged and not may_sleep and _has_room(running, reader, explained),
+        has_room_for_a_probe=is_counted and not may_sleep and _has_room(running, reader, explained),
     )
 
 
@@ -115,7 +121,7 @@ def _has_room(running: Running, reader: "_RequestReader", requests: int) -> bool
     return reader.cache_room_mib >= 2 * slots_mib  # the slots may have been saved once since that figure was logged
 
 
-def _ask_slots(client: Client) -> tuple[bool, _Slots | None]:
+def _ask_slots(client: "Client") -> tuple[bool, _Slots | None]:
     """Return whether the server answered, and its slots unless it keeps them to itself."""
     response = client.ask("/slots", timeout_s=COUNTERS_TIMEOUT_S)
     if response is None:
@@ -196,6 +202,8 @@ class _RequestReader:
             self._start(slot, task_id)
         elif _ENDED in line:
             self._end(task_id)
+        elif task_id not in self.tasks and has_any(line, _WRITING):  # it began before these lines
+            self.tasks[task_id] = _Task(served=Served(was_alone=False), slot=slot)
         self._task = self.tasks.get(task_id)
 
     def _start(self, slot: int, task_id: int) -> None:

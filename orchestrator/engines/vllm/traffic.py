@@ -4,7 +4,6 @@ import math
 import re
 from collections import defaultdict
 
-from orchestrator.endpoint.facts import samples_in
 from orchestrator.engines.logs import clean_log_line, quotable
 from orchestrator.engines.traffic import (
     COUNTERS_TIMEOUT_S,
@@ -44,6 +43,7 @@ _METRICS = (
 _REFUSED = "refused"
 _ASLEEP = "asleep"
 
+_KEYWORDS = ("throughput: ", " error: ")
 _WORK = re.compile(r"Avg \w+ throughput: (?!0\.0 )")
 # A client's text can be quoted in the log, but not at this level.
 _LOST_DEVICE = re.compile(r"(?:\([^)]*\) )?ERROR [^\]]*\] [\w.]+Error: (?:CUDA|HIP) error: (?!out of memory)")
@@ -90,7 +90,7 @@ def _read_log(running: Running) -> tuple[str, str | None]:
     """Return the last line that shows work, and the line after it that shows a lost device, if there is one."""
     last_work = ""
     error = None
-    for line in map(clean_log_line, scan_log(running.log, ["throughput: ", " error: "]).lines):
+    for line in map(clean_log_line, scan_log(running.log, _KEYWORDS, signs=_KEYWORDS).lines):
         if _LOST_DEVICE.match(line):
             error = error or quotable(line)
         elif _WORK.search(line):
@@ -100,6 +100,8 @@ def _read_log(running: Running) -> tuple[str, str | None]:
 
 def _totals_in(page: str) -> defaultdict[str, float]:
     """Return each metric's sum over the server's engines."""
+    from orchestrator.endpoint.facts import samples_in  # which imports the HTTP client, and `list` has no use for it
+
     totals: defaultdict[str, float] = defaultdict(float)
     for sample in samples_in(page, *_METRICS):
         labels = defaultdict(str, sample.labels)
