@@ -31,6 +31,8 @@ PATIENCE_S = 30  # for a token, or for a sign of progress
 _HEALTH_TIMEOUT_S = 10
 _RECENT_S = 60  # progress is proof of life for this long
 _SECOND_LOOK_S = 3
+_SUSPENDED = "it is suspended, as by SIGSTOP"
+_NO_HEALTH = "it does not answer /health"
 
 
 class Life(Struct, frozen=True):
@@ -54,24 +56,27 @@ class Pulse:
         """Return None if the server has moved since the last call, or is idle and answers. Else say what was seen."""
         server = self._server
         launch = self._launch
-        if problem := _outward_problem(server):
-            return problem
+        if _is_suspended(server):
+            return _SUSPENDED
         before = self._look
         look = look_at(server, launch, before, wants_counts=False)
         self._look = look
         broken = breakdown(look, launch)
         if broken and broken.kind is ProblemKind.DEVICE_LOST:
             return broken.detail
+        if look.moved_at and look.moved_at >= before.time:  # a long queue can keep even /health waiting
+            self._failed_probe = None
+            return None
         stands_still = look.stuck_since is not None and look.stuck_since <= before.time
         if stands_still and not look.traffic.may_work_unseen:
             return standstill(look)
+        if not _answers_health(server):
+            return _NO_HEALTH
         return self._settle_doubt(look)
 
     def _settle_doubt(self, look: Look) -> str | None:
         """Ask for a token if a client may be waiting on a request that the engine has not counted."""
-        if look.traffic.in_flight:
-            self._failed_probe = None
-        elif self._failed_probe or look.unanswered - self._idle_connections:
+        if self._failed_probe or look.unanswered - self._idle_connections:
             self._idle_connections = look.unanswered
             self._failed_probe = _token_problem(self._launch, _HEALTH_TIMEOUT_S)
         return self._failed_probe
@@ -90,11 +95,13 @@ def check_life(server: Server) -> Life:
     """Find out whether a server works."""
     if server.state is ServerState.LOADING:
         return Life("it is still loading")
-    if problem := _outward_problem(server):
-        return Life(problem)
+    if _is_suspended(server):
+        return Life(_SUSPENDED)
     launch = server.known_launch
-    if launch is None:
+    if launch is None and _answers_health(server):
         return Life(relied_on="/health alone, since its records are gone")
+    if launch is None:
+        return Life(_NO_HEALTH)
     try:
         settings.api_key(launch.endpoint.api_key_env)
     except BadInput as error:
@@ -107,18 +114,20 @@ def check_life(server: Server) -> Life:
         return Life(relied_on=f"its progress within the last {format_seconds(look.quiet_s or 0)}")
     if look.stuck_since is not None:
         return Life(standstill(look))
+    if not _answers_health(server):
+        return Life(_NO_HEALTH)
     if not server.shared or _live_borrowers(server):
         return Life(relied_on="/health and its counters, since a run is measuring it")
     return _life_at_rest(server, launch, look)
 
 
-def _outward_problem(server: Server) -> str | None:
-    if any(processes.is_suspended(member) for member in [server.supervisor, *server.members()]):
-        return "it is suspended, as by SIGSTOP"
+def _is_suspended(server: Server) -> bool:
+    return any(processes.is_suspended(member) for member in [server.supervisor, *server.members()])
+
+
+def _answers_health(server: Server) -> bool:
     with Client(Endpoint(server.base_url, server.name), retries=0) as client:
-        if not is_healthy(client, _HEALTH_TIMEOUT_S):
-            return "it does not answer /health"
-    return None
+        return is_healthy(client, _HEALTH_TIMEOUT_S)
 
 
 def _wait_for_a_sign(server: Server, launch: Launch) -> Look:

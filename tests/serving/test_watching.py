@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -215,7 +214,7 @@ def test_an_idle_engine_that_has_hung(puppet):
     server.ask(turn("a", 0))
     server.status()
     with hung(server.pid):
-        assert re.search("has not answered|does not answer", server.check(code=3)["problem"])
+        assert "has not answered" in server.check(code=3)["problem"]
 
 
 def test_watch_draws_again_until_it_is_interrupted(puppet):
