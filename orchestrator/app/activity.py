@@ -24,11 +24,12 @@ class Activity(Struct, frozen=True, kw_only=True):
     refused: int | None = None
     counts_are_partial: bool = False  # its oldest requests have left its log
     in_flight: int | None = None
+    stuck_s: float | None = None  # how long its work, or its answer to us, is known to have stood still
     decode_tps: float | None = None
     cache_ratio: float | None = None
     draft_acceptance: float | None = None
     memory_mib: float | None = None
-    fit_mib: float | None = None  # the most that its fit allows for, once its caches are full
+    fit_mib: float | None = None  # what its fit allows for, once its caches are full
     gpus: list[GpuReading] = []
 
 
@@ -55,6 +56,7 @@ def observe(server: Server, launch: Launch) -> tuple[Activity, list[Problem]]:
         refused=traffic.refused,
         counts_are_partial=traffic.has_lost_requests,
         in_flight=traffic.in_flight,
+        stuck_s=None if look.stuck_since is None else round(look.stuck_s, 1),
         decode_tps=decode_tps(recent),
         cache_ratio=cache_ratio(recent),
         draft_acceptance=acceptance(recent),

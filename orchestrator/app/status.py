@@ -95,7 +95,8 @@ def read_status(project: Project, names: list[str], *, check: bool, everywhere: 
         everywhere = True
     if names and not check:  # a namesake in another project may be shown, but must not hide an outage from a check
         everywhere = True
-    selected = select_servers(project, servers, with_their_twins(project, names), everywhere)
+    meant = with_their_twins(project, names)
+    selected = select_servers(project, servers, meant, everywhere)
     shown = list(selected)
     if not names:
         shown += [server for server in servers if server not in selected]
@@ -110,6 +111,8 @@ def read_status(project: Project, names: list[str], *, check: bool, everywhere: 
         project.registry.entry(name)  # a misspelt name is bad input, and not a server that is down
 
     runs, damaged = _recent_runs(project)
+    if names:
+        runs = [run for run in runs if not run.steps.keys().isdisjoint(meant)]
     ended = [{"name": server.name, **server.failure().as_dict()} for server in failed]
     return Status(statuses, ended, runs, damaged, missing, twins_running(project, missing))
 
@@ -158,6 +161,8 @@ def _status_now(project: Project, server: Server, is_selected: bool, check: bool
     if launch and server_status.state is ServerState.READY:
         activity, problems = observe(server, launch)
         server_status = replace(server_status, activity=activity, problems=problems)
+        if check and problems and problems[0].kind.is_breakdown:  # this look is later than the check's
+            server_status = replace(server_status, life=Life(problems[0].detail))
     return server_status
 
 

@@ -91,11 +91,19 @@ def show_table(headings: Sequence[str] | None, rows: Iterable[Sequence[Styled]])
 
 @contextmanager
 def redrawn() -> Iterator[None]:
-    """Have what the block prints replace what is on the screen, in one write. In a pipe it follows what came before."""
+    """Have what the block prints replace the screen, as far as it fits. In a pipe it follows what came before."""
+    from rich.text import Text
+
     console = _console(False)
-    with console:
-        console.clear()
+    if not console.is_terminal:
         yield
+        return
+    with console.capture() as printed:
+        yield
+    lines = Text.from_ansi(printed.get()).wrap(console, console.width)
+    with console:  # one write, so that nothing flickers
+        console.clear()
+        console.print(Text("\n").join(lines[: console.height - 1]))
 
 
 def print_json(data: dict[str, object]) -> None:

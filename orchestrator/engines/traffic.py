@@ -49,6 +49,7 @@ class Served(Struct, kw_only=True, omit_defaults=True):
     reread: Reread | None = None
     refusal: str | None = None  # in the engine's words
     was_too_long: bool = False
+    remedy: str | None = None  # for a refusal that the server's settings caused
 
     @property
     def timed_tokens(self) -> int:
@@ -80,7 +81,7 @@ class Traffic(Struct, frozen=True, kw_only=True):
     totals: dict[str, float] = {}  # counters from which the next reading works out what was served meanwhile
     error: str | None = None  # a line that shows a failure to compute, if nothing has been computed since
     has_lost_device: bool = False  # by that line
-    has_room_for_a_probe: bool = False  # a request for one token would evict nothing
+    may_be_probed: bool = False  # a request for one token would evict nothing that we know of
 
     @property
     def recent_use(self) -> list[Served]:
@@ -93,6 +94,7 @@ class Running(Struct, frozen=True, kw_only=True):
 
     log: Path
     client: "Client"
+    has_key: bool  # False if it wants a key that the client lacks
     words: list[str]  # its command line, and the names of its variables
     sizing: Sizing
     observed: LogFacts

@@ -27,3 +27,4 @@ class Warmth(Struct, frozen=True):
     reason: str  # what decides the count, or why there is none, as a clause
     conversation_mib: float | None = None  # the most that one takes in the cache
     changes: tuple[Change, ...] = ()  # what may keep one more, with the most natural first
+    proviso: str | None = None  # a sentence on conversations that are not unrelated

@@ -31,7 +31,6 @@ PATIENCE_S = 30  # for a token, or for a sign of progress
 _HEALTH_TIMEOUT_S = 10
 _RECENT_S = 60  # progress is proof of life for this long
 _SECOND_LOOK_S = 3
-_SUSPENDED = "it is suspended, as by SIGSTOP"
 _NO_HEALTH = "it does not answer /health"
 
 
@@ -56,13 +55,11 @@ class Pulse:
         """Return None if the server has moved since the last call, or is idle and answers. Else say what was seen."""
         server = self._server
         launch = self._launch
-        if _is_suspended(server):
-            return _SUSPENDED
         before = self._look
         look = look_at(server, launch, before, wants_counts=False)
         self._look = look
         broken = breakdown(look, launch)
-        if broken and broken.kind is ProblemKind.DEVICE_LOST:
+        if broken and (look.is_suspended or broken.kind is ProblemKind.DEVICE_LOST):
             return broken.detail
         if look.moved_at and look.moved_at >= before.time:  # a long queue can keep even /health waiting
             self._failed_probe = None
@@ -95,8 +92,6 @@ def check_life(server: Server) -> Life:
     """Find out whether a server works."""
     if server.state is ServerState.LOADING:
         return Life("it is still loading")
-    if _is_suspended(server):
-        return Life(_SUSPENDED)
     launch = server.known_launch
     if launch is None and _answers_health(server):
         return Life(relied_on="/health alone, since its records are gone")
@@ -119,10 +114,6 @@ def check_life(server: Server) -> Life:
     if not server.shared or _live_borrowers(server):
         return Life(relied_on="/health and its counters, since a run is measuring it")
     return _life_at_rest(server, launch, look)
-
-
-def _is_suspended(server: Server) -> bool:
-    return any(processes.is_suspended(member) for member in [server.supervisor, *server.members()])
 
 
 def _answers_health(server: Server) -> bool:
@@ -159,9 +150,9 @@ def _life_at_rest(server: Server, launch: Launch, look: Look) -> Life:
         return Life(relied_on=f"its progress within the last {format_seconds(look.quiet_s or 0)}")
 
     holds_nothing = launch.kind in VECTOR_KINDS and traffic.is_answering
-    shows_nothing = traffic.in_flight is None and traffic.is_answering is not None
-    if not (traffic.has_room_for_a_probe or holds_nothing or shows_nothing or may_have_hung):
-        return Life(relied_on="its being idle and answering; it was not asked for a token, which might evict a prompt")
+    if not (traffic.may_be_probed or holds_nothing or may_have_hung):
+        seen = "/health alone" if traffic.in_flight is None else "its being idle and answering"
+        return Life(relied_on=f"{seen}; it was not asked for a token, which might evict a prompt")
     problem = _token_problem(launch, PATIENCE_S)
     if problem is None:
         return Life(relied_on="a token that it was asked for")

@@ -40,6 +40,7 @@ class Look(Struct, frozen=True, kw_only=True):
 
     time: float = 0
     traffic: Traffic = Traffic()
+    is_suspended: bool = False
     gpus: list[GpuReading] = []
     memory: list[MemoryReading] = []  # the newest last
     moved_at: float | None = None  # it is known to have computed something since then
@@ -96,10 +97,12 @@ def look_at(server: Server, launch: Launch, before: Look, *, wants_counts: bool 
     if traffic.may_miss_requests and not traffic.in_flight and not has_moved:
         connections = {socket: before.connections.get(socket, now) for socket in sockets}
 
-    reading = MemoryReading(now, host_pool().available_mib, processes.activity(server.members()).private_mib)
+    members = server.members()
+    reading = MemoryReading(now, host_pool().available_mib, processes.activity(members).private_mib)
     look = Look(
         time=now,
         traffic=replace(traffic, marks=marks),
+        is_suspended=any(map(processes.is_suspended, [server.supervisor, *members])),
         gpus=read_gpus(launch.box),
         memory=_thinned([*before.memory, reading]),
         moved_at=moved_at,
@@ -112,15 +115,18 @@ def look_at(server: Server, launch: Launch, before: Look, *, wants_counts: bool 
 
 
 def _read_traffic(server: Server, launch: Launch, before: Traffic, wants_counts: bool) -> Traffic:
+    has_key = True
     try:
         client = Client(launch.endpoint, retries=0)
     except BadInput:  # its key is not in this environment, and some counters need none
+        has_key = False
         client = Client(Endpoint(server.base_url, server.name), retries=0)
     engine = KINDS[launch.engine]
     with client:
         running = Running(
             log=server.folder.server_log,
             client=client,
+            has_key=has_key,
             words=[*launch.argv, *launch.env],
             sizing=launch.sizing,
             observed=launch.observed or launch.read_log(server.folder.server_log),

@@ -120,6 +120,8 @@ def breakdown(look: Look, launch: Launch) -> Problem | None:
     restart = f"Restart it with `orchestrator serve {launch.name} --replace`"
     ask_the_driver = f"Ask the driver why, with {READ_THE_KERNEL_LOG}. {restart}; it may take a reboot."
     traffic = look.traffic
+    if look.is_suspended:
+        return Problem(ProblemKind.STALLED, "it is suspended, as by SIGSTOP", "Resume it with kill -CONT, or stop it.")
     if lost := [gpu.name for gpu in look.gpus if gpu.is_lost]:
         return Problem(ProblemKind.DEVICE_LOST, f"the driver has lost {', '.join(lost)}", ask_the_driver)
     if traffic.has_lost_device:
@@ -231,7 +233,7 @@ def _context(recent: list[Served], launch: Launch) -> Problem | None:
         return None
     detail = f"it refused {counted(len(too_long), 'recent request')} for lack of context: {too_long[-1].refusal}"
     fix = f"Tell the client its true context (`orchestrator export --to CLIENT {launch.name}`), or raise ctx_size."
-    return Problem(ProblemKind.CONTEXT, detail, fix)
+    return Problem(ProblemKind.CONTEXT, detail, too_long[-1].remedy or fix)
 
 
 def _refused(recent: list[Served], launch: Launch) -> Problem | None:
@@ -240,7 +242,8 @@ def _refused(recent: list[Served], launch: Launch) -> Problem | None:
     if requests < _ENOUGH:
         return None
     fix = f"Check the client's model name, key and context, and see `orchestrator clients {launch.name}`."
-    return Problem(ProblemKind.REFUSED, f"it refused {requests} recent requests: {refused[-1].refusal}", fix)
+    detail = f"it refused {requests} recent requests: {refused[-1].refusal}"
+    return Problem(ProblemKind.REFUSED, detail, refused[-1].remedy or fix)
 
 
 def _memory(look: Look, launch: Launch) -> Problem | None:

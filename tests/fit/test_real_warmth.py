@@ -45,6 +45,16 @@ def test_the_count_is_the_servers_and_the_advice_keeps_one_more(real, build):
 
 @pytest.mark.thorough
 @ON_BOTH_BUILDS
+@pytest.mark.parametrize("extra_args", [[], ["--slot-prompt-similarity", "0.5"]])
+def test_conversations_with_one_opening_are_parted_only_by_the_flag_that_is_advised(real, build, extra_args):
+    use(real, build, small_dense, cache_ram_mib=0, n_parallel=3, ctx_size=6144, extra_args=extra_args)
+    is_advised = "--slot-prompt-similarity 0.5 in" in real.run("fit", "small", "--depth", 1900).stdout
+    real.run("serve", "small")
+    assert all_stay_warm(real.port, 3, 1900, opening=600) == bool(extra_args) != is_advised
+
+
+@pytest.mark.thorough
+@ON_BOTH_BUILDS
 @pytest.mark.parametrize("cache_ram_mib", [1, 3, 6])
 @pytest.mark.parametrize("depth", [1000, 2200, 3500])
 def test_depths_and_cache_sizes(real, build, depth, cache_ram_mib):

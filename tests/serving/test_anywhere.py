@@ -99,6 +99,7 @@ def test_a_check_fails_for_a_server_that_is_suspended_killed_or_not_there(projec
     os.kill(served["pid"], signal.SIGSTOP)
     assert wait_until(lambda: "stopped" in [process.status for process in project.processes()], 10)
     assert "suspended" in project.json("status", "--check", code=3)["servers"][0]["problem"]
+    assert "stalled: it is suspended" in project.run("status").stdout
     assert project.error("serve", "fake", code=3)["cause"] == "cannot_generate"
 
     os.kill(served["pid"], signal.SIGKILL)

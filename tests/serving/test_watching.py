@@ -214,6 +214,7 @@ def test_an_idle_engine_that_has_hung(puppet):
     server.ask(turn("a", 0))
     server.status()
     with hung(server.pid):
+        assert "not answering" in puppet.run("status").stdout
         assert "has not answered" in server.check(code=3)["problem"]
 
 
@@ -239,3 +240,22 @@ def test_a_server_that_logs_nothing_is_not_given_up_on_a_guess(puppet):
     with hung(server.pid):
         assert "without showing it" in server.check(code=3)["problem"]
         assert [pulse.trouble(), pulse.trouble()] == [None, None]
+
+
+def test_a_server_that_shows_nothing_at_all_keeps_its_conversation(puppet):
+    puppet.model("tiny", cache_ram_mib=0, extra_args="-lv 1 --no-slots")
+    server = Watched(puppet)
+    server.ask(turn("a", 0))
+    assert server.check()["relied_on"].startswith("/health alone")
+    assert server.cached(turn("a", 1)) >= 1500
+
+
+def test_wrong_keys_are_refusals_and_our_own_looks_are_not(puppet):
+    puppet.model("tiny", api_key_env="MY_KEY")
+    puppet.env["MY_KEY"] = "made-up"
+    server = Watched(puppet)
+    del puppet.env["MY_KEY"]
+    server.status()
+    assert [server.ask("Go").status_code for _ in range(3)] == [401] * 3
+    assert wait_until(lambda: "Invalid API Key" in server.problems().get("refused", ""), 10)
+    assert server.status()["activity"]["refused"] == 3

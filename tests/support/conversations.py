@@ -71,15 +71,15 @@ def small_hybrid(folder):
     return _write(folder / "hybrid.gguf", "qwen35", metadata, [recurrent] * 3 + [attention, attention | mtp])
 
 
-def all_stay_warm(port, conversations, depth, long_turns=1):
-    """Grow unrelated conversations to this depth in turns, and return whether the server's cache served every turn.
+def all_stay_warm(port, conversations, depth, long_turns=1, opening=0):
+    """Grow conversations to this depth in turns, and return whether the server's cache served every turn.
 
-    Each takes `long_turns` to get near its depth, and then a few short ones.
+    Each takes `long_turns` to get near its depth, and then a few short ones. They share only their `opening`.
     """
     nearly = depth - _ROUNDS * _SHORT_TURN
     lengths = [nearly * turn // long_turns for turn in range(1, long_turns + 1)]
     lengths += range(nearly + _SHORT_TURN, depth + 1, _SHORT_TURN)
-    texts = [random.Random(one).choices(range(40, 120), k=depth) for one in range(conversations)]
+    texts = [[39] * opening + random.Random(one).choices(range(40, 120), k=depth) for one in range(conversations)]
     with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300, trust_env=False) as client:
         for before, length in zip([0, *lengths], lengths, strict=False):
             for text in texts:

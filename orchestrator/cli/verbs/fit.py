@@ -303,7 +303,7 @@ def _warmth_sentence(warmth: "Warmth", depth: int) -> str:
     if not warmth.conversations:
         return f"It keeps no conversation of {tokens} warm: {warmth.reason}."
     conversations = counted(warmth.conversations, "unrelated conversation")
-    return f"It keeps {conversations} of {tokens} warm: {warmth.reason}."
+    return f"It keeps {conversations} of {tokens} warm: {warmth.reason}. {warmth.proviso or ''}".rstrip()
 
 
 def _show_caveats(judged: "Fit") -> None:

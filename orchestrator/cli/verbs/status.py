@@ -10,9 +10,10 @@ from orchestrator.cli.options import CommonOptions, Names, option
 from orchestrator.cli.output import Styled, coloured, print_json, redrawn, say, show_table
 from orchestrator.cli.views import JsonObject, server_json, show_overrides
 from orchestrator.errors import BadInput, Failure
-from orchestrator.units import counted, format_figure, format_mib
+from orchestrator.units import counted, format_figure, format_mib, format_seconds
 
 _WATCH_S = 3
+_NOTABLE_PAUSE_S = 10
 
 if TYPE_CHECKING:
     from orchestrator.app.activity import Activity
@@ -115,7 +116,7 @@ def _show_activity(name: str, activity: "Activity") -> None:
     if activity.fit_mib is None:  # it is not ready
         return
     say((f"{name}: ", "bold"), ", ".join(_words_on_requests(activity)))
-    held = f"memory {format_mib(activity.memory_mib)}, of up to {format_mib(activity.fit_mib)} by its fit"
+    held = f"memory {format_mib(activity.memory_mib)}, against a fit of {format_mib(activity.fit_mib)} with full caches"
     parts = [held]
     for gpu in activity.gpus:
         figures = [(gpu.clock_mhz, " MHz"), (gpu.power_w, " W"), (gpu.busy_percent, "% busy")]
@@ -126,12 +127,18 @@ def _show_activity(name: str, activity: "Activity") -> None:
 
 def _words_on_requests(activity: "Activity") -> list[str]:
     if activity.requests is None:
-        words = ["its log and counters show no requests"]
+        words = ["its requests cannot be counted"]
     else:
         at_least = "at least " if activity.counts_are_partial else ""
         words = [f"{at_least}{counted(activity.requests, 'request')}", f"{activity.refused} refused"]
-    if activity.in_flight is not None:
-        words.append(f"{activity.in_flight} in flight" if activity.in_flight else "idle")
+    if activity.in_flight:
+        words.append(f"{activity.in_flight} in flight")
+    elif activity.stuck_s is not None:
+        words.append("not answering for its counters")
+    elif activity.in_flight == 0:
+        words.append("idle")
+    if activity.stuck_s and activity.stuck_s > _NOTABLE_PAUSE_S:
+        words.append(f"no progress for {format_seconds(activity.stuck_s)}")
     if activity.decode_tps is not None:
         words.append(f"{activity.decode_tps:,.1f} tokens/s")
     if activity.cache_ratio is not None:

@@ -4,9 +4,11 @@ import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from http import HTTPStatus
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from orchestrator.engines.logs import clean_log_line, has_any, quotable
 from orchestrator.engines.traffic import (
@@ -26,21 +28,26 @@ if TYPE_CHECKING:
 _STARTED = "| processing task"
 _ENDED = "stop processing: "
 _REFUSED_UNREAD = "got exception: "  # before it had a slot
+_WRONG_KEY = "nauthorized: Invalid API Key"  # builds differ in its first letter
 _REFUSED_LAUNCH = "failed to launch slot"
 _FAILED = "send_error: "
 # Some malformed requests get no line but this one, which newer builds do not log.
 _ANSWERED_WITH_AN_ERROR = r"request: POST /(?:v1/)?(?:chat/|completion|messages |responses|embed|rerank)\S* ?\S+ [45]"
-_COUNTED = (_ENDED, _REFUSED_UNREAD, _REFUSED_LAUNCH, _FAILED, _ANSWERED_WITH_AN_ERROR)
+_COUNTED = (_ENDED, _REFUSED_UNREAD, _WRONG_KEY, _REFUSED_LAUNCH, _FAILED, _ANSWERED_WITH_AN_ERROR)
 _EVICTIONS = ("removing oldest entry", "exceeds cache size limit", "purging slot")
 _READING = ("| prompt processing", "| prompt done", "memory_seq_rm [")
 _WRITING = ("| n_decoded =", "| n_gen =")
 _DEVICE_ERRORS = ("CUDA error: ", "ROCm error: ", "DeviceLost")
-_SIGNS_OF_USE = ("| task ", "rror", "exception", "POST ")
+_SIGNS_OF_USE = ("| task ", "rror", "exception", "POST ", "API Key")
 _SLEEPS = ("--sleep-idle-seconds", "LLAMA_ARG_SLEEP_IDLE_SECONDS")
 
 _STAMP = re.compile(r"(\d{1,9})\.(\d\d)\.(\d{3})\.\d{3} ")  # minutes, seconds and milliseconds since the launch
 _TASK = re.compile(r"id +(\d{1,9}) \| task (\d{1,18}) \|")
 _TOO_LONG = re.compile(r"available context size|max context size|Context size has been exceeded")
+_REMEDIES = {
+    "Context size has been exceeded": "Its slots share one context, which they filled together. Raise ctx_size.",
+    "increase the physical batch size": "Raise ubatch_size to the length of the longest input.",
+}
 _CANNOT_COMPUTE = re.compile(r"Compute error|decode\(\) failed")
 # A client's text can be quoted in the log, so only a line that starts with the error counts.
 _LOST_DEVICE = re.compile(r"(?:[\d.]+ )?(?:E )?(?:(?:CUDA|ROCm) error: |(?:ggml_vulkan|what|srv )[^{]*DeviceLost)")
@@ -48,7 +55,8 @@ _LOST_DEVICE = re.compile(r"(?:[\d.]+ )?(?:E )?(?:(?:CUDA|ROCm) error: |(?:ggml_
 # What tells a prompt that was read again from a new one. The log has only their lengths.
 _LONG_PROMPT_TOKENS = 1024
 _TURN_TOKENS = 8  # a turn adds at least so many tokens
-_TURN_GROWTH = 1.3  # and makes the prompt no longer than this
+_TURN_GROWTH = 0.3  # and at most this part of the prompt,
+_LONG_TURN_TOKENS = 2048  # or else so many,
 _TURNS_APART = 16  # with no more than so many other long prompts in between
 
 
@@ -66,45 +74,60 @@ class _Task(Struct, kw_only=True):
 class _Slots(Struct, frozen=True):
     """This holds the answer of /slots."""
 
-    busy: int
-    mark: str
+    is_answering: bool | None = None  # None if it was not asked
+    is_unknown: bool = False  # it has no such route, and so is no llama-server whose cache we know
+    busy: int | None = None
+    mark: str = ""
 
 
 def read(running: Running) -> Traffic:
     """Return a server's traffic."""
     may_sleep = any(word.startswith(_SLEEPS) for word in running.words)  # then a question would load its weights
-    is_answering, slots = (None, None) if may_sleep else _ask_slots(running.client)
+    slots = _Slots()
+    if running.has_key and not may_sleep:
+        slots = _ask_slots(running.client)
 
     reader = _RequestReader(has_host_cache=running.sizing.prompt_cache_mib > 0)
     scan = scan_log(running.log, reader.keywords, _SIGNS_OF_USE, _COUNTED if running.wants_counts else ())
     for line in scan.lines:
         reader.take(clean_log_line(line))
     is_logged = bool(reader.last_work or scan.counts[_ENDED])  # at a low level, not even our first request is
-    is_counted = is_logged and running.wants_counts
-    refused = scan.counts[_REFUSED_UNREAD] + scan.counts[_FAILED]
-    unexplained = max(scan.counts[_ANSWERED_WITH_AN_ERROR] - refused, 0)
-    explained = scan.counts[_ENDED] + scan.counts[_REFUSED_UNREAD] + scan.counts[_REFUSED_LAUNCH]
 
     marks = {"log": reader.last_work}
-    in_flight = len(reader.tasks) if is_logged else None
-    if slots:
+    if slots.mark:
         marks["slots"] = slots.mark
-        in_flight = slots.busy
-    shows_no_slots = slots is None and is_answering is not False  # the builds with no clock log nothing in an answer
-    return Traffic(
-        requests=explained + unexplained if is_counted else None,
-        refused=refused + unexplained if is_counted else None,
+    in_flight = slots.busy
+    if in_flight is None and is_logged:
+        in_flight = len(reader.tasks)
+    # The builds whose logs have no clock also log nothing during an answer.
+    hides_answers = not slots.mark and slots.is_answering is not False and not _STAMP.match(reader.last_work)
+
+    traffic = Traffic(
         has_lost_requests=older_part(running.log).exists(),
         in_flight=in_flight,
-        is_answering=is_answering,
+        is_answering=slots.is_answering,
         marks=marks,
         quiet_s=_quiet_s(running, reader.last_work, clean_log_line(scan.last_line)),
-        may_work_unseen=not is_logged or (shows_no_slots and not _STAMP.match(reader.last_work)),
+        may_work_unseen=hides_answers or not is_logged,
         is_writing=has_any(reader.last_work, _WRITING),
         recent=reader.ended[-RECENT_REQUESTS:],
         error=reader.error,
         has_lost_device=reader.has_lost_device,
-        has_room_for_a_probe=is_counted and not may_sleep and _has_room(running, reader, explained),
+    )
+    if not is_logged:
+        return replace(traffic, may_be_probed=slots.is_unknown)
+    if not running.wants_counts:
+        return traffic
+
+    counts = scan.counts
+    turned_away = counts[_REFUSED_UNREAD] + counts[_WRONG_KEY]
+    unexplained = max(counts[_ANSWERED_WITH_AN_ERROR] - turned_away - counts[_FAILED], 0)
+    explained = counts[_ENDED] + counts[_REFUSED_LAUNCH] + turned_away
+    return replace(
+        traffic,
+        requests=explained + unexplained,
+        refused=turned_away + counts[_FAILED] + unexplained,
+        may_be_probed=not may_sleep and _has_room(running, reader, explained),
     )
 
 
@@ -112,7 +135,7 @@ def _has_room(running: Running, reader: "_RequestReader", requests: int) -> bool
     """Return True if no conversation is held, or if the host cache could take in all that the slots can hold."""
     if reader.tasks:
         return False
-    if len(reader.ended) == requests and all(served.is_probe for served in reader.ended):
+    if len(reader.ended) == requests and all(map(_leaves_nothing, reader.ended)):
         return True
     sizing = running.sizing
     if reader.cache_room_mib is None or running.observed.kv_mib is None:
@@ -121,19 +144,22 @@ def _has_room(running: Running, reader: "_RequestReader", requests: int) -> bool
     return reader.cache_room_mib >= 2 * slots_mib  # the slots may have been saved once since that figure was logged
 
 
-def _ask_slots(client: "Client") -> tuple[bool, _Slots | None]:
-    """Return whether the server answered, and its slots unless it keeps them to itself."""
+def _leaves_nothing(served: Served) -> bool:
+    """Return True for a probe, and for a request that was refused before it had a slot."""
+    return served.is_probe or (served.refusal is not None and served.prompt_tokens is None)
+
+
+def _ask_slots(client: "Client") -> _Slots:
     response = client.ask("/slots", timeout_s=COUNTERS_TIMEOUT_S)
     if response is None:
-        return False, None
-    if not response.is_success:
-        return True, None
-    with suppress(ValueError, TypeError, KeyError, RecursionError):
-        slots: list[dict[str, Any]] = response.json()
-        busy = sum(slot["is_processing"] is True for slot in slots)
-        positions = [[slot.get(key) for key in ("id_task", "n_prompt_tokens", "next_token")] for slot in slots]
-        return True, _Slots(busy, str(positions))
-    return True, None
+        return _Slots(is_answering=False)
+    if response.is_success:
+        with suppress(ValueError, TypeError, KeyError, RecursionError):
+            slots: list[dict[str, Any]] = response.json()
+            busy = sum(slot["is_processing"] is True for slot in slots)
+            positions = [[slot.get(key) for key in ("id_task", "n_prompt_tokens", "next_token")] for slot in slots]
+            return _Slots(is_answering=True, busy=busy, mark=str(positions))
+    return _Slots(is_answering=True, is_unknown=response.status_code == HTTPStatus.NOT_FOUND)
 
 
 def _quiet_s(running: Running, last_work: str, last_line: str) -> float | None:
@@ -176,6 +202,7 @@ class _RequestReader:
             "forcing full prompt": ("", self._take_going_back),
             "restored context checkpoint": ("", self._take_going_back),
             _REFUSED_UNREAD: (r'"message":"(.*)","type"|got exception: (.*)', self._take_refusal),
+            _WRONG_KEY: ("(Invalid API Key)()", self._take_refusal),
             _FAILED: (r"task id = (\d{1,18}), error: (.*)", self._take_failure),
         }
         self.keywords = [_STARTED, _ENDED, *self._figures, *_READING, *_WRITING, *_EVICTIONS, *_DEVICE_ERRORS]
@@ -245,7 +272,8 @@ class _RequestReader:
         """Return the oldest recent request that a prompt of this length could be the next turn of."""
         for task in self._long_tasks[-_TURNS_APART:]:
             before = task.served.prompt_tokens or 0
-            if not task.was_continued and before + _TURN_TOKENS <= prompt_tokens <= before * _TURN_GROWTH:
+            most_added = max(_TURN_GROWTH * before, _LONG_TURN_TOKENS)
+            if not task.was_continued and _TURN_TOKENS <= prompt_tokens - before <= most_added:
                 return task
         return None
 
@@ -291,5 +319,6 @@ class _RequestReader:
             self.ended.append(served)
         served.refusal = quotable(message)
         served.was_too_long = _TOO_LONG.search(message) is not None
+        served.remedy = next((remedy for words, remedy in _REMEDIES.items() if words in message), None)
         if _CANNOT_COMPUTE.match(message) and not self.has_lost_device:
             self.error = served.refusal

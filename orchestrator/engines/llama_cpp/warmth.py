@@ -6,6 +6,7 @@ conversation, which is the next to be wanted when they take turns. So one too ma
 """
 
 import math
+from contextlib import suppress
 
 from msgspec import Struct
 
@@ -22,6 +23,7 @@ from orchestrator.weights.files import Bundle
 
 _IDLE_SLOTS = "--cache-idle-slots"
 _FEW_CHECKPOINTS = 4  # enough for the last turn, to which a client that drops its thoughts goes back
+_KEPT_SHARE = 0.5  # a slot that would keep so much of its prompt is overwritten without being saved
 _CTX_STEP = 1024
 
 
@@ -38,7 +40,8 @@ class _Server(Struct, frozen=True, kw_only=True):
     def warmth(self, cache_mib: float) -> Warmth:
         """Return the count with a prompt cache of this size, which is infinite if it has no cap."""
         conversation_mib = round(self._conversation_bytes / MIB, 2)
-        return Warmth(self._count(cache_mib), self._reason(cache_mib), conversation_mib, self._changes(cache_mib))
+        count = self._count(cache_mib)
+        return Warmth(count, self._reason(cache_mib), conversation_mib, self._changes(cache_mib), self._proviso(count))
 
     @property
     def _habits(self) -> Habits:
@@ -114,6 +117,18 @@ class _Server(Struct, frozen=True, kw_only=True):
             reason += f", with {checkpoints_size} for the {checkpoints} that many turns leave"
         return reason
 
+    def _proviso(self, count: int) -> str | None:
+        """Return what becomes of conversations with one opening. A request goes to any slot that is like enough."""
+        if count < 2:
+            return None
+        similarity = _similarity(self.flags) or 0
+        if self.layout.slots > 1 and similarity < _KEPT_SHARE:
+            return (
+                f"It keeps fewer if over {similarity:.0%} of each is the same opening, as with an agent: they all take "
+                f"one slot. --slot-prompt-similarity {_KEPT_SHARE} in extra_args parts those that share under half."
+            )
+        return "It keeps only their opening if over half of each is the same, as in an agent's first turns."
+
     def _changes(self, cache_mib: float) -> tuple[Change, ...]:
         """Return the changes that may keep one more. The caller counts again with each, so some may do nothing."""
         layout = self.layout
@@ -148,7 +163,7 @@ def warmth_of(bundle: Bundle, flags: Flags, build: Build, sizing: Sizing, depth:
     layout = layout_of(flags, header)
     if _is_turned_off(flags, "--cache-prompt"):
         return Warmth(0, "--no-cache-prompt makes it read every prompt anew")
-    if layout.slots > 1 and not _chooses_slots_by_prompt(flags):
+    if layout.slots > 1 and _similarity(flags) is None:
         return Warmth(None, "with this --slot-prompt-similarity a request need not get the slot that holds its prompt")
     footprint = footprint_of(header, flags)
     if footprint is None:
@@ -167,9 +182,10 @@ def _is_turned_off(flags: Flags, switch: str) -> bool:
     return said[-1:] == [opposite]
 
 
-def _chooses_slots_by_prompt(flags: Flags) -> bool:
-    """Return True if the threshold of similarity is one that a conversation's next turn passes. Zero turns it off."""
-    try:
-        return 0 < float(flags.get("--slot-prompt-similarity") or 0.1) <= 0.9
-    except ValueError:
-        return False
+def _similarity(flags: Flags) -> float | None:
+    """Return the threshold for choosing a slot, if a conversation's next turn passes it. Zero turns it off."""
+    with suppress(ValueError):
+        similarity = float(flags.get("--slot-prompt-similarity") or 0.1)
+        if 0 < similarity <= 0.9:
+            return similarity
+    return None

@@ -82,7 +82,7 @@ def read(running: Running) -> Traffic:
         totals=dict(now) if served else before.totals,
         error=error,
         has_lost_device=error is not None,
-        has_room_for_a_probe=not now[_ASLEEP] and _has_room(running, now),
+        may_be_probed=not now[_ASLEEP] and _has_room(running, now),
     )
 
 
