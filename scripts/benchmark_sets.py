@@ -3,7 +3,7 @@
 import random
 import time
 
-from orchestrator.configs.llama_swap import matrix_text
+from orchestrator.configs.llama_swap_export import matrix_text
 from orchestrator.engines.sizing import Sizing
 from orchestrator.fit.sets import largest_sets
 from orchestrator.host.box import Box

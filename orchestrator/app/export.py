@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from orchestrator.app.project import Project
 from orchestrator.app.variables import carried_variables, environment_for, left_behind_warnings
 from orchestrator.app.verdicts import Verdicts
-from orchestrator.configs import llama_swap, preset
+from orchestrator.configs import llama_swap_export, preset
 from orchestrator.configs.original import Skipped
 from orchestrator.engines.command import Command
 from orchestrator.engines.flags import not_importable
@@ -173,7 +173,7 @@ class _Exporter:
             remarks = [self._mark(each) for each in served] + doubts
             try:
                 swappable = _swappable(self._project, target, twin, sized, remarks, guard=guard)
-                tables[target.name] = llama_swap.table_of(swappable)
+                tables[target.name] = llama_swap_export.table_of(swappable)
             except BadInput as error:
                 self.result.skipped += [Skipped.by(each.name, error) for each in served]
                 continue
@@ -186,7 +186,7 @@ class _Exporter:
         if tables:
             header, matrix = self._routing(all_sized, guard=guard)
             slowest_s = max(target.entry.health_timeout_s for target in targets)
-            self.result.text = llama_swap.file_text([_HEADER, _LISTEN, *header], tables, slowest_s) + matrix
+            self.result.text = llama_swap_export.file_text([_HEADER, _LISTEN, *header], tables, slowest_s) + matrix
 
     def _sized_alone(self, target: Target, planned: Box | None) -> tuple[_SizedOnBox | None, list[str]]:
         """Size a target by itself. The list has a sentence on why it is in no set, if that is so."""
@@ -230,7 +230,7 @@ class _Exporter:
             header.append(
                 "A tight set has no room for all that grows later. If memory runs out, the guard stops a model."
             )
-        return header, llama_swap.matrix_text(names, sets)
+        return header, llama_swap_export.matrix_text(names, sets)
 
     def _include(self, target: Target) -> None:
         self.result.exported.append(target.name)
@@ -367,7 +367,7 @@ def _paired_with_twins(targets: list[Target]) -> list[tuple[Target, Target | Non
 
 def _swappable(
     project: Project, target: Target, twin: Target | None, sized: _SizedOnBox | None, remarks: list[str], *, guard: bool
-) -> llama_swap.Swappable:
+) -> llama_swap_export.Swappable:
     try:
         server = _server_start(target, sized)
     except OrchestratorError:
@@ -375,42 +375,42 @@ def _swappable(
             raise
         server = None
     prompt = target.entry.system_prompt
-    return llama_swap.Swappable(
+    return llama_swap_export.Swappable(
         name=target.name,
         model_id=target.knobs.model_id,
         host=target.knobs.host,
         server=server,
         guard=_guard_start(project, target) if guard else None,
         twin=twin.name if twin else None,
-        system_prompt=prompt if prompt and llama_swap.can_carry(prompt) else None,
+        system_prompt=prompt if prompt and llama_swap_export.can_carry(prompt) else None,
         api_key_env=_secret_variables_of(target).get(target.engine.key_variable),
         remarks=remarks,
     )
 
 
-def _server_start(target: Target, sized_on_box: _SizedOnBox | None) -> llama_swap.Start:
+def _server_start(target: Target, sized_on_box: _SizedOnBox | None) -> llama_swap_export.Start:
     allowance = None
     if sized_on_box:
         sized, box = sized_on_box
         allowance = Allowance.on(box, sized.sizing)
     command = _bare_command(target, allowance)
     argv = command.argv if command.runtime else target.engine.from_anywhere(command.argv)
-    return llama_swap.Start(argv, _variables_of(command), _secret_variables_of(target))
+    return llama_swap_export.Start(argv, _variables_of(command), _secret_variables_of(target))
 
 
-def _guard_start(project: Project, target: Target) -> llama_swap.Start:
+def _guard_start(project: Project, target: Target) -> llama_swap_export.Start:
     address = [f"--set=host={target.knobs.host}", f"--set=port={target.knobs.port}"]
     argv = python_module("orchestrator", "serve", target.name, "--foreground", *address)
     variables = {name: value for name, value in environment_for(project).items() if name.isupper()}
     # `serve` refuses to start without a key that the entry names. One from this shell must be insisted on here.
     secret_variables = {} if target.entry.api_key_env else target.engine.key_variables
-    return llama_swap.Start(argv, variables, secret_variables)
+    return llama_swap_export.Start(argv, variables, secret_variables)
 
 
 def _llama_swap_warnings(target: Target) -> list[str]:
     warnings = []
     if prompt := target.entry.system_prompt:
-        where = "it is in the model's metadata" if llama_swap.can_carry(prompt) else "it cannot be written there"
+        where = "it is in the model's metadata" if llama_swap_export.can_carry(prompt) else "it cannot be written there"
         warnings.append(f"llama-swap adds no system_prompt to requests, so clients must send it; {where}")
     if variable := target.engine.api_key_env:
         warnings.append(f"llama-swap must have {variable} in its environment, and clients must send that key")
