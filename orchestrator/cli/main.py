@@ -27,12 +27,13 @@ from orchestrator.secrets import safe_to_show
 
 # Each verb, and the heading under which --help lists it.
 _VERBS = {
-    **dict.fromkeys(["doctor", "fit", "clients", "pull", "smoke"], "Try a new model"),
-    **dict.fromkeys(["init", "add", "import", "remove", "list", "show"], "Manage the registry, models.toml"),
-    **dict.fromkeys(["serve", "status", "stop", "log", "unit", "export"], "Serve, or hand over to a router"),
-    **dict.fromkeys(["gate", "eval", "bench", "probe", "run", "filings"], "Check and measure a server"),
+    **dict.fromkeys(["fit", "smoke", "serve", "card"], "The four jobs"),
+    **dict.fromkeys(["init", "doctor", "add", "import", "pull", "list", "show", "remove"], "Set up your models"),
+    **dict.fromkeys(["status", "stop", "log", "unit", "export"], "Keep them running"),
+    **dict.fromkeys(["gate", "clients", "eval", "bench", "run"], "Check and measure a server"),
     **dict.fromkeys(["baseline", "trial", "bisect", "compare"], "Upgrade and tune"),
-    **dict.fromkeys(["card", "runs", "prune"], "Keep the records"),
+    **dict.fromkeys(["runs", "prune"], "Keep the records"),
+    **dict.fromkeys(["probe", "filings"], "Seldom needed"),
 }
 _RESERVED_BY_PYTHON = ("eval", "import", "list")  # the module and the function of these verbs end in an underscore
 
@@ -143,15 +144,16 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Does this model, on this pinned engine, with these flags, fit this box and serve correctly?
+    """Check that a self-hosted model fits this box and is served correctly, before you trust it.
 
     \b
-      orchestrator smoke                     try everything on a tiny model
-      orchestrator fit deepseek-v4-flash     check memory before the download
+      orchestrator fit deepseek-v4-flash     will it fit? Downloads no weights
+      orchestrator smoke                     serve a tiny model and gate it
       orchestrator serve qwen3-8b-nothink    serve a model with thinking off
-      orchestrator smoke qwen3-8b --full     check it, score it, update its card
+      orchestrator card qwen3-8b             update its page from its runs
 
-    An entry is a model with its settings, in the registry. The gate is the set of checks that a server must pass.
+    An entry is a model with its settings, in the registry, models.toml. Its twin, NAME-nothink, has thinking off. The
+    gate is the set of checks that a server must pass.
 
     Exit codes: 0 yes, 1 no, 2 bad input, 3 something failed. Every verb takes --json.
     """

@@ -35,6 +35,8 @@ _NAME_HELP = "An entry from `orchestrator list`. Add -nothink to turn its thinki
 _MOST_STREAMS = 256
 _LARGEST_COUNT = 2**24
 
+_FOR_HOSTED_APIS = ("spend", "self_hosted")  # few need these options, so --help lists them last
+
 
 class OptionGroup(Struct, frozen=True):
     """An OptionGroup holds options that belong together. Each field is annotated as a typer parameter."""
@@ -68,6 +70,7 @@ def expand_groups(verb: Callable[..., int]) -> Callable[..., int]:
             filled[name] = group(**{field: values.pop(field) for field in field_names})
         return verb(**filled, **values)
 
+    parameters.sort(key=lambda parameter: parameter.name in _FOR_HOSTED_APIS)
     call_with_groups.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     call_with_groups.__doc__ = verb.__doc__
     return call_with_groups

@@ -120,8 +120,10 @@ def test_smoke_says_its_figures_in_plain_words(project):
 
 def test_the_help_gives_each_verb_one_line(project):
     project.env["COLUMNS"] = "80"
-    sections = project.run("--help").stdout.partition("Try a new model:\n")[2]
+    sections = project.run("--help").stdout.partition("The four jobs:\n")[2]
     assert re.findall(r"^  +(\S+)", sections, re.MULTILINE) == list(_VERBS)
+    options = re.findall(r"^  (--[\w-]+)", project.run("gate", "--help").stdout, re.MULTILINE)
+    assert options[-2:] == ["--spend", "--self-hosted"]
 
 
 @pytest.mark.parametrize(
