@@ -72,6 +72,7 @@ class Cause(StrEnum):
     DISK_FULL = "disk_full"
 
     # A server
+    NOT_READY = "not_ready"
     PORT_TAKEN = "port_taken"
     BIND_FAILED = "bind_failed"
     KEYLESS = "keyless", Blame.SETUP

@@ -141,6 +141,8 @@ def _pin(entry: Entry, installation: Installation | None) -> Diagnosis:
     if installation is None:
         if spec.git and not spec.commit:
             return Diagnosis(title, "warn", "has no commit", f"Set commit or bin_dir at {spec.where}.")
+        if spec.image and spec.image == entry.needs.image:
+            return Diagnosis(title, "warn", f"{spec.image} is not built yet", "Build it.")
         return Diagnosis(title, "pass", "pinned, and installed on first use")
     if installation.warning:
         return Diagnosis(title, "warn", installation.pin, installation.warning)
@@ -175,6 +177,7 @@ def _entries_and_ports(project: Project) -> Iterator[Diagnosis]:
         try:
             target = project.target(entry.name)
             addresses.add((target.knobs.host, target.knobs.port))
+            target.require_ready()
             target.require_closed()
         except OrchestratorError as error:
             yield Diagnosis(f"model {entry.name}", "fail", error.message, error.hint)

@@ -1,5 +1,6 @@
 """Carry out `init`, `add`, `import` and `remove`: write a registry, and put entries in it or take them out."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,7 @@ from orchestrator.configs import llama_swap, preset, recipes
 from orchestrator.configs.drafts import Draft, Drafts
 from orchestrator.configs.original import Config, Original, Skipped, entry_name, not_a_config, read_yaml, shell_words
 from orchestrator.engines.flags import wanted_weights
+from orchestrator.engines.needs import steps_left
 from orchestrator.engines.pins.choice import starter_text
 from orchestrator.engines.target import Target
 from orchestrator.errors import BadInput, OrchestratorError, Refused, from_os_error
@@ -74,6 +76,8 @@ class ImportedEntry(Struct, frozen=True):
     twin: str | None
     notes: list[str]
     left_out: list[str]
+    steps_left: list[str] = []
+    can_start: bool = True
 
 
 class Imported(Struct, frozen=True, kw_only=True):
@@ -200,7 +204,7 @@ def import_file(project: Project, path: Path, *, prefix: str, engine: str | None
         format=config.format,
         dry_run=dry_run,
         imported=list(drafts.models),
-        entries=entries,
+        entries=[_with_what_it_lacks(entry, edited) for entry in entries],
         skipped=skipped,
         existing=existing,
         left_out=config.left_out,
@@ -323,6 +327,15 @@ def _read_config(path: Path) -> Config:
         return parse_config(text, path.stem)
     except BadInput as error:
         raise BadInput(Cause.BAD_CONFIG, f"{path}: {error.message}", error.hint or "Correct the file.") from None
+
+
+def _with_what_it_lacks(imported: ImportedEntry, registry: Registry) -> ImportedEntry:
+    """Return an imported entry with the steps that are left, and with whether `smoke` would take it as it is."""
+    entry = registry.entry(imported.name)
+    steps = steps_left(entry)
+    lacks_its_key = entry.api_key_env and not os.environ.get(entry.api_key_env)
+    lacks_its_weights = not entry.repo and not find_local(wanted_weights(entry))
+    return replace(imported, steps_left=steps, can_start=not (steps or lacks_its_key or lacks_its_weights))
 
 
 def _add_draft(drafts: Drafts, original: Original, name: str) -> tuple[str, Draft]:

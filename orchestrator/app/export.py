@@ -124,6 +124,7 @@ class _Exporter:
             try:
                 target = self._project.target(name)
                 self._standings[name] = verdicts.standing_of(target)
+                target.require_ready()
                 target = _behind_a_router(target)
             except BadInput as error:
                 if name in names:

@@ -104,6 +104,7 @@ def fit(project: Project, question: Question) -> Answer:
 
     leaving = []
     for target in targets:
+        target.require_ready()
         leaving += in_the_way(target, project.state)
     views = []  # each target's sizing, with the box as its own engine sees it
     for target in targets:
@@ -201,6 +202,7 @@ def apply_fit(project: Project, question: Question) -> Answer:
 
 def pull_target(project: Project, target: Target, progress: Progress, *, engine_only: bool, force: bool) -> Pulled:
     """Install a target's engine and, if the target fits, download its newest weights."""
+    target.require_ready()
     target.follow_its_tag(progress)
     installation = target.install(progress, force=force)
     weights = None

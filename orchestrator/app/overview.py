@@ -7,6 +7,7 @@ from msgspec import Struct
 from orchestrator.app.project import Project
 from orchestrator.app.verdicts import Verdicts
 from orchestrator.engines.command import Command
+from orchestrator.engines.needs import steps_left
 from orchestrator.engines.sizing import Allowance
 from orchestrator.engines.target import Target
 from orchestrator.errors import BadInput, OrchestratorError
@@ -39,6 +40,7 @@ class Overview(Struct, frozen=True):
     downloaded: bool
     running: bool
     last_gate: LastVerdict | None
+    steps_left: list[str]
 
 
 class Preview(Struct, frozen=True):
@@ -62,7 +64,8 @@ def overview(project: Project) -> list[Overview]:
         standing = None
         with suppress(PermissionError):  # its runs are another user's, so its newest verdict is not known
             standing = verdicts.standing_of(target)
-        rows.append(Overview(target, downloaded, name in running, LastVerdict.of(standing) if standing else None))
+        last_gate = LastVerdict.of(standing) if standing else None
+        rows.append(Overview(target, downloaded, name in running, last_gate, steps_left(target.entry)))
     return rows
 
 
@@ -89,6 +92,8 @@ def _has_a_verdict(verdicts: Verdicts, name: str) -> bool:
 def preview(target: Target) -> Preview:
     spec = target.entry.engine_spec
     notes = []
+    if steps := steps_left(target.entry):
+        notes += [f"{target.name} cannot start yet.", *steps]
     if target.installation is None:
         notes.append(f'Engine "{spec.name}" is not installed yet, so the flags are spelled for a current build.')
         if spec.git and not spec.commit:

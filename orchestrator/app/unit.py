@@ -39,6 +39,7 @@ def unit_for(project: Project, name: str, assignments: list[str]) -> Unit:
     `assignments` are KEY=VALUE, for the unit to pass to --set.
     """
     target = project.target(name, parse_overrides(assignments))
+    target.require_ready()
     target.require_closed()
     unit_name = _unit_name(target.name)
     lines = [

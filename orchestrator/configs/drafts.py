@@ -199,6 +199,7 @@ def _adopt_command(original: Original, command: ServerCommand) -> CommandLine:
     flags = Flags(command.arguments, engine.canonical, original.name)
     _require_servable(flags)
     line = CommandLine(original.name, flags, dict(command.env), command.place_of)
+    line.keys["needs"] = dict(original.needs)
     _take_api_key(line, original, command)
     engine.adopt(line)
     _drop_secrets(line, command.container)

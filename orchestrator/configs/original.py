@@ -46,6 +46,7 @@ class Original(Struct, frozen=True, kw_only=True):
     env: dict[str, str] = {}
     image: str | None = None  # the container image in which the words run
     keys: dict[str, Any] = {}  # registry keys that are not on its command line
+    needs: dict[str, Any] = {}  # its entry's `needs` table, for what we cannot carry
     api_key: str | None = None  # a key that its router asked of every client
     has_twin: bool = False
     left_out: list[str] = []  # its settings for which a registry has no place

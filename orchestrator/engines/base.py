@@ -42,6 +42,7 @@ COMMON_KEYS = (
     "ssh_args",
     "env",
     "extra_args",
+    "needs",
     "health_timeout_s",
     "stall_timeout_s",
     "memory_floor_mib",

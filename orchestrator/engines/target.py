@@ -19,6 +19,7 @@ from orchestrator.engines.launchers import command_for
 from orchestrator.engines.limits import within_container
 from orchestrator.engines.llama_cpp.engine import LlamaCpp
 from orchestrator.engines.logs import LogFacts
+from orchestrator.engines.needs import require_steps_done
 from orchestrator.engines.pins import image, kernels
 from orchestrator.engines.pins.store import Installation
 from orchestrator.engines.sizing import Allowance, Sizing
@@ -99,6 +100,7 @@ class Target:
         Unless it is forced, an engine that this box cannot use is not installed.
         """
         if self.installation is None:
+            self.require_ready()
             if not force:
                 self.require_usable_engine()
             self.installation = self.engine.install(progress)
@@ -159,6 +161,10 @@ class Target:
         elif not box.cards and not box.has_gpu_in_host_pool:
             return sizing.parts
         return sizing.places.get(HOST, {})
+
+    def require_ready(self) -> None:
+        """Refuse an entry whose `needs` are not met, before anything is installed, sized or downloaded for it."""
+        require_steps_done(self.entry)
 
     def require_closed(self) -> None:
         """Refuse to start a server that strangers could reach."""

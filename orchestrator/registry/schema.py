@@ -35,7 +35,7 @@ _ALWAYS_COUNTED = {
     "max_truncated request_timeout_s advisory",
     "EngineSpec": "kind conda git commit cmake_args archive sha256 pip image bin_dir version",
 }
-_NEVER_COUNTED = ("where", "primary")
+_NEVER_COUNTED = ("where", "primary", "needs")
 _NOT_PORTABLE = (
     "folder",
     "chat_template_file",
@@ -78,6 +78,16 @@ class Speculative(Table, frozen=True):
     method: Literal[Method, "off"] = "off"
     draft: str | None = None
     tokens: Positive | None = None
+
+
+class Needs(Table, frozen=True):
+    """This holds an entry's `needs` table: what must be done before its server can start."""
+
+    image: str | None = None  # an image that no registry has
+    build: str | None = None  # how that image is built, in words for the user
+    files: dict[str, str] = {}  # where each comes from, by its path
+    nodes: Positive | None = None
+    steps: tuple[str, ...] = ()  # those that we cannot see done
 
 
 class GateSettings(Table, frozen=True):
@@ -185,6 +195,7 @@ class EntrySettings(Table, frozen=True):
     env: dict[str, str] = {}
     node_env: dict[str, dict[str, str]] = {}
     extra_args: tuple[str, ...] = ()
+    needs: Needs = Needs()
 
     health_timeout_s: Seconds = 900
     stall_timeout_s: Seconds = STALL_TIMEOUT_S
@@ -193,7 +204,12 @@ class EntrySettings(Table, frozen=True):
     gate: GateSettings = GateSettings()
 
 
-INNER_TABLES: dict[str, type[Table]] = {"sampling": Sampling, "speculative": Speculative, "gate": GateSettings}
+INNER_TABLES: dict[str, type[Table]] = {
+    "sampling": Sampling,
+    "speculative": Speculative,
+    "gate": GateSettings,
+    "needs": Needs,
+}
 
 
 class EngineSpec(EngineSettings, frozen=True, kw_only=True):

@@ -44,6 +44,7 @@ def admit(target: Target, state: StateFolder, progress: Progress, *, force: bool
 
     The engine is installed, but no weights are downloaded. With `refresh`, the hub is asked for a newer commit.
     """
+    target.require_ready()
     if target.installation and not force:
         target.require_usable_engine()
     target.engine.check_flags(target.install(progress, force=force))

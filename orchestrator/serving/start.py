@@ -71,7 +71,8 @@ def served(
 
     A server that already runs with these weights, pin and flags is borrowed, never loaded twice.
     """
-    # These three refuse a missing key or a bad setting before any work is done.
+    # These refuse a step that is not done, a missing key or a bad setting before any work is done.
+    target.require_ready()
     settings.api_key(target.engine.api_key_env)
     target.require_closed()
     timeouts = timeouts_for(target, options)
@@ -109,6 +110,7 @@ def served(
 
 def require_startable(target: Target, state: StateFolder, options: StartOptions) -> None:
     """Raise what `served` would raise before it does any work, such as for a missing key or a taken port."""
+    target.require_ready()
     settings.api_key(target.engine.api_key_env)
     target.require_closed()
     if _server_to_borrow(target, state, options, SILENT) is None:

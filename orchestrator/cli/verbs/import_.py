@@ -53,6 +53,8 @@ def _show_import(result: "Imported") -> None:
             say(f"  Note: {note}.")
         if entry.left_out:
             say(f"  Left out: {', '.join(entry.left_out)}.")
+        for step in entry.steps_left:
+            say(("  To do:", "yellow"), f" {step}")
 
     for skipped in result.skipped:
         say(("skipped", "yellow"), f" {skipped.name}\n  {skipped.reason}")
@@ -62,8 +64,10 @@ def _show_import(result: "Imported") -> None:
         say("No entry is overwritten; --prefix imports under other names.")
     if result.dry_run or not result.imported:
         say("Nothing was written.")
+    elif ready := [entry.name for entry in result.entries if entry.can_start]:
+        say(f"Next: orchestrator smoke {ready[0]}")
     else:
-        say(f"Next: orchestrator smoke {result.imported[0]}")
+        say(f"Next: supply what is missing above. `orchestrator show {result.imported[0]}` prints its command.")
 
 
 def _import_json(result: "Imported") -> JsonObject:
@@ -76,6 +80,7 @@ def _import_json(result: "Imported") -> JsonObject:
                 "twin": entry.twin,
                 "notes": entry.notes,
                 "left_out": entry.left_out,
+                "needs": entry.steps_left,
             }
         )
     return {

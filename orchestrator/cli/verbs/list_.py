@@ -37,6 +37,8 @@ def _entry_row(listed: "Overview") -> list[Styled]:
     state: Styled = ""
     if listed.running:
         state = ("running", "green")
+    elif listed.steps_left:
+        state = ("not ready", "yellow")
     elif listed.downloaded:
         state = "downloaded"
     return [name, entry.engine_spec.name, str(knobs.port), context, knobs.thinking, state, _gate_cell(listed.last_gate)]
@@ -67,6 +69,7 @@ def _entry_json(listed: "Overview") -> JsonObject:
         "file": entry.file,
         "downloaded": listed.downloaded,
         "running": listed.running,
+        "needs": listed.steps_left,
         "last_gate": _gate_json(listed.last_gate),
     }
 
