@@ -43,7 +43,7 @@ _PULL = "`orchestrator pull NAME` fetches them."
 _LOOPBACK = "127.0.0.1"
 _MANY_SETS = 1000
 # A twin that differs in these keys alone can be served with no second load.
-_FREE_TO_DIFFER = ("name", "where", "primary", "gate", "reasoning", "reasoning_beats_args")
+_FREE_TO_DIFFER = ("name", "where", "primary", "aliases", "gate", "reasoning", "reasoning_beats_args")
 
 _SizedOnBox = tuple[Sized, Box]
 

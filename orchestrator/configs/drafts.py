@@ -82,6 +82,7 @@ class Drafts:
         models = {original.name: table}
         if original.has_twin:
             models = with_twin(original.name, table)
+            _keep_twin_names(original, models)
 
         for name in models:
             if name in self.models:
@@ -201,6 +202,7 @@ def _adopt_command(original: Original, command: ServerCommand) -> CommandLine:
     line = CommandLine(original.name, flags, dict(command.env), command.place_of)
     line.keys["needs"] = dict(original.needs)
     _take_api_key(line, original, command)
+    line.keep_names(original.served_names)
     engine.adopt(line)
     _drop_secrets(line, command.container)
     if command.container:
@@ -213,6 +215,12 @@ def _adopt_command(original: Original, command: ServerCommand) -> CommandLine:
     if is_local and not os.path.exists(line.keys["file"]):  # noqa: PTH110 - Path's raises on a long name
         line.notes.append(f"{line.keys['file']} is not on this machine")
     return line
+
+
+def _keep_twin_names(original: Original, models: Tables) -> None:
+    twin = original.name + NOTHINK
+    if aliases := [name for name in original.twin_names if name != twin]:
+        models[twin]["aliases"] = aliases
 
 
 def _with_relative_paths(flags: Flags, kind: str, folder: Path) -> Flags:

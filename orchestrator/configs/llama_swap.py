@@ -23,7 +23,7 @@ _MACRO = re.compile(r"\$\{([\w-]+)\}")
 _MAX_MACRO_DEPTH = 64
 # A registry has no place for these settings, so an import reports them as left out.
 _UNUSED_FILE_KEYS = ("hooks", "routing", "groups", "matrix", "profiles", "selectors", "peers")
-_UNUSED_MODEL_KEYS = ("aliases", "cmdStop", "cmd_stop", "ttl", "concurrencyLimit")
+_UNUSED_MODEL_KEYS = ("cmdStop", "cmd_stop", "ttl", "concurrencyLimit")
 
 
 def read(document: dict[str, Any]) -> Config:
@@ -56,21 +56,34 @@ def _read_model(name: str, table: Any, file_macros: dict[str, Any], api_key: str
     keys = {}
     if isinstance(metadata.get("system_prompt"), str):
         keys["system_prompt"] = metadata["system_prompt"]
-    has_twin, unused_filters = _read_filters(name, field(table, "filters", dict))
+    twin_names, unused_filters = _read_filters(name, field(table, "filters", dict))
     left_out = [key for key in _UNUSED_MODEL_KEYS if table.get(key)] + unused_filters
-    return Original(name=name, words=words, env=env, keys=keys, api_key=api_key, has_twin=has_twin, left_out=left_out)
+    aliases = [_expand_macros(str(alias), macros) for alias in field(table, "aliases", list)]
+    return Original(
+        name=name,
+        words=words,
+        env=env,
+        keys=keys,
+        api_key=api_key,
+        served_names=[served for served in (name, *aliases) if served not in twin_names],
+        has_twin=bool(twin_names),
+        twin_names=twin_names,
+        left_out=left_out,
+    )
 
 
-def _read_filters(name: str, filters: dict[str, Any]) -> tuple[bool, list[str]]:
-    """Return whether a model's filters make a twin that does not think, and the names of those that do more."""
+def _read_filters(name: str, filters: dict[str, Any]) -> tuple[list[str], list[str]]:
+    """Return the ids under which a model's filters serve a twin that does not think, and the filters that do more."""
     parameters_by_id = {}
     for model_id, parameters in field(filters, "setParamsByID", dict).items():
         parameters_by_id[model_id.replace("${MODEL_ID}", name)] = parameters
-    has_twin = _only_stops_thinking(parameters_by_id.get(name + NOTHINK))
-    if has_twin:
-        del parameters_by_id[name + NOTHINK]
+    twin_names = []
+    if _only_stops_thinking(parameters_by_id.get(name + NOTHINK)):
+        twin_names = [model_id for model_id, given in parameters_by_id.items() if _only_stops_thinking(given)]
+    for model_id in twin_names:
+        del parameters_by_id[model_id]
     remaining = filters | {"setParamsByID": parameters_by_id}
-    return has_twin, [f"filters.{key}" for key, value in remaining.items() if value]
+    return twin_names, [f"filters.{key}" for key, value in remaining.items() if value]
 
 
 def _only_stops_thinking(parameters: object) -> bool:

@@ -48,7 +48,9 @@ class Original(Struct, frozen=True, kw_only=True):
     keys: dict[str, Any] = {}  # registry keys that are not on its command line
     needs: dict[str, Any] = {}  # its entry's `needs` table, for what we cannot carry
     api_key: str | None = None  # a key that its router asked of every client
+    served_names: list[str] = []  # the names under which its router offered it to clients
     has_twin: bool = False
+    twin_names: list[str] = []  # the same for its twin
     left_out: list[str] = []  # its settings for which a registry has no place
 
 

@@ -75,7 +75,7 @@ def _read_model(name: str, settings: list[tuple[str, str]]) -> Original:
     left_out = []
     for key, value in settings:
         flag = canonical(flag_for_setting(key))
-        if flag not in _ROUTER_FLAGS:
+        if flag == "--alias" or flag not in _ROUTER_FLAGS:
             words_by_flag[flag] = words_for_setting(key, value)
         elif key not in left_out:
             left_out.append(key)
@@ -89,4 +89,4 @@ def _read_model(name: str, settings: list[tuple[str, str]]) -> Original:
     words = [ENGINE.server]
     for flag_words in words_by_flag.values():
         words += flag_words
-    return Original(name=name, words=words, left_out=left_out)
+    return Original(name=name, words=words, served_names=[name], left_out=left_out)

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from orchestrator.causes import Cause
 from orchestrator.errors import BadInput
-from orchestrator.registry.schema import INNER_TABLES, NOTHINK, Entry, EntrySettings, Switch
+from orchestrator.registry.schema import INNER_TABLES, NOTHINK, Entry, EntrySettings, Switch, is_alias
 from orchestrator.registry.source import fields_of
 from orchestrator.secrets import words_without_secrets
 from orchestrator.weights.files import Weights
@@ -230,6 +230,17 @@ class CommandLine:
             self.keys.setdefault(table, {})[field] = value
         else:
             self.keys[field] = value
+
+    def keep_names(self, names: Iterable[str]) -> None:
+        """Add to the entry's `aliases` the names under which clients asked for the original."""
+        for name in names:
+            aliases = self.keys.get("aliases", [])
+            if name in ("", self.name, *aliases):
+                continue
+            if is_alias(name):
+                self.set("aliases", [*aliases, name])
+            else:
+                self.notes.append(f"{name!r} cannot be an alias, so its clients must ask for {self.name}")
 
     def path(self, text: str) -> str:
         """Return where some weights are on this machine. Raise if only a container has them, since we size them."""

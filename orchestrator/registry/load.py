@@ -57,6 +57,9 @@ def resolve(source: Source, vocabulary: Vocabulary, packaged: bool = False) -> R
             raise source.error((key,), Cause.UNKNOWN_KEY, f"unknown table {key}.", did_you_mean(key, _SECTIONS))
     checker = Checker(vocabulary, source.path.parent, source.error)
     defaults = checker.table(("defaults",), document.get("defaults", {}), EntrySettings)
+    if "aliases" in defaults:
+        message = "aliases cannot be a default, since an alias names one model."
+        raise source.error(("defaults", "aliases"), Cause.BAD_VALUE, message, "Move it into that model's entry.")
 
     engines = {}
     for name, (keys, raw) in _named_tables(source, document, "engines", EngineSettings).items():
@@ -177,7 +180,8 @@ def _apply_inheritance(
                 if key not in known_keys:
                     hint = did_you_mean(key, known_keys)
                     raise source.error((*tables[name].keys, "unset"), Cause.UNKNOWN_KEY, f"unknown key {key}.", hint)
-            resolved[name] = inherit(_without(parent, unset), own)
+            # An alias names one model, so it is never passed on.
+            resolved[name] = inherit(_without(parent, [*unset, "aliases"]), own)
     return resolved
 
 

@@ -46,6 +46,7 @@ _NOT_PORTABLE = (
     "port",
     "allow_keyless",
     "allowed_origins",
+    "aliases",
 )
 
 Switch = Literal["on", "off", "auto"]
@@ -158,6 +159,7 @@ class EntrySettings(Table, frozen=True):
     file: str | None = None
     mmproj: str | None = None
     primary: bool = False
+    aliases: tuple[str, ...] = ()  # more names that its server answers to
 
     host: str = "127.0.0.1"
     port: Annotated[int, Meta(gt=0, le=65535)] = 8080
@@ -252,6 +254,11 @@ class Entry(EntrySettings, frozen=True, kw_only=True):
         return f"{self.name} ({self.where})"
 
     @property
+    def served_names(self) -> list[str]:
+        """Return every name that the entry's server answers to, its own first."""
+        return list(dict.fromkeys([self.name, *self.aliases]))
+
+    @property
     def slots(self) -> int | None:
         """Return how many requests are served at once, or None if the engine chooses."""
         if self.n_parallel == "auto":
@@ -312,7 +319,7 @@ class Registry(Struct, frozen=True):
             if name.removesuffix(NOTHINK) in self.vocabulary.shipped_names():
                 hint = f"Run `orchestrator add {name.removesuffix(NOTHINK)}`, which copies the shipped entry."
             raise BadInput(Cause.UNKNOWN_MODEL, message, hint)
-        return replace(base, name=name, reasoning="off", reasoning_beats_args=True, primary=False)
+        return replace(base, name=name, reasoning="off", reasoning_beats_args=True, primary=False, aliases=())
 
     def with_twins(self, names: list[str]) -> list[Entry]:
         """Return each named entry with its declared twins, the primary one first. A -nothink name stands alone."""
@@ -325,6 +332,11 @@ class Registry(Struct, frozen=True):
             for twin in sorted(twins, key=lambda twin: not twin.primary):
                 entries[twin.name] = twin
         return list(entries.values())
+
+
+def is_alias(text: str) -> bool:
+    """Return True if both engines would take this text as one name. A comma would split it, and a dash make a flag."""
+    return bool(text) and text == text.strip() and text.isprintable() and "," not in text and not text.startswith("-")
 
 
 def entry_fingerprint(entry: Entry, *, with_gate: bool = False) -> str:

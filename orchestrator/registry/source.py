@@ -19,7 +19,7 @@ from orchestrator import settings
 from orchestrator.causes import Cause
 from orchestrator.errors import BadInput, did_you_mean
 from orchestrator.files import read_text_file
-from orchestrator.registry.schema import EngineSettings, GateSettings, Table, Vocabulary
+from orchestrator.registry.schema import EngineSettings, GateSettings, Table, Vocabulary, is_alias
 from orchestrator.units import MIB, parse_count
 
 MAX_REGISTRY_BYTES = 1 * MIB
@@ -169,6 +169,8 @@ class Checker(msgspec.Struct, frozen=True):
             raise self.error(keys, Cause.BAD_ENGINE, f"{typed!r} is not the name of an image.", hint)
         if key == "allowed_origins":
             return tuple(self._origin(keys, text) for text in typed)
+        if key == "aliases":
+            return tuple(self._alias(keys, text) for text in typed)
         if key == "mounts":
             return tuple(self._mount(keys, text) for text in typed)
         if isinstance(typed, dict):
@@ -185,6 +187,12 @@ class Checker(msgspec.Struct, frozen=True):
             return msgspec.convert(_respell(key, value, kinds), annotation, dec_hook=self._path)
         except ValueError as error:
             raise self._wrong_type(keys, value, _type_hint(value, kinds, error)) from None
+
+    def _alias(self, keys: Keys, text: str) -> str:
+        if not is_alias(text):
+            hint = "Give each name by itself, with no comma in it, no dash before it and no space around it."
+            raise self.error(keys, Cause.BAD_VALUE, f"{text!r} cannot be an alias.", hint)
+        return text
 
     def _origin(self, keys: Keys, text: str) -> str:
         """Return a page's origin as a browser spells it."""

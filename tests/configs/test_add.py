@@ -126,7 +126,7 @@ def test_remove_leaves_a_namesake_that_is_no_twin(project, file):
 
 def test_paths_mean_the_same_after_an_add_and_after_an_export(project, file):
     fake_engine.install(project)
-    flags = "--lora {0}{1},{0}{1} --lora-scaled {0}{1}:0.5 --slot-save-path {0}slots --log-file {0}new.log --alias {1}"
+    flags = "--lora {0}{1},{0}{1} --lora-scaled {0}{1}:0.5 --slot-save-path {0}slots --log-file {0}new.log --tags {1}"
     relative, whole = (flags.format(start, "weights/dense-Q8_0.gguf").split() for start in ("", f"{project.path}/"))
     project.model("by-hand", file=file, engine="fake", extra_args=relative, api_key_env="MY_KEY")
     project.run("add", "m", "--", "llama-server", "-m", file, *whole)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from orchestrator.app.entries import parse_config
-from orchestrator.configs import llama_swap
+from orchestrator.configs import llama_swap_export
 from orchestrator.configs.commands import server_command_of
 from orchestrator.configs.drafts import Drafts
 from orchestrator.configs.original import Original, entry_name, shell_words
@@ -195,10 +195,10 @@ def test_a_sound_command_is_never_refused(project, start, data):
 def test_text_stays_text_on_its_way_through_llama_swap(words):
     argv = ["llama-server", *words, "--port", "0"]
     model = {"name": "m", "model_id": "m", "host": "::", "guard": None, "twin": None, "system_prompt": None}
-    table = llama_swap.table_of(
-        llama_swap.Swappable(server=llama_swap.Start(argv, {}), remarks=words, api_key_env=None, **model)
+    table = llama_swap_export.table_of(
+        llama_swap_export.Swappable(server=llama_swap_export.Start(argv, {}), remarks=words, api_key_env=None, **model)
     )
-    text = llama_swap.file_text([], {"m": table}, 1)
+    text = llama_swap_export.file_text([], {"m": table}, 1)
     assert parse_config(text, "").entries[0].words == argv
     assert str(yaml.safe_load(text)).count("${") == 2  # the port, in the command and in the proxy
 

@@ -25,6 +25,7 @@ def adopt(line: CommandLine) -> None:
     _drop_program(line)
     _make_flags_of_losing_variables(line)
     _adopt_weights(line)
+    _adopt_names(line)
     _adopt_kind(line)
     _adopt_settings(line)
     _adopt_speculation(line)
@@ -81,6 +82,14 @@ def _adopt_repo(line: CommandLine, repo: str) -> None:
     # With a repository, the engine loads its projector too unless it is told not to.
     if not line.drop_if("--mmproj-auto", "--no-mmproj", "--no-mmproj-auto"):
         line.set("mmproj", AUTO)
+
+
+def _adopt_names(line: CommandLine) -> None:
+    """Keep the names of every --alias. The engine adds them up, from a list and from each repeat of the flag."""
+    for flag in line.flags.items:
+        if flag.name == "--alias":
+            line.keep_names(name.strip() for name in flag.value.split(","))
+    line.pop("--alias")
 
 
 def _adopt_kind(line: CommandLine) -> None:
@@ -141,5 +150,4 @@ def _drop_flags_that_we_pass(line: CommandLine) -> None:
     line.drop_if("--jinja", "--jinja")
     line.drop_if("--fit", "off")
     line.drop_if("-lv", argv.LOG_LEVEL)
-    line.drop_if("--alias", line.name)
     line.drop_if(argv.ORIGINS, argv.LOCAL_PAGES)

@@ -58,6 +58,7 @@ KEYS = {
     "file": "-m",
     "quant": "-m",
     "mmproj": "--mmproj",
+    "aliases": "--alias",
     "host": "--host",
     "port": "--port",
     "rpc": "--rpc",
@@ -85,7 +86,7 @@ def server_flags(entry: Entry, bundle: Bundle | None, build: Build) -> Flags:
     extra = _extra_flags(entry)
     reasoning = _reasoning_to_pass(entry, extra)
     words = [
-        *_file_and_address_words(entry, bundle),
+        *_file_and_address_words(entry, bundle, build),
         *_plain_words(entry, build),
         *_speculation_words(entry, bundle, build),
         "--jinja",
@@ -222,7 +223,7 @@ def _extra_flags(entry: Entry) -> Flags:
     return extra.without("--reasoning").with_json(_TEMPLATE_KWARGS, other_kwargs)
 
 
-def _file_and_address_words(entry: Entry, bundle: Bundle | None) -> list[object]:
+def _file_and_address_words(entry: Entry, bundle: Bundle | None, build: Build) -> list[object]:
     weights: object = _weights_placeholder(entry)
     if bundle and bundle.main.format == "gguf":
         weights = bundle.main.path
@@ -234,12 +235,22 @@ def _file_and_address_words(entry: Entry, bundle: Bundle | None) -> list[object]
     values = {
         "-m": weights,
         "--mmproj": projector,
-        "--alias": entry.name,
+        "--alias": _alias_value(entry, build),
         "--host": entry.host,
         "--port": entry.port,
         "--rpc": ",".join(entry.rpc) or None,
     }
     return words_of_flags(values)
+
+
+def _alias_value(entry: Entry, build: Build) -> str:
+    """Return the names that the server is to list. Every build answers a request under any name.
+
+    A build that takes a list sorts it, and reports the first name. An older one would take the list for one name.
+    """
+    if build.takes_a_list_after("--alias"):
+        return ",".join(entry.served_names)
+    return entry.name
 
 
 def _weights_placeholder(entry: Entry) -> str:

@@ -51,6 +51,9 @@ class Build(Struct, frozen=True):
         listed = self.listed_row(flag)
         return self.takes(flag) and (listed is None or listed.takes_value)
 
+    def takes_a_list_after(self, flag: str) -> bool:
+        return self.help_text is None or "comma-separated" in self._first_line(flag)
+
     def spelling(self, flag: str, older: str) -> str:
         """Return `flag` if this build takes it, and otherwise the older flag that it replaced."""
         return flag if self.takes(flag) else older

@@ -23,6 +23,7 @@ from orchestrator.registry.schema import NOTHINK, VECTOR_KINDS, Entry
 from orchestrator.units import MIB, MIB_PER_GIB
 from orchestrator.weights.files import Bundle
 
+SERVED_NAMES = "--served-model-name"  # it answers to each, and reports the first
 ORIGINS = "--allowed-origins"
 KV_BYTES = "--kv-cache-memory-bytes"
 UTILISATION = "--gpu-memory-utilization"
@@ -55,6 +56,7 @@ _PLAIN_FLAGS = {"host": "--host", "port": "--port", "batch_size": "--max-num-bat
 # `Engine` explains the next four tables.
 KEYS = {
     **_PLAIN_FLAGS,
+    "aliases": SERVED_NAMES,
     "allowed_origins": ORIGINS,
     "ctx_size": "--max-model-len",
     "n_parallel": "--max-num-seqs",
@@ -159,7 +161,7 @@ def serve_flags(entry: Entry, bundle: Bundle | None = None) -> Flags:
     The flags for memory are left to `with_memory`, since they depend on the fit.
     """
     extra = user_flags(entry, canonical).without(HUB_TOKEN)
-    words = [*words_of_flags(_flag_values(entry, extra)), *ALWAYS_GIVEN]
+    words = [SERVED_NAMES, *entry.served_names, *words_of_flags(_flag_values(entry, extra)), *ALWAYS_GIVEN]
     if entry.tool_parser:
         words.append("--enable-auto-tool-choice")
     flags = Flags(words, canonical, entry.label).then(*extra.words).folded()
@@ -196,7 +198,6 @@ def with_memory(flags: Flags, allowance: Allowance | None) -> Flags:
 def _flag_values(entry: Entry, extra: Flags) -> dict[str, object]:
     """Return the value that the entry's keys give to each flag. A flag whose value is None is not passed."""
     values: dict[str, object] = {
-        "--served-model-name": entry.name,
         **{flag: getattr(entry, key) for key, flag in _PLAIN_FLAGS.items()},
         ORIGINS: json.dumps(entry.allowed_origins),  # without this, older releases of vLLM let every page in
         "--max-model-len": entry.ctx_size or None,
@@ -319,7 +320,7 @@ def knobs_of(entry: Entry, flags: Flags) -> Knobs:
     return Knobs(
         host=flags.get("--host") or "",
         port=flags.number("--port") or 0,
-        model_id=flags.get("--served-model-name") or "",
+        model_id=flags.get(SERVED_NAMES) or "",
         reasoning=reasoning,
         reasoning_budget=budget_in_force(reasoning, entry.reasoning_budget),
         ctx_size=ctx_size,

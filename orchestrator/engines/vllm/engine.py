@@ -44,7 +44,7 @@ from orchestrator.weights.store import fetch_missing
 _COMPILE_CACHES = (".cache/vllm", ".cache/flashinfer", ".triton", ".nv")
 _BATCHES_TO_TRY = (8192, 2048)
 # These flags have values that may look like paths, but are no files for vLLM to load.
-_FLAGS_THAT_NAME_NO_FILE = ("--served-model-name", "--download-dir", "--allowed-local-media-path", argv.ORIGINS)
+_FLAGS_THAT_NAME_NO_FILE = (argv.SERVED_NAMES, "--download-dir", "--allowed-local-media-path", argv.ORIGINS)
 
 # The keys that can take a flag's value when a command line is adopted.
 _TEXT_KEYS = {"host": "--host", "port": "--port", "revision": "--revision", "reasoning_parser": "--reasoning-parser"}
@@ -197,7 +197,7 @@ class Vllm(Engine):
             reads=reads,
             named_files=self.named_files(),
             caches=_COMPILE_CACHES,
-            tuning=flags.tuning("--served-model-name", argv.ORIGINS),
+            tuning=flags.tuning(argv.SERVED_NAMES, argv.ORIGINS),
             unset=(self.key_variable,),
             key_variables=self.key_variables,
             request_fields=request_fields,
@@ -256,6 +256,16 @@ def _adopt_weights(line: CommandLine) -> None:
         line.set("file", line.path(model))
     else:
         line.keys |= hub_keys(model)
+    _adopt_names(line, default=model)
+
+
+def _adopt_names(line: CommandLine, default: str) -> None:
+    """Keep the names that the server answered to. Given none, vLLM takes its model argument as it was typed."""
+    names = [default]
+    if given := line.flags.find(argv.SERVED_NAMES):
+        names = [given.value, *given.words[2:]]
+    line.keep_names(names)
+    line.pop(argv.SERVED_NAMES)
 
 
 def _adopt_plain_flags(line: CommandLine) -> None:
@@ -345,7 +355,6 @@ def _adopt_nodes(line: CommandLine) -> None:
 
 
 def _drop_flags_that_we_add(line: CommandLine) -> None:
-    line.drop_if("--served-model-name", line.name)
     line.drop_if(argv.ORIGINS, "[]")
     if "api_key_env" in line.keys:
         line.drop_if("--middleware", install.KEY_GUARD)
