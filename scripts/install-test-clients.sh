@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # What the tests on real clients need: the four coding agents, at the versions that their profiles describe.
+# They need npm, and take 1.3 GB.
 # No install script runs. The folder's bin/ has a link to each program. Run them only through the tests, which isolate them.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/environment.sh"

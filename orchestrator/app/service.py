@@ -42,7 +42,10 @@ def run_service(
     systemd: Systemd,
     on_ready: Callable[[ServerStatus], None],
 ) -> None:
-    """Serve the target until it ends, and raise unless it was asked to. A stop during the load is an interruption."""
+    """Serve the target until it ends, and raise unless it was asked to. A stop during the load is an interruption.
+
+    After a stop the unit is inactive. If `stop` or --replace ends the load, the unit is failed, but not restarted.
+    """
     start_progress = _StartProgress(progress, systemd, start_time_s(target, options))
     try:
         with servers.serve(project, target, options, start_progress) as server:
@@ -122,7 +125,8 @@ class _StartProgress(Progress):
     """A _StartProgress passes each report on, and also gives it to systemd.
 
     Each report of work renews the start time, so that a download, a build or a wait for another load may take as long
-    as it needs, while a start that hangs is still given up.
+    as it needs, while a start that hangs is still given up. A step that reports nothing, such as pulling an image,
+    gets `start_time_s`.
     """
 
     def __init__(self, progress: Progress, systemd: Systemd, start_s: float) -> None:

@@ -1,7 +1,10 @@
 """A chat template wrapped so that it takes the conversations that it would refuse or drop a part of.
 
 A survey has a server render short conversations of many shapes. The shapes that the original loses give the wrapper's
-rules, and a second survey shows whether the wrapper has left all the others as they were.
+rules, and a second survey shows whether the wrapper has left all the others as they were, byte for byte.
+
+A template that leaves out earlier reasoning at each user turn, as Qwen3.5's does, also leaves it out at a message that
+the wrapper has made into one.
 """
 
 import re

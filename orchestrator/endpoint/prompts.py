@@ -1,8 +1,9 @@
 """Learn what a server makes of a request, while it computes as little as it can.
 
 llama.cpp computes nothing. It is sent a request that is padded beyond its context, which it refuses only after it has
-applied the template, built the grammar and counted the tokens. Other servers count where they have a path for that,
-and otherwise read the prompt and write one token.
+applied the template, built the grammar and counted the tokens. The conversation in the slot that takes the request may
+still move to the host's prompt cache. Other servers count where they have a path for that, and otherwise read the
+prompt and write one token.
 """
 
 import re

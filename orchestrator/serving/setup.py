@@ -224,7 +224,11 @@ def _stamps(weights: Bundle, paths: list[Path]) -> dict[str, str]:
 
 
 def _stamp(path: Path, *, is_from_hub: bool) -> str:
-    """Return a text that tells a file from any other that takes its name, without reading 97 GB."""
+    """Return a text that tells a file from any other that takes its name, without reading 97 GB.
+
+    A small file is hashed. A large one is known by its inode, size and times, so a copy of it counts as a change,
+    and so does a chmod of one that is not from the hub.
+    """
     try:
         stat = path.stat()
         if stat.st_size <= _LARGEST_HASHED_BYTES:

@@ -327,7 +327,10 @@ def follow_log(log: Path, has_ended: Callable[[], bool]) -> Iterator[str]:
 
 
 def _keep_bounded(log: Path) -> None:
-    """Move all but the first lines of a log that has passed the limit to a second file, in place of what was there."""
+    """Move all but the first lines of a log that has passed the limit to a second file, in place of what was there.
+
+    A line that is written at that instant can be lost. Windows cannot shrink a log while the engine has it open.
+    """
     with suppress(OSError):  # it has been deleted
         if log.stat().st_size <= LIMIT_BYTES:
             return

@@ -1,4 +1,4 @@
-"""What vLLM takes beyond its weights and its pool, against the public figures that docs/vllm.md lists."""
+"""What vLLM takes beyond its weights and its pool, against the figures in public logs."""
 
 import json
 
@@ -49,10 +49,13 @@ def pool_of(fit, name):
 @pytest.mark.parametrize(
     ("box", "config", "flags", "slots", "batch_tokens", "with_encoder", "logged_gib"),
     [
+        # An RTX A5000, in LMCache/LMCache#3430.
         (CARD, QWEN_8B, "", 256, 8192, False, 1.36),
+        # H100s, in llm-d/llm-d-benchmark.
         (CARD, QWEN3_06B, "", 1024, 8192, False, 5.79),
         (CARD, LLAMA_70B, "", 1024, 8192, False, 5.58),
         (CARD, GPT_OSS, "", 1024, 8192, False, 8.54),
+        # GB10s, in jethac/dgx-spark-hijinks.
         (GB10, GEMMA_31B, "", 256, 2048, False, 5.5),
         (GB10, GEMMA_26B, "", 256, 4096, True, 6.7),
         (GB10, QWEN_35B, "-sc.num_speculative_tokens 15", 128, 65536, True, 18.1),
@@ -68,6 +71,7 @@ def test_the_range_holds_each_log(box, config, flags, slots, batch_tokens, with_
 
 
 def test_the_ranges_hold_what_is_gone_before_vllm_measures():
+    """The context is an H100's, in llm-d/llm-d-benchmark. The processes are a GB10's, in llamastash/llamastash#81."""
     alone = Flags([], canonical, "a test")
     context = overhead.beside_the_share(alone, CARD)
     assert context.low <= 0.5 * 1024 <= 0.61 * 1024 <= context.high

@@ -1,4 +1,5 @@
-# docs/clients.md explains these keys. <N> stands for a text of N characters, which we fill with our own words.
+# `Profile` in measure/clients/profile.py explains these keys.
+# <N> stands for a text of N characters, which we fill with our own words.
 title: Codex
 version: 0.177.3
 recorded: 2026-12-30

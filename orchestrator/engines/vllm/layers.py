@@ -2,6 +2,9 @@
 
 Each layer keeps something between tokens: attention keeps keys and values, and a recurrent layer keeps a state. vLLM
 holds both in one pool of pages. `Shape` finds what each layer keeps, and `Paging` finds how many pages that takes.
+
+The known layouts are full, sliding-window and latent attention, and hybrids with gated delta nets, Mamba-2, Kimi's
+linear attention or short convolutions.
 """
 
 from collections import Counter

@@ -1,7 +1,8 @@
 """What vLLM takes beyond its weights and its KV pool.
 
-No formula gives this exactly, so each figure is a range. `docs/vllm.md` lists the public logs that the ranges must
-hold. Part of it counts within the share that --gpu-memory-utilization gives, and part was taken before vLLM measured.
+No formula gives this exactly, so each figure is a range. tests/fit/test_vllm_overhead.py has the public logs that the
+ranges must hold. Part of the memory counts within the share that --gpu-memory-utilization gives, and part was taken
+before vLLM measured.
 """
 
 from msgspec import Struct

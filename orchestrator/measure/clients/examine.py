@@ -77,7 +77,12 @@ def examine(
 
 
 def _check_taken(prompts: Prompts, profile: Profile) -> Problem | None:
-    """Return the problem with the first of the client's requests that the server does not take."""
+    """Return the problem with the first of the client's requests that the server does not take.
+
+    A refusal counts even if the client has a way round it, since that can depend on the build. If a template refuses
+    its late system message, as Qwen3.5's does, Claude Code asks again without that role after HTTP 400, which
+    llama.cpp b9222 sends. It fails after the 500 that 0.7.0 sends.
+    """
     for name, request in zip(_TURN_NAMES, profile.requests(), strict=True):
         reply = prompts.failure(request)
         if reply is None:

@@ -51,17 +51,17 @@ class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     name: str
     title: str
     version: str
-    recorded: date
-    dialect: Dialect
+    recorded: date  # when the requests of that version were seen
+    dialect: Dialect  # the API that it speaks: chat, messages or responses
     timeout_s: float  # how long the client waits for an event
-    headers: dict[str, str] = {}
+    headers: dict[str, str] = {}  # of every HTTP request
     reading_tool: ReadingTool
-    optional_tools: list[str] = []
+    optional_tools: list[str] = []  # the names of the tools that the client can do without
     fields: dict[str, Any] = {}  # of every turn
     side_requests: list[dict[str, Any]] = []  # whole requests, apart from the conversation
     turns: list[list[Message]]  # what each request adds: the opening, a tool's result, and a further user turn
-    tools: list[Tool]
-    settings: dict[str, Any] = {}
+    tools: list[Tool]  # of every turn
+    settings: dict[str, Any] = {}  # what `export` writes; see `SettingsForm` in configs/client_settings.py
 
     def requests(self) -> list[Request]:
         """Return the request of each turn. Each holds the whole conversation so far."""
