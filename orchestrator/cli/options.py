@@ -108,7 +108,7 @@ Assignments = Annotated[
     list[str] | None, option("--set", "Override a registry key for this command; repeatable.", "KEY=VALUE")
 ]
 Force = Annotated[bool, option("--force", "Go on even if it does not fit or fails the gate. This can freeze the box.")]
-StopFirst = Annotated[bool, option("--replace", "Stop your server that holds the port. It is not started again.")]
+StopFirst = Annotated[bool, option("--replace", "Stop your server that holds the port, and start it again at the end.")]
 Resume = Annotated[bool, option("--resume", "Continue the latest run of this kind, skipping what is done.")]
 Junit = Annotated[Path | None, option("--junit", "Also write the checks as JUnit XML.", "FILE")]
 Lengths = Annotated[str | None, option("--lengths", "The prompt lengths to time, in tokens.", "1K,8K")]
