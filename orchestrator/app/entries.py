@@ -16,7 +16,8 @@ from orchestrator.app.project import DEFAULT_MODEL, Project
 from orchestrator.causes import Cause
 from orchestrator.configs import llama_swap, preset, recipes
 from orchestrator.configs.drafts import Draft, Drafts
-from orchestrator.configs.original import Config, Original, Skipped, entry_name, not_a_config, read_yaml, shell_words
+from orchestrator.configs.original import Config, Original, Skipped, entry_name, not_a_config, read_yaml
+from orchestrator.configs.shell import shell_words
 from orchestrator.engines.flags import wanted_weights
 from orchestrator.engines.needs import steps_left
 from orchestrator.engines.pins.choice import starter_text
@@ -151,7 +152,7 @@ def add_command(project: Project, name: str, command: list[str], engine: str | N
     """Add an entry that runs this command. It gets the command's flags, and none of the defaults that `add` gives."""
     _require_name(name)
     if len(command) == 1:  # it was pasted in quotes
-        command = shell_words(command[0])
+        command = shell_words(command[0], os.environ)
     with _adding_to(project) as registry:
         drafts = Drafts(registry, Path.cwd(), engine)
         draft = drafts.add(Original(name=name, words=command, has_twin=twin))

@@ -5,11 +5,13 @@ import os
 import posixpath
 import re
 import shutil
+from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
 
 from msgspec import Struct
 
-from orchestrator.configs.original import Original, shell_words
+from orchestrator.configs.original import Original
+from orchestrator.configs.shell import ASSIGNMENT, shell_words
 from orchestrator.engines.flags import not_importable
 from orchestrator.engines.target import KINDS
 from orchestrator.files import quoted
@@ -18,11 +20,17 @@ from orchestrator.host.processes import executable
 from orchestrator.secrets import is_secret
 
 _RUNTIMES = ("docker", "podman")
-_WRAPPERS = ("sudo", "env", "exec", "nohup")
-_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+_WRAPPERS = ("sudo", "exec", "nohup")
+_SHELLS = ("sh", "bash", "dash", "ash", "zsh")
+# None of these options changes what the words of a command are.
+_SHELL_OPTIONS = re.compile(
+    r"(?: -[celux]*o (?:pipefail|errexit|nounset|xtrace)| -[ceilux]+| --(?:login|noprofile|norc)?)+"
+)
+_MAX_SHELLS = 10  # one inside the other
+_CHOOSES_A_DAEMON = ("DOCKER_", "CONTAINER_", "CONTAINERS_")  # the starts of such variables' names
 _PATH_SEPARATOR = re.compile(r"[/\\]")
 
-_LONG_OPTIONS = {"-e": "--env", "-v": "--volume", "-p": "--publish", "--net": "--network"}
+_LONG_OPTIONS = {"-e": "--env", "-v": "--volume", "-p": "--publish", "-w": "--workdir", "--net": "--network"}
 _OPTIONS_WITH_NO_VALUE = re.compile(
     r"-[ditqP]+|--(?:rm|rmi|init|detach|interactive|tty|quiet|replace|privileged|read-only|publish-all|sig-proxy"
     r"|no-healthcheck|no-hosts|env-host|http-proxy|oom-kill-disable)"
@@ -30,7 +38,7 @@ _OPTIONS_WITH_NO_VALUE = re.compile(
 # Our launcher sees to what these options do.
 _DROPPED_OPTIONS = re.compile(
     r"-[ditqP]+|--(?:rm|rmi|init|detach|interactive|tty|quiet|replace|publish-all|sig-proxy|no-healthcheck|name|cidfile"
-    r"|restart|pull|log-.*|health-.*|stop-.*|expose|network-alias|ip6?|link|oom-score-adj)"
+    r"|restart|pull|log-.*|health-.*|stop-.*|expose|network-alias|ip6?|link|oom-score-adj|sdnotify|cgroups|conmon-pidfile)"
 )
 _MOUNT = re.compile(r"(.+?):(/[^:]*)(?::(.*))?", re.DOTALL)
 
@@ -39,15 +47,18 @@ class ContainerRun:
     """A ContainerRun is a `docker run` or `podman run`, taken apart into its image, its options and its command.
 
     `arguments` are the words after `run`, and `folder` is where the relative path of a mount starts.
+    `outer_env` holds the variables that were set for the runtime, which `--env NAME` passes on.
     """
 
-    def __init__(self, runtime: str, arguments: list[str], folder: Path) -> None:
+    def __init__(self, runtime: str, arguments: list[str], folder: Path, outer_env: Mapping[str, str]) -> None:
         self.runtime = runtime
         self.arguments: list[str] = []  # the options that are passed on as they are
         self.mounts: list[str] = []
         self.env: dict[str, str] = {}
         self.words: list[str] = []  # the command that runs inside
         self._folder = folder
+        self._outer_env = outer_env
+        self._workdir = ""  # unknown, unless the command gives it
         self._mount_sources: dict[str, str] = {}  # by their place inside
         self._published: dict[str, tuple[str, str]] = {}  # the address and the port outside, by the port inside
         self._has_host_network = False
@@ -63,11 +74,18 @@ class ContainerRun:
 
     def place_of(self, path: str) -> str | None:
         """Return where this machine has a path of the container, or None if no mount leads to it."""
-        path = posixpath.normpath(path)
+        path = posixpath.normpath(posixpath.join(self._workdir, path))
         for place in sorted(self._mount_sources, key=len, reverse=True):
             if path == place or path.startswith(f"{place}/"):
                 return self._mount_sources[place].rstrip("/") + path.removeprefix(place)
         return None
+
+    def enter(self, folder: str) -> None:
+        """Make the command start in this folder of the container."""
+        self._workdir = posixpath.join(self._workdir, folder)
+        if not self._workdir.startswith("/"):
+            raise not_importable(f"it starts in {folder}, which only its image could find", "Give the whole path.")
+        self.arguments += ["--workdir", self._workdir]
 
     def address_outside(self, host: str | None, port: int | None) -> tuple[str | None, str | None]:
         """Return the host and the port at which a server inside was reached. None stands for loopback, or any port."""
@@ -98,6 +116,10 @@ class ContainerRun:
             self.env[variable] = text
         elif name == "--env" and is_secret(value):
             self.env[value] = f"${{env.{value}}}"
+        elif name == "--env" and value in self._outer_env:
+            self.env[value] = self._outer_env[value]
+        elif name == "--workdir":
+            self.enter(value)
         elif name == "--volume" and _MOUNT.fullmatch(value):
             self._take_mount(value)
         elif name == "--mount" and (volume := _bind_mount_as_volume(value)):
@@ -144,6 +166,7 @@ class ServerCommand(Struct, frozen=True):
     env: dict[str, str]
     folder: Path  # where its relative paths start
     container: ContainerRun | None
+    notes: list[str] = []
 
     def place_of(self, path: str) -> str | None:
         """Return where this machine has a path that the command names, or None if only its container has it."""
@@ -160,7 +183,10 @@ class ServerCommand(Struct, frozen=True):
         name = _program_name(program)
         if name.startswith(server) and name != server:  # another build, such as llama-server-cuda
             return None
-        path = self.place_of(program) if _PATH_SEPARATOR.search(program) else shutil.which(program)
+        if _PATH_SEPARATOR.search(program):
+            path = self.place_of(program)
+        else:
+            path = shutil.which(program, path=self.env.get("PATH"))
         if not path:
             return None
         folder = Path(path).parent
@@ -171,28 +197,31 @@ class ServerCommand(Struct, frozen=True):
 
 def server_command_of(original: Original, folder: Path) -> ServerCommand:
     """Return the command of the server that an original starts. Raise if it starts no engine that we know."""
-    env = dict(original.env)
-    words = _without_wrappers(original.words, env)
+    inherited = os.environ if original.inherited is None else original.inherited
+    command = _Unwrapped(original.words, original.env, {} if original.image else inherited)
     container = None
     if original.image:
-        container = ContainerRun("", ["--network", "host", original.image, *words], folder)
-    elif words and _program_name(words[0]) in _RUNTIMES and "run" in words[1:3]:
-        container = ContainerRun(_program_name(words[0]), words[words.index("run") + 1 :], folder)
-        env = container.env  # the variables so far were those of the runtime's client
-        words = _without_wrappers(container.words, env)
+        container = ContainerRun("", ["--network", "host", original.image, *command.words], folder, {})
+    elif command.words and _program_name(command.words[0]) in _RUNTIMES and "run" in command.words[1:3]:
+        container, command = _inside_the_container(command, folder, original.has_any_runtime)
+    if container and command.folder:
+        container.enter(command.folder)
+    elif command.folder:
+        folder = Path(_whole_path(command.folder, folder))
 
+    words = command.words
     opening = _opening_of(words)
     for kind, engine in KINDS.items():
         if start := re.match(rf"(?:{engine.starts})(?!\S)", opening):
             arguments = words[len(start[0].split()) :]
-            return ServerCommand(kind, words[0], arguments, env, folder, container)
+            return ServerCommand(kind, words[0], arguments, command.env, folder, container, command.notes)
 
     if container and not original.image:
         for kind, engine in KINDS.items():
             if re.search(engine.in_image_names, container.image):
                 if words[:1] == ["serve"]:
                     words = words[1:]
-                return ServerCommand(kind, None, words, env, folder, container)
+                return ServerCommand(kind, None, words, command.env, folder, container, command.notes)
 
     what = " ".join(words[:2])
     if container and opening[:1] in ("", "-"):  # it names no program, so the image's entrypoint runs
@@ -201,23 +230,68 @@ def server_command_of(original: Original, folder: Path) -> ServerCommand:
     raise not_importable(f"it runs {quoted(what, 80)}, which is not known to be llama-server or vllm serve", hint)
 
 
-def _without_wrappers(words: list[str], env: dict[str, str]) -> list[str]:
-    """Return the command that some wrappers run. The variables that they set on the way are added to `env`."""
-    words = list(words)
-    while words:
+class _Unwrapped:
+    """This holds the command that some wrappers run, with the variables and the folder that they give it.
+
+    `inherited` holds the variables that a shell among the wrappers would have besides `env`.
+    """
+
+    def __init__(self, words: list[str], env: Mapping[str, str], inherited: Mapping[str, str]) -> None:
+        self.words = list(words)
+        self.env = dict(env)
+        self.folder = ""
+        self.notes: list[str] = []
+        self._inherited = inherited
+        self._shells = 0
+        while self.words and self._take_wrapper():
+            pass
+
+    def _take_wrapper(self) -> bool:
+        """Remove the outermost wrapper, and return False if there is none."""
+        words = self.words
         program = _program_name(words[0])
-        if assignment := _ASSIGNMENT.fullmatch(words[0]):
-            env[assignment[1]] = assignment[2]
+        if assignment := ASSIGNMENT.fullmatch(words[0]):
+            self.env[assignment[1]] = assignment[2]
             del words[0]
         elif program in _WRAPPERS:
             del words[0]
+        elif program == "env":
+            del words[0]
+            if words and words[0].startswith("--chdir="):
+                folder = words.pop(0).removeprefix("--chdir=")
+                self.folder = folder if folder.startswith("~") else posixpath.join(self.folder, folder)
         elif words[:2] == ["uv", "run"]:
             del words[:2]
-        elif program in ("sh", "bash") and len(words) == 3 and words[1] in ("-c", "-lc"):
-            words = shell_words(words[2])
+        elif program in _SHELLS:
+            return self._take_shell()
         else:
-            break
-    return words
+            return False
+        return True
+
+    def _take_shell(self) -> bool:
+        """Put the command of `sh -c TEXT` in its place, and return False if the shell is given anything else."""
+        options = "".join(f" {word}" for word in self.words[1:-1])
+        if not _SHELL_OPTIONS.fullmatch(options) or not re.search(r" -\w*c", options) or self._shells == _MAX_SHELLS:
+            return False
+        if re.search(r" -\w*[il]| --login", options):
+            self.notes.append("its shell read a profile, which we do not: put any variable that it needs in env")
+        self._shells += 1
+        self.words = shell_words(self.words[-1], {**self._inherited, **self.env})
+        return True
+
+
+def _inside_the_container(outer: _Unwrapped, folder: Path, has_any_runtime: bool) -> tuple[ContainerRun, _Unwrapped]:
+    """Return the container that a `docker run` or `podman run` starts, and the command that runs in it."""
+    runtime = _program_name(outer.words[0])
+    arguments = outer.words[outer.words.index("run") + 1 :]
+    folder = Path(_whole_path(outer.folder, folder))
+    container = ContainerRun("" if has_any_runtime else runtime, arguments, folder, outer.env)
+    inner = _Unwrapped(container.words, container.env, {})
+    inner.notes += outer.notes
+    for name in outer.env:
+        if name.startswith(_CHOOSES_A_DAEMON):
+            inner.notes.append(f"{name} was set for {runtime}, and is not copied: export it if it is needed")
+    return container, inner
 
 
 def _opening_of(words: list[str]) -> str:

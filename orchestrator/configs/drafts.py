@@ -201,6 +201,7 @@ def _adopt_command(original: Original, command: ServerCommand) -> CommandLine:
     _require_servable(flags)
     line = CommandLine(original.name, flags, dict(command.env), command.place_of)
     line.keys["needs"] = dict(original.needs)
+    line.notes += [*original.notes, *command.notes]
     _take_api_key(line, original, command)
     line.keep_names(original.served_names)
     engine.adopt(line)
@@ -265,15 +266,18 @@ def _take_api_key(line: CommandLine, original: Original, command: ServerCommand)
     candidates.append(original.api_key)
     if not command.container:  # a container inherits nothing from this shell
         candidates += [os.environ[name] for name in variables if os.environ.get(name)]
-    api_keys = [candidate for candidate in candidates if candidate is not None]
+    api_keys = [candidate for candidate in candidates if candidate]
     if not api_keys:
         return
 
     variable = _variable_holding(api_keys[0])
     if variable is None:
         variable = re.sub(r"\W", "_", f"KEY_OF_{line.name}", flags=re.ASCII).upper()
+    if not os.environ.get(variable):
         line.notes.append(f"its API key is not copied: put it in the variable {variable}")
     line.keys["api_key_env"] = variable
+    # The key may have come from one of the server's own variables, under a name that does not give it away.
+    line.env = {name: value for name, value in line.env.items() if name != variable and value not in api_keys}
 
 
 def _variable_holding(api_key: str) -> str | None:

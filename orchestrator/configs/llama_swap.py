@@ -8,12 +8,12 @@ from orchestrator.configs.original import (
     Config,
     Original,
     command_words,
-    expand_variables,
     field,
     join_continued_lines,
     read_each,
     substitute,
 )
+from orchestrator.configs.variables import expand_variables
 from orchestrator.engines.flags import not_importable
 from orchestrator.registry.schema import NOTHINK
 

@@ -3,7 +3,6 @@
 Such a file may come from anywhere. So its size is bounded, no YAML tag is obeyed, and no shell is ever run.
 """
 
-import os
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -14,9 +13,7 @@ from msgspec import Struct
 from orchestrator.causes import Cause
 from orchestrator.engines.flags import not_importable
 from orchestrator.errors import BadInput
-from orchestrator.files import quoted
 from orchestrator.registry.source import split_command_line
-from orchestrator.secrets import is_secret
 
 ANY_PORT = "0"  # stands for a port that the other tool would choose
 # This is how llama-swap names a variable. A secret one is left in this form, so that its value is never read.
@@ -31,9 +28,6 @@ _MERGE_TAG = "tag:yaml.org,2002:merge"
 _NULL_TAG = "tag:yaml.org,2002:null"
 _KIND_NAMES: dict[type, str] = {dict: "a mapping", list: "a list", str: "text"}
 _LINE_CONTINUATION = re.compile(r"\\[ \t]*(?:\n|$)")
-_QUOTED_OR_COMMENT = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.|(?<!\S)#[^\n]*""", re.DOTALL)
-_SHELL_SYNTAX = re.compile(r"[;&|<>`$()\n]")
-_ENDS_IN_A_KEY_FLAG = re.compile(r"""(?:api.key|hf.token|-hft)[\s="']*$""", re.IGNORECASE)
 
 T = TypeVar("T")
 
@@ -51,6 +45,9 @@ class Original(Struct, frozen=True, kw_only=True):
     served_names: list[str] = []  # the names under which its router offered it to clients
     has_twin: bool = False
     twin_names: list[str] = []  # the same for its twin
+    inherited: dict[str, str] | None = None  # the variables that it has besides `env`; None stands for our own
+    has_any_runtime: bool = False  # its `docker run` is our spelling of a file that podman could run as well
+    notes: list[str] = []
     left_out: list[str] = []  # its settings for which a registry has no place
 
 
@@ -210,44 +207,16 @@ def _plain_mapping(node: yaml.MappingNode) -> dict[str, Any]:
 
 def command_words(text: str) -> list[str]:
     """Return the words of a command that is run with no shell, so that only its quotes mean anything."""
-    _require_short(text)
+    require_short(text)
     try:
         return split_command_line(text)
     except ValueError:
         raise not_importable("its command has a quote that is never closed") from None
 
 
-def shell_words(text: str) -> list[str]:
-    """Return the words of one plain shell command. Raise if only running it could tell what they are."""
-    _require_short(text)
-    text = _QUOTED_OR_COMMENT.sub(_without_comment, join_continued_lines(text)).strip()
-    unquoted = _QUOTED_OR_COMMENT.sub(_what_a_shell_would_expand, VARIABLE_REFERENCE.sub("", text))
-    if syntax := _SHELL_SYNTAX.search(unquoted):
-        what = "several commands" if syntax[0] == "\n" else quoted(syntax[0])
-        raise not_importable(
-            f"its command has {what}, which only a shell could work out", "Add the server's own command."
-        )
-    return command_words(text)
-
-
 def join_continued_lines(text: str) -> str:
     """Join each line that ends in a backslash to the next."""
     return _LINE_CONTINUATION.sub(" ", text)
-
-
-def expand_variables(text: str, pattern: re.Pattern[str] = VARIABLE_REFERENCE) -> str:
-    """Fill in the variables that `pattern` finds from our environment. A secret one becomes a VARIABLE_REFERENCE."""
-
-    def value_of(match: re.Match[str]) -> str:
-        name = match[match.lastindex or 0]
-        text_before = text[max(match.start() - 40, 0) : match.start()]
-        if is_secret(name, os.environ.get(name, "")) or _ENDS_IN_A_KEY_FLAG.search(text_before):
-            return f"${{env.{name}}}"
-        if name not in os.environ:
-            raise not_importable(f"it uses the variable {name}, which is not set", "Export it, and import again.")
-        return os.environ[name]
-
-    return substitute(pattern, value_of, text)
 
 
 def substitute(pattern: re.Pattern[str], replacement: Callable[[re.Match[str]], str], text: str) -> str:
@@ -256,28 +225,16 @@ def substitute(pattern: re.Pattern[str], replacement: Callable[[re.Match[str]], 
     position = 0
     for match in pattern.finditer(text):
         result += text[position : match.start()] + replacement(match)
-        _require_short(result)
+        require_short(result)
         position = match.end()
     result += text[position:]
-    _require_short(result)
+    require_short(result)
     return result
 
 
-def _require_short(text: str) -> None:
+def require_short(text: str) -> None:
+    """Raise if a value has grown out of bounds."""
     if len(text) > _MAX_VALUE_LENGTH:
         raise not_importable(
             f"it has a value of over {_MAX_VALUE_LENGTH:,} characters, once everything in it is expanded"
         )
-
-
-def _without_comment(piece: re.Match[str]) -> str:
-    if piece[0].startswith("#"):
-        return ""
-    return piece[0]
-
-
-def _what_a_shell_would_expand(piece: re.Match[str]) -> str:
-    """Return a placeholder for a quoted piece, with each $ and ` that is still active inside double quotes."""
-    if piece[0].startswith('"'):
-        return "_" + "".join(re.findall(r"(?<!\\)[$`]", piece[0]))
-    return "_"

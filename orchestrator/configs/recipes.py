@@ -7,7 +7,9 @@ import json
 import re
 from typing import Any
 
-from orchestrator.configs.original import Config, Original, expand_variables, field, read_each, shell_words, substitute
+from orchestrator.configs.original import Config, Original, field, read_each, substitute
+from orchestrator.configs.shell import shell_words
+from orchestrator.configs.variables import expand_variables
 from orchestrator.engines.flags import not_importable
 from orchestrator.secrets import words_without_secrets
 

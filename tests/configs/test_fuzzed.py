@@ -14,7 +14,8 @@ from orchestrator.app.entries import parse_config
 from orchestrator.configs import llama_swap_export
 from orchestrator.configs.commands import server_command_of
 from orchestrator.configs.drafts import Drafts
-from orchestrator.configs.original import Original, entry_name, shell_words
+from orchestrator.configs.original import Original, entry_name
+from orchestrator.configs.shell import shell_words
 from orchestrator.engines.target import Target
 from orchestrator.errors import BadInput
 from tests.configs.test_import import PRESET, SWAP

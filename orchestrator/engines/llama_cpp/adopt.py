@@ -66,7 +66,8 @@ def _adopt_weights(line: CommandLine) -> None:
     elif file:
         line.set("file", line.path(file))
     else:
-        raise not_importable("it names no model with -m or -hf", "For a router, import its --models-preset file.")
+        hint = "For a router, import its --models-preset file, and give its other flags in --router-flags."
+        raise not_importable("it names no model with -m or -hf", hint)
     if projector := line.pop("--mmproj"):
         line.set("mmproj", line.path(projector))
         line.set("kind", "multimodal")
@@ -93,10 +94,13 @@ def _adopt_names(line: CommandLine) -> None:
 
 
 def _adopt_kind(line: CommandLine) -> None:
+    for variable in ("LLAMA_ARG_RERANKING", "LLAMA_ARG_EMBEDDINGS", "LLAMA_ARG_POOLING"):
+        if variable in line.env:
+            line.flags = line.flags.after(*words_for_setting(variable, line.env.pop(variable)))
     if line.pop("--reranking") is not None:
         line.set("kind", "rerank")
     elif line.pop("--embeddings") is not None:
-        line.set("kind", "embedding")
+        line.set("kind", "rerank" if line.flags.get("--pooling") == "rank" else "embedding")
 
 
 def _adopt_settings(line: CommandLine) -> None:

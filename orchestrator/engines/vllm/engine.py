@@ -82,6 +82,7 @@ class Vllm(Engine):
             raise not_importable("it starts a worker, not a server", hint)
         _adopt_weights(line)
         _adopt_plain_flags(line)
+        _adopt_kind(line)
         _adopt_template(line)
         _adopt_speculation(line)
         _adopt_slots(line)
@@ -280,9 +281,26 @@ def _adopt_plain_flags(line: CommandLine) -> None:
     if "--tool-call-parser" in line.flags and "--enable-auto-tool-choice" in line.flags:
         line.pop("--enable-auto-tool-choice")
         line.take("tool_parser", "--tool-call-parser")
-    if line.drop_if("--runner", "pooling"):
-        is_named_as_a_reranker = "rerank" in str(line.keys).lower()
-        line.set("kind", "rerank" if is_named_as_a_reranker else "embedding")
+
+
+def _adopt_kind(line: CommandLine) -> None:
+    """Set the kind from --runner and --convert, or from --task, which older versions have in their place."""
+    task = line.flags.get("--task") or line.flags.get("--convert")
+    is_named_as_a_reranker = "rerank" in str(line.keys).lower()
+    if task in ("embed", "embedding"):
+        kind = "embedding"
+    elif task == "score" or (task == "classify" and is_named_as_a_reranker):
+        kind = "rerank"
+    elif task in ("classify", "reward", "transcription"):
+        raise not_importable(f"its task is {task}, and an entry chats, embeds or reranks")
+    elif line.flags.get("--runner") == "pooling":
+        kind = "rerank" if is_named_as_a_reranker else "embedding"
+    else:
+        return
+    line.set("kind", kind)
+    line.pop("--runner")
+    if line.pop("--task"):
+        line.notes.append(f"--task {task} becomes --runner pooling, which a vLLM from before August 2025 lacks")
 
 
 def _adopt_template(line: CommandLine) -> None:
