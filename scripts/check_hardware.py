@@ -1,6 +1,8 @@
 """Hold our readings of this box's GPU, and the fit, to real loads. It needs no network and no weights.
 
 The report names the GPU, the engine's version and sizes in MiB. It has no path, host name, user or serial number.
+
+It makes three small loads with generated weights, and checks that a model which is too large is refused.
 """
 
 import argparse

@@ -1,3 +1,16 @@
+"""The fixtures that all tests share.
+
+A test uses the least of these servers that can show what it is about:
+
+- the real engine with a puppet, for all that is not about a model's answers;
+- the real engine with SmolLM2-135M, mostly asked three questions, for answers, recall, fidelity and speed;
+- a scripted server, for a fault or a timing that a real one cannot produce.
+
+Tests call the command line in their own process, unless the process is what they test. They run in parallel, with one
+thread for each real server. Tests on large third-party logs, headers and filings skip when those are not beside the
+repository, and small inputs of our own cover the same code.
+"""
+
 import os
 from contextlib import suppress
 from pathlib import Path

@@ -2,7 +2,7 @@
 
 A whole file comes through our own downloader, which uses several connections, resumes, and gives the file its name
 only when it is whole and right. Neither huggingface_hub nor hf_xet resumes after an interruption, which at 50 GB a
-shard costs hours.
+shard costs hours. hf_xet also buffers gigabytes, on a box that may be nearly full.
 
 This module is slow to import, so others import it only when they are about to use the network.
 """

@@ -2,6 +2,8 @@
 
 OWNER/REPO/COMMIT/NAME      a hard link, wherever two commits or another tool's cache have the same file
 OWNER/REPO/.partial/SHA256  a download under way, which no new commit disturbs
+
+A small file for which the hub gives no sha256, such as config.json, cannot be known again, and is always downloaded.
 """
 
 import os

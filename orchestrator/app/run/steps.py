@@ -78,7 +78,11 @@ class Product(Generic[Result]):
 
 @dataclass(frozen=True, kw_only=True)
 class Step(Product[Result]):
-    """A Step is one thing that is done on a live server."""
+    """A Step is one thing that is done on a live server.
+
+    Its `wanted` says which plans include it, and its `describe` gives its words for the card and the terminal. With
+    those, resume, --dry-run, `status` and --json all work for it.
+    """
 
     run: Callable[[Session], Result]
     before_load: Callable[[Plan, GateSettings, Progress], None] = lambda *_: None  # work that should fail early

@@ -36,6 +36,7 @@ class Placement:
     """A Placement tells which pool holds each layer, cache and tensor of a model that is loaded with some flags.
 
     Layers are numbered from 0, and the output counts as one more. The last layers go to the cards first.
+    The splits of -sm row and -sm tensor are treated as splits by layers.
     """
 
     def __init__(self, flags: Flags, layers: int, cards: Sequence[Pool]) -> None:

@@ -1,6 +1,7 @@
 """The list of every check, and the rules that turn their findings into the checks of a result.
 
-A check is a function that returns a Finding. The function's name is the check's public name.
+A check is a function that returns a Finding. The function's name is the check's public name. It is given the Evidence,
+or an Asker if it has questions of its own. It is listed in SHORT_CHECKS, DOCUMENT_CHECKS or EXERCISES.
 """
 
 from collections.abc import Callable

@@ -2,6 +2,8 @@
 
 A run is news if its set-up or its verdict differs from the entry's run before on that machine, or if it does something
 that has not been done since. Any other run is a repeat, and is counted on the line of the run that it repeats.
+
+    - 2026-12-02 — now -ub 1024; gate passed (22/22 right). Run 20261202T020000Z-smoke. Repeats: 6, latest 2026-12-08.
 """
 
 from msgspec import Struct
