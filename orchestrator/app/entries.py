@@ -213,10 +213,10 @@ def import_file(project: Project, path: Path, *, prefix: str, engine: str | None
     )
 
 
-def parse_config(text: str, name: str) -> Config:
+def parse_config(text: str, name: str, folder: Path = Path()) -> Config:
     """Parse a file of any format that can be imported. Its contents say which format it is.
 
-    `name` is used only for a recipe, which holds one model.
+    `name` is used only for a recipe, which holds one model. `folder` is where the file lies.
     """
     if preset.looks_like_preset(text):
         return preset.read(text)
@@ -224,7 +224,7 @@ def parse_config(text: str, name: str) -> Config:
     if isinstance(document, dict) and "models" in document:
         return llama_swap.read(document)
     if isinstance(document, dict) and recipes.is_recipe(document):
-        return recipes.read(document, name)
+        return recipes.read(document, name, folder)
     hint = "Give llama-swap's YAML, a llama.cpp preset, or a sparkrun or eugr recipe. For a command, use `add NAME --`."
     raise not_a_config("It names no models", hint)
 
@@ -325,7 +325,7 @@ def _write_card_and_report(project: Project, names: list[str], notes: list[str])
 def _read_config(path: Path) -> Config:
     text = read_text_file(path, "configuration", _MAX_CONFIG_BYTES).unix_text
     try:
-        return parse_config(text, path.stem)
+        return parse_config(text, path.stem, path.absolute().parent)
     except BadInput as error:
         raise BadInput(Cause.BAD_CONFIG, f"{path}: {error.message}", error.hint or "Correct the file.") from None
 

@@ -201,7 +201,8 @@ def server_command_of(original: Original, folder: Path) -> ServerCommand:
     command = _Unwrapped(original.words, original.env, {} if original.image else inherited)
     container = None
     if original.image:
-        container = ContainerRun("", ["--network", "host", original.image, *command.words], folder, {})
+        options = ["--network", "host", *original.container_options]
+        container = ContainerRun("", [*options, original.image, *command.words], folder, {})
     elif command.words and _program_name(command.words[0]) in _RUNTIMES and "run" in command.words[1:3]:
         container, command = _inside_the_container(command, folder, original.has_any_runtime)
     if container and command.folder:

@@ -4,6 +4,7 @@ Each entry runs the flags that its original did. It is never open to more client
 none of the original's secrets.
 """
 
+import json
 import os
 import re
 from pathlib import Path
@@ -148,6 +149,8 @@ class Drafts:
         if self._engine:
             if self._registry.engines[self._engine].kind != command.kind:
                 raise not_importable(f"it is for {command.kind}, which the engine {self._engine} is not")
+            if command.container and (command.container.mounts or command.container.arguments):
+                notes.append(f"its container's mounts and options are not copied to the engine {self._engine}")
             return self._engine, {}
         if command.container:
             table = _container_engine_table(command.kind, command.container)
@@ -241,6 +244,7 @@ def _with_relative_paths(flags: Flags, kind: str, folder: Path) -> Flags:
 
 def _require_text(original: Original) -> None:
     texts = [*original.words, *original.env, *original.env.values(), *original.keys.values()]
+    texts += [*original.container_options, json.dumps(original.needs, ensure_ascii=False)]
     if _NOT_TEXT.search("".join(texts)):
         raise not_importable("it holds a character that is not text")
 

@@ -39,6 +39,7 @@ class Original(Struct, frozen=True, kw_only=True):
     words: list[str]
     env: dict[str, str] = {}
     image: str | None = None  # the container image in which the words run
+    container_options: list[str] = []  # those of `docker run`, for that image
     keys: dict[str, Any] = {}  # registry keys that are not on its command line
     needs: dict[str, Any] = {}  # its entry's `needs` table, for what we cannot carry
     api_key: str | None = None  # a key that its router asked of every client
@@ -195,8 +196,8 @@ def _plain_mapping(node: yaml.MappingNode) -> dict[str, Any]:
                 merged = source | merged
         elif not isinstance(key, yaml.ScalarNode):
             raise not_a_config(f"Line {line} has a key in braces or brackets", "Put the value in quotes.")
-        elif key.value in own:
-            raise not_a_config(f"Line {line} gives {key.value} a second time")
+        elif own.get(key.value, value) != value:
+            raise not_a_config(f"Line {line} gives {key.value} a second time, with another value")
         else:
             own[key.value] = value
     return merged | own

@@ -1,141 +1,159 @@
 """Reading the recipes of sparkrun (version 2) and of eugr's spark-vllm-docker (version 1).
 
-A recipe describes one server. Its `command` has placeholders such as {port}, which its `defaults` fill in.
+A recipe describes one server on one or more DGX Sparks. What its entry cannot carry goes into that entry's `needs`, and
+every key that is not read is reported.
 """
 
-import json
+import math
 import re
+from pathlib import Path
 from typing import Any
 
 from orchestrator.configs.original import Config, Original, field, read_each, substitute
-from orchestrator.configs.shell import shell_words
+from orchestrator.configs.recipe_command import as_text, command_of, defaults_of, is_set
+from orchestrator.configs.recipe_container import container_of
+from orchestrator.configs.recipe_mods import carry_mods
 from orchestrator.configs.variables import expand_variables
-from orchestrator.engines.flags import not_importable
+from orchestrator.engines.flags import Flags, not_importable
+from orchestrator.engines.target import KINDS
 from orchestrator.secrets import words_without_secrets
 
-_PLACEHOLDER = re.compile(r"\{(\w+)\}")
-_PLACEHOLDER_OR_DOUBLED_BRACE = re.compile(r"\{\{|\}\}|\{(\w+)\}")
-_MAX_PLACEHOLDER_DEPTH = 10
 _VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
-_JSON_NUMBER_OR_BOOLEAN = re.compile(r"true|false|-?(?:0|[1-9][0-9]{0,17})(?:\.[0-9]+)?")
-# We run none of these, so an import reports them as left out.
-_NEVER_RUN = ("mods", "build_args", "builder", "pre_exec", "post_exec", "post_commands", "executor_config", "benchmark")
-# These defaults have a flag that is not spelled like their key. An empty flag means that the engine has none.
-_VLLM_FLAGS = {"tensor_parallel": "-tp", "pipeline_parallel": "-pp", "data_parallel": "-dp"}
-_LLAMA_FLAGS = {"max_model_len": "-c", "served_model_name": "--alias", "tensor_parallel": ""}
+_DEFAULT_IN_ENV = re.compile(r"(?<!\{)\{config\.(\w+)\}")
+_KNOWN_AT_LAUNCH = re.compile(r"(?<!\{)\{launch\.\w+\}")
+_FLAGS_THAT_FETCH = ("--tokenizer", "--hf-config-path")
+_REPOSITORY = re.compile(r"\w[\w.-]*/[\w.-]+")
+_KEYS_READ = (
+    "recipe_version",
+    "runtime",
+    "model",
+    "model_revision",
+    "command",
+    "defaults",
+    "env",
+    "container",
+    "volumes",
+    "executor_config",
+    "mode",
+    "min_nodes",
+    "max_nodes",
+    "cluster_only",
+    "solo_only",
+    "mods",
+)
+_KEYS_SHOWN_WITH_ITEMS = ("mods", "patches", "build_args")  # other values may be long, or hold a secret
+_MAX_ITEMS_LENGTH = 200
 
 
 def is_recipe(document: dict[str, Any]) -> bool:
     """Return True if a YAML document is a recipe."""
+    if isinstance(document.get("include"), str):
+        return True
     return "recipe_version" in document or "model" in document or {"command", "container"} <= document.keys()
 
 
-def read(document: dict[str, Any], name: str) -> Config:
-    """Return the one server of a recipe, under this name."""
-    return Config("recipe", read_each({name: document}, _read_recipe))
+def read(document: dict[str, Any], name: str, folder: Path) -> Config:
+    """Return the one server of a recipe, under this name. `folder` is where the recipe lies."""
+    return Config("recipe", read_each({name: document}, lambda name, recipe: _read_recipe(name, recipe, folder)))
 
 
-def _read_recipe(name: str, recipe: dict[str, Any]) -> Original:
-    words = _command_words(recipe)
-    env = {}
-    for variable, value in field(recipe, "env", dict).items():
-        env[variable] = expand_variables(_as_text(value), _VARIABLE)
-    keys = {}
+def _read_recipe(name: str, recipe: dict[str, Any], folder: Path) -> Original:
+    if recipe.get("include"):
+        hint = "Import what `sparkrun export recipe` makes of it."
+        raise not_importable("it includes another recipe, and is not whole without it", hint)
+    words, unused_defaults = command_of(recipe)
+    flags = Flags(words, KINDS["vllm"].canonical, "its command")  # llama.cpp's flags only pass through
+    env, env_steps = _variables_of(recipe)
+    container = container_of(recipe, folder)
+    mods = carry_mods(recipe, flags, folder, container.places)
+
+    needs = {
+        "image": container.image if container.is_local else None,
+        "build": container.build,
+        "files": container.missing | mods.missing,
+        "nodes": _nodes_needed(recipe, flags),
+        "steps": [*container.steps, *mods.steps, *env_steps, *_steps_for_other_repositories(flags)],
+    }
+    keys = dict(mods.keys)
     if revision := field(recipe, "model_revision", str):
         keys["revision"] = revision
-    image = field(recipe, "container", str) or None
-    left_out = [_describe_left_out(key, recipe[key]) for key in _NEVER_RUN if recipe.get(key)]
-    return Original(name=name, words=words, env=env, image=image, keys=keys, left_out=left_out)
+
+    not_read = {key: value for key, value in recipe.items() if key not in _KEYS_READ} | {"mods": mods.not_applied}
+    left_out = [_describe_left_out(key, value) for key, value in not_read.items() if value]
+    used_in_env = _DEFAULT_IN_ENV.findall(as_text(recipe.get("env")))
+    left_out += [f"defaults.{key}" for key in unused_defaults if key not in used_in_env]
+    return Original(
+        name=name,
+        words=mods.flags.words,
+        env=env,
+        image=container.image,
+        container_options=container.options,
+        keys=keys,
+        needs={key: value for key, value in needs.items() if value},
+        notes=container.notes + mods.notes,
+        left_out=left_out + container.left_out,
+    )
 
 
-def _command_words(recipe: dict[str, Any]) -> list[str]:
-    """Return the words of a recipe's command, which is made from its defaults if it gives none."""
-    runtime = field(recipe, "runtime", str)
-    model = field(recipe, "model", str)
-    if runtime and "vllm" not in runtime and runtime != "llama-cpp":
-        raise not_importable(
-            f"its runtime is {runtime}, and only llama.cpp and vLLM are launched here", "Use `gate --url`."
-        )
-    defaults = {key: _as_text(value) for key, value in field(recipe, "defaults", dict).items() if value is not None}
+def _variables_of(recipe: dict[str, Any]) -> tuple[dict[str, str], list[str]]:
+    """Return a recipe's variables, and a step for each one that only sparkrun's launch could fill in."""
+    values = {"model": field(recipe, "model", str)} | defaults_of(recipe)
 
-    command = field(recipe, "command", str)
-    if not command:
-        return _words_from_defaults(runtime, model, defaults)
-    values = {"model": model} | defaults
-    return shell_words(_fill_placeholders(command, values, _doubles_its_braces(recipe)))
+    def default_of(match: re.Match[str]) -> str:
+        if match[1] not in values:
+            raise not_importable(f"its env uses {match[0]}, to which its defaults give no value")
+        return values[match[1]]
+
+    env = {}
+    steps = []
+    for variable, value in field(recipe, "env", dict).items():
+        text = as_text(value)
+        if unknown := _KNOWN_AT_LAUNCH.search(text):
+            steps.append(f"Set {variable} in env or node_env, where the recipe has {unknown[0]}")
+        else:
+            env[variable] = expand_variables(substitute(_DEFAULT_IN_ENV, default_of, text), _VARIABLE)
+    return env, steps
 
 
-def _words_from_defaults(runtime: str, model: str, defaults: dict[str, str]) -> list[str]:
-    if not model:
-        raise not_importable("it has neither a command nor a model")
-    if runtime == "llama-cpp":
-        words = ["llama-server", "-hf", model]
-        special_flags = _LLAMA_FLAGS
+def _steps_for_other_repositories(flags: Flags) -> list[str]:
+    """Return a step for each repository that vLLM would fetch by itself, which it cannot since we run it offline."""
+    steps = []
+    for flag in _FLAGS_THAT_FETCH:
+        if _REPOSITORY.fullmatch(repository := flags.get(flag) or ""):
+            steps.append(f"Download {repository}, and give its folder to {flag} in extra_args")
+    return steps
+
+
+def _nodes_needed(recipe: dict[str, Any], flags: Flags) -> int | None:
+    """Return how many boxes a recipe needs, or None if one will do. A Spark has one GPU, so each rank is a box."""
+    most = _count(recipe, "max_nodes")
+    if is_set(recipe, "solo_only") or recipe.get("mode") == "solo":
+        most = 1
+    least = _count(recipe, "min_nodes") or 1
+    if is_set(recipe, "cluster_only"):
+        least = max(least, 2)
+
+    if recipe.get("runtime") == "llama-cpp":
+        defaults = defaults_of(recipe)
+        ranks = math.prod(_count(defaults, key) or 1 for key in ("tensor_parallel", "pipeline_parallel"))
     else:
-        words = ["vllm", "serve", model]
-        special_flags = _VLLM_FLAGS
-
-    for key, value in defaults.items():
-        flag = special_flags.get(key, f"--{key.replace('_', '-')}")
-        if not flag or value.lower() == "false":
-            continue
-        words.append(flag)
-        if value.lower() != "true":
-            words.append(value)
-    return words
+        ranks = math.prod(flags.number(f"--{kind}-parallel-size") or 1 for kind in ("tensor", "pipeline", "data"))
+    nodes = max(least, min(ranks, most or ranks))
+    return nodes if nodes > 1 else None
 
 
-def _doubles_its_braces(recipe: dict[str, Any]) -> bool:
-    """Return True if the command writes {{ for a brace, as version 1 does."""
-    version = recipe.get("recipe_version")
-    if version is None:  # eugr's own recipes often give no version, and never a runtime
-        return "runtime" not in recipe and "{{" in recipe["command"]
-    return bool(version == "1")
-
-
-def _fill_placeholders(command: str, values: dict[str, str], has_doubled_braces: bool) -> str:
-    """Return the command with its placeholders filled in. In version 2 a value may hold more placeholders."""
-
-    def value_of(match: re.Match[str]) -> str:
-        key = match[1]
-        if key is None:  # a doubled brace
-            return match[0][0]
-        if key not in values or (key == "model" and not values[key]):
-            raise not_importable(f"its command uses {match[0]}, to which its defaults give no value")
-        return values[key]
-
-    if has_doubled_braces:
-        return substitute(_PLACEHOLDER_OR_DOUBLED_BRACE, value_of, command)
-    for _ in range(_MAX_PLACEHOLDER_DEPTH):
-        if not _PLACEHOLDER.search(command):
-            return command
-        command = substitute(_PLACEHOLDER, value_of, command)
-    raise not_importable("its defaults go in a circle")
-
-
-def _as_text(value: Any) -> str:
-    """Return a YAML value as it stands in a command. A mapping or a list stands for JSON."""
-    if value is None:
-        return ""
-    if isinstance(value, str):
-        return value
-    return json.dumps(_with_json_types(value))
-
-
-def _with_json_types(value: Any) -> Any:
-    """Return a YAML value with its numbers and booleans no longer as text, so that JSON does not quote them."""
-    if isinstance(value, dict):
-        return {key: _with_json_types(inner) for key, inner in value.items()}
-    if isinstance(value, list):
-        return [_with_json_types(inner) for inner in value]
-    if value and _JSON_NUMBER_OR_BOOLEAN.fullmatch(value):
-        return json.loads(value)
-    return value
+def _count(table: dict[str, Any], key: str) -> int | None:
+    text = as_text(table.get(key))
+    if not text:
+        return None
+    if not re.fullmatch(r"[0-9]{1,6}", text):
+        raise not_importable(f"its {key} is not a whole number")
+    return int(text)
 
 
 def _describe_left_out(key: str, value: Any) -> str:
     """Return a key that is left out, with its items if they are only a few names."""
-    if key in ("mods", "build_args") and isinstance(value, list):
-        names = ", ".join(words_without_secrets(map(_as_text, value)))
-        return f"{key} ({names[:200]})"
+    if key in _KEYS_SHOWN_WITH_ITEMS and isinstance(value, list):
+        names = ", ".join(words_without_secrets(map(as_text, value)))
+        return f"{key} ({names[:_MAX_ITEMS_LENGTH]})"
     return key

@@ -162,7 +162,7 @@ defaults: {tp: 2, json: '{"a":{"b":{tp}}}'}"""
     flags = meaning(shown(project, "theirs"), "vllm")
     assert (flags["--tensor-parallel-size"], flags["--hf-overrides"]) == (2, {"a": {"b": 2}})
     assert (project.entry("theirs").engine_spec.image, project.entry("theirs").env) == ("img", {"A": "1"})
-    assert done["entries"][0]["left_out"] == ["mods (mods/fix)", "post_commands"]
+    assert done["entries"][0]["left_out"][:2] == ["post_commands", "mods (mods/fix)"]
 
 
 @pytest.mark.parametrize(

@@ -27,8 +27,11 @@ SERVED_NAMES = "--served-model-name"  # it answers to each, and reports the firs
 ORIGINS = "--allowed-origins"
 KV_BYTES = "--kv-cache-memory-bytes"
 UTILISATION = "--gpu-memory-utilization"
+UTILISATION_GIB = "--gpu-memory-utilization-gb"  # only patched builds have it, and there it overrules the other
+POOL_FLAGS = (KV_BYTES, UTILISATION_GIB, UTILISATION)  # the first that is given decides the size of the KV pool
 SPECULATION = "--speculative-config"
 _TEMPLATE_KWARGS = "--default-chat-template-kwargs"
+_BACK_END_FLAGS = ("--distributed-executor-backend", "--data-parallel-backend")
 
 ALWAYS_GIVEN = ("--enable-prompt-tokens-details", "--enable-tokenizer-info-endpoint")
 REACH_FILES_OR_TOOLS = ("--allowed-local-media-path", "--tool-server")
@@ -110,6 +113,7 @@ _OTHER_SPELLINGS = {
     "-tp": "--tensor-parallel-size",
     "-pp": "--pipeline-parallel-size",
     "-dp": "--data-parallel-size",
+    "-dpb": "--data-parallel-backend",
     "-dcp": "--decode-context-parallel-size",
     "-pcp": "--prefill-context-parallel-size",
     "-asc": "--api-server-count",
@@ -167,6 +171,7 @@ def serve_flags(entry: Entry, bundle: Bundle | None = None) -> Flags:
     flags = Flags(words, canonical, entry.label).then(*extra.words).folded()
     flags = flags.with_json(_TEMPLATE_KWARGS, _template_kwargs(entry, flags.json(_TEMPLATE_KWARGS)))
     flags = _with_local_drafter(flags, entry, bundle)
+    flags = flags.without(*ray_flags_to_drop(entry))
 
     knobs = knobs_of(entry, flags)
     require_nothink_is_off(entry, knobs.reasoning)
@@ -175,13 +180,21 @@ def serve_flags(entry: Entry, bundle: Bundle | None = None) -> Flags:
     return flags
 
 
+def ray_flags_to_drop(entry: Entry) -> list[str]:
+    """Return the flags of an entry with nodes that ask for Ray. vLLM refuses it beside --nnodes."""
+    if len(entry.nodes) < 2:
+        return []
+    extra = user_flags(entry, canonical)
+    return [flag for flag in _BACK_END_FLAGS if extra.get(flag) == "ray"]
+
+
 def with_memory(flags: Flags, allowance: Allowance | None) -> Flags:
     """Return the flags with the KV cache's bytes and the utilisation added, unless the user has given them.
 
     Both are needed, since vLLM checks the utilisation against free memory even when it is given the bytes. The
     bytes alone decide what it takes, so the utilisation is the least that it needs.
     """
-    if UTILISATION in flags:  # our bytes would overrule it
+    if UTILISATION in flags or UTILISATION_GIB in flags:  # our bytes would overrule it
         return flags
     planned: dict[str, object] = {KV_BYTES: "<from the fit>", UTILISATION: "<from the fit>"}
     if allowance:

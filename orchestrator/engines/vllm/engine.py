@@ -191,6 +191,9 @@ class Vllm(Engine):
         budget = argv.knobs_of(entry, flags).reasoning_budget
         if budget is not None:
             request_fields["thinking_token_budget"] = budget
+        warnings = []
+        for flag in argv.ray_flags_to_drop(entry):
+            warnings.append(f"{flag} ray is not passed, since vLLM joins the nodes by itself")
         return Invocation(
             server=install.SERVER,
             ranks=[head, *workers],
@@ -202,6 +205,7 @@ class Vllm(Engine):
             unset=(self.key_variable,),
             key_variables=self.key_variables,
             request_fields=request_fields,
+            warnings=warnings,
         )
 
     def check_peers(self, bundle: Bundle, installation: Installation, sizing: Sizing) -> None:
@@ -310,7 +314,7 @@ def _adopt_template(line: CommandLine) -> None:
     if _is_a_path(line, template) and (place := line.place_of(template)):
         line.set("chat_template_file", place)
         line.pop("--chat-template")
-    else:
+    elif template not in line.keys.get("needs", {}).get("files", {}):
         line.notes.append(f"its chat template, {template}, is not on this machine: the image must have it")
 
 
@@ -354,7 +358,7 @@ def _adopt_slots(line: CommandLine) -> None:
     """Keep vLLM's own number of slots if the command sizes the pool itself, or else note that we choose fewer."""
     if "n_parallel" in line.keys or "--max-num-seqs" in line.flags:
         return
-    if argv.UTILISATION in line.flags or argv.KV_BYTES in line.flags:
+    if any(flag in line.flags for flag in argv.POOL_FLAGS):
         line.set("n_parallel", AUTO)
     else:
         pool = f"{argv.DEFAULT_SLOTS} requests share a pool of one context, not most of the box"
@@ -362,14 +366,17 @@ def _adopt_slots(line: CommandLine) -> None:
 
 
 def _adopt_nodes(line: CommandLine) -> None:
-    """Drop the flags that we give to each rank ourselves, and note what the user must still say about other boxes."""
+    """Drop the flags that we give to each rank ourselves, and record what the user must still say of other boxes."""
+    if (boxes := line.flags.number("--nnodes") or 1) > 1:
+        line.set("needs.nodes", boxes)
     for flag in _FLAGS_OF_ONE_RANK:
         line.pop(flag)
     ranks = argv.parallel_ranks(line.flags, "tensor", "pipeline")
-    if ranks > 1:
+    needs_nodes = "nodes" in line.keys.get("needs", {})
+    if ranks > 1 and not needs_nodes:
         line.notes.append(f"it is split over {ranks} GPUs: if they are in several boxes, list those in nodes")
-    if line.flags.get("--distributed-executor-backend") == "ray":
-        line.notes.append("nodes starts no Ray cluster: take --distributed-executor-backend out of extra_args for it")
+    if ranks > 1 and line.flags.get("--distributed-executor-backend") == "ray":
+        line.notes.append("once nodes is set, vLLM's own back end joins the boxes in place of Ray")
 
 
 def _drop_flags_that_we_add(line: CommandLine) -> None:

@@ -23,7 +23,6 @@ _UNSIZED_FLAGS = {
     "--config": "the flags in the file of --config",
     "--hf-config-path": "the model that --hf-config-path describes",
     "--num-gpu-blocks-override": "the pool that --num-gpu-blocks-override makes",
-    "--gpu-memory-utilization-gb": "the pool that --gpu-memory-utilization-gb makes",
     "--kv-transfer-config": "the buffers of --kv-transfer-config",
     "--ec-transfer-config": "the buffers of --ec-transfer-config",
     "--aux-output-config": "the cache of --aux-output-config",

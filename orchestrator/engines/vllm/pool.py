@@ -10,9 +10,8 @@ from orchestrator.engines.flags import Flags
 from orchestrator.engines.sizing import Sizing
 from orchestrator.engines.vllm.argv import (
     DEFAULT_SLOTS,
-    KV_BYTES,
+    POOL_FLAGS,
     SPECULATION,
-    UTILISATION,
     batch_asked_for,
     draft_tokens_of,
     fits_its_own_context,
@@ -201,7 +200,7 @@ def _precision(config: Config, flags: Flags) -> Precision:
 
 
 def _flag_that_sizes_the_pool(flags: Flags) -> str | None:
-    for flag in (KV_BYTES, UTILISATION):
+    for flag in POOL_FLAGS:
         if flag in flags:
             return flag
     return None

@@ -13,10 +13,12 @@ from orchestrator.engines.vllm import extras, overhead
 from orchestrator.engines.vllm.argv import (
     KV_BYTES,
     UTILISATION,
+    UTILISATION_GIB,
     batch_asked_for,
     context_asked_for,
     drafter_named_in,
     fits_its_own_context,
+    gib_as_mib,
     human_number,
     parallel_ranks,
     utilisation_of,
@@ -161,6 +163,8 @@ def _with_its_pool(
     """
     if given_bytes := flags.number(KV_BYTES, human_number):
         return with_pool(card, Range(given_bytes / MIB, given_bytes / MIB), demand, flags)
+    if share_mib := gib_as_mib(flags, UTILISATION_GIB):
+        return _filling_its_share(card, Range(share_mib, share_mib), demand, flags)
     if utilisation := utilisation_of(flags):
         return _filling_its_share(card, _share(utilisation, box), demand, flags)
     if demand is None or not card.ctx_size:
