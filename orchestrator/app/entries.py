@@ -14,16 +14,15 @@ from orchestrator.app.cards import update_cards
 from orchestrator.app.new_entry import entry_for_weights, shipped_entry
 from orchestrator.app.project import DEFAULT_MODEL, Project
 from orchestrator.causes import Cause
-from orchestrator.configs import llama_swap, preset, recipes
 from orchestrator.configs.drafts import Draft, Drafts
-from orchestrator.configs.original import Config, Original, Skipped, entry_name, not_a_config, read_yaml
+from orchestrator.configs.formats import read_config
+from orchestrator.configs.original import Original, Skipped, entry_name
 from orchestrator.configs.shell import shell_words
 from orchestrator.engines.flags import wanted_weights
 from orchestrator.engines.needs import steps_left
 from orchestrator.engines.pins.choice import starter_text
 from orchestrator.engines.target import Target
 from orchestrator.errors import BadInput, OrchestratorError, Refused, from_os_error
-from orchestrator.files import read_text_file
 from orchestrator.host.box import is_halo
 from orchestrator.measure.gate.text import WORD_FOR_THINKING
 from orchestrator.registry.edit import (
@@ -42,13 +41,10 @@ from orchestrator.reports.cards.card import require_card_name
 from orchestrator.runs.records import locked
 from orchestrator.secrets import without_secrets
 from orchestrator.serving.server import running_servers
-from orchestrator.units import MIB
 from orchestrator.weights.caches import FoundModel, found_models
 from orchestrator.weights.files import hub_keys, model_at
 from orchestrator.weights.locate import Wanted, find_local
 from orchestrator.weights.read import whole_header
-
-_MAX_CONFIG_BYTES = 1 * MIB
 
 FoundModels = list[tuple[FoundModel, list[str]]]  # each with the entries that name its file
 
@@ -172,9 +168,11 @@ def downloads_of_other_tools(project: Project) -> FoundModels:
     return [(model, names_by_file.get(model.path.resolve(), [])) for model in found_models()]
 
 
-def import_file(project: Project, path: Path, *, prefix: str, engine: str | None, dry_run: bool) -> Imported:
+def import_file(
+    project: Project, path: Path, *, prefix: str, engine: str | None, dry_run: bool, router_flags: str | None = None
+) -> Imported:
     """Add an entry for each model in another tool's file. A model that cannot be imported is skipped, with a reason."""
-    config = _read_config(path)
+    config = read_config(path, router_flags)
     entries = []
     skipped = []
     existing = []
@@ -211,22 +209,6 @@ def import_file(project: Project, path: Path, *, prefix: str, engine: str | None
         left_out=config.left_out,
         toml=as_toml(drafts.models, drafts.engines).lstrip(),
     )
-
-
-def parse_config(text: str, name: str, folder: Path = Path()) -> Config:
-    """Parse a file of any format that can be imported. Its contents say which format it is.
-
-    `name` is used only for a recipe, which holds one model. `folder` is where the file lies.
-    """
-    if preset.looks_like_preset(text):
-        return preset.read(text)
-    document = read_yaml(text)
-    if isinstance(document, dict) and "models" in document:
-        return llama_swap.read(document)
-    if isinstance(document, dict) and recipes.is_recipe(document):
-        return recipes.read(document, name, folder)
-    hint = "Give llama-swap's YAML, a llama.cpp preset, or a sparkrun or eugr recipe. For a command, use `add NAME --`."
-    raise not_a_config("It names no models", hint)
 
 
 def remove(project: Project, names: list[str]) -> Removed:
@@ -320,14 +302,6 @@ def _write_card_and_report(project: Project, names: list[str], notes: list[str])
         error = from_os_error(raised) if isinstance(raised, OSError) else raised
         notes = [*notes, f"its card was not written. {error.message} `orchestrator card {name}` tries again"]
     return Added(names, project.target(name).knobs.port, card, notes)
-
-
-def _read_config(path: Path) -> Config:
-    text = read_text_file(path, "configuration", _MAX_CONFIG_BYTES).unix_text
-    try:
-        return parse_config(text, path.stem, path.absolute().parent)
-    except BadInput as error:
-        raise BadInput(Cause.BAD_CONFIG, f"{path}: {error.message}", error.hint or "Correct the file.") from None
 
 
 def _with_what_it_lacks(imported: ImportedEntry, registry: Registry) -> ImportedEntry:

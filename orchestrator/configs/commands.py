@@ -40,6 +40,7 @@ _DROPPED_OPTIONS = re.compile(
     r"-[ditqP]+|--(?:rm|rmi|init|detach|interactive|tty|quiet|replace|publish-all|sig-proxy|no-healthcheck|name|cidfile"
     r"|restart|pull|log-.*|health-.*|stop-.*|expose|network-alias|ip6?|link|oom-score-adj|sdnotify|cgroups|conmon-pidfile)"
 )
+_DEFAULT_PORTS = ("8080", "8000")  # of llama-server and of vLLM
 _MOUNT = re.compile(r"(.+?):(/[^:]*)(?::(.*))?", re.DOTALL)
 
 
@@ -56,6 +57,7 @@ class ContainerRun:
         self.mounts: list[str] = []
         self.env: dict[str, str] = {}
         self.words: list[str] = []  # the command that runs inside
+        self.has_own_entrypoint = False
         self._folder = folder
         self._outer_env = outer_env
         self._workdir = ""  # unknown, unless the command gives it
@@ -94,7 +96,8 @@ class ContainerRun:
         if str(port) in self._published:
             address, outer_port = self._published[str(port)]
         elif port is None and self._published:
-            address, outer_port = next(iter(self._published.values()))
+            usual = [inner for inner in self._published if inner in _DEFAULT_PORTS]
+            address, outer_port = self._published[(usual or list(self._published))[0]]
         else:
             return None, None
 
@@ -104,6 +107,10 @@ class ContainerRun:
         if is_loopback(address):
             return None, outer_port or None
         return address, outer_port or None
+
+    def is_published_on_every_address(self) -> bool:
+        """Return True if the command publishes a port and names no address for it."""
+        return any(not address for address, _ in self._published.values())
 
     def _take_option(self, flag: str, value: str | None) -> None:
         name = _LONG_OPTIONS.get(flag, flag)
@@ -129,6 +136,7 @@ class ContainerRun:
         elif name == "--network":
             self._has_host_network = value == "host"
         elif name == "--entrypoint":
+            self.has_own_entrypoint = True
             self.words = [value] if value else []
         elif name == "--env-file":
             self.arguments += [flag, str(self._folder / value)]
@@ -217,7 +225,7 @@ def server_command_of(original: Original, folder: Path) -> ServerCommand:
             arguments = words[len(start[0].split()) :]
             return ServerCommand(kind, words[0], arguments, command.env, folder, container, command.notes)
 
-    if container and not original.image:
+    if container and not original.image and _goes_to_the_entrypoint(container, words):
         for kind, engine in KINDS.items():
             if re.search(engine.in_image_names, container.image):
                 if words[:1] == ["serve"]:
@@ -293,6 +301,12 @@ def _inside_the_container(outer: _Unwrapped, folder: Path, has_any_runtime: bool
         if name.startswith(_CHOOSES_A_DAEMON):
             inner.notes.append(f"{name} was set for {runtime}, and is not copied: export it if it is needed")
     return container, inner
+
+
+def _goes_to_the_entrypoint(container: ContainerRun, words: list[str]) -> bool:
+    """Return True if these words are arguments for the image's own entrypoint, and not a program of their own."""
+    is_a_script = bool(words) and words[0].endswith((".sh", ".py"))
+    return words == container.words and not container.has_own_entrypoint and not is_a_script
 
 
 def _opening_of(words: list[str]) -> str:

@@ -208,7 +208,7 @@ def _adopt_command(original: Original, command: ServerCommand) -> CommandLine:
     _take_api_key(line, original, command)
     line.keep_names(original.served_names)
     engine.adopt(line)
-    _drop_secrets(line, command.container)
+    _drop_secrets(line, command)
     if command.container:
         _take_address_outside(line, command.container)
     _close_if_keyless(line)
@@ -294,17 +294,21 @@ def _variable_holding(api_key: str) -> str | None:
     return None
 
 
-def _drop_secrets(line: CommandLine, container: ContainerRun | None) -> None:
+def _drop_secrets(line: CommandLine, command: ServerCommand) -> None:
     """Take out every variable and flag that holds a secret, and leave a note for each."""
     if line.pop(HUB_TOKEN) is not None:
         line.env["HF_TOKEN"] = ""  # so that it is dropped and noted with the variables
-    variables = [name for name, value in line.env.items() if is_secret(name, VARIABLE_REFERENCE.sub("", value))]
+    # A variable with a harmless name is a secret too, if a secret flag or variable was filled in from it.
+    names = VARIABLE_REFERENCE.findall(" ".join(command.arguments))
+    names += [name for name, value in line.env.items() if is_secret(name, VARIABLE_REFERENCE.sub("", value))]
+    values = {line.env[name] for name in names if line.env.get(name)}
+    variables = [name for name, value in line.env.items() if name in names or value in values]
     for variable in variables:
         del line.env[variable]
         line.notes.append(f"{variable} is not copied: export it if it is needed")
     line.flags = line.flags.without(*_note_secret_flags(line.flags, line.notes))
 
-    if container:
+    if container := command.container:
         options = container_flags_in(container.arguments)
         if names := _note_secret_flags(options, line.notes):
             container.arguments = options.without(*names).words
@@ -329,6 +333,8 @@ def _take_address_outside(line: CommandLine, container: ContainerRun) -> None:
         inner_port = int(ANY_PORT)
     host, port = container.address_outside(line.keys.get("host"), inner_port)
     line.keys["host"] = host
+    if host is None and container.is_published_on_every_address():
+        line.notes.append("its port was published to other machines, and now is not: set host to open it")
     if port:
         line.keys.pop("port", None)
         line.flags = line.flags.then("--port", port)

@@ -21,9 +21,10 @@ from orchestrator.registry.schema import NOTHINK
 GUARDED_COMMAND = "orchestrator"
 _MACRO = re.compile(r"\$\{([\w-]+)\}")
 _MAX_MACRO_DEPTH = 64
-# A registry has no place for these settings, so an import reports them as left out.
-_UNUSED_FILE_KEYS = ("hooks", "routing", "groups", "matrix", "profiles", "selectors", "peers")
-_UNUSED_MODEL_KEYS = ("cmdStop", "cmd_stop", "ttl", "concurrencyLimit")
+# An import lists every other key as left out.
+_CARRIED_FILE_KEYS = ("models", "macros", "apiKeys")
+_CARRIED_MODEL_KEYS = ("cmd", "env", "macros", "aliases", "filters", "metadata")
+_CARRIED_METADATA = ("system_prompt", GUARDED_COMMAND)
 
 
 def read(document: dict[str, Any]) -> Config:
@@ -33,7 +34,10 @@ def read(document: dict[str, Any]) -> Config:
     api_key = str(api_keys[0]) if api_keys else None
     tables = field(document, "models", dict)
     originals = read_each(tables, lambda name, table: _read_model(name, table, macros, api_key))
-    return Config("llama-swap", originals, [key for key in _UNUSED_FILE_KEYS if document.get(key)])
+    left_out = _other_keys(document, _CARRIED_FILE_KEYS)
+    if len(api_keys) > 1:
+        left_out.append("apiKeys after the first")
+    return Config("llama-swap", originals, left_out)
 
 
 def _read_model(name: str, table: Any, file_macros: dict[str, Any], api_key: str | None) -> Original:
@@ -57,7 +61,8 @@ def _read_model(name: str, table: Any, file_macros: dict[str, Any], api_key: str
     if isinstance(metadata.get("system_prompt"), str):
         keys["system_prompt"] = metadata["system_prompt"]
     twin_names, unused_filters = _read_filters(name, field(table, "filters", dict))
-    left_out = [key for key in _UNUSED_MODEL_KEYS if table.get(key)] + unused_filters
+    left_out = _other_keys(table, _CARRIED_MODEL_KEYS) + unused_filters
+    left_out += [f"metadata.{key}" for key in _other_keys(metadata, _CARRIED_METADATA)]
     aliases = [_expand_macros(str(alias), macros) for alias in field(table, "aliases", list)]
     return Original(
         name=name,
@@ -70,6 +75,10 @@ def _read_model(name: str, table: Any, file_macros: dict[str, Any], api_key: str
         twin_names=twin_names,
         left_out=left_out,
     )
+
+
+def _other_keys(table: dict[str, Any], carried: tuple[str, ...]) -> list[str]:
+    return sorted(key for key, value in table.items() if value and key not in carried)
 
 
 def _read_filters(name: str, filters: dict[str, Any]) -> tuple[list[str], list[str]]:

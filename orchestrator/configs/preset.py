@@ -1,10 +1,13 @@
 """Reading and writing llama.cpp's presets: INI files with a section of flags for each model, and no quoting."""
 
+import os
 import re
 from collections.abc import Sequence
+from itertools import takewhile
 
 from orchestrator.configs.original import Config, Original, not_a_config, read_each
-from orchestrator.engines.flags import Flags, not_importable
+from orchestrator.configs.shell import shell_words
+from orchestrator.engines.flags import Flag, Flags, not_importable
 from orchestrator.engines.llama_cpp.argv import ORIGINS
 from orchestrator.engines.llama_cpp.build import flag_for_setting, words_for_setting
 from orchestrator.engines.llama_cpp.engine import LlamaCpp
@@ -16,6 +19,9 @@ ENGINE = LlamaCpp
 _SHARED_SECTION = "*"
 _ROUTER_FLAGS = ("--host", "--port", "--alias", "--load-on-startup", "--stop-timeout")
 _WEIGHTS_FLAGS = {"-m", "--hf-repo", "--model-url"}
+# A router passes none of these on to its models.
+_FLAGS_OF_THE_ROUTER_ALONE = re.compile(r"--(?:no-)?models-.*")
+_NO_ROUTER_FLAGS = "flags on the router's own command line, which --router-flags can give"
 
 
 def looks_like_preset(text: str) -> bool:
@@ -27,8 +33,8 @@ def looks_like_preset(text: str) -> bool:
     return False
 
 
-def read(text: str) -> Config:
-    """Return the servers of a preset."""
+def read(text: str, router_command: str | None = None) -> Config:
+    """Return the servers of a preset. `router_command` has the router's flags, with or without its program."""
     ini = parse_ini(text)
     if ini.bad_lines:
         raise not_a_config(f"Line {ini.bad_lines[0]} is neither a [section] nor a key = value")
@@ -38,7 +44,9 @@ def read(text: str) -> Config:
         if flags or name != UNNAMED_SECTION:
             sections[name] = flags
     shared = sections.pop(_SHARED_SECTION, [])
-    return Config("preset", read_each(sections, lambda name, own: _read_model(name, [*shared, *own])))
+    program, passed_on, left_out = _read_router(router_command)
+    originals = read_each(sections, lambda name, own: _read_model(name, [*shared, *own], program, passed_on))
+    return Config("preset", originals, left_out)
 
 
 def section(name: str, arguments: Sequence[str], remarks: Sequence[str]) -> str:
@@ -70,7 +78,23 @@ def router_flags(arguments: Sequence[str]) -> tuple[str, ...]:
     return flags
 
 
-def _read_model(name: str, settings: list[tuple[str, str]]) -> Original:
+def _read_router(command: str | None) -> tuple[list[str], list[Flag], list[str]]:
+    """Return the words before a router's flags, the flags that it gives to every model, and what is left out."""
+    if command is None:
+        return [ENGINE.server], [], [_NO_ROUTER_FLAGS]
+    words = shell_words(command, os.environ) if command.strip() else []
+    program = list(takewhile(lambda word: not word.startswith("-"), words))
+    passed_on = []
+    left_out = []
+    for flag in Flags(words[len(program) :], canonical, "--router-flags").items:
+        if flag.name in (*_ROUTER_FLAGS, *_WEIGHTS_FLAGS) or _FLAGS_OF_THE_ROUTER_ALONE.fullmatch(flag.name):
+            left_out.append(flag.name)
+        else:
+            passed_on.append(flag)
+    return program or [ENGINE.server], passed_on, left_out
+
+
+def _read_model(name: str, settings: list[tuple[str, str]], program: list[str], of_the_router: list[Flag]) -> Original:
     words_by_flag: dict[str, list[str]] = {}  # a later setting replaces an earlier one, however each is spelled
     left_out = []
     for key, value in settings:
@@ -79,6 +103,8 @@ def _read_model(name: str, settings: list[tuple[str, str]]) -> Original:
             words_by_flag[flag] = words_for_setting(key, value)
         elif key not in left_out:
             left_out.append(key)
+    for router_flag in of_the_router:  # these win over the file's
+        words_by_flag[router_flag.name] = list(router_flag.words)
 
     if _WEIGHTS_FLAGS.isdisjoint(words_by_flag):
         if "/" not in name:
@@ -86,7 +112,7 @@ def _read_model(name: str, settings: list[tuple[str, str]]) -> Original:
                 "it names no model: the router finds that in its --models-dir", "Give the section a model."
             )
         words_by_flag["--hf-repo"] = ["-hf", name]
-    words = [ENGINE.server]
+    words = list(program)
     for flag_words in words_by_flag.values():
         words += flag_words
     return Original(name=name, words=words, served_names=[name], left_out=left_out)

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from pathlib import Path
 
 import pytest
 import yaml
@@ -10,10 +11,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from orchestrator.app.entries import parse_config
 from orchestrator.configs import llama_swap_export
 from orchestrator.configs.commands import server_command_of
 from orchestrator.configs.drafts import Drafts
+from orchestrator.configs.formats import parse_config
 from orchestrator.configs.original import Original, entry_name
 from orchestrator.configs.shell import shell_words
 from orchestrator.engines.target import Target
@@ -162,7 +163,7 @@ def test_a_damaged_file(project, text, edits):
         at = int(where * len(text))
         text = text[:at] + piece + text[at + length :]
     try:
-        entries = parse_config(text, "recipe").entries
+        entries = parse_config(text, project.path / "recipe.yaml").entries
     except BadInput as error:
         assert_is_a_reason(error.message)
         assert error.hint or error.cause == "not_importable"
@@ -200,7 +201,7 @@ def test_text_stays_text_on_its_way_through_llama_swap(words):
         llama_swap_export.Swappable(server=llama_swap_export.Start(argv, {}), remarks=words, api_key_env=None, **model)
     )
     text = llama_swap_export.file_text([], {"m": table}, 1)
-    assert parse_config(text, "").entries[0].words == argv
+    assert parse_config(text, Path("swap.yaml")).entries[0].words == argv
     assert str(yaml.safe_load(text)).count("${") == 2  # the port, in the command and in the proxy
 
 

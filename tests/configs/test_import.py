@@ -94,7 +94,7 @@ def test_a_llama_swap_file(project, imported):
     assert (boxed.file, boxed.host, boxed.api_key_env) == ("/data/w/a.gguf", "127.0.0.1", "MINE")
     assert (boxed.engine_spec.container_args, boxed.engine_spec.mounts) == (("--gpus", "all"), ("/data/w:/models:ro",))
     assert boxed.port != coder.port
-    assert done["left_out"] == ["hooks"]
+    assert done["left_out"] == ["hooks", "shared"]
     assert done["entries"][0]["left_out"] == ["cmd_stop", "ttl", "filters.strip_params"]
     assert list(reasons(done)) == ["painter", "unset", "chained"]
     assert "NOT_SET_ANYWHERE" in reasons(done)["unset"]

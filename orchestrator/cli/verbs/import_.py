@@ -17,20 +17,27 @@ def import_(
     *,
     file: Annotated[
         Path,
-        typer.Argument(metavar="FILE", help="llama-swap's YAML, a llama.cpp preset, or a sparkrun or eugr recipe."),
+        typer.Argument(
+            metavar="FILE", help="A compose file, a systemd unit, llama-swap's YAML, a llama.cpp preset, or a recipe."
+        ),
     ],
     dry_run: Annotated[bool, option("--dry-run", "Show the entries, and write nothing.")] = False,
     prefix: Annotated[str, option("--prefix", "Put this before every name.", "TEXT")] = "",
     engine: Annotated[str | None, option("--engine", "Use this engine, not the file's own.", "NAME")] = None,
+    router_flags: Annotated[
+        str | None, option("--router-flags", "For a preset: the flags on its router's command line.", "TEXT")
+    ] = None,
     common: CommonOptions,
 ) -> int:
-    """Register the models of a llama-swap file, a preset or a recipe.
+    """Register the servers in a compose file, a unit or another tool's file.
 
     Nothing in the file is run, and no entry is overwritten.
     """
     from orchestrator.app import entries
 
-    result = entries.import_file(common.open_project(), file, prefix=prefix, engine=engine, dry_run=dry_run)
+    result = entries.import_file(
+        common.open_project(), file, prefix=prefix, engine=engine, dry_run=dry_run, router_flags=router_flags
+    )
     if common.as_json:
         print_json(_import_json(result))
     else:

@@ -59,7 +59,7 @@ class LlamaCpp(Engine):
     title = "llama.cpp"
     server = install.SERVER
     starts = r"llama-server[\w.-]*|llama serve"
-    in_image_names = r"llama[._-]?(?:cpp|server)"
+    in_image_names = r"llama[._-]?(?:cpp|server)(?![._-]python)"
     sources = ("conda", "git", "archive", "image")
     keys = argv.KEYS
     instead_of = argv.INSTEAD_OF
