@@ -80,7 +80,11 @@ def examine_target(target: Target, profiles: list[Profile], progress: Progress) 
 
 
 def examine_url(endpoint: Endpoint, profiles: list[Profile], progress: Progress) -> ClientsAnswer:
-    """Examine clients on a running server."""
+    """Examine clients on a running server.
+
+    llama.cpp computes nothing for this, though one slot's conversation may move to the host's prompt cache. Other
+    servers read short prompts and write one token for each.
+    """
     with Client(endpoint) as client:
         require_reachable(client)
         endpoint = replace(endpoint, model=endpoint.model or only_listed_model(client))

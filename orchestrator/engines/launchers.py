@@ -358,7 +358,7 @@ def _entrance_of(image: Image, server: str) -> _Entrance:
     entrypoint = image.entrypoint
     for index, word in enumerate(entrypoint):
         if posixpath.basename(word) == server:
-            return _Entrance(word, before=entrypoint[:index])
+            return _Entrance(word, before=entrypoint[:index])  # the image's own flags are dropped
 
     is_fixed_command = "-c" in entrypoint and "$@" not in " ".join(entrypoint)
     may_take_arguments = bool(entrypoint) and not is_fixed_command

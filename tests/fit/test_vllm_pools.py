@@ -1,4 +1,8 @@
-"""vLLM's pool, against what public logs show of real servers. The configurations hold their structure keys only."""
+"""vLLM's pool, against what public logs show of real servers. The configurations hold their structure keys only.
+
+The logs of Gemma 4 31B, Gemma 4 26B and Qwen3.6 35B are from a GB10, in jethac/dgx-spark-hijinks. That of MiniMax M2.7
+is from two GB10s, in eugr/spark-vllm-docker#396.
+"""
 
 import json
 
