@@ -1,5 +1,6 @@
 """Export one entry as a coding agent's own settings, with the context and the speed that its last gate saw."""
 
+import json
 import re
 import socket
 from pathlib import Path
@@ -19,7 +20,8 @@ from orchestrator.engines.target import Target
 from orchestrator.errors import BadInput
 from orchestrator.files import Output, is_sealed, with_seal
 from orchestrator.host.ports import is_loopback, url_for
-from orchestrator.measure.clients.profile import load_profile
+from orchestrator.measure.clients.examine import ANSWER_TOKENS
+from orchestrator.measure.clients.profile import Profile, load_profile
 from orchestrator.measure.gate.result import GateResult
 from orchestrator.measure.handover import Handover
 from orchestrator.registry.schema import VECTOR_KINDS
@@ -30,6 +32,7 @@ from orchestrator.units import format_seconds, round_up
 _MAX_OUTPUT_TOKENS = 32000  # no client asks for more
 _OUTPUT_SHARE = 4  # a reply may take one part in so many of the context
 _SLOWDOWN = 4  # a server is slower with a full context than in its gate, and a request may wait behind another
+_CHARACTERS_PER_TOKEN = 4  # about right for prose and for JSON
 _SHORTEST_TIMEOUT_S = 600
 _UNMEASURED_TIMEOUT_S = 4 * 3600
 _LONGEST_TIMEOUT_S = 7 * 24 * 3600  # a JavaScript timer of over 24 days fires at once
@@ -52,7 +55,8 @@ def export_settings(
     project: Project, client: str, name: str, *, everything: bool, path: Path | None, url: str | None
 ) -> tuple[Export, Directions | None]:
     """Return a client's settings for an entry. There are none for an entry that has not passed, unless `everything`."""
-    form = msgspec.convert(load_profile(client).settings, SettingsForm)
+    profile = load_profile(client)
+    form = msgspec.convert(profile.settings, SettingsForm)
     kind = f"export for {client}"
     output = Output(path, kind, lambda data: is_sealed(data, kind)) if path else None
     target = project.target(name)
@@ -84,6 +88,8 @@ def export_settings(
         result.not_gated = [name]
     if target.entry.system_prompt:
         result.warnings.append(f"{name}: a client sends its own system prompt, and not the entry's")
+    if warning := _opening_warning(name, profile, gate, context_tokens):
+        result.warnings.append(warning)
     if context_tokens < form.small_context.below:
         result.warnings.append(f"{form.small_context.warning}, or give it {form.small_context.below:,} tokens")
     directions = Directions(
@@ -118,6 +124,22 @@ def _context_of(target: Target, handover: Handover | None) -> int:
     return target.engine.size(target.weights, None).request_ctx or target.knobs.ctx_per_slot
 
 
+def _opening_warning(name: str, profile: Profile, gate: GateResult | None, context_tokens: int) -> str | None:
+    """Return a warning if a slot cannot hold the client's opening, as the gate counted it or else as estimated."""
+    counts = {client.name: client.opening_tokens for client in gate.clients} if gate else {}
+    opening_tokens = counts.get(profile.name)
+    how = "as its gate counted"
+    if opening_tokens is None:
+        opening_tokens = round(len(json.dumps(profile.requests()[0].fields)) // _CHARACTERS_PER_TOKEN, -2)
+        how = f"by an estimate that `orchestrator clients {name}` can check"
+    if opening_tokens + ANSWER_TOKENS <= context_tokens:
+        return None
+    return (
+        f"{name}: a slot of {context_tokens:,} tokens is too small for an answer after {profile.title}'s opening"
+        f" of {opening_tokens:,}, {how}. Raise ctx_size, or lower n_parallel"
+    )
+
+
 def _measured_timeout_s(gate: GateResult | None, context_tokens: int, output_tokens: int) -> int | None:
     """Return the time to allow for reading a whole context cold and writing the longest reply, or None if unknown.
 
@@ -134,7 +156,8 @@ def _connection_to(
     target: Target, url: str | None, context_tokens: int, output_tokens: int, timeout_s: int
 ) -> Connection:
     knobs = target.knobs
-    endpoint = endpoint_from_url(url or url_for(knobs.host, knobs.port), knobs.model_id)
+    key_hint = "Give the address alone. If the server has a key, name its variable in the entry's api_key_env."
+    endpoint = endpoint_from_url(url or url_for(knobs.host, knobs.port), knobs.model_id, key_hint=key_hint)
     inputs = ["text"]
     if target.entry.kind == "multimodal":
         inputs.append("image")

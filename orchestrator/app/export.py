@@ -2,6 +2,8 @@
 
 import re
 import shlex
+from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,6 +14,7 @@ from orchestrator.app.project import Project
 from orchestrator.app.variables import carried_variables, environment_for, left_behind_warnings
 from orchestrator.app.verdicts import Verdicts
 from orchestrator.configs import llama_swap_export, preset
+from orchestrator.configs.llama_swap_neighbour import Neighbour, read_neighbour
 from orchestrator.configs.original import Skipped
 from orchestrator.engines.command import Command
 from orchestrator.engines.flags import not_importable
@@ -39,6 +42,7 @@ _COMMENTS = {"llama-swap": "# {}", "preset": "; {}"}
 _HEADER = "Written by `orchestrator export`."
 _HOLDS = "This file holds:"
 _LISTEN = "Start llama-swap with -listen 127.0.0.1:8080, or give it apiKeys: left alone, it is open to the network."
+_NO_ROUTING = "This file has no routing, so that it merges with yours. llama-swap runs its models one at a time."
 _PULL = "`orchestrator pull NAME` fetches them."
 _LOOPBACK = "127.0.0.1"
 _MANY_SETS = 1000
@@ -75,15 +79,21 @@ def export_entries(
     path: Path | None,
     box: Box | None,
     guard: bool,
+    standalone: bool = False,
+    beside: Path | None = None,
 ) -> Export:
-    """Export the entries. A file is left alone if the new one would lack an entry that is named, or that it has now."""
+    """Export the entries. A file is left alone if the new one would lack an entry that is named, or that it has now.
+
+    A `standalone` file for llama-swap has settings and routing that cannot be merged with another's. `beside` is the
+    user's own file, whose names the export keeps clear of.
+    """
     output = Output(path, _KIND, lambda data: is_sealed(data, _KIND)) if path else None
-    exporter = _Exporter(project, Export(format=to))
+    exporter = _Exporter(project, Export(format=to), read_neighbour(beside) if beside else Neighbour())
     targets = exporter.choose(names, everything=everything)
     if to == "preset":
         exporter.write_preset(targets)
     else:
-        exporter.write_llama_swap(targets, progress, box=box, guard=guard)
+        exporter.write_llama_swap(targets, progress, box=box, guard=guard, standalone=standalone)
 
     result = exporter.result
     due = list(names)
@@ -107,8 +117,9 @@ def export_entries(
 class _Exporter:
     """This fills in an Export: it chooses the entries, and writes them in one of the formats."""
 
-    def __init__(self, project: Project, result: Export) -> None:
+    def __init__(self, project: Project, result: Export, neighbour: Neighbour) -> None:
         self.result = result
+        self._neighbour = neighbour
         self._project = project
         self._standings: dict[str, Standing | None] = {}
         self._boxes: dict[str, Box] = {}
@@ -133,19 +144,24 @@ class _Exporter:
                     self.result.skipped.append(Skipped.by(name, error))
                 continue
             standing = self._standings[name]
-            if is_gated(standing) or (everything and not is_implied):
-                targets.append(target)
-            else:
+            if not is_gated(standing) and (is_implied or not everything):
                 self.result.skipped.append(Skipped(name, f"It {standing_in_words(standing)}."))
+            elif name in self._neighbour.names:
+                reason = f"{self._neighbour.label} has that name, and llama-swap takes each once. Remove it there."
+                self.result.skipped.append(Skipped(name, reason))
+            else:
+                targets.append(target)
         return targets
 
     def write_preset(self, targets: list[Target]) -> None:
         """Write a preset. Its router starts every entry with one program and one environment, which all must share."""
         sections = []
         first: Target | None = None
+        aliases = self._usable_aliases(targets, preset.can_carry)
         for target in targets:
             try:
-                sections.append(preset.section(target.name, _preset_arguments(target, first), [self._mark(target)]))
+                arguments = _preset_arguments(target, first)
+                sections.append(preset.section(target.name, arguments, [self._mark(target)], aliases[target.name]))
             except BadInput as error:
                 self.result.skipped.append(Skipped.by(target.name, error))
                 continue
@@ -163,8 +179,11 @@ class _Exporter:
             comments = "".join(f"; {line}\n" for line in header)
             self.result.text = "\n".join([comments, *sections])
 
-    def write_llama_swap(self, targets: list[Target], progress: Progress, *, box: Box | None, guard: bool) -> None:
-        """Write llama-swap's file, with the sets of entries that fit together."""
+    def write_llama_swap(
+        self, targets: list[Target], progress: Progress, *, box: Box | None, guard: bool, standalone: bool
+    ) -> None:
+        """Write llama-swap's file. Only a standalone one lets the entries that fit together run together."""
+        aliases = self._usable_aliases(targets, llama_swap_export.can_carry)
         tables: dict[str, dict[str, Any]] = {}
         all_sized = []
         for target, twin in _paired_with_twins(targets):
@@ -173,7 +192,7 @@ class _Exporter:
             sized, doubts = self._sized_alone(target, box)
             remarks = [self._mark(each) for each in served] + doubts
             try:
-                swappable = _swappable(self._project, target, twin, sized, remarks, guard=guard)
+                swappable = _swappable(self._project, target, twin, sized, remarks, aliases, guard=guard)
                 tables[target.name] = llama_swap_export.table_of(swappable)
             except BadInput as error:
                 self.result.skipped += [Skipped.by(each.name, error) for each in served]
@@ -184,24 +203,72 @@ class _Exporter:
                 self._include(each)
             for warning in doubts + _llama_swap_warnings(target):
                 self.result.warnings.append(f"{target.name}: {warning.rstrip('.')}")
-        if tables:
-            header, matrix = self._routing(all_sized, guard=guard)
-            slowest_s = max(target.entry.health_timeout_s for target in targets)
-            self.result.text = llama_swap_export.file_text([_HEADER, _LISTEN, *header], tables, slowest_s) + matrix
+        if not tables:
+            return
+
+        slowest_s = max(target.entry.health_timeout_s for target in targets if target.name in tables)
+        header, matrix = self._routing(all_sized, guard=guard)
+        if standalone:
+            settings = f"{llama_swap_export.timeout_setting(slowest_s)}\n{matrix}"
+            if (count := len(self.result.sets)) > _MANY_SETS:
+                self.result.warnings.append(f"there are {count:,} sets, which llama-swap may refuse: name fewer models")
+        else:
+            warnings = self._merging_warnings(slowest_s)
+            self.result.warnings += warnings
+            header = [_NO_ROUTING, *(_one_line(f"Warning: {warning}.") for warning in warnings)]
+            settings = ""
+        self.result.text = llama_swap_export.file_text([_HEADER, _LISTEN, *header], tables) + settings
+
+    def _usable_aliases(self, targets: list[Target], can_carry: Callable[[str], bool]) -> dict[str, list[str]]:
+        """Return each target's aliases, without those over which a router would refuse to start.
+
+        An alias that two entries claim goes to neither, since its clients might get the wrong model unawares.
+        """
+        claims = Counter(name for target in targets for name in target.entry.served_names)
+        usable: dict[str, list[str]] = {}
+        for target in targets:
+            usable[target.name] = []
+            for alias in target.entry.served_names[1:]:
+                if claims[alias] > 1:
+                    reason = "another entry has that name too"
+                elif alias in self._neighbour.names:
+                    reason = f"{self._neighbour.label} has that name"
+                elif not can_carry(alias):
+                    reason = "this format cannot hold it"
+                else:
+                    usable[target.name].append(alias)
+                    continue
+                self.result.warnings.append(f"{target.name}: its alias {alias} is left out, since {reason}")
+        return usable
+
+    def _merging_warnings(self, slowest_s: float) -> list[str]:
+        """Return what the user must know of a file that leaves llama-swap's settings and routing to their own."""
+        neighbour = self._neighbour
+        warnings = []
+        if any(len(together) > 1 for together in self.result.sets):
+            warnings.append("some models fit together, but run one at a time: only a --standalone file has routing")
+        if neighbour.health_timeout_s < slowest_s:
+            setting = llama_swap_export.timeout_setting(slowest_s)
+            warnings.append(f"llama-swap ends a slow load unless {neighbour.label} has `{setting}` or more")
+        for group in neighbour.sharing_groups:
+            warnings.append(
+                f"the group {group} of {neighbour.label} runs beside these models, and may not fit with them"
+            )
+        return warnings
 
     def _sized_alone(self, target: Target, planned: Box | None) -> tuple[_SizedOnBox | None, list[str]]:
-        """Size a target by itself. The list has a sentence on why it is in no set, if that is so."""
+        """Size a target by itself. The list has a sentence on why it may not load, if that is so."""
         try:
             box = planned or self._box_seen_by(target)
             has_passed = is_gated(self._standings[target.name])  # then its engine has taken these very flags
             sized = size_target(target, box, check_flags=not has_passed)
         except OrchestratorError as error:
-            return None, [f"It is in no set, since it could not be sized: {error.message}"]
+            return None, [f"It could not be sized: {error.message}"]
         fit = judge([sized.sizing], box)
         if fit.passed:
             return (sized, box), []
         doubt = "does not fit" if fit.verdict == "no" else "may not fit"
-        return (sized, box), [f"It is in no set, since it {doubt}: it {fit.summary}."]
+        return (sized, box), [f"It {doubt}: it {fit.summary}."]
 
     def _box_seen_by(self, target: Target) -> Box:
         """Return this box with none of our servers loaded, since llama-swap will be the one to load them.
@@ -222,11 +289,9 @@ class _Exporter:
         sets = largest_sets([each.sizing for each in sized], box, tight=guard)
         for fitting_set in sets:
             self.result.sets.append([names[position] for position in fitting_set.members])
-        if len(sets) > _MANY_SETS:
-            self.result.warnings.append(f"there are {len(sets):,} sets, which llama-swap may refuse: name fewer models")
 
         pools = ", ".join(f"{pool.name} {format_mib(pool.available_mib)}" for pool in box.pools)
-        header = [" ".join(printable(f"The sets fit {box.name}, with this much available: {pools}.").split())]
+        header = [_one_line(f"The sets fit {box.name}, with this much available: {pools}.")]
         if any(fitting_set.is_tight for fitting_set in sets):
             header.append(
                 "A tight set has no room for all that grows later. If memory runs out, the guard stops a model."
@@ -248,6 +313,10 @@ def _with_twins(project: Project, names: list[str]) -> list[str]:
     for name in names or project.registry.entries:
         with_twins += [name, name.removesuffix(NOTHINK) + NOTHINK]
     return list(dict.fromkeys(with_twins))
+
+
+def _one_line(text: str) -> str:
+    return " ".join(printable(text).split())
 
 
 def _entries_in(old_export: bytes) -> list[str]:
@@ -367,7 +436,14 @@ def _paired_with_twins(targets: list[Target]) -> list[tuple[Target, Target | Non
 
 
 def _swappable(
-    project: Project, target: Target, twin: Target | None, sized: _SizedOnBox | None, remarks: list[str], *, guard: bool
+    project: Project,
+    target: Target,
+    twin: Target | None,
+    sized: _SizedOnBox | None,
+    remarks: list[str],
+    aliases: dict[str, list[str]],
+    *,
+    guard: bool,
 ) -> llama_swap_export.Swappable:
     try:
         server = _server_start(target, sized)
@@ -382,7 +458,9 @@ def _swappable(
         host=target.knobs.host,
         server=server,
         guard=_guard_start(project, target) if guard else None,
-        twin=twin.name if twin else None,
+        aliases=aliases[target.name],
+        twin_names=[twin.name, *aliases[twin.name]] if twin else [],
+        slots=target.knobs.slots,
         system_prompt=prompt if prompt and llama_swap_export.can_carry(prompt) else None,
         api_key_env=_secret_variables_of(target).get(target.engine.key_variable),
         remarks=remarks,

@@ -1,4 +1,8 @@
-"""Writing entries as a YAML configuration for llama-swap."""
+"""Writing entries as a YAML configuration for llama-swap.
+
+llama-swap merges the files of its -config-dir. It refuses to start if two give a setting different values, or if
+both have a matrix, or one a matrix and the other groups. So only a standalone file holds anything but `models`.
+"""
 
 import math
 import re
@@ -19,6 +23,8 @@ from orchestrator.host.ports import url_for
 _PORT_MACRO = "${PORT}"
 _MIN_HEALTH_TIMEOUT_S = 15
 _STOP_TIMEOUT_S = 200  # unmapping 100 GB takes far longer than llama-swap's own 10 seconds
+_DEFAULT_CONCURRENCY = 10  # llama-swap answers 429 to any request beyond its limit
+_MOST_SLOTS_AN_ENGINE_CHOOSES = 1024  # vLLM's number for a large GPU
 _MAX_WORDS_ON_ONE_LINE = 8
 _MAX_DESCRIPTION_LENGTH = 1024
 
@@ -39,7 +45,9 @@ class Swappable(Struct, frozen=True, kw_only=True):
     host: str
     server: Start | None  # the engine's own command, or None if only the guard can work it out
     guard: Start | None  # our command, which starts the engine and watches its memory
-    twin: str | None
+    aliases: list[str] = []
+    twin_names: list[str] = []  # the name and the aliases of a twin that the same server serves
+    slots: int | None = None  # None if the engine chooses
     system_prompt: str | None
     api_key_env: str | None
     remarks: list[str]
@@ -60,23 +68,31 @@ def table_of(swappable: Swappable) -> dict[str, Any]:
         **_start_table(start),
         "proxy": url_for(swappable.host, 0).removesuffix("0") + _PORT_MACRO,
         "useModelName": swappable.model_id,
+        "concurrencyLimit": max(swappable.slots or _MOST_SLOTS_AN_ENGINE_CHOOSES, _DEFAULT_CONCURRENCY),
+        "unloadTimeout": _STOP_TIMEOUT_S,
     }
-    if swappable.twin:
-        table["filters"] = {"setParamsByID": {swappable.twin: {"chat_template_kwargs": {"enable_thinking": False}}}}
+    if swappable.aliases:
+        table["aliases"] = swappable.aliases
+    if swappable.twin_names:  # llama-swap makes an alias of each of these ids
+        parameters = {name: {"chat_template_kwargs": {"enable_thinking": False}} for name in swappable.twin_names}
+        table["filters"] = {"setParamsByID": parameters}
     if metadata := _metadata_of(swappable):
         table["metadata"] = metadata
     return table
 
 
-def file_text(header: Sequence[str], tables: dict[str, dict[str, Any]], health_timeout_s: float) -> str:
-    """Return a whole file, with the lines of `header` as its first comments."""
-    document = {
-        "healthCheckTimeout": max(math.ceil(health_timeout_s), _MIN_HEALTH_TIMEOUT_S),
-        "unloadTimeout": _STOP_TIMEOUT_S,
-        "models": tables,
-    }
+def file_text(
+    header: Sequence[str],
+    tables: dict[str, dict[str, Any]],
+) -> str:
+    """Return a file of models alone, with the lines of `header` as its first comments."""
     comments = "".join(f"# {line}\n" for line in header)
-    return comments + _to_yaml(document)
+    return comments + _to_yaml({"models": tables})
+
+
+def timeout_setting(health_timeout_s: float) -> str:
+    """Return the line that lets a load take this long. llama-swap has no such setting for one model."""
+    return f"healthCheckTimeout: {max(math.ceil(health_timeout_s), _MIN_HEALTH_TIMEOUT_S)}"
 
 
 def matrix_text(names: Sequence[str], sets: Sequence[FittingSet]) -> str:

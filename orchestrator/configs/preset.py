@@ -49,13 +49,18 @@ def read(text: str, router_command: str | None = None) -> Config:
     return Config("preset", originals, left_out)
 
 
-def section(name: str, arguments: Sequence[str], remarks: Sequence[str]) -> str:
+def can_carry(text: str) -> bool:
+    """Return True if a preset can hold this text as a value. It has no quoting, and a comment can start anywhere."""
+    return not re.search(r"[;#\n\r]", text) and text == text.strip()
+
+
+def section(name: str, arguments: Sequence[str], remarks: Sequence[str], aliases: Sequence[str] = ()) -> str:
     """Return the section for a server with these arguments, after the remarks as comments."""
     settings = {}
     for flag in Flags(arguments, canonical, name).without(*_ROUTER_FLAGS, ORIGINS).items:
         if len(flag.words) > 2 or flag.name in settings:
             raise not_importable(f"a preset cannot give {flag.words[0]} two values")
-        if re.search(r"[;#\n\r]", flag.value) or flag.value != flag.value.strip():
+        if not can_carry(flag.value):
             raise not_importable(f"a preset cannot hold {quoted(flag.value)}: it has no way to quote")
         spelling, equals, _ = flag.words[0].partition("=")
         key = spelling.lstrip("-").replace("_", "-")
@@ -63,6 +68,8 @@ def section(name: str, arguments: Sequence[str], remarks: Sequence[str]) -> str:
             settings[flag.name] = f"{key} = true"
         else:
             settings[flag.name] = f"{key} = {flag.value}"
+    if aliases:
+        settings["--alias"] = f"alias = {','.join(aliases)}"
     comments = [f"; {' '.join(remark.split())}" for remark in remarks]
     return "\n".join([*comments, f"[{name}]", *settings.values(), ""])
 

@@ -68,6 +68,7 @@ class ServerFacts(Struct, frozen=True, kw_only=True):
     kv_pool_tokens: int | None = None
     block_tokens: int | None = None
     chat_template: str | None = None
+    is_behind_llama_swap: bool = False
 
     @property
     def context_tokens(self) -> int:
@@ -188,7 +189,8 @@ def read_facts(client: Client) -> ServerFacts:
     props = _read_props(client)
     props_context = _context_in_props(props)
 
-    if model.get("owned_by") == "llama-swap":  # the engine behind it answers under a name of its own
+    is_behind_llama_swap = model.get("owned_by") == "llama-swap"
+    if is_behind_llama_swap:  # the engine behind it answers under a name of its own
         upstream_models = _list_models(client, _upstream_path(client, "/v1/models"))
         model = next(iter(upstream_models), {})
         other_names += [model.get("id"), props.get("model_alias")]
@@ -214,6 +216,7 @@ def read_facts(client: Client) -> ServerFacts:
         kv_pool_tokens=_as_count(cache_config.get("kv_cache_size_tokens")),
         block_tokens=_as_count(cache_config.get("block_size")),
         chat_template=_template_in(props) or _template_in(client.ask_json("/tokenizer_info")),
+        is_behind_llama_swap=is_behind_llama_swap,
     )
 
 
@@ -310,7 +313,8 @@ def _find_model(client: Client, models: list[dict[str, Any]], name_key: str) -> 
 
 
 def _aliases_of(model: dict[str, Any]) -> list[Any]:
-    aliases = model.get("aliases")
+    """Return a listed model's aliases, from where llama.cpp keeps them or else from where llama-swap does."""
+    aliases = model.get("aliases") or _as_object(_as_object(model.get("meta")).get("llamaswap")).get("aliases")
     return aliases if isinstance(aliases, list) else []
 
 
@@ -382,9 +386,14 @@ def _read_cache_config(client: Client) -> dict[str, str]:
 
 
 def _ask_engine(client: Client, path: str, fields: dict[str, Any]) -> dict[str, Any]:
-    """POST to one of the engine's own paths, directly or else through llama-swap."""
+    """POST to one of the engine's own paths, directly or else through llama-swap.
+
+    llama-swap passes such a body on as it is, and vLLM refuses a model's name that only llama-swap knows. So the last
+    try names no model.
+    """
     body = {"model": client.endpoint.model, **fields}
-    return client.ask_json(path, body) or client.ask_json(_upstream_path(client, path), body)
+    upstream_path = _upstream_path(client, path)
+    return client.ask_json(path, body) or client.ask_json(upstream_path, body) or client.ask_json(upstream_path, fields)
 
 
 def _ask_for_tokens(client: Client, fields: dict[str, Any]) -> list[int] | None:
@@ -400,6 +409,11 @@ def _ask_for_tokens(client: Client, fields: dict[str, Any]) -> list[int] | None:
 def _is_believable_count(tokens: int, own_text: str) -> bool:
     """Return True if a working tokenizer could give this count for a text that we wrote."""
     return len(own_text) <= tokens * _MAX_CHARACTERS_PER_TOKEN
+
+
+def _as_object(value: object) -> dict[str, Any]:
+    """Return the value if it is a JSON object, and otherwise an empty one."""
+    return value if isinstance(value, dict) else {}
 
 
 def _as_text(value: object) -> str | None:

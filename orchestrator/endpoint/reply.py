@@ -159,14 +159,16 @@ class Exchange(Struct, frozen=True):
     reply: Reply
 
 
-def endpoint_from_url(url: str, model: str, api_key_env: str | None = None) -> Endpoint:
+def endpoint_from_url(
+    url: str, model: str, api_key_env: str | None = None, *, key_hint: str = "Use --api-key-env."
+) -> Endpoint:
     """Return the endpoint at a URL that a user typed, adding /v1 if the URL has no path."""
     parts = _split_http_url(url)
     if parts is None:
         raise BadInput(Cause.BAD_URL, f"{url} is not an HTTP address.", "Write it like http://127.0.0.1:8080/v1")
     if parts.username or parts.password or parts.query:
         message = "The URL holds a login or a query, which would be recorded."
-        raise BadInput(Cause.BAD_URL, message, "Use --api-key-env.")
+        raise BadInput(Cause.BAD_URL, message, key_hint)
     base_url = parts.geturl()
     if not parts.path:
         base_url += "/v1"

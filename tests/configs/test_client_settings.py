@@ -78,6 +78,18 @@ def test_claude_code_compacts_by_itself_only_where_it_has_room(ungated, context,
     assert done["output_tokens"] == (8192 if is_small else 32000)
 
 
+def test_a_slot_that_is_smaller_than_the_clients_opening_is_warned_of(ungated):
+    ungated.model("tiny", ctx_size=16384)
+    (warning,) = ungated.json("export", "--to", "codex", "tiny", "--all")["warnings"]
+    assert "slot of 8,192 tokens is too small" in warning and "estimate" in warning
+    assert not ungated.json("export", "--to", "pi", "tiny", "--all")["warnings"]
+
+
+def test_a_login_in_the_address_is_refused_with_a_fix_that_export_has(ungated):
+    error = ungated.error("export", "--to", "pi", "tiny", "--all", "--url", "http://me:hunter2@127.0.0.1:9", code=2)
+    assert "api_key_env" in error["hint"] and "hunter2" not in str(error)
+
+
 def test_the_context_and_the_timeout_come_from_a_gate_only_while_it_is_about_the_entry(puppet):
     assert puppet.json("export", "--to", "pi", "tiny", code=1)["missing"] == ["tiny"]
     puppet.shorten_gate()
@@ -90,6 +102,10 @@ def test_the_context_and_the_timeout_come_from_a_gate_only_while_it_is_about_the
     (record,) = puppet.state.glob("runs/*/tiny/gate.json")
     record.write_text(json.dumps(json.loads(record.read_text()) | {"cold_prefill_tps": 64, "decode_tps": 8}))
     assert puppet.json("export", "--to", "pi", "tiny")["timeout_s"] == 103 * 60  # four times 512 s and 1,024 s
+    record.write_text(
+        json.dumps(json.loads(record.read_text()) | {"clients": [{"name": "pi", "opening_tokens": 32000}]})
+    )
+    assert "32,000, as its gate counted" in puppet.json("export", "--to", "pi", "tiny")["warnings"][0]
 
     puppet.model("tiny", ctx_size=4096)
     assert "has changed" in puppet.run("export", "--to", "pi", "tiny", code=1).stderr

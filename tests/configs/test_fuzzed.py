@@ -196,11 +196,11 @@ def test_a_sound_command_is_never_refused(project, start, data):
 )
 def test_text_stays_text_on_its_way_through_llama_swap(words):
     argv = ["llama-server", *words, "--port", "0"]
-    model = {"name": "m", "model_id": "m", "host": "::", "guard": None, "twin": None, "system_prompt": None}
+    model = {"name": "m", "model_id": "m", "host": "::", "guard": None, "system_prompt": None}
     table = llama_swap_export.table_of(
         llama_swap_export.Swappable(server=llama_swap_export.Start(argv, {}), remarks=words, api_key_env=None, **model)
     )
-    text = llama_swap_export.file_text([], {"m": table}, 1)
+    text = llama_swap_export.file_text([], {"m": table})
     assert parse_config(text, Path("swap.yaml")).entries[0].words == argv
     assert str(yaml.safe_load(text)).count("${") == 2  # the port, in the command and in the proxy
 

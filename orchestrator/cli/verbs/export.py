@@ -37,6 +37,12 @@ def export(
         bool,
         option("--guard/--no-guard", "Whether llama-swap loads through `serve`, which guards memory; yes by default."),
     ] = True,
+    beside: Annotated[
+        Path | None, option("--beside", "Your own llama-swap file, whose names the export keeps clear of.", "FILE")
+    ] = None,
+    standalone: Annotated[
+        bool, option("--standalone", "Write llama-swap's only file, in which models that fit run together.")
+    ] = False,
     box: BoxOptions,
     common: CommonOptions,
 ) -> int:
@@ -50,6 +56,10 @@ def export(
     from orchestrator.app.client_export import export_settings
     from orchestrator.app.export import export_entries
 
+    if (beside or standalone) and to != "llama-swap":
+        raise BadInput(Cause.USAGE, "--beside and --standalone are for llama-swap's file.", "Leave them out.")
+    if beside and standalone:
+        raise BadInput(Cause.USAGE, "A --standalone file cannot be loaded --beside another.", "Give one of the two.")
     project = common.open_project()
     planned_box = box.planned_box(project)
     directions = None
@@ -58,7 +68,16 @@ def export(
             raise BadInput(Cause.USAGE, "--url is for a client's settings.", "Leave it out.")
         with show_progress() as progress:
             result = export_entries(
-                project, to, names or [], progress, everything=everything, path=output, box=planned_box, guard=guard
+                project,
+                to,
+                names or [],
+                progress,
+                everything=everything,
+                path=output,
+                box=planned_box,
+                guard=guard,
+                standalone=standalone,
+                beside=beside,
             )
     else:
         _require_client(to)

@@ -61,6 +61,10 @@ def thinking_switch(evidence: Evidence) -> Finding:
         return Finding("skipped", "no thinking mode is declared")
     if evidence.rendered is None:
         return Finding("skipped", "the server does not show its prompts")
+    as_declared = evidence.rendered_on if declared == "on" else evidence.rendered_off
+    if evidence.facts.is_behind_llama_swap and evidence.has_thinking_switch and evidence.rendered != as_declared:
+        # A filter may set the switch in each request. The reasoning check judges whether one does.
+        return Finding("skipped", "llama-swap shows a prompt without its filters")
 
     fix = "Use a template that reads enable_thinking (chat_template_file), and check extra_args."
     if declared == "off" and evidence.rendered.rstrip().endswith("<think>"):

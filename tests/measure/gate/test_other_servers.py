@@ -31,6 +31,8 @@ SGLANG = listing({"id": "scripted", "owned_by": "sglang", "max_model_len": 4096}
 VLLM = listing(*({"id": name, "root": "/m", "owned_by": "vllm", "max_model_len": 4096} for name in ("a", "scripted")))
 LLAMA_SWAP = listing({"id": "other", "owned_by": "llama-swap"}, {"id": "scripted", "owned_by": "llama-swap"})
 LLAMA_SWAP["/props?model=scripted"] = PROPS | {"model_alias": "m.gguf"}
+TWIN_IN_LLAMA_SWAP = listing({"id": "a", "owned_by": "llama-swap", "meta": {"llamaswap": {"aliases": ["scripted"]}}})
+TWIN_IN_LLAMA_SWAP["/props?model=scripted"] = PROPS
 OLDER_LLAMA_SWAP = listing({"id": "scripted", "owned_by": "llama-swap"}) | {
     "/upstream/scripted/props": PROPS,
     "/upstream/scripted/v1/models": {"data": [{"id": "m.gguf", "owned_by": "llamacpp"}]},
@@ -44,6 +46,7 @@ OLDER_LLAMA_SWAP = listing({"id": "scripted", "owned_by": "llama-swap"}) | {
         (LM_STUDIO, "scripted"),
         (VLLM, "a"),
         (LLAMA_SWAP, "m.gguf"),
+        (TWIN_IN_LLAMA_SWAP, "a"),
         (OLDER_LLAMA_SWAP, "m.gguf"),
     ],
 )
@@ -51,6 +54,19 @@ def test_a_healthy_one_passes_with_its_context_known(scripted, extra, answers_as
     result = gate(scripted(extra=extra, name=answers_as))
     assert result.passed
     assert "4,096 tokens a slot" in check(result, "context").detail
+
+
+@pytest.mark.parametrize("reasons", [False, True])
+def test_behind_llama_swap_the_replies_tell_whether_a_filter_stops_thinking(scripted, reasons):
+    def unfiltered(body):
+        thinks = body.get("chat_template_kwargs", {}).get("enable_thinking", True)
+        return {"prompt": f"{body['messages']}{'<think>' * thinks}"}
+
+    extra = TWIN_IN_LLAMA_SWAP | {"/upstream/scripted/apply-template": unfiltered}
+    server = scripted(extra=extra, name="a", answer=changing(reasoning="hm") if reasons else right_answer)
+    result = gate(server, Claims(reasoning="off"))
+    assert check(result, "thinking_switch").status == "skipped"
+    assert result.blockers == ["reasoning"] * reasons
 
 
 @pytest.mark.parametrize(
