@@ -14,7 +14,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from orchestrator.causes import Cause
-from orchestrator.configs.commands import ContainerRun, ServerCommand, server_command_of
+from orchestrator.configs.commands import ServerCommand, server_command_of
+from orchestrator.configs.container_run import ContainerRun
 from orchestrator.configs.original import ANY_PORT, VARIABLE_REFERENCE, Original, entry_name
 from orchestrator.engines.base import COMMON_KEYS
 from orchestrator.engines.flags import HUB_TOKEN, CommandLine, Flags, not_importable

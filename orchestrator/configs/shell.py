@@ -20,6 +20,7 @@ _CONTINUATION = re.compile(r"[\\^][ \t]*(?:\n|\Z)|(?<!\S)`[ \t]*(?:\n|\Z)|(?<!\S
 _SIGN_OF_WINDOWS = re.compile(r"""\w\.exe["\s]|\s[`^][ \t]*\n|(?:^|[\s"=])(?:[A-Z]:|\.\.?)\\\w""", re.IGNORECASE)
 _WINDOWS_VARIABLE = re.compile(r"%([A-Za-z_]\w*)%|\$env:(\w+)|\$\{env:(\w+)\}", re.IGNORECASE)
 _SINGLE_QUOTED = re.compile(r"'[^']*'")
+_TILDE = re.compile(r"(?<!\S)~(?=/)")
 _SPACE = re.compile(r"\s+")
 _COMMENT = re.compile(r"(?<!\S)#[^\n]*")
 _END_OF_A_STEP = re.compile(r"&&|[;\n]")
@@ -122,6 +123,8 @@ class _Script:
             may_open_quotes = not self._is_for_windows or step.endswith((" ", "=")) or not step
             if may_open_quotes and (single_quoted := self._take(_SINGLE_QUOTED)):
                 return self._literal(single_quoted[0][1:-1])
+            if "HOME" in self._variables and self._take(_TILDE):
+                return self._literal(self._variables["HOME"])
         if reference := self._take(VARIABLE_REFERENCE):
             return reference[0]
         if self._is_for_windows and (variable := self._take(_WINDOWS_VARIABLE)):

@@ -18,6 +18,7 @@ Settings = dict[str, list[str]]  # the values of each key, such as Service.ExecS
 _SECTION_OF_A_UNIT = re.compile(r"^[ \t]*\[(?:Unit|Service|Container)\][ \t]*$", re.MULTILINE)
 _SETTING = re.compile(r"([\w-]+)\s*=\s*(.*)")
 _CARRIED = ("ExecStart", "Environment", "EnvironmentFile", "UnsetEnvironment", "WorkingDirectory")
+_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _ONLY_PROSE = ("Description", "Documentation")
 _PIECE_OF_A_WORD = re.compile(r"""'((?:\\.|[^'\\])*)'|"((?:\\.|[^"\\])*)"|((?:\\.|[^\s'"\\])+)""", re.DOTALL)
 _WORD = re.compile(rf"(?:{_PIECE_OF_A_WORD.pattern})++|(?P<stray>\S)", re.DOTALL)
@@ -253,7 +254,7 @@ def _specifiers_of_the_manager(is_of_the_system: bool) -> dict[str, str]:
 
 def _variables_of_the_user(user: str) -> dict[str, str]:
     """Return the variables that systemd sets for a user. HOME is among them only if this box has that user."""
-    variables = {"USER": user, "LOGNAME": user}
+    variables = {"USER": user, "LOGNAME": user, "PATH": _DEFAULT_PATH}
     with suppress(RuntimeError, ValueError):
         variables["HOME"] = str(Path("~" if user == getpass.getuser() else f"~{user}").expanduser())
     return variables

@@ -237,6 +237,15 @@ def test_a_unit_that_runs_a_container(project, imported):
     assert (entry.engine_spec.runtime, entry.engine_spec.container_args) == ("podman", ())
 
 
+def test_the_servers_own_variables_in_an_env_file_of_docker_are_seen(project, imported):
+    variables = "LLAMA_ARG_HF_REPO=o/m\nLLAMA_ARG_PORT=9001\nLLAMA_API_KEY=hunter2\nOTHER=1"
+    unit = f"[Service]\nWorkingDirectory={project.path}/theirs\nExecStart=docker run --env-file env llama.cpp"
+    imported({"m.service": unit, "env": variables})
+    entry = project.entry("m")
+    assert (entry.repo, entry.port, entry.api_key_env, entry.env) == ("o/m", 9001, "KEY_OF_M", {})
+    assert entry.engine_spec.container_args == ("--env-file", f"{project.path}/theirs/env")
+
+
 # Both
 
 

@@ -23,7 +23,7 @@ def command_of(text):
     [
         '$HOME/x "$HOME"/x "${HOME}x" \'$HOME\' \\$HOME "\\$HOME"',
         'a$ARGS"b" "$ARGS" $EMPTY "$EMPTY" x$EMPTY',
-        '$SYNTAX "$SYNTAX"',
+        '$SYNTAX "$SYNTAX" ~/a "~/b" c~/d',
         '${NO:-1} ${EMPTY:-2} "${EMPTY-3}" ${NO:-${ARGS}} ${ARGS:+-d $HOME} ${NO:+4} "${HOME:?unset}"',
         'a \\\n b "c\\\nd" "e\\.f" g\\ h "it\'s" i#j # k',
     ],
