@@ -86,13 +86,15 @@ def carry_mods(recipe: dict[str, Any], flags: Flags, folder: Path, mounted: list
             carried.flags = carried.flags.then(flag, name)
         elif flag not in _TEMPLATE_FLAGS:  # the engine has its own note for a template
             carried.notes.append(f"its plug-in, {path}, is not on this machine: the image must have it")
+    if carried.missing and any(mod.folder is None for mod in mods):
+        carried.notes.append("its mods are not here: imported from a clone of its repository, it brings their files")
 
     carried.not_applied = [mod.name for mod in mods if not mod.brings_only(names)]
     changes = [without_secrets(change) for change in (*carried.not_applied, *items_of(recipe, "patches"))]
     if recipe.get("pre_exec"):
         changes.append("the recipe's pre_exec")
     for change in changes:
-        carried.steps.append(f"Use an image that has {change} applied")
+        carried.steps.append(f"Set image to one that has {change} applied")
     return carried
 
 

@@ -25,7 +25,8 @@ def steps_left(entry: Entry) -> list[str]:
 def require_steps_done(entry: Entry) -> None:
     """Refuse an entry that still has steps to be done."""
     if steps := steps_left(entry):
-        raise BadInput(Cause.NOT_READY, f"{entry.label} cannot start yet.", " ".join(steps))
+        hint = " ".join([*steps, "Delete from its needs whatever does not apply to you."])
+        raise BadInput(Cause.NOT_READY, f"{entry.label} cannot start yet.", hint)
 
 
 def _image_step(entry: Entry) -> str | None:

@@ -37,6 +37,10 @@ def test_doctor_show_and_list_say_it(waiting):
     assert "not ready" in waiting.run("list").stdout
 
 
+def test_set_puts_the_needs_aside_for_one_command(waiting):
+    assert STEP not in waiting.run("show", "m", "--set", "needs=").stderr
+
+
 def test_a_file_is_seen_to_arrive(waiting):
     waiting.model("m", needs={"files": {"a.jinja": "from its author"}})
     assert steps(waiting) == [f"Provide {waiting.path / 'a.jinja'} (from its author)."]
