@@ -29,7 +29,7 @@ def import_(
     ] = None,
     common: CommonOptions,
 ) -> int:
-    """Register the servers in a compose file, a unit or another tool's file.
+    """Register the servers in another tool's file.
 
     Nothing in the file is run, and no entry is overwritten.
     """
