@@ -26,6 +26,11 @@ _MAX_YAML_SIZE = 16_000_000  # in characters, with every alias written out
 _SIZE_OF_A_NODE = 50
 _MERGE_TAG = "tag:yaml.org,2002:merge"
 _NULL_TAG = "tag:yaml.org,2002:null"
+_HINTS_FOR_PASTED_YAML = {
+    "^```": "Take out the lines of backticks around it.",
+    "\N{NO-BREAK SPACE}": "It has no-break spaces, as text from a web page does. Replace them with plain ones.",
+    "^ *\t": "Indent with spaces, and not with tabs.",
+}
 _KIND_NAMES: dict[type, str] = {dict: "a mapping", list: "a list", str: "text"}
 _LINE_CONTINUATION = re.compile(r"\\[ \t]*(?:\n|$)")
 
@@ -91,9 +96,9 @@ def entry_name(text: str) -> str:
     return name[:80] or "model"
 
 
-def not_a_config(problem: str, hint: str = "Correct the file, or check that it is the right one.") -> BadInput:
+def not_a_config(problem: str, hint: str | None = None) -> BadInput:
     """Return the error for a file of which nothing can be imported."""
-    return BadInput(Cause.BAD_CONFIG, f"{problem}.", hint)
+    return BadInput(Cause.BAD_CONFIG, f"{problem}.", hint or "Correct the file, or check that it is the right one.")
 
 
 # YAML
@@ -108,7 +113,7 @@ def read_yaml(text: str) -> Any:
         mark = getattr(error, "problem_mark", None)
         place = f"Line {mark.line + 1}" if mark else "The file"
         problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
-        raise not_a_config(f"{place} is not YAML: {problem}") from None
+        raise not_a_config(f"{place} is not YAML: {problem}", _hint_for_pasted(text)) from None
 
     documents = [document for document in documents if document is not None]
     if len(documents) > 1:
@@ -122,8 +127,17 @@ def field(table: dict[str, Any], key: str, kind: type[T]) -> T:
     """Return a value of a YAML mapping, or an empty one if it is not there. Raise if it is of another kind."""
     value = table.get(key) or kind()
     if not isinstance(value, kind):
-        raise not_importable(f"its {key} is not {_KIND_NAMES[kind]}")
+        hint = _hint_for_pasted(value) if isinstance(value, str) else None
+        raise not_importable(f"its {key} is not {_KIND_NAMES[kind]}", hint)
     return value
+
+
+def _hint_for_pasted(text: str) -> str | None:
+    """Return the fix for YAML that was damaged by being pasted, if it shows a sign of that."""
+    for sign, hint in _HINTS_FOR_PASTED_YAML.items():
+        if re.search(sign, text, re.MULTILINE):
+            return hint
+    return None
 
 
 class _OpenCollection(Struct):

@@ -11,7 +11,7 @@ from orchestrator.engines.flags import Flag, Flags, not_importable
 from orchestrator.engines.llama_cpp.argv import ORIGINS
 from orchestrator.engines.llama_cpp.build import flag_for_setting, words_for_setting
 from orchestrator.engines.llama_cpp.engine import LlamaCpp
-from orchestrator.engines.llama_cpp.flag_table import canonical
+from orchestrator.engines.llama_cpp.flag_table import canonical, row_of
 from orchestrator.files import UNNAMED_SECTION, parse_ini, quoted
 
 ENGINE = LlamaCpp
@@ -106,6 +106,8 @@ def _read_model(name: str, settings: list[tuple[str, str]], program: list[str], 
     left_out = []
     for key, value in settings:
         flag = canonical(flag_for_setting(key))
+        if not row_of(flag) and row_of(flag_for_setting(key.lower())):
+            raise not_importable(f"llama.cpp does not know its key {key}", f"Write {key.lower()}.")
         if flag == "--alias" or flag not in _ROUTER_FLAGS:
             words_by_flag[flag] = words_for_setting(key, value)
         elif key not in left_out:

@@ -152,6 +152,8 @@ class _Unit:
         folder = self._with_specifiers(self._last("WorkingDirectory").removeprefix("-"))
         if folder == "~" or not (folder or self._is_of_the_system):
             return value_of_variable("HOME", self._given_by_systemd)
+        if folder and not folder.startswith("/"):
+            raise not_importable(f"its WorkingDirectory {folder} is not a whole path", "Write one, with no quotes.")
         return folder or "/"
 
     def _environment(self) -> dict[str, str]:

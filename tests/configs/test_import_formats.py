@@ -158,6 +158,19 @@ def test_a_service_is_not_imported_without_what_its_override_file_says(imported)
     assert any("published to other machines" in note for note in done["entries"][0]["notes"])
 
 
+@pytest.mark.parametrize(
+    ("text", "hint"),
+    [
+        ("```yaml\nservices: {}\n```", "backticks"),
+        ("services:\n  a:\xa0b\n  c: d", "no-break"),
+        ("services:\n  a:\xa0b", "no-break"),
+        ("services:\n\ta: b", "tabs"),
+    ],
+)
+def test_pasted_yaml_is_refused_with_its_cause(imported, text, hint):
+    assert hint in imported({"c.yaml": text}, code=2)["error"]["hint"]
+
+
 # Units
 
 
@@ -220,6 +233,7 @@ def test_an_instance_of_a_template():
         ("ExecStart=a $HOME/b", "${NAME}"),
         ("User=no-such-user\nExecStart=a ${HOME}/b", "HOME"),
         ("EnvironmentFile=/nowhere/env\nExecStart=a", "/nowhere/env"),
+        ('WorkingDirectory="/srv"\nExecStart=a', "no quotes"),
         ("RootDirectory=/jail\nExecStart=a", "RootDirectory"),
         ("[Container]\nImage=llama.cpp", "systemctl cat"),
     ],
@@ -343,6 +357,11 @@ def test_the_flags_of_a_router_win_over_its_preset(project, imported):
     assert meaning(shown(project, "m")) == {"-m": "</a.gguf>", "-c": 3, "--temp": 2, "-ub": 4}
     assert project.entry("m").api_key_env == "KEY_OF_M"
     assert imported({"u.service": UNIT}, "--router-flags", "-c 1", code=2)["error"]["cause"] == "usage"
+
+
+def test_a_key_of_a_preset_in_the_wrong_case_is_named(imported):
+    done = imported({"p.ini": "[a]\nmodel = /a.gguf\nNGL = 9\n[b]\nLLAMA_ARG_MODEL = /a.gguf\nCr = 0-3"})
+    assert (done["imported"], "Write ngl" in done["skipped"][0]["reason"]) == (["b"], True)
 
 
 def test_the_reference_files(project, imported):
