@@ -8,12 +8,13 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import httpx
 import psutil
 import pytest
+import yaml
 
 from orchestrator.endpoint.client import Client
 from orchestrator.endpoint.reply import Endpoint
@@ -23,6 +24,7 @@ from orchestrator.serving import health, look
 from orchestrator.serving.server import running_servers
 from tests.support.dialects import assert_calls_and_goes_on
 from tests.support.first_passages import against_llama_cpp_on_a_cpu
+from tests.support.llama_swap import LlamaSwap
 from tests.support.project import ROOT, TEST_CACHE, free_port, statuses
 from tests.support.puppet import use_puppet
 from tests.support.watching import Watched, hung
@@ -292,3 +294,18 @@ def test_a_node_that_cannot_be_reached_is_named_before_anything_starts(two_nodes
     two_nodes.model("v", extra_args=[*two_nodes.entry("v").extra_args, "-pp", "2"])  # its nine heads do not divide
     assert two_nodes.error("serve", "v-nothink", code=3)["cause"] == "node_unreachable"
     assert not list(two_nodes.state.rglob("server.log"))
+
+
+@pytest.mark.thorough
+def test_an_alias_is_answered_and_a_twin_passes_behind_llama_swap(vllm):
+    vllm.model("v", aliases=["acme/old"])
+    table = yaml.safe_load(vllm.run("export", "v", "--to", "llama-swap", "--all").stdout)["models"]["v"]
+    url = vllm.json("serve", "v")["base_url"]
+    for name, status in (("acme/old", 200), ("other", 404)):
+        request = {"model": name, "prompt": "Hi", "max_tokens": 1}
+        assert httpx.post(f"{url}/completions", json=request, timeout=120).status_code == status
+    gate = [f"--set=gate.{key}={json.dumps(value)}" for key, value in vllm.tables["models"]["v"]["gate"].items()]
+    with closing(LlamaSwap("v", table, url)) as router:
+        found = statuses(vllm.json("gate", "--url", router.url, "--model", "v-nothink", "--reasoning", "off", *gate))
+    assert found["model_identity"] == found["reasoning"] == found["prompt_length"] == "pass"
+    vllm.run("stop")
