@@ -225,7 +225,7 @@ def test_watch_draws_again_until_it_is_interrupted(puppet):
     server.ask("Go")
     assert any("2 requests," in line for line in watching.stdout)
     watching.send_signal(signal.SIGINT)
-    assert watching.wait() == 0
+    assert watching.wait(60) == 0
     assert "--watch" in puppet.error("status", "--watch", code=2)["message"]
 
 

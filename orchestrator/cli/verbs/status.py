@@ -1,5 +1,6 @@
 """The verb `status`: show the servers and runs as they stand now."""
 
+import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -57,6 +58,9 @@ def status(
 
 
 def _watch(read: Callable[[], "Status"]) -> None:
+    from orchestrator.host import processes
+
+    processes.on_termination(signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         while True:
             current = read()
