@@ -84,7 +84,8 @@ def test_each_expectation_can_be_met_and_missed(expect, right, wrong):
     ids=["regex", "pattern", "unique", "overflow", "deep"],
 )
 def test_a_reply_that_cannot_be_judged_is_a_miss_that_says_so(monkeypatch, expect, reply, words):
-    monkeypatch.setattr(matching, "_LIMIT_S", 0.2)
+    if "took over" in words:  # the others must end by their own error, however slow the machine is
+        monkeypatch.setattr(matching, "_LIMIT_S", 0.2)
     with ThreadPoolExecutor() as other_thread:
         assert not other_thread.submit(meets, expect, content=reply).result()
     assert words in msgspec.convert(expect, Expect).read(Reply(content=reply))
