@@ -21,6 +21,10 @@ _SECRET_WORD = re.compile(
     """,
     re.VERBOSE,
 )
+# A variable with one of these words carries a secret inside a longer value. A flag such as --allowed-headers does not.
+_CARRIES_A_SECRET = re.compile(
+    r"\b(?:\w*webhooks?|hook url|(?<!cors )(?<!allowed )headers?|dsn|salt|conn(?:ection)? ?str(?:ing)?)\b"
+)
 # A name that ends in one of these words, such as HF_TOKEN_PATH or RAY_AUTH_MODE, only tells about a secret.
 _ONLY_ABOUT_A_SECRET = ("file", "path", "dir", "sock", "env", "mode", "type", "dtype")
 # A name such as eos_token means a token of a model's vocabulary.
@@ -103,6 +107,13 @@ _WELL_KNOWN_TOKEN = re.compile(
     """,
     re.VERBOSE,
 )
+_WEBHOOK = re.compile(
+    r"""
+    (?P<address> :// (?: hooks\.[\w.-]++ | [\w.:-]++ (?:/api)? /webhook\w*+ ) / )  # as at Slack, Discord and Teams
+    [^\s"']+                                                                     # the rest lets anyone post
+    """,
+    re.VERBOSE,
+)
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s]+@")
 _URL_WITH_QUERY = re.compile(r"(?P<address>://[^\s?]+)\?\S+")
 
@@ -118,7 +129,7 @@ def is_secret(variable: str, value: str = "") -> bool:
         return False
     if value.isdecimal():  # only the last word counts, so that VLLM_TOKEN_BUDGET=4096 is no secret
         words = words[-1:]
-    return any(_SECRET_WORD.fullmatch(word) for word in words)
+    return any(_SECRET_WORD.fullmatch(word) for word in words) or bool(_CARRIES_A_SECRET.search(" ".join(words)))
 
 
 def setting_holds_a_secret(setting: object) -> bool:
@@ -140,6 +151,7 @@ def without_secrets(text: str) -> str:
     text = _LOGIN.sub(REMOVED, text)
     text = _BEARER_TOKEN.sub(rf"\g<scheme>{REMOVED}", text)
     text = _WELL_KNOWN_TOKEN.sub(REMOVED, text)
+    text = _WEBHOOK.sub(rf"\g<address>{REMOVED}", text)
     return _without_named_secrets(text)
 
 

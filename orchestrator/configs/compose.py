@@ -127,7 +127,7 @@ class _Service:
         self._take_devices()
         self._take_deploy()
         self._take_volumes()
-        self._take_environment()
+        from_env_files = self._take_environment()
         notes = self._take_network()
         command = self._take_command()
         return Original(
@@ -135,6 +135,7 @@ class _Service:
             words=["docker", "run", *self._options, image, *command],
             needs=needs,
             has_any_runtime=True,
+            from_env_files=from_env_files,
             notes=notes,
             left_out=[*self._unread, *self._left_out],
         )
@@ -242,7 +243,8 @@ class _Service:
         mode = ",".join(filter(None, modes))
         self._options += ["--volume", f"{source}:{target}:{mode}".removesuffix(":")]
 
-    def _take_environment(self) -> None:
+    def _take_environment(self) -> list[str]:
+        """Take the variables, and return the names of those that an `env_file` gives."""
         env: dict[str, str] = {}
         for item in _items(self._take("env_file")):
             file = item if isinstance(item, dict) else {"path": item}
@@ -252,7 +254,9 @@ class _Service:
             if _is_true(file.get("required", "true")) or os.path.exists(path):  # noqa: PTH110
                 env |= read_compose_variables(path, self._file.variables | env)
 
-        for name, value in _assignments(self._take("environment")).items():
+        own = _assignments(self._take("environment"))
+        from_files = [name for name in env if name not in own]
+        for name, value in own.items():
             if value is not None:
                 env[name] = _text(value, f"variable {name}")
             elif is_secret(name):
@@ -261,6 +265,7 @@ class _Service:
                 env[name] = self._file.variables[name]
         for name, value in env.items():
             self._options += ["--env", f"{name}={value}"]
+        return from_files
 
     def _take_network(self) -> list[str]:
         """Take the ports and the network's mode, and return notes on who can no longer reach the server."""

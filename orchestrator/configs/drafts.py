@@ -16,9 +16,10 @@ from msgspec.structs import replace
 from orchestrator.causes import Cause
 from orchestrator.configs.commands import ServerCommand, server_command_of
 from orchestrator.configs.container_run import ContainerRun
+from orchestrator.configs.flag_file import with_flag_file_read
 from orchestrator.configs.original import ANY_PORT, VARIABLE_REFERENCE, Original, entry_name
 from orchestrator.engines.base import COMMON_KEYS
-from orchestrator.engines.flags import HUB_TOKEN, CommandLine, Flags, not_importable
+from orchestrator.engines.flags import HUB_TOKEN, CommandLine, Flags, not_importable, without_thinking
 from orchestrator.engines.pins.choice import engine_for
 from orchestrator.engines.pins.image import container_flags_in, require_usable_container_args
 from orchestrator.engines.target import KINDS, Target
@@ -27,7 +28,7 @@ from orchestrator.host.ports import is_loopback
 from orchestrator.registry.edit import Tables, add_tables, free_ports, with_twin
 from orchestrator.registry.load import unused_name
 from orchestrator.registry.paths import written_path
-from orchestrator.registry.schema import NOTHINK, EngineSettings, EngineSpec, Entry, EntrySettings, Registry
+from orchestrator.registry.schema import NOTHINK, EngineSettings, EngineSpec, Entry, EntrySettings, Registry, is_alias
 from orchestrator.secrets import is_secret, setting_holds_a_secret
 
 # A new entry may inherit these keys from [defaults]. They change nothing that a server computes, and open it to no one.
@@ -43,6 +44,7 @@ _HARMLESS_DEFAULTS = set(COMMON_KEYS) - {
     "allow_keyless",
 }
 _FLAGS_THAT_HIDE_A_SERVER = ("--api-prefix", "--ssl-cert-file", "--ssl-certfile")
+_ROUTER_KEY_VARIABLE = "ROUTER_API_KEY"
 _NOT_TEXT = re.compile(r"[\0\ud800-\udfff]")
 _PLACEHOLDER_PORT = 1  # until `Drafts.write` chooses a free one
 
@@ -76,7 +78,8 @@ class Drafts:
     def add(self, original: Original) -> Draft:
         """Draft the tables for an original. Raise, and add nothing, unless its entry would load."""
         _require_text(original)
-        command = server_command_of(original, self._folder)
+        command = with_flag_file_read(server_command_of(original, self._folder))
+        _require_text(replace(original, words=command.arguments))  # a file may have added to them
         line = _adopt_command(original, command)
         engine, new_engines = self._choose_engine(command, line.notes)
         self._make_paths_portable(line, command)
@@ -84,7 +87,7 @@ class Drafts:
         models = {original.name: table}
         if original.has_twin:
             models = with_twin(original.name, table)
-            _keep_twin_names(original, models)
+            _keep_twin_names(original, models, line.notes)
 
         for name in models:
             if name in self.models:
@@ -212,9 +215,14 @@ def _adopt_command(original: Original, command: ServerCommand) -> CommandLine:
     _drop_secrets(line, command)
     if command.container:
         _take_address_outside(line, command.container)
+    _close_if_fenced(line, original.fenced_by)
     _close_if_keyless(line)
     line.drop_if("--port", ANY_PORT, f"--port={ANY_PORT}")
     line.keys |= original.keys
+    if "reasoning" in original.keys:
+        _drop_thinking_switches(line)
+    if copied := [name for name in original.from_env_files if name in line.env]:
+        line.notes.append(f"{', '.join(copied)} came from an env file into env: delete any that is secret or unneeded")
 
     is_local = "file" in line.keys and "repo" not in line.keys
     if is_local and not os.path.exists(line.keys["file"]):  # noqa: PTH110 - Path's raises on a long name
@@ -222,10 +230,20 @@ def _adopt_command(original: Original, command: ServerCommand) -> CommandLine:
     return line
 
 
-def _keep_twin_names(original: Original, models: Tables) -> None:
+def _drop_thinking_switches(line: CommandLine) -> None:
+    """Take out the flags that would overrule the entry's `reasoning`."""
+    line.pop("--reasoning")
+    for name in [flag.name for flag in line.flags.items if flag.name.endswith("chat-template-kwargs")]:
+        line.flags = line.flags.with_json(name, without_thinking(line.flags.json(name)))
+
+
+def _keep_twin_names(original: Original, models: Tables, notes: list[str]) -> None:
     twin = original.name + NOTHINK
-    if aliases := [name for name in original.twin_names if name != twin]:
-        models[twin]["aliases"] = aliases
+    for name in original.twin_names:
+        if not is_alias(name):
+            notes.append(f"{name!r} cannot be an alias, so its clients must ask for {twin}")
+        elif name != twin:
+            models[twin].setdefault("aliases", []).append(name)
 
 
 def _with_relative_paths(flags: Flags, kind: str, folder: Path) -> Flags:
@@ -268,18 +286,19 @@ def _take_api_key(line: CommandLine, original: Original, command: ServerCommand)
     candidates = [line.pop("--api-key"), line.pop("--api-key-file")]
     for name in variables:
         candidates.append(line.env.pop(name, None))
-    candidates.append(original.api_key)
+    candidates += [original.api_key, original.router_key]
     if not command.container:  # a container inherits nothing from this shell
         candidates += [os.environ[name] for name in variables if os.environ.get(name)]
     api_keys = [candidate for candidate in candidates if candidate]
     if not api_keys:
         return
 
-    variable = _variable_holding(api_keys[0])
-    if variable is None:
-        variable = re.sub(r"\W", "_", f"KEY_OF_{line.name}", flags=re.ASCII).upper()
+    whose, new_variable = "its", re.sub(r"\W", "_", f"KEY_OF_{line.name}", flags=re.ASCII).upper()
+    if api_keys[0] == original.router_key:
+        whose, new_variable = "the router's", _ROUTER_KEY_VARIABLE
+    variable = _variable_holding(api_keys[0]) or new_variable
     if not os.environ.get(variable):
-        line.notes.append(f"its API key is not copied: put it in the variable {variable}")
+        line.notes.append(f"{whose} API key is not copied: put it in the variable {variable}")
     line.keys["api_key_env"] = variable
     # The key may have come from one of the server's own variables, under a name that does not give it away.
     line.env = {name: value for name, value in line.env.items() if name != variable and value not in api_keys}
@@ -340,6 +359,15 @@ def _take_address_outside(line: CommandLine, container: ContainerRun) -> None:
         line.keys.pop("port", None)
         line.flags = line.flags.then("--port", port)
         line.take("port", "--port")
+
+
+def _close_if_fenced(line: CommandLine, fenced_by: list[str]) -> None:
+    """Move a server to loopback if something that we do not carry kept other machines from it."""
+    host = line.keys.get("host")
+    if host and not is_loopback(host) and fenced_by:
+        del line.keys["host"]
+        why = f"{' and '.join(fenced_by)} limited who could reach it"
+        line.notes.append(f'{why}, so it listens on this machine only: host = "{host}" opens it with no such limit')
 
 
 def _close_if_keyless(line: CommandLine) -> None:

@@ -15,7 +15,6 @@ from orchestrator.configs.original import (
 )
 from orchestrator.configs.variables import expand_variables
 from orchestrator.engines.flags import not_importable
-from orchestrator.registry.schema import NOTHINK
 
 # Under this key of `metadata`, an export holds the command that our guard launched when the file was written.
 GUARDED_COMMAND = "orchestrator"
@@ -31,16 +30,16 @@ def read(document: dict[str, Any]) -> Config:
     """Return the servers of a llama-swap file."""
     macros = field(document, "macros", dict)
     api_keys = field(document, "apiKeys", list)
-    api_key = str(api_keys[0]) if api_keys else None
+    router_key = str(api_keys[0]) if api_keys else None
     tables = field(document, "models", dict)
-    originals = read_each(tables, lambda name, table: _read_model(name, table, macros, api_key))
+    originals = read_each(tables, lambda name, table: _read_model(name, table, macros, router_key))
     left_out = _other_keys(document, _CARRIED_FILE_KEYS)
     if len(api_keys) > 1:
         left_out.append("apiKeys after the first")
     return Config("llama-swap", originals, left_out)
 
 
-def _read_model(name: str, table: Any, file_macros: dict[str, Any], api_key: str | None) -> Original:
+def _read_model(name: str, table: Any, file_macros: dict[str, Any], router_key: str | None) -> Original:
     if not isinstance(table, dict) or not table.get("cmd"):
         raise not_importable("it has no cmd")
     macros = file_macros | field(table, "macros", dict) | {"PORT": ANY_PORT, "MODEL_ID": name}
@@ -54,25 +53,28 @@ def _read_model(name: str, table: Any, file_macros: dict[str, Any], api_key: str
     for assignment in field(start, "env", list):
         variable, _, value = _expand_macros(str(assignment), macros).partition("=")
         env[variable] = value
-    if key_variable := field(start, "api_key_env", str):
-        api_key = f"${{env.{key_variable}}}"
+    key_variable = field(start, "api_key_env", str)
 
     keys = {}
     if isinstance(metadata.get("system_prompt"), str):
         keys["system_prompt"] = metadata["system_prompt"]
-    twin_names, unused_filters = _read_filters(name, field(table, "filters", dict))
-    left_out = _other_keys(table, _CARRIED_MODEL_KEYS) + unused_filters
+    names = [name, *(_expand_macros(str(alias), macros) for alias in field(table, "aliases", list))]
+    filters = _Filters(field(table, "filters", dict), names)
+    if filters.stop_all_thinking:
+        keys["reasoning"] = "off"
+    left_out = _other_keys(table, _CARRIED_MODEL_KEYS) + filters.left_out
     left_out += [f"metadata.{key}" for key in _other_keys(metadata, _CARRIED_METADATA)]
-    aliases = [_expand_macros(str(alias), macros) for alias in field(table, "aliases", list)]
     return Original(
         name=name,
         words=words,
         env=env,
         keys=keys,
-        api_key=api_key,
-        served_names=[served for served in (name, *aliases) if served not in twin_names],
-        has_twin=bool(twin_names),
-        twin_names=twin_names,
+        api_key=f"${{env.{key_variable}}}" if key_variable else None,
+        router_key=router_key,
+        served_names=[served for served in names if served not in filters.twin_names],
+        has_twin=bool(filters.twin_names),
+        twin_names=filters.twin_names,
+        notes=filters.notes,
         left_out=left_out,
     )
 
@@ -81,18 +83,34 @@ def _other_keys(table: dict[str, Any], carried: tuple[str, ...]) -> list[str]:
     return sorted(key for key, value in table.items() if value and key not in carried)
 
 
-def _read_filters(name: str, filters: dict[str, Any]) -> tuple[list[str], list[str]]:
-    """Return the ids under which a model's filters serve a twin that does not think, and the filters that do more."""
-    parameters_by_id = {}
-    for model_id, parameters in field(filters, "setParamsByID", dict).items():
-        parameters_by_id[model_id.replace("${MODEL_ID}", name)] = parameters
-    twin_names = []
-    if _only_stops_thinking(parameters_by_id.get(name + NOTHINK)):
-        twin_names = [model_id for model_id, given in parameters_by_id.items() if _only_stops_thinking(given)]
-    for model_id in twin_names:
-        del parameters_by_id[model_id]
-    remaining = filters | {"setParamsByID": parameters_by_id}
-    return twin_names, [f"filters.{key}" for key, value in remaining.items() if value]
+class _Filters:
+    """This sorts a model's filters into those that only turn thinking off, which we carry, and the rest.
+
+    `names` are the model's own name and then its aliases.
+    """
+
+    def __init__(self, filters: dict[str, Any], names: list[str]) -> None:
+        by_id = {
+            key.replace("${MODEL_ID}", names[0]): value for key, value in field(filters, "setParamsByID", dict).items()
+        }
+        quiet = [model_id for model_id, parameters in by_id.items() if _only_stops_thinking(parameters)]
+        rest = dict(filters)
+        self.stop_all_thinking = set(names) <= set(quiet)
+        if _only_stops_thinking(rest.get("setParams")):
+            self.stop_all_thinking = True
+            del rest["setParams"]
+        self.twin_names = [model_id for model_id in quiet if model_id != names[0]]
+        carried = quiet if self.stop_all_thinking else self.twin_names
+        rest["setParamsByID"] = [model_id for model_id in by_id if model_id not in carried]
+        self.left_out = [f"filters.{key}" for key, value in rest.items() if value]
+        self.notes = []
+        for model_id in rest["setParamsByID"]:
+            if model_id in names:
+                self.notes.append(f"{model_id} still answers, but its clients must send what its filter set")
+            else:
+                self.notes.append(
+                    f"{model_id} is gone: its clients must ask for this entry, and send what its filter set"
+                )
 
 
 def _only_stops_thinking(parameters: object) -> bool:

@@ -47,7 +47,10 @@ class Original(Struct, frozen=True, kw_only=True):
     container_options: list[str] = []  # those of `docker run`, for that image
     keys: dict[str, Any] = {}  # registry keys that are not on its command line
     needs: dict[str, Any] = {}  # its entry's `needs` table, for what we cannot carry
-    api_key: str | None = None  # a key that its router asked of every client
+    api_key: str | None = None  # a key of its own that is not on its command line
+    router_key: str | None = None  # a key that its router asked of every client
+    fenced_by: list[str] = []  # the settings that limited who could reach it, whatever address it listened on
+    from_env_files: list[str] = []  # the variables that it got from files, which other programs may share
     served_names: list[str] = []  # the names under which its router offered it to clients
     has_twin: bool = False
     twin_names: list[str] = []  # the same for its twin

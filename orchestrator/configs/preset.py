@@ -112,8 +112,11 @@ def _read_model(name: str, settings: list[tuple[str, str]], program: list[str], 
             words_by_flag[flag] = words_for_setting(key, value)
         elif key not in left_out:
             left_out.append(key)
+    router_key = None
     for router_flag in of_the_router:  # these win over the file's
         words_by_flag[router_flag.name] = list(router_flag.words)
+        if router_flag.name in ("--api-key", "--api-key-file"):
+            router_key = router_flag.value
 
     if _WEIGHTS_FLAGS.isdisjoint(words_by_flag):
         if "/" not in name:
@@ -124,4 +127,4 @@ def _read_model(name: str, settings: list[tuple[str, str]], program: list[str], 
     words = list(program)
     for flag_words in words_by_flag.values():
         words += flag_words
-    return Original(name=name, words=words, served_names=[name], left_out=left_out)
+    return Original(name=name, words=words, router_key=router_key, served_names=[name], left_out=left_out)

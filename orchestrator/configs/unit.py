@@ -19,6 +19,9 @@ _SECTION_OF_A_UNIT = re.compile(r"^[ \t]*\[(?:Unit|Service|Container)\][ \t]*$",
 _SETTING = re.compile(r"([\w-]+)\s*=\s*(.*)")
 _CARRIED = ("ExecStart", "Environment", "EnvironmentFile", "UnsetEnvironment", "WorkingDirectory")
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# Each of these limits who can reach a server, unless it is a switch that is off.
+_FENCES = ("IPAddressDeny", "PrivateNetwork", "NetworkNamespacePath", "RestrictNetworkInterfaces")
+_OFF = ("", "0", "no", "n", "false", "f", "off")
 _ONLY_PROSE = ("Description", "Documentation")
 _PIECE_OF_A_WORD = re.compile(r"""'((?:\\.|[^'\\])*)'|"((?:\\.|[^"\\])*)"|((?:\\.|[^\s'"\\])+)""", re.DOTALL)
 _WORD = re.compile(rf"(?:{_PIECE_OF_A_WORD.pattern})++|(?P<stray>\S)", re.DOTALL)
@@ -104,6 +107,7 @@ class _Unit:
     def __init__(self, settings: Settings, path: Path) -> None:
         self._settings = settings
         self._notes: list[str] = []
+        self._from_files: dict[str, str] = {}
         user = self._last("User")
         self._is_of_the_system = bool(
             user
@@ -128,6 +132,8 @@ class _Unit:
             words=["env", f"--chdir={self._folder()}", *words],
             env=env,
             inherited=self._given_by_systemd,
+            fenced_by=[key for key in _FENCES if self._last(key).lower() not in _OFF],
+            from_env_files=list(self._from_files),
             notes=self._notes,
             left_out=self._left_out(),
         )
@@ -173,7 +179,8 @@ class _Unit:
             if line.startswith("-") and not os.path.exists(path):  # noqa: PTH110 - Path's raises on a long name
                 self._notes.append(f"its optional EnvironmentFile {path} is not on this machine")
             else:
-                env |= read_systemd_variables(path)
+                self._from_files |= read_systemd_variables(path)
+        env |= self._from_files
         unset = _split(" ".join(self._all("UnsetEnvironment")))
         return {name: value for name, value in env.items() if name not in unset and f"{name}={value}" not in unset}
 

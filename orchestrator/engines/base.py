@@ -5,7 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from operator import attrgetter
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -143,6 +143,7 @@ class Engine(ABC):
     other_key_variables: ClassVar[tuple[str, ...]] = ()  # other variables that would, which we do not pass on
     computing_routes: ClassVar[tuple[str, ...]] = ("/v1/chat/completions",)  # each must refuse a request with no key
 
+    flag_file: ClassVar[str] = ""  # the flag that names a YAML file of more flags
     takes_allowance: ClassVar[bool] = False  # whether its command line depends on the fit
     has_stand_in: ClassVar[bool] = False  # whether it can treat requests with no weights
 
@@ -168,6 +169,11 @@ class Engine(ABC):
             if re.search(pattern, flag):
                 return group
         return None
+
+    @staticmethod
+    def with_settings(own: Flags, settings: dict[Any, Any]) -> list[str]:
+        """Return the words of a command line that also has the settings of its `flag_file`."""
+        raise not_importable("its file of flags cannot be read")
 
     @staticmethod
     def adopt(line: CommandLine) -> None:

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from orchestrator.configs.formats import parse_config
 from orchestrator.configs.original import Original
+from orchestrator.engines.target import Target
 from orchestrator.errors import BadInput
 from tests.configs.test_fuzzed import FUZZ, PIECES, assert_is_a_reason, draft_all
 from tests.support.flags import meaning, shown
@@ -286,6 +287,103 @@ def test_no_secret_is_copied_from_a_file_of_variables(project, imported, name, v
     assert "is not copied" in str(done["entries"][0]["notes"])
 
 
+@pytest.mark.parametrize("name", ["m.service", "compose.yaml"])
+def test_what_is_copied_from_a_shared_file_of_variables_is_named(project, imported, name):
+    variables = f"Environment=OWN=1\nEnvironmentFile={project.path}/theirs/e"
+    texts = {
+        "m.service": f"[Service]\n{variables}\nExecStart=llama-server -hf o/m",
+        "compose.yaml": "services: {m: {image: llama.cpp, env_file: e, environment: [OWN=1], command: -hf o/m}}",
+    }
+    secrets = ["CHAT_WEBHOOK_URL=https://h/hunter2", "OTLP_HEADERS=team=hunter2", "SENTRY_DSN=hunter2"]
+    secrets += ["ALERTS=https://hooks.example.org/T0/hunter2", "NEWS=https://example.org/api/webhooks/1/hunter2"]
+    done = imported({name: texts[name], "e": "\n".join([*secrets, "TZ=UTC", "CORS_HEADERS=a"])})
+    assert project.entry("m").env == {"OWN": "1", "TZ": "UTC", "CORS_HEADERS": "a"}
+    assert "hunter2" not in project.registry_path.read_text() + str(done)
+    assert any(note.startswith("TZ, CORS_HEADERS came from an env file") for note in done["entries"][0]["notes"])
+
+
+@pytest.mark.parametrize(
+    ("fence", "is_open"),
+    [
+        ("IPAddressDeny=any\nIPAddressAllow=localhost", False),
+        ("PrivateNetwork=yes", False),
+        ("PrivateNetwork=no", True),
+    ],
+)
+def test_a_unit_that_systemd_kept_from_the_network_stays_on_loopback(project, imported, fence, is_open):
+    done = imported({"m.service": f"[Service]\n{fence}\nExecStart=llama-server -hf o/m --host 0.0.0.0 --api-key k"})
+    assert (project.entry("m").host == "0.0.0.0") == is_open
+    assert ("on this machine only" not in str(done["entries"][0]["notes"])) == is_open
+
+
+VLLM_CONFIG = """
+model: o/file
+port: 9001
+api-key: hunter2
+max_model_len: 4096
+served-model-name: [old, older]
+enforce-eager: true
+trust-remote-code: true
+enable-prefix-caching: false
+disable-log-stats: false
+hf-overrides: {a: 1, b: false}
+compilation-config: {mode: 3}
+"""
+
+
+def test_the_config_file_of_vllm_is_read_and_the_command_line_wins(project, imported):
+    project.engine("vllm", kind="vllm", pip="vllm==0.32.0")
+    own = "--max-model-len 512 --no-trust-remote-code -cc.backend=eager"
+    service = f"{{image: vllm, volumes: ['./v.yaml:/c.yaml'], command: o/own --config /c.yaml {own}}}"
+    done = imported({"compose.yaml": f"services: {{m: {service}}}", "v.yaml": VLLM_CONFIG})
+    entry = project.entry("m")
+    assert (entry.repo, entry.ctx_size, entry.aliases) == ("o/own", 512, ("old", "older"))
+    assert entry.api_key_env == "KEY_OF_M"
+    from_the_file = ["--enforce-eager", "--no-enable-prefix-caching", "--hf-overrides", '{"a": 1, "b": false}']
+    assert list(entry.extra_args) == [*own.split()[2:], *from_the_file]
+    assert "hunter2" not in project.registry_path.read_text() + str(done)
+
+    project.run("add", "plain", "--", "vllm serve --config theirs/v.yaml")
+    assert (project.entry("plain").repo, project.entry("plain").port) == ("o/file", 9001)
+    error = project.error("add", "x", "--", "vllm serve o/m --config absent.yaml", code=2)
+    assert "absent.yaml, which is not a file" in error["message"]
+
+
+FILTERED = """
+apiKeys: [hunter2]
+models:
+  a:
+    cmd: llama-server -hf o/m
+    aliases: [fast, warm]
+    filters:
+      setParamsByID:
+        fast: &quiet {chat_template_kwargs: {enable_thinking: false}}
+        "${MODEL_ID}:instruct": *quiet
+        "${MODEL_ID}:high": {top_k: 9}
+        warm: {temperature: 2}
+  b:
+    cmd: llama-server -hf o/m --reasoning on --chat-template-kwargs '{"enable_thinking":true}'
+    filters: {setParams: *quiet}
+  c:
+    cmd: llama-server -hf o/m
+    filters: {setParamsByID: {"${MODEL_ID}": *quiet}}
+"""
+
+
+def test_each_filtered_id_of_llama_swap_is_carried_or_named(project, imported):
+    a, b, c = imported({"swap.yaml": FILTERED})["entries"]
+    assert (project.entry("a").aliases, project.entry("a-nothink").aliases) == (("warm",), ("fast", "a:instruct"))
+    assert "a:high is gone" in str(a["notes"]) and "warm still answers" in str(a["notes"])
+    assert [Target(project.entry(name)).knobs.reasoning for name in "abc"] == ["auto", "off", "off"]
+    assert b["left_out"] == c["left_out"] == []
+
+
+def test_the_models_of_one_router_share_its_key(project, imported):
+    entries = imported({"swap.yaml": FILTERED})["entries"]
+    assert {project.entry(name).api_key_env for name in "abc"} == {"ROUTER_API_KEY"}
+    assert all("the router's API key" in " ".join(entry["notes"]) for entry in entries)
+
+
 @settings(FUZZ, max_examples=60)
 @given(st.sampled_from([COMPOSE, UNIT]), st.floats(0, 1), st.integers(0, 12), PIECES | st.just("%"))
 def test_a_damaged_file_gives_entries_or_reasons(project, text, where, length, piece):
@@ -355,7 +453,7 @@ def test_the_flags_of_a_router_win_over_its_preset(project, imported):
     router = "llama-server --models-preset p.ini --port 9 --ctx-size 3 -ub 4 --api-key hunter2"
     assert imported(files, "--router-flags", router)["left_out"] == ["--models-preset", "--port"]
     assert meaning(shown(project, "m")) == {"-m": "</a.gguf>", "-c": 3, "--temp": 2, "-ub": 4}
-    assert project.entry("m").api_key_env == "KEY_OF_M"
+    assert project.entry("m").api_key_env == "ROUTER_API_KEY"
     assert imported({"u.service": UNIT}, "--router-flags", "-c 1", code=2)["error"]["cause"] == "usage"
 
 

@@ -31,6 +31,7 @@ from orchestrator.engines.flags import (
 from orchestrator.engines.pins.store import Installation
 from orchestrator.engines.sizing import Allowance, Sizing
 from orchestrator.engines.vllm import argv, install, log, sizing, traffic
+from orchestrator.engines.vllm.flag_file import with_settings
 from orchestrator.engines.vllm.warmth import warmth_of
 from orchestrator.engines.warmth import Warmth
 from orchestrator.errors import BadInput
@@ -67,6 +68,7 @@ class Vllm(Engine):
     smaller_kv_types = ("fp8",)
     key_variable = "VLLM_API_KEY"
     computing_routes = ("/v1/chat/completions", "/invocations")
+    flag_file = "--config"
     takes_allowance = True
 
     canonical = staticmethod(argv.canonical)
@@ -74,6 +76,7 @@ class Vllm(Engine):
     read_traffic = staticmethod(traffic.read)
     recipe = staticmethod(install.recipe_of)
     recognises_log = staticmethod(log.recognises)
+    with_settings = staticmethod(with_settings)
 
     @staticmethod
     def adopt(line: CommandLine) -> None:
