@@ -19,13 +19,14 @@ from orchestrator.files import quoted
 from orchestrator.host.processes import executable
 
 _RUNTIMES = ("docker", "podman")
-_WRAPPERS = ("sudo", "exec", "nohup")
+_WRAPPERS = ("sudo", "exec")
 _SHELLS = ("sh", "bash", "dash", "ash", "zsh")
 # None of these options changes what the words of a command are.
 _SHELL_OPTIONS = re.compile(
     r"(?: -[celux]*o (?:pipefail|errexit|nounset|xtrace)| -[ceilux]+| --(?:login|noprofile|norc)?)+"
 )
 _CONFIGURES_A_SERVER = re.compile(r"LLAMA_ARG_\w+|(?:LLAMA|VLLM)_API_KEY")
+_LOG_IS_OURS = "nohup, & and redirections are left out: `serve` leaves it running, and we keep its log as server.log"
 _MAX_SHELLS = 10  # one inside the other
 _CHOOSES_A_DAEMON = ("DOCKER_", "CONTAINER_", "CONTAINERS_")  # the starts of such variables' names
 
@@ -131,6 +132,10 @@ class _Unwrapped:
             del words[0]
         elif program in _WRAPPERS:
             del words[0]
+        elif program == "nohup":
+            del words[0]
+            if _LOG_IS_OURS not in self.notes:
+                self.notes.append(_LOG_IS_OURS)
         elif program == "env":
             del words[0]
             if words and words[0].startswith("--chdir="):

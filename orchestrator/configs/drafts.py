@@ -43,8 +43,9 @@ _HARMLESS_DEFAULTS = set(COMMON_KEYS) - {
     "allowed_origins",
     "allow_keyless",
 }
-_FLAGS_THAT_HIDE_A_SERVER = ("--api-prefix", "--ssl-cert-file", "--ssl-certfile")
 _ROUTER_KEY_VARIABLE = "ROUTER_API_KEY"
+_FLAGS_THAT_HIDE_A_SERVER = ("--api-prefix", "--ssl-cert-file", "--ssl-key-file", "--ssl-certfile")
+_VARIABLES_THAT_HIDE_A_SERVER = ("LLAMA_ARG_API_PREFIX", "LLAMA_ARG_SSL_CERT_FILE", "LLAMA_ARG_SSL_KEY_FILE")
 _NOT_TEXT = re.compile(r"[\0\ud800-\udfff]")
 _PLACEHOLDER_PORT = 1  # until `Drafts.write` chooses a free one
 
@@ -205,7 +206,7 @@ def _adopt_command(original: Original, command: ServerCommand) -> CommandLine:
     """Return a server's command line with each flag that has a registry key moved into that key."""
     engine = KINDS[command.kind]
     flags = Flags(command.arguments, engine.canonical, original.name)
-    _require_servable(flags)
+    _require_servable(flags, command.env)
     line = CommandLine(original.name, flags, dict(command.env), command.place_of)
     line.keys["needs"] = dict(original.needs)
     line.notes += [*original.notes, *command.notes]
@@ -268,12 +269,14 @@ def _require_text(original: Original) -> None:
         raise not_importable("it holds a character that is not text")
 
 
-def _require_servable(flags: Flags) -> None:
-    """Raise if we could not watch a server with these flags, or if a comment has got among them."""
+def _require_servable(flags: Flags, env: dict[str, str]) -> None:
+    """Raise if we could not watch a server with these flags and variables, or if a comment has got among them."""
+    hiding = [name for name in _FLAGS_THAT_HIDE_A_SERVER if name in flags]
+    hiding += [name for name in _VARIABLES_THAT_HIDE_A_SERVER if env.get(name)]
+    if hiding:
+        hint = "Take that out, or check the running server with `gate --url`."
+        raise not_importable(f"it has {hiding[0]}, and we watch a server by plain HTTP at its root", hint)
     for flag in flags.items:
-        if flag.name in _FLAGS_THAT_HIDE_A_SERVER:
-            hint = "Take that flag out, or check the running server with `gate --url`."
-            raise not_importable(f"it has {flag.name}, and we watch a server by plain HTTP at its root", hint)
         if "#" in flag.words and len(flag.words) > 2:
             hint = "Put the comment on a line of its own."
             raise not_importable(f"the # after {flag.words[0]} would reach the server as an argument", hint)

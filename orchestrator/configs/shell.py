@@ -24,6 +24,9 @@ _TILDE = re.compile(r"(?<!\S)~(?=/)")
 _SPACE = re.compile(r"\s+")
 _COMMENT = re.compile(r"(?<!\S)#[^\n]*")
 _END_OF_A_STEP = re.compile(r"&&|[;\n]")
+_FILE_NAME = r"""(?:"[^"]*"|'[^']*'|\$\{[^}]*\}|\\.|[^\s;&|<>()"'`\\])++"""
+_REDIRECTION = re.compile(rf"(?<!\S)(?:[12]?>&[12](?!\w)|[12&]?>>?[ \t]*{_FILE_NAME}|<[ \t]*/dev/null\b)")
+_LAST_AMPERSAND = re.compile(r"&(?=(?:\s|#[^\n]*+)*+\Z)")
 _ONLY_ASSIGNMENTS = re.compile(r"\s*(?:export\s+)?(?:\w+=\S*+\s+)*+\w+=\S*")
 _OPTIONS_OF_SET = re.compile(r"(?: -[eux]*o (?:pipefail|errexit|nounset|xtrace)| -[eux]+)+")
 _PLACEHOLDER = re.compile("\0(\\d+)\0")
@@ -33,7 +36,7 @@ def shell_words(text: str, variables: Mapping[str, str] | None = None) -> list[s
     """Return the words of the command that some shell text ends in. Raise if only running it could tell what they are.
 
     `variables` are those that the shell would have. What the steps before the command do to it is put in front, as
-    the arguments of `env`.
+    the arguments of `env`. A `nohup` in front stands for a last `&` and for redirections, which are left out.
     """
     require_short(text)
     if "\0" in text:
@@ -69,6 +72,8 @@ def shell_words(text: str, variables: Mapping[str, str] | None = None) -> list[s
         settings.insert(0, f"--chdir={folder}")
     if venv:
         words = _with_program_in(venv, words)
+    if script.is_detached:
+        words = ["nohup", *words]
     if settings:
         return ["env", *settings, *words]
     return words
@@ -85,6 +90,7 @@ class _Script:
         self._is_for_windows = bool(_SIGN_OF_WINDOWS.search(text))
         if self._is_for_windows:
             text = text.strip().removeprefix("& ")  # PowerShell needs that before a program in quotes
+        self.is_detached = False  # whether the last step was sent to the background, or its output elsewhere
         self._text = text
         self._variables = variables
         self._position = 0
@@ -101,6 +107,7 @@ class _Script:
         """Return the words of the next simple command."""
         step = ""
         is_in_quotes = False
+        self.is_detached = False
         self.has_more()
         while self._position < len(self._text):
             if not is_in_quotes and self._take(_END_OF_A_STEP):
@@ -118,6 +125,9 @@ class _Script:
         """Take the next piece of syntax, and return the text that stands for it in the step."""
         if not is_in_quotes:
             if self._take(_CONTINUATION) or self._take(_COMMENT):
+                return " "
+            if self._take(_REDIRECTION) or self._take(_LAST_AMPERSAND):
+                self.is_detached = True
                 return " "
             # On Windows, one in the middle of a word is an apostrophe, as in a user's name.
             may_open_quotes = not self._is_for_windows or step.endswith((" ", "=")) or not step
@@ -190,11 +200,12 @@ def _assigned_by(words: list[str]) -> dict[str, str]:
 def _with_program_in(folder: str, words: list[str]) -> list[str]:
     """Return a command whose program, if it is given by its name alone, is the one in this folder."""
     for index, word in enumerate(words):
-        if word != "exec" and not ASSIGNMENT.fullmatch(word):
+        if word not in ("exec", "nohup") and not ASSIGNMENT.fullmatch(word):
             program = word if "/" in word else folder + word
             return [*words[:index], program, *words[index + 1 :]]
     return words
 
 
 def _needs_a_shell(what: str) -> BadInput:
-    return not_importable(f"its command has {what}, which only a shell could work out", "Add the server's own command.")
+    hint = "Take that part out, and give only the server with its flags and variables."
+    return not_importable(f"its command has {what}, which only a shell could work out", hint)

@@ -51,6 +51,17 @@ def test_the_steps_before_a_command_are_followed():
     assert (command.env, command.place_of("./m")) == ({"A": " -c  9 ", "B": "1"}, "/srv/w/m")
 
 
+@pytest.mark.parametrize(
+    "text",
+    ["nohup {} > log 2>&1 &", "nohup {}", "{} &  # later\n", '{} &>>"$NO/a b.log" </dev/null', "{} >${{NO:-a b}} 2>e&"],
+)
+def test_a_command_for_the_background_is_taken_with_a_note(text):
+    command = command_of(". /v/bin/activate; " + text.format("vllm serve '>' --seed 2"))
+    assert (command.program, command.arguments) == ("/v/bin/vllm", [">", "--seed", "2"])
+    (note,) = command.notes
+    assert "we keep its log" in note
+
+
 def test_a_shell_in_a_container_has_the_containers_variables_and_folders():
     run = "cd /srv && M=a.gguf docker run -e M -v ./w:/w img sh -c"
     command = command_of(f"{run} 'cd /w && llama-server -m $M'")
@@ -81,7 +92,10 @@ def test_commands_for_cmd_and_powershell(text):
         ("llama-server -m ${HOME%/*}", "only a shell"),
         ("llama-server -m `pwd`/a", "only a shell"),
         ("llama-server -m a | tee log", "only a shell"),
-        ("llama-server -m a &", "only a shell"),
+        ("llama-server -m a 2>&1 | tee log &", "only a shell"),
+        ("llama-server -m a > >(tee log)", "only a shell"),
+        ("llama-server -m a & llama-server -m b &", "only a shell"),
+        ("llama-server -m <model> -c 9", "only a shell"),
         ("source settings.sh && llama-server -m a", "several commands"),
         ("set -a; A=1; llama-server -m a", "several commands"),
         ("llama-server -m a; llama-server -m b", "several commands"),
@@ -120,6 +134,41 @@ def test_the_kind_follows_the_task(project, command, kind):
 def test_a_task_that_no_kind_has_is_refused(project):
     project.engine("cpu")
     assert "reward" in project.error("add", "m", "--", "vllm serve o/m --task reward", code=2)["message"]
+
+
+@pytest.mark.parametrize("variable", ["LLAMA_ARG_API_PREFIX", "LLAMA_ARG_SSL_KEY_FILE", "LLAMA_ARG_SSL_CERT_FILE"])
+def test_a_variable_that_hides_the_server_is_refused_as_its_flag_is(project, variable):
+    project.engine("cpu")
+    error = project.error("add", "m", "--", f"{variable}=/x llama-server -hf o/m", code=2)
+    assert f"{variable}, and we watch a server by plain HTTP" in error["message"]
+    service = f"{{image: llama.cpp, command: -hf o/m, environment: [{variable}=/x]}}"
+    (project.path / "compose.yaml").write_text(f"services: {{m: {service}}}")
+    (skipped,) = project.json("import", "compose.yaml", code=1)["skipped"]
+    assert error["message"] in skipped["reason"]
+    project.run("add", "m", "--", f"{variable}= llama-server -hf o/m")
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("llama-server -fitt 2048 -ngl auto", "despite --fit-target and -ngl auto"),
+        ("LLAMA_ARG_FIT_CTX=512 llama-server -ngl -1", "despite --fit-ctx and -ngl -1"),
+        ("llama-server --path pub", "pub, which --path names, is not there"),
+        ("llama-server --fit on --fit-target 2048 -ngl -1", None),
+        ("llama-server --fit off -ngl auto --path .", None),
+        ("LLAMA_ARG_N_GPU_LAYERS=auto llama-server -ngl 9", None),
+    ],
+)
+def test_what_will_not_work_as_it_did_gets_a_note(project, command, words):
+    project.engine("cpu")
+    notes = project.json("add", "m", "--", f"{command} -hf o/m -c 512")["notes"]
+    assert [words in note for note in notes] == ([True] if words else [])
+
+
+def test_the_engines_own_fitting_is_kept_if_the_command_turns_it_on(project):
+    project.engine("cpu")
+    project.run("add", "m", "--", "llama-server -hf o/m --fit on -ngl -1")
+    assert (project.entry("m").n_gpu_layers, project.entry("m").extra_args) == (None, ("--fit", "on", "-ngl", "-1"))
 
 
 def test_the_reference_commands(project):

@@ -13,6 +13,13 @@ WRONG_FILES = [
     ({"extra_args": "--lora-scaled right.gguf:1,qwen.gguf:0.5"}, "bad_adapter", "for qwen3, and the weights are llama"),
     ({"extra_args": "--lora wide.gguf"}, "bad_adapter", "a model of another size"),
 ]
+KEYED = {"api_key_env": "MY_KEY"}  # an old build may reach into a folder only behind a key
+MISSING_PATHS = [
+    ({"extra_args": "--path pub", **KEYED}, "missing_file", "pub, which --path names, is not there"),
+    ({"extra_args": "--slot-save-path other.gguf", **KEYED}, "missing_file", "the folder"),
+    ({"chat_template_file": "no.jinja"}, "missing_file", "no.jinja, which --chat-template-file names"),
+    ({"env": {"LLAMA_ARG_UI_CONFIG_FILE": "no.json"}}, "missing_file", "no.json, which --ui-config-file names"),
+]
 
 
 def write_files(folder):
@@ -31,8 +38,9 @@ def use_real_engine(real, build, **keys):
     real.model("m", engine="cpu", file=dense_model(real.path, vocabulary=1024)[0], ctx_size=256, port=real.port, **keys)
 
 
-@pytest.mark.parametrize(("keys", "cause", "words"), WRONG_FILES)
-def test_a_wrong_file_is_refused_before_any_load(project, keys, cause, words):
+@pytest.mark.parametrize(("keys", "cause", "words"), WRONG_FILES + MISSING_PATHS)
+def test_a_wrong_file_is_refused_before_any_load(project, monkeypatch, keys, cause, words):
+    monkeypatch.setenv("MY_KEY", "a-long-enough-key")
     write_files(project.path)
     fake_engine.install(project, **keys)
     error = project.error("serve", "fake", code=2)
@@ -48,6 +56,7 @@ def test_a_wrong_file_is_refused_before_any_load(project, keys, cause, words):
     [
         ({"mmproj": "projector.gguf", "extra_args": "--lora right.gguf"}, []),
         ({"mmproj": "both.gguf"}, []),
+        ({"extra_args": "--log-file new.log -lcd new.bin"}, []),
         ({"mmproj": "other.gguf", "extra_args": "--no-mmproj"}, []),
         ({"extra_args": "--control-vector other.gguf"}, []),
         ({"extra_args": "--lora other.gguf"}, ["--force"]),

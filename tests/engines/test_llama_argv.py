@@ -80,7 +80,7 @@ def test_knobs_are_spelled_as_the_build_wants(project):
         ({"extra_args": ["--bogus"]}, "bad_argument", "invalid argument: --bogus"),
         ({"extra_args": ["--draft-max", "4"]}, "bad_argument", "Replace it with --spec-draft-n-max"),
         ({"extra_args": ["--api-key", "secret"]}, "bad_argument", "api_key_env"),
-        ({"chat_template_file": "absent.jinja"}, "bad_argument", "absent.jinja"),
+        ({"chat_template_file": "absent.jinja"}, "missing_file", "absent.jinja"),
         ({"speculative": {"method": "dspark", "draft": "d.gguf"}}, "unsupported_speculation", "ngram"),
         ({"speculative": {"method": "mtp"}}, "unsupported_speculation", "no multi-token-prediction head"),
         ({"speculative": {"method": "draft"}}, "bad_speculation", "takes a draft model"),

@@ -51,6 +51,14 @@ def mixture(project):
     return project
 
 
+def test_apply_is_not_offered_for_the_packaged_registry(project, monkeypatch):
+    shipped = f"[models.m]\nfile = '{dense_model(project.path)[0]}'\nport = {project.port}\n"
+    monkeypatch.setattr("orchestrator.app.project.shipped_for_this_box", lambda halo: shipped)  # ours needs the hub
+    assert "--apply needs the entry in your own registry" in project.run("fit", "m", "--box", "gb10").stdout
+    project.registry_path.write_text(shipped)
+    assert "--apply writes it" in project.run("fit", "m", "--box", "gb10").stdout
+
+
 def test_a_context_is_applied_only_as_far_as_the_card_holds_it(project):
     weights = dense_model(project.path, layers=64, width=8192, ctx=262144)[0]
     project.model("m", file=weights, ctx_size=4096, extra_args="-ot ffn_.*=CPU")

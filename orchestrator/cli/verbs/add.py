@@ -40,9 +40,7 @@ def add(
     ] = None,
     twin: Annotated[
         bool | None,
-        option(
-            "--twin/--no-twin", "Whether it thinks, and so also gets NAME-nothink. Only a command does not by default."
-        ),
+        option("--twin/--no-twin", "Also add NAME-nothink, with thinking off. On by default, except with a COMMAND."),
     ] = None,
     assignments: Annotated[
         list[str] | None, option("--set", "Write any other registry key; repeatable.", "KEY=VALUE")

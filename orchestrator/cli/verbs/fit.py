@@ -156,7 +156,7 @@ def fit(
     if common.as_json:
         print_json(_answer_json(question, answer))
     else:
-        _show_answer(question, answer, apply)
+        _show_answer(question, answer, apply, project.packaged)
         _show_how_to_add(answer, project, assignments or [], names_the_registry=bool(common.registry))
     return exit_code_for(answer.fit.passed)
 
@@ -174,7 +174,7 @@ def _overrides_in(question: "Question") -> dict[str, object]:
     return question.targets[0].overrides
 
 
-def _show_answer(question: "Question", answer: "Answer", was_to_apply: bool) -> None:
+def _show_answer(question: "Question", answer: "Answer", was_to_apply: bool, is_packaged: bool) -> None:
     from orchestrator.app.new_entry import NO_ENTRY
 
     judged = answer.fit
@@ -196,7 +196,12 @@ def _show_answer(question: "Question", answer: "Answer", was_to_apply: bool) -> 
         _show_request_context(answer.shares[0])
     _show_warmth(question, answer)
     _show_caveats(judged)
-    _show_advice(answer.advice, judged, can_apply=not (is_unregistered or overrides))
+    how_to_apply = " (--apply writes it to the registry)"
+    if is_unregistered or overrides:
+        how_to_apply = ""
+    elif is_packaged:
+        how_to_apply = " (--apply needs the entry in your own registry, which `orchestrator init` starts)"
+    _show_advice(answer.advice, judged, how_to_apply)
     _show_alternatives("KV cache type", answer.advice.kv_types)
     _show_alternatives("Quant", answer.quants)
     if answer.applied_ctx:
@@ -327,14 +332,12 @@ def _show_caveats(judged: "Fit") -> None:
         say("It will launch, but the headroom is less than what grows later plus the reserve.")
 
 
-def _show_advice(advice: "Advice", judged: "Fit", can_apply: bool) -> None:
+def _show_advice(advice: "Advice", judged: "Fit", how_to_apply: str) -> None:
     from orchestrator.host.memory import HOST
 
     if advice.max_ctx:
         outcome = "fits" if advice.max_ctx_verdict == "fits" else "launches, though tight"
-        remark = advice.proviso("ctx_size")
-        if can_apply and not remark:
-            remark = " (--apply writes it to the registry)"
+        remark = advice.proviso("ctx_size") or how_to_apply
         say(f"Largest context that {outcome}: {format_count(advice.max_ctx)}{remark}.")
     for key, value in advice.keys.items():
         if key in _WHAT_KEYS_DO:

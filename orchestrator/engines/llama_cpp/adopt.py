@@ -8,6 +8,7 @@ from orchestrator.engines.llama_cpp import argv, flag_table, implied
 from orchestrator.engines.llama_cpp.build import words_for_setting
 from orchestrator.engines.llama_cpp.flag_table import Trait
 from orchestrator.registry.schema import AUTO
+from orchestrator.units import format_list
 from orchestrator.weights.files import LATEST_QUANT, hub_keys
 
 # The registry keys into which `import` moves a flag's value as it is.
@@ -24,6 +25,8 @@ def adopt(line: CommandLine) -> None:
     """Move a command line's flags into registry keys, as far as keys can express them."""
     _drop_program(line)
     _make_flags_of_losing_variables(line)
+    line.notes += implied.missing_paths(line.flags, line.env, line.place_of)
+    _note_automatic_offload(line)
     _adopt_weights(line)
     _adopt_names(line)
     _adopt_kind(line)
@@ -51,6 +54,21 @@ def _make_flags_of_losing_variables(line: CommandLine) -> None:
         variable = implied.VARIABLE_PREFIX + row.variable
         if Trait.VARIABLE_LOSES in row.traits and variable in line.env:
             line.flags = line.flags.after(*words_for_setting(variable, line.env.pop(variable)))
+
+
+def _note_automatic_offload(line: CommandLine) -> None:
+    """Say so if the command counts on the engine's fitting, which every launch of ours turns off unless told not to."""
+    flags = implied.with_variables(line.flags, line.env)
+    if "--fit" in flags:  # the command's own choice wins over ours
+        return
+    asked = [name for name in ("--fit-target", "--fit-ctx") if name in flags]
+    if flags.get("-ngl") in ("auto", "-1"):
+        asked.append(f"-ngl {flags.get('-ngl')}")
+    if asked:
+        line.notes.append(
+            f"we pass --fit off, so despite {format_list(asked)} nothing is shrunk or moved off the GPU to fit: "
+            f"`orchestrator fit {line.name}` finds the layers that fit, or put --fit on in extra_args"
+        )
 
 
 def _adopt_weights(line: CommandLine) -> None:
@@ -107,6 +125,9 @@ def _adopt_settings(line: CommandLine) -> None:
     line.take("flash_attn", "-fa", lambda text: argv.switch_of(text or "on"))  # in older builds it takes no value
     for key, flag in _KEYS_TAKEN_AS_GIVEN.items():
         line.take(key, flag)
+    if line.keys.get("n_gpu_layers") == -1:  # to the key that means all, and to the engine auto
+        del line.keys["n_gpu_layers"]
+        line.flags = line.flags.then("-ngl", "-1")
     line.take("reasoning", "--reasoning", argv.switch_of)
     line.take("rpc", "--rpc", lambda text: text.split(","))
     for key, flag in argv.SAMPLING_FLAGS.items():

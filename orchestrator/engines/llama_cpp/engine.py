@@ -197,10 +197,14 @@ class LlamaCpp(Engine):
         return stand_in_invocation(self.entry, bundle.main, installation, plan)
 
     def check_flags(self, installation: Installation) -> None:
-        install.check_flags(self.entry, self._command_flags(None, installation), self.named_files(), installation)
+        flags = self._command_flags(None, installation)
+        implied.require_named_paths(self.entry, flags, installation)
+        install.check_flags(self.entry, flags, self.named_files(), installation)
 
     def check_files(self, bundle: Bundle, installation: Installation | None) -> None:
-        check_companions(self.entry, self._flags_in_force(bundle, installation), bundle)
+        flags = self._flags_in_force(bundle, installation)
+        implied.require_named_paths(self.entry, flags, installation)
+        check_companions(self.entry, flags, bundle)
 
     def check_peers(self, bundle: Bundle, installation: Installation, sizing: Sizing) -> None:
         install.check_rpc_workers(self.entry, self._command_flags())

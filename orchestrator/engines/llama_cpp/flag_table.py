@@ -39,6 +39,7 @@ class Trait(enum.Flag):
     FILE = enum.auto()  # it names some other file that the server reads
     ADAPTER = enum.auto()  # it names adapters, as FILE or FILE:SCALE with commas between them
     FOLDER_OR_OUTPUT = enum.auto()  # it names a path that need not be an existing file
+    NEEDS_FOLDER = enum.auto()  # it names a folder without which the server does not start
     EXTENDS_CONTEXT = enum.auto()  # with it a request may be longer than the model's own context
     NO_DRY_RUN = enum.auto()  # the dry run sets it by itself, or would be disturbed by it
     NOT_TUNING = enum.auto()  # it does not shape a run, so `Launch.tuning` leaves it out
@@ -93,6 +94,7 @@ _UNSIZED = Trait.UNSIZED
 _FILE = Trait.FILE
 _OWN_NAMES = Trait.OWN_NAMES
 _REACHES_OUT = Trait.COUNTED | Trait.REACHES_OUT
+_FOLDER = Trait.FOLDER_OR_OUTPUT | Trait.NEEDS_FOLDER
 
 TABLE = (
     # The weights
@@ -174,9 +176,9 @@ TABLE = (
         _REACHES_OUT | _OWN_NAMES,
         opposites="--no-ui-mcp-proxy --no-webui-mcp-proxy",
     ),
-    FlagRow("--path", _VALUE, _REACHES_OUT | Trait.FOLDER_OR_OUTPUT, variable="STATIC_PATH"),
-    FlagRow("--media-path", _VALUE, _REACHES_OUT | Trait.FOLDER_OR_OUTPUT),
-    FlagRow("--slot-save-path", _VALUE, _REACHES_OUT | Trait.FOLDER_OR_OUTPUT),
+    FlagRow("--path", _VALUE, _REACHES_OUT | _FOLDER, variable="STATIC_PATH"),
+    FlagRow("--media-path", _VALUE, _REACHES_OUT | _FOLDER),
+    FlagRow("--slot-save-path", _VALUE, _REACHES_OUT | _FOLDER),
     # The chat template and thinking
     FlagRow("--jinja", _SWITCH, Trait.VARIABLE_LOSES, opposites="--no-jinja", variable="JINJA", meaning=""),
     FlagRow("--chat-template-file", _VALUE, _FILE, meaning="the chat template {}"),

@@ -12,7 +12,15 @@ from pathlib import Path
 from orchestrator.causes import Cause
 from orchestrator.engines.flags import Flags
 from orchestrator.engines.llama_cpp.build import NO_BUILD, Build, words_for_setting
-from orchestrator.engines.llama_cpp.flag_table import Trait, canonical, is_unsized, may_name_a_file, names_with, row_of
+from orchestrator.engines.llama_cpp.flag_table import (
+    Trait,
+    canonical,
+    is_unsized,
+    may_name_a_file,
+    names_with,
+    one_name,
+    row_of,
+)
 from orchestrator.engines.llama_cpp.install import holds_text
 from orchestrator.engines.pins.image import variables_in, variables_in_files
 from orchestrator.engines.pins.store import Installation
@@ -128,6 +136,39 @@ def files_named_by(entry: Entry, flags: Flags) -> list[Path]:
             whole_and_parts = dict.fromkeys([flag.value, *flag.value.split(",")])
             paths += _files_named(entry, list(whole_and_parts))
     return paths
+
+
+def with_variables(flags: Flags, env: Mapping[str, str]) -> Flags:
+    """Return the flags in force among these and all that the variables give, each under its one name."""
+    words = []
+    for name, value in env.items():
+        if name.startswith(VARIABLE_PREFIX):
+            words += words_for_setting(name, value)
+    return Flags(words, one_name, "").then(*flags.words)
+
+
+def missing_paths(flags: Flags, env: Mapping[str, str], place_of: Callable[[str], str | None]) -> list[str]:
+    """Return a clause for each file or folder that the server needs, apart from weights and adapters, and lacks."""
+    clauses = []
+    for flag in with_variables(flags, env).items:
+        if flag.name in names_with(Trait.NEEDS_FOLDER):
+            kind = "folder"
+        elif flag.name in names_with(Trait.FILE) and flag.name not in names_with(Trait.FOLDER_OR_OUTPUT):
+            kind = "file"
+        else:
+            continue
+        is_there = os.path.isdir if kind == "folder" else os.path.exists
+        if flag.value and (place := place_of(flag.value)) and not is_there(place):
+            clauses.append(f"the {kind} {place}, which {flag.name} names, is not there")
+    return clauses
+
+
+def require_named_paths(entry: Entry, flags: Flags, installation: Installation | None) -> None:
+    """Raise if a file or folder that the server needs is missing. A container may have its own, so it is let be."""
+    if _runs_in_a_container(entry, installation):
+        return
+    if missing := missing_paths(flags, entry.env, lambda path: str(entry.folder / path)):
+        raise BadInput(Cause.MISSING_FILE, f"{entry.label}: {missing[0]}.", "Create it, or correct its path.")
 
 
 def with_whole_paths(flags: Flags, place_of: Callable[[str], str | None]) -> Flags:

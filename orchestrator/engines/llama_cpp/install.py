@@ -281,6 +281,8 @@ def _explain_refusal(said: str, entry: Entry, flags: Flags, build: Build) -> tup
         return f"does not know the KV type {kv_type[1]}", hint
     if device := re.search(r"invalid device: (\w+)", said):
         return f"has no device {device[1]}", "Check the driver; llama-server --list-devices names those that it sees."
+    if path := re.search(r"(?:failed to open file|not a directory:) (.+)", said):
+        return f"cannot open {path[1]}", f"Correct that path ({entry.where}); a container sees only what is mounted."
     if variable := re.search(r'environment variable "(\w+)"', said):
         return f"does not accept the value of {variable[1]}", f"Correct it in env ({entry.where})."
     general_hint = f"Correct it at {entry.where}; llama-server --help lists what this build takes."
