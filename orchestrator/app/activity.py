@@ -8,7 +8,6 @@ from orchestrator.host.sensors import GpuReading
 from orchestrator.runs.records import read_if_sound
 from orchestrator.serving.health import look_carefully
 from orchestrator.serving.launch import Launch
-from orchestrator.serving.look import Look
 from orchestrator.serving.problems import GateSpeeds, Problem, find_problems
 from orchestrator.serving.server import Server
 from orchestrator.serving.setup import Setup
@@ -60,7 +59,7 @@ def observe(server: Server, launch: Launch) -> tuple[Activity, list[Problem]]:
         decode_tps=decode_tps(recent),
         cache_ratio=cache_ratio(recent),
         draft_acceptance=acceptance(recent),
-        memory_mib=_memory_mib(server, launch, look),
+        memory_mib=_memory_mib(server, launch),
         fit_mib=round(launch.memory_mib + launch.sizing.growth_mib),
         gpus=look.gpus,
     )
@@ -68,12 +67,12 @@ def observe(server: Server, launch: Launch) -> tuple[Activity, list[Problem]]:
     return activity, find_problems(look, launch, gate)
 
 
-def _memory_mib(server: Server, launch: Launch, look: Look) -> float | None:
+def _memory_mib(server: Server, launch: Launch) -> float | None:
     """Return what a server holds in all pools, or None if some of it cannot be seen."""
-    record = server.process
-    if launch.remote_ranks or launch.sizing.uses_workers or (record.container and not record.first_inside):
+    private_mib = server.private_mib()
+    if private_mib is None or launch.remote_ranks or launch.sizing.uses_workers:
         return None
-    held_mib = look.memory[-1].private_mib + launch.mapped_mib
+    held_mib = private_mib + launch.mapped_mib
     if not launch.expects_gpu:
         return round(held_mib)
     by_pid = nvidia.used_bytes_by_pid() or {}

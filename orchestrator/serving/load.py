@@ -146,8 +146,7 @@ def load(
 
     load_s = round(time.monotonic() - started, 2)
     launch = replace(launch, load_s=load_s, observed=observed, audits=audit(launch.sizing, observed, engine.pool_of))
-    private_mib = round(processes.activity(server.members()).private_mib)
-    launch = replace(launch, headroom_mib=headroom_mib(launch), private_mib=private_mib)
+    launch = replace(launch, headroom_mib=headroom_mib(launch), private_mib=server.private_mib())
     write_record(folder.launch, launch)
     _report_ready(launch, observed, load_s, progress)
     return server

@@ -152,6 +152,13 @@ class Server(Struct, frozen=True, kw_only=True):
         """Return its live processes, apart from the supervisor."""
         return processes.family([*processes.descendants(self.supervisor), *self.process.members])
 
+    def private_mib(self) -> float | None:
+        """Return what it holds of the host's memory apart from mapped files, or None if its processes are hidden."""
+        record = self.process
+        if record.container and not record.first_inside:
+            return None
+        return processes.activity(self.members()).private_mib
+
     def read_log(self, path: Path) -> LogFacts:
         """Read one of its logs, in the light of its launch if that is known."""
         if launch := self.known_launch:

@@ -171,6 +171,7 @@ def flags_for(project):
     return [*flags, "--prompt-tokens", "1500", "--advisory", "accuracy,recall,multi_turn"]
 
 
+@pytest.mark.thorough
 def test_the_hardware_check_passes_on_mesas_device_and_reports_nothing_personal(tmp_path, monkeypatch):
     for name, value in variables_for(ONE).items():
         monkeypatch.setenv(name, value)

@@ -122,8 +122,8 @@ def test_one_load_in_a_container_is_gated_probed_and_set_beside_llama_cpp(podman
     vllm.run("stop")
     use_puppet(vllm)
     vllm.shorten_gate()
-    compared = vllm.json("compare", vllm.json("bench", "tiny-nothink", *grid)["run_dir"], on_vllm)
-    assert compared["pairs"][0]["decode"]["value"] > 0
+    compared = vllm.json("compare", on_vllm, vllm.json("bench", "tiny-nothink", *grid)["run_dir"])
+    assert compared["pairs"][0]["decode"]["value"] > 1  # the puppet has almost no weights
     assert "engine" in compared["differences"]
 
 

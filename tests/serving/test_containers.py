@@ -37,8 +37,9 @@ def ours(podman):
 
 def inside(project):
     (server,) = project.state.glob("servers/*.json")
-    record = json.loads(Path(json.loads(server.read_text())["path"], "process.json").read_text())
-    return psutil.Process(record["first_inside"]["pid"])
+    record = Path(json.loads(server.read_text())["path"], "process.json")
+    assert wait_until(lambda: json.loads(record.read_text())["first_inside"], 60)  # a tiny model can be ready sooner
+    return psutil.Process(json.loads(record.read_text())["first_inside"]["pid"])
 
 
 def sizes(fit):
