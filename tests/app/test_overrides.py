@@ -113,6 +113,7 @@ VALUES |= {"reasoning_effort": "low", "nodes": "127.0.0.1,b", "repo": "o/other",
 VALUES |= {"sampling.temp": 0.25, "sampling.top_p": 0.5, "sampling.top_k": 3, "sampling.min_p": 0.125}
 VALUES |= {"speculative.method": "mtp", "speculative.draft": "other.gguf", "speculative.tokens": 9, "n_cpu_moe": 2}
 VALUES |= {"allowed_origins": "https://a.example", "tool_parser": "hermes", "node_env": {"127.0.0.1": {"A": "b"}}}
+VALUES |= {"aliases": ["other"]}
 
 
 @pytest.mark.parametrize(("kind", "key"), [(kind, key) for kind, engine in KINDS.items() for key in engine.keys])
