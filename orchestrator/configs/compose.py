@@ -6,7 +6,15 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from orchestrator.configs.original import Config, Original, command_words, field, join_continued_lines, read_each
+from orchestrator.configs.original import (
+    Config,
+    Original,
+    command_words,
+    field,
+    is_true,
+    join_continued_lines,
+    read_each,
+)
 from orchestrator.configs.variables import interpolate, read_compose_variables
 from orchestrator.engines.flags import not_importable
 from orchestrator.secrets import is_secret
@@ -34,7 +42,6 @@ _OPTIONS = {
 }
 _SWITCHES = {"privileged": "--privileged", "read_only": "--read-only"}
 _LIMITS = {"memory": "--memory", "cpus": "--cpus"}
-_TRUE_WORDS = ("true", "yes", "on", "y")
 _USED_FILE_KEYS = ("services", "volumes", "name", "version")
 # Compose merges such a file into the main one without being asked.
 _MAIN_FILE = re.compile(r"((?:docker-)?compose)\.ya?ml")
@@ -102,7 +109,7 @@ class _ComposeFile:
         volume = self.filled(field(self._volumes, key, dict))
         if name := field(volume, "name", str):
             return name
-        if _is_true(volume.get("external")):
+        if is_true(volume.get("external")):
             return key
         return f"{self.project}_{key}"
 
@@ -163,7 +170,7 @@ class _Service:
                 else:
                     self._options += [flag, value]
         for key, flag in _SWITCHES.items():
-            if _is_true(self._take(key)):
+            if is_true(self._take(key)):
                 self._options.append(flag)
 
     def _take_ulimits(self) -> None:
@@ -238,7 +245,7 @@ class _Service:
             source = f"./{source}"
         bind = field(volume, "bind", dict)
         modes = [field(bind, "selinux", str), field(bind, "propagation", str)]
-        if _is_true(volume.get("read_only")):
+        if is_true(volume.get("read_only")):
             modes.insert(0, "ro")
         mode = ",".join(filter(None, modes))
         self._options += ["--volume", f"{source}:{target}:{mode}".removesuffix(":")]
@@ -251,7 +258,7 @@ class _Service:
             path = self._file.path.parent / os.path.expanduser(field(file, "path", str))  # noqa: PTH111
             if "format" in file:
                 raise not_importable("its env_file has a format of its own", "Put the variables under environment.")
-            if _is_true(file.get("required", "true")) or os.path.exists(path):  # noqa: PTH110
+            if is_true(file.get("required", "true")) or os.path.exists(path):  # noqa: PTH110
                 env |= read_compose_variables(path, self._file.variables | env)
 
         own = _assignments(self._take("environment"))
@@ -329,7 +336,3 @@ def _text(value: Any, key: str) -> str:
 
 def _mapping(value: Any, key: str) -> dict[str, Any]:
     return field({key: value}, key, dict)
-
-
-def _is_true(value: Any) -> bool:
-    return isinstance(value, str) and value.lower() in _TRUE_WORDS

@@ -8,12 +8,10 @@ import yaml
 from msgspec.structs import replace
 
 from orchestrator.configs.commands import ServerCommand
-from orchestrator.configs.original import read_yaml
+from orchestrator.configs.original import read_config_text, read_yaml
 from orchestrator.engines.flags import Flags, not_importable
 from orchestrator.engines.target import KINDS
 from orchestrator.errors import BadInput
-from orchestrator.files import read_text_file
-from orchestrator.units import MIB
 
 
 def with_flag_file_read(command: ServerCommand) -> ServerCommand:
@@ -36,7 +34,7 @@ def with_flag_file_read(command: ServerCommand) -> ServerCommand:
 
 
 def _settings_in(path: Path) -> dict[Any, Any]:
-    text = read_text_file(path, "configuration", MIB).unix_text
+    text = read_config_text(path)
     try:
         read_yaml(text)  # which bounds its size, but leaves true and 1 as text
         settings = yaml.safe_load(text)

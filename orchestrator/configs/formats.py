@@ -4,17 +4,13 @@ from pathlib import Path
 
 from orchestrator.causes import Cause
 from orchestrator.configs import compose, llama_swap, preset, recipes, unit
-from orchestrator.configs.original import Config, not_a_config, read_yaml
+from orchestrator.configs.original import Config, not_a_config, read_config_text, read_yaml
 from orchestrator.errors import BadInput
-from orchestrator.files import read_text_file
-from orchestrator.units import MIB
-
-_MAX_CONFIG_BYTES = 1 * MIB
 
 
 def read_config(path: Path, router_flags: str | None = None) -> Config:
     """Read a file of any format that can be imported. `router_flags` are those of the router that serves a preset."""
-    text = _text_of(path)
+    text = read_config_text(path)
     try:
         config = parse_config(text, path, router_flags)
     except BadInput as error:
@@ -35,14 +31,10 @@ def parse_config(text: str, path: Path, router_flags: str | None = None) -> Conf
     if isinstance(document, dict):
         if compose.is_compose(document):  # this comes first, since a compose file may have `models` too
             override = compose.override_file_of(path)
-            return compose.read(document, path, read_yaml(_text_of(override)) if override else None)
+            return compose.read(document, path, read_yaml(read_config_text(override)) if override else None)
         if "models" in document:
             return llama_swap.read(document)
         if recipes.is_recipe(document):
             return recipes.read(document, path.stem, path.absolute().parent)
     formats = "a compose file, a systemd unit, llama-swap's YAML, a llama.cpp preset, or a sparkrun or eugr recipe"
     raise not_a_config("It names no models", f"Give {formats}. For a command, use `add NAME --`.")
-
-
-def _text_of(path: Path) -> str:
-    return read_text_file(path, "configuration", _MAX_CONFIG_BYTES).unix_text

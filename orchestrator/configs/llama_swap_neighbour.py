@@ -6,10 +6,8 @@ from typing import Any
 from msgspec import Struct
 
 from orchestrator.causes import Cause
-from orchestrator.configs.original import field, not_a_config, read_yaml
+from orchestrator.configs.original import field, is_true, not_a_config, read_config_text, read_yaml
 from orchestrator.errors import BadInput
-from orchestrator.files import read_text_file
-from orchestrator.units import MIB
 
 _DEFAULT_HEALTH_TIMEOUT_S = 120
 
@@ -25,7 +23,7 @@ class Neighbour(Struct, frozen=True, kw_only=True):
 
 def read_neighbour(path: Path) -> Neighbour:
     """Return what a llama-swap file has that bears on an export beside it."""
-    text = read_text_file(path, "configuration", MIB).unix_text
+    text = read_config_text(path)
     try:
         document = read_yaml(text) or {}
         if not isinstance(document, dict):
@@ -61,10 +59,6 @@ def _sharing_groups(document: dict[str, Any]) -> tuple[str, ...]:
     sharing = []
     for name in groups:
         group = field(groups, name, dict)
-        if _is_true(group.get("persistent", "false")) or not _is_true(group.get("exclusive", "true")):
+        if is_true(group.get("persistent", "false")) or not is_true(group.get("exclusive", "true")):
             sharing.append(name)
     return tuple(sharing)
-
-
-def _is_true(value: object) -> bool:
-    return str(value).lower() in ("true", "yes", "on", "y")

@@ -5,6 +5,7 @@ Such a file may come from anywhere. So its size is bounded, no YAML tag is obeye
 
 import re
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
@@ -13,7 +14,9 @@ from msgspec import Struct
 from orchestrator.causes import Cause
 from orchestrator.engines.flags import not_importable
 from orchestrator.errors import BadInput
+from orchestrator.files import read_text_file
 from orchestrator.registry.source import split_command_line
+from orchestrator.units import MIB
 
 ANY_PORT = "0"  # stands for a port that the other tool would choose
 # This is how llama-swap names a variable. A secret one is left in this form, so that its value is never read.
@@ -26,6 +29,7 @@ _MAX_YAML_SIZE = 16_000_000  # in characters, with every alias written out
 _SIZE_OF_A_NODE = 50
 _MERGE_TAG = "tag:yaml.org,2002:merge"
 _NULL_TAG = "tag:yaml.org,2002:null"
+_MAX_CONFIG_BYTES = 1 * MIB
 _HINTS_FOR_PASTED_YAML = {
     "^```": "Take out the lines of backticks around it.",
     "\N{NO-BREAK SPACE}": "It has no-break spaces, as text from a web page does. Replace them with plain ones.",
@@ -97,6 +101,16 @@ def entry_name(text: str) -> str:
     """Return the nearest name to this text that a registry allows."""
     name = re.sub(r"[^\w.+-]+", "-", text).strip("-.+")
     return name[:80] or "model"
+
+
+def read_config_text(path: Path) -> str:
+    """Return the text of another tool's file."""
+    return read_text_file(path, "configuration", _MAX_CONFIG_BYTES).unix_text
+
+
+def is_true(value: object) -> bool:
+    """Return True if a YAML value is true to the tools that are written in Go, such as compose and llama-swap."""
+    return str(value).lower() in ("true", "yes", "on", "y")
 
 
 def not_a_config(problem: str, hint: str | None = None) -> BadInput:

@@ -8,6 +8,8 @@ from orchestrator.configs.original import field, substitute
 from orchestrator.configs.shell import shell_words
 from orchestrator.engines.flags import not_importable
 
+RECIPE_VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
+
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 _PLACEHOLDER_OR_DOUBLED_BRACE = re.compile(r"\{\{|\}\}|\{(\w+)\}")
 _MAX_PLACEHOLDER_DEPTH = 10

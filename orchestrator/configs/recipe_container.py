@@ -1,7 +1,6 @@
 """The container of a recipe: its image, whether that must be built, and its options as `docker run` spells them."""
 
 import os
-import re
 import shlex
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from orchestrator.configs.original import field
-from orchestrator.configs.recipe_command import as_text, is_set, items_of
+from orchestrator.configs.recipe_command import RECIPE_VARIABLE, as_text, is_set, items_of
 from orchestrator.configs.variables import expand_variables
 from orchestrator.secrets import words_without_secrets
 
@@ -28,7 +27,6 @@ _OPTIONS = {
 }
 _AS_WE_LAUNCH = {"gpus": "all", "network": "host", "auto_remove": "true"}
 _ARGUMENTS_THAT_BUILD_NOTHING = ("--tf5", "--exp-b12x", "--experimental-b12x")  # these choose a published image
-_VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
 
 
 class RecipeContainer(Struct):
@@ -61,7 +59,7 @@ def container_of(recipe: dict[str, Any], folder: Path) -> RecipeContainer:
 
     config = field(recipe, "executor_config", dict)
     for volume in [*_volumes_in(recipe), *_volumes_in(config)]:
-        _take_volume(container, expand_variables(volume, _VARIABLE), folder)
+        _take_volume(container, expand_variables(volume, RECIPE_VARIABLE), folder)
     for key in config:
         _take_setting(container, config, key)
     if container.options:

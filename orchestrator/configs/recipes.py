@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.configs.original import Config, Original, field, read_each, substitute
-from orchestrator.configs.recipe_command import as_text, command_of, defaults_of, is_set
+from orchestrator.configs.recipe_command import RECIPE_VARIABLE, as_text, command_of, defaults_of, is_set
 from orchestrator.configs.recipe_container import container_of
 from orchestrator.configs.recipe_mods import carry_mods
 from orchestrator.configs.variables import expand_variables
@@ -18,7 +18,6 @@ from orchestrator.engines.flags import Flags, not_importable
 from orchestrator.engines.target import KINDS
 from orchestrator.secrets import words_without_secrets
 
-_VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
 _DEFAULT_IN_ENV = re.compile(r"(?<!\{)\{config\.(\w+)\}")
 _KNOWN_AT_LAUNCH = re.compile(r"(?<!\{)\{launch\.\w+\}")
 _FLAGS_THAT_FETCH = ("--tokenizer", "--hf-config-path")
@@ -111,7 +110,7 @@ def _variables_of(recipe: dict[str, Any]) -> tuple[dict[str, str], list[str]]:
         if unknown := _KNOWN_AT_LAUNCH.search(text):
             steps.append(f"Set {variable} in env or node_env, where the recipe has {unknown[0]}")
         else:
-            env[variable] = expand_variables(substitute(_DEFAULT_IN_ENV, default_of, text), _VARIABLE)
+            env[variable] = expand_variables(substitute(_DEFAULT_IN_ENV, default_of, text), RECIPE_VARIABLE)
     return env, steps
 
 

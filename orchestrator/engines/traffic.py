@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from orchestrator.endpoint.client import Client
 
 RECENT_REQUESTS = 50
+LONG_PROMPT_TOKENS = 1024  # a shorter one costs little to read again
 COUNTERS_TIMEOUT_S = 2  # older llama.cpp builds answer only between batches, which can take minutes
 
 _LONGEST_PROBE_TOKENS = 256

@@ -123,7 +123,7 @@ def available_now_mib(card: Pool) -> float | None:
     """Return a cheap new reading of a card's free memory, or None for a card that only an engine can read."""
     if card.id is None:
         return None
-    if card.id.startswith(("GPU-", "MIG-")):
+    if card.is_nvidias:
         return nvidia.free_mib(card.id)
     return amd.free_mib(card)
 

@@ -39,6 +39,11 @@ class Pool(Struct, frozen=True):
     own_mib: float | None = None  # what it holds beyond this comes out of the host's memory; None if nothing does
     hint: str | None = None  # how to make it larger
 
+    @property
+    def is_nvidias(self) -> bool:
+        """Return True if its id is a UUID that NVML knows."""
+        return self.id is not None and self.id.startswith(("GPU-", "MIG-"))
+
     def is_same_as(self, other: "Pool") -> bool:
         """Return True if both are one store of memory, going by their ids or, without those, by their names."""
         if self.id and other.id:

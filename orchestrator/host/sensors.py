@@ -26,7 +26,7 @@ def read_gpus(box: Box) -> list[GpuReading]:
         return [_read_nvidia("GB10", None)]
     readings = []
     for card in box.cards:
-        if card.id and card.id.startswith(("GPU-", "MIG-")):
+        if card.is_nvidias:
             readings.append(_read_nvidia(card.name, card.id))
         elif card.id:
             readings.append(_read_amd(card.name, Path(card.id)))

@@ -10,7 +10,8 @@ from statistics import median
 from msgspec import Struct
 
 from orchestrator.engines.logs import READ_THE_KERNEL_LOG
-from orchestrator.engines.traffic import Reread, Served, acceptance, decode_tps
+from orchestrator.engines.traffic import LONG_PROMPT_TOKENS, Reread, Served, acceptance, decode_tps
+from orchestrator.registry.schema import VECTOR_KINDS
 from orchestrator.serving.launch import Launch
 from orchestrator.serving.look import Look, MemoryReading
 from orchestrator.units import counted, format_mib, format_seconds
@@ -18,7 +19,6 @@ from orchestrator.units import counted, format_mib, format_seconds
 _LAST_FEW = 5  # requests, of which a rule looks at those that it can judge
 _ENOUGH = 3  # of those must show a problem, since one request shows little
 _LAST_FOR_REFUSALS = 20
-_LONG_PROMPT_TOKENS = 1024
 
 _LONGEST_TOKEN_S = 30
 
@@ -214,10 +214,10 @@ def _tells_of_drafts(served: list[Served]) -> bool:
 
 def _reread(recent: list[Served], launch: Launch) -> Problem | None:
     answered = [served for served in recent if served.cached_tokens is not None]
-    long = [served for served in answered if (served.depth_tokens or 0) >= _LONG_PROMPT_TOKENS][-_LAST_FEW:]
+    long = [served for served in answered if (served.depth_tokens or 0) >= LONG_PROMPT_TOKENS][-_LAST_FEW:]
     again = [served for served in long if served.reread]
     requests = sum(served.requests for served in again)
-    if requests < _ENOUGH or launch.kind in ("embedding", "rerank"):
+    if requests < _ENOUGH or launch.kind in VECTOR_KINDS:
         return None
     ((reason, _),) = Counter(served.reread for served in again if served.reread).most_common(1)
     why, fix = _REREADS[reason]

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from orchestrator.engines.logs import clean_log_line, has_any, quotable
 from orchestrator.engines.traffic import (
     COUNTERS_TIMEOUT_S,
+    LONG_PROMPT_TOKENS,
     RECENT_REQUESTS,
     Reread,
     Running,
@@ -53,7 +54,6 @@ _CANNOT_COMPUTE = re.compile(r"Compute error|decode\(\) failed")
 _LOST_DEVICE = re.compile(r"(?:[\d.]+ )?(?:E )?(?:(?:CUDA|ROCm) error: |(?:ggml_vulkan|what|srv )[^{]*DeviceLost)")
 
 # What tells a prompt that was read again from a new one. The log has only their lengths.
-_LONG_PROMPT_TOKENS = 1024
 _TURN_TOKENS = 8  # a turn adds at least so many tokens
 _TURN_GROWTH = 0.3  # and at most this part of the prompt,
 _LONG_TURN_TOKENS = 2048  # or else so many,
@@ -246,7 +246,7 @@ class _RequestReader:
             return
         served = task.served
         self.ended.append(served)
-        if served.cached_tokens is not None and (served.prompt_tokens or 0) >= _LONG_PROMPT_TOKENS:
+        if served.cached_tokens is not None and (served.prompt_tokens or 0) >= LONG_PROMPT_TOKENS:
             served.reread = self._why_read_again(task)
             self._long_tasks.append(task)
 
